@@ -1,0 +1,51 @@
+"""Agreement among the processes of a `jax.distributed` job, each of which has read its own rows."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Gather: TypeAlias = Callable[[Any], list[Any]]  # this process's value -> every process's; values are JSON's
+
+
+class _RefusedElsewhereError(ValueError):
+    pass
+
+
+def alone(value: Any) -> list[Any]:
+    return [value]
+
+
+@contextmanager
+def among_processes(mesh: Any) -> Iterator[Gather]:
+    """A `Gather` for `mesh`. Bad input in one process raises in all, where the rest would wait for ever."""
+    if mesh is None or not mesh.is_multi_process:
+        yield alone
+        return
+    try:
+        yield _gather
+        _gather(None)
+    except _RefusedElsewhereError:
+        raise
+    except ValueError as error:
+        _exchange({"error": str(error)})
+        raise
+
+
+def _gather(value: Any) -> list[Any]:
+    messages = _exchange({"value": value})
+    for process, message in enumerate(messages):
+        if "error" in message:
+            raise _RefusedElsewhereError(f"in process {process}: {message['error']}")
+    return [message["value"] for message in messages]
+
+
+def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
+    from jax.experimental.multihost_utils import process_allgather
+
+    text = json.dumps(message).encode()
+    longest = int(process_allgather(np.int32(len(text))).max())
+    size = max(1024, 1 << longest.bit_length())  # each size compiles
+    return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(text.ljust(size), np.uint8))]

@@ -1,0 +1,194 @@
+"""From a finished run to a `Model`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg.fitting.diagnosis import collinearity, diagnose, warn
+from jaxlogreg.inference.covariance import covariance_of, exact_hessian, log_evidence
+from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.inputs.dataset import Dataset
+from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.model.model import NOT_ASKED, Model, Statistics
+from jaxlogreg.objective.likelihoods import Squared
+from jaxlogreg.objective.params import Params, from_theta
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.driver import Run
+from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.null_model import fit_null_model
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.solve import reported
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.task import Task
+
+COVARIANCES = ("laplace", "sandwich")
+
+
+@dataclass(frozen=True)
+class Uncertainty:
+    """The covariance that was asked for."""
+
+    kind: str
+    clusters: np.ndarray | None
+
+    @classmethod
+    def of(
+        cls, covariance: Any, clusters: Any, dataset: Dataset, penalty: Penalty, options: Options
+    ) -> "Uncertainty | None":
+        """Refuses, before any work is done, what would mislead or cannot be held."""
+        if clusters is not None and covariance != "sandwich":
+            raise ValueError("clusters needs covariance='sandwich'")
+        if covariance is None:
+            return None
+        if covariance not in COVARIANCES:
+            raise ValueError(f"unknown covariance {covariance!r}: use one of {COVARIANCES}")
+        if penalty.l1 is not None:
+            raise ValueError(
+                "a covariance is not valid after an l1 penalty has selected the features: use bootstrap, or l2"
+            )
+        if options.loss != "cross_entropy":
+            raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
+        n_classes = len(dataset.classes.labels)
+        n_parameters = (n_classes if n_classes > 2 else 1) * (dataset.encoding.n_features + 1)
+        check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
+        return (
+            cls(covariance, None) if clusters is None else cls("cluster", _read_clusters(clusters, len(dataset.table)))
+        )
+
+
+def check_valid(run: Run, dtype: np.dtype) -> None:
+    """For a run whose input has been found finite."""
+    if run.watch.status == Status.INVALID_INPUT:
+        raise ValueError(
+            f"the objective is not finite at the start: X, a weight, a strength or init is too large for {dtype}; rescale it"
+        )
+
+
+def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
+    """`dataset.table` may be only a part of the rows."""
+    point = Point(*(np.asarray(part, np.float64) for part in run.search.point))
+    status, steps = Status(int(run.watch.status)), int(run.search.steps)
+    params = from_theta(reported(point.theta, task.centre, task.problem.penalty))
+    params = Params(np.ascontiguousarray(params.coef), params.intercept[()])
+    notes = diagnose(task, run, dataset.encoding)
+    posterior: Posterior | str = NOT_ASKED
+    if uncertainty is not None:
+        posterior = _posterior(task, point, status, params, uncertainty, dataset)
+        notes += _caveats(posterior, dataset, warned=bool(notes))
+    for note in notes:
+        warn(note)
+    if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[:-1]):
+        notes.append(
+            "The penalty shrinks the coefficients, so the intervals are the posterior's and p is not a classical test."
+        )
+    every, entries = task.history
+    history = np.asarray(run.history, np.float64)[: steps // every + 1] if entries else None
+    statistics = _statistics(task, point, dataset, uncertainty is not None, tuple(notes))
+    return Model(
+        *params,
+        dataset.classes.labels,
+        status,
+        steps,
+        float(point.value),
+        history,
+        statistics,
+        dataset.encoding,
+        posterior,
+    )
+
+
+def device_name(device: Any = None) -> str:
+    return str((device or jax.local_devices()[0]).device_kind)
+
+
+def null_deviance(class_weights: np.ndarray, intercept: bool) -> float:
+    """Where there are no offsets."""
+    shares = class_weights / class_weights.sum() if intercept else 1 / len(class_weights)
+    return float(-2 * (class_weights * np.log(shares)).sum())
+
+
+def _posterior(
+    task: Task, point: Point, status: Status, params: Params, asked: Uncertainty, dataset: Dataset
+) -> Posterior | str:
+    if status == Status.SEPARATED:
+        return "the classes are separated, so the fit has no optimum; use firth=True or l2"
+    if status != Status.CONVERGED:
+        return f"the fit did not converge ({status.name})"
+    problem = task.on(None)
+    hessian = exact_hessian(problem, point.theta)
+    if hessian.nullity:
+        return collinearity(hessian.flat_columns(), dataset.encoding).rstrip(".")
+    covariance = covariance_of(problem, point.theta, hessian, task.centre, asked.kind != "laplace", asked.clusters)
+    has_prior = np.all(task.problem.penalty.l2[:-1] > 0) and np.array_equal(task.problem.penalty.l2, problem.penalty.l2)
+    evidence = None
+    if has_prior and not isinstance(task.problem, FirthProblem):
+        evidence = float(log_evidence(point, hessian, np.bool_(problem.data.intercept)))
+    return Posterior(params, covariance, asked.kind, evidence)
+
+
+def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list[str]:
+    if isinstance(posterior, str):
+        return [] if warned else [f"There are no standard errors: {posterior}."]
+    if dataset.classes.factors is not None:
+        return [
+            "The standard errors take class weights as counts of rows that were never seen: use bootstrap, or no class_weight."
+        ]
+    return []
+
+
+def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, notes: tuple[str, ...]) -> Statistics:
+    problem, penalty = task.problem, task.problem.penalty
+    firth, squared = isinstance(problem, FirthProblem), isinstance(problem.likelihood, Squared)
+    class_weights, intercept = np.asarray(task.tally.class_weights, np.float64), problem.data.intercept
+    value = task.on(None).evaluate(point.theta).value if firth else point.value
+    deviance = None if squared else float(2 * (value - penalty.value(point.theta)))
+    null = None
+    if not squared and dataset.table.offset is None:
+        null = null_deviance(class_weights, intercept)
+    elif thorough:  # with offsets it takes a fit of its own
+        null = float(2 * fit_null_model(task.on(None)).value)
+
+    sets, width = len(class_weights) - 1, problem.data.shape[1]
+    n_coefficients = sets * width if penalty.l1 is None else int(np.count_nonzero(point.theta[..., :-1]))
+    terms = [
+        _strength(name, values[:-1])
+        for name, values in (("l2", penalty.l2), ("l1", penalty.l1))
+        if values is not None and values[:-1].any()
+    ]
+    method = (
+        "Firth's estimate"
+        if firth
+        else "least squares"
+        if squared
+        else "MAP estimate"
+        if terms
+        else "maximum likelihood"
+    )
+    weight = math.fsum(dataset.classes.totals)
+    return Statistics(
+        ", ".join([method, *terms]),
+        dataset.n_rows,
+        weight,
+        intercept,
+        n_coefficients + sets * intercept,
+        deviance,
+        null,
+        device_name(),
+        notes,
+    )
+
+
+def _strength(name: str, values: np.ndarray) -> str:
+    return f"{name} = {values[0]:g}" if np.ptp(values) == 0 else f"{name} from {values.min():g} to {values.max():g}"
+
+
+def _read_clusters(clusters: Any, n_rows: int) -> np.ndarray:
+    labels = Labels.of(clusters, "clusters")
+    if len(labels.codes) != n_rows:
+        raise ValueError(f"X has {n_rows} rows, but clusters has {len(labels.codes)}")
+    return labels.codes

@@ -1,0 +1,161 @@
+"""`fit` and `fit_gaussian`."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.data.hosts import among_processes
+from jaxlogreg.data.table import row_shards
+from jaxlogreg.fitting.diagnosis import name_columns, warn
+from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_name, finish, null_deviance
+from jaxlogreg.inference.gaussian import gaussian_theta
+from jaxlogreg.inputs.dataset import check_indexes, read_dataset
+from jaxlogreg.inputs.features import refuse_non_finite
+from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.params import from_theta
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sums import data_loss
+from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.solve import reported
+from jaxlogreg.solvers.start import find_start
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.task import pose
+
+
+def fit(
+    X: Any,
+    y: Any,
+    l2: Any = 0.0,
+    l1: Any = 0.0,
+    *,
+    prior_std: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    offset: Any = None,
+    fit_intercept: bool = True,
+    solver: Any = "auto",
+    loss: str = "cross_entropy",
+    tol: float | None = None,
+    max_steps: int | None = None,
+    init: Any = None,
+    batch_size: int | None = None,
+    seed: int = 0,
+    history: bool | int = False,
+    precision: Any = None,
+    covariance: str | None = None,
+    clusters: Any = None,
+    firth: bool = False,
+    categorical: Any = None,
+    mesh: Any = None,
+) -> Model:
+    """Minimise Σ weight · cross-entropy + (l2 / 2) ‖w‖² + l1 ‖w‖₁.
+
+    Bad input raises `ValueError`. A fit that is not at a unique optimum gives a `FitWarning`.
+
+    Args:
+        X: (N, D): an array, a tensor, a SciPy sparse matrix or a data frame.
+        y: Labels of any sortable kind, or proportions in [0, 1].
+        l2, l1: Strengths: one number, or one a feature. The intercept is never penalised.
+        prior_std: The width of a Gaussian prior, in place of l2 = 1 / prior_std².
+        sample_weight: Counts: a row of weight 3 equals three such rows.
+        class_weight: A dict keyed by label, or "balanced".
+        offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
+        solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser.
+        loss: "cross_entropy", or with a first-order solver "squared".
+        tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps.
+        max_steps: 1,000 by default.
+        init: `Params` or a `Model` to start from.
+        batch_size, seed: Minibatches, for a first-order solver.
+        history: Keep the objective at every step, or at every k-th.
+        precision: JAX's, for the products with X. The default is the highest.
+        covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
+        clusters: Each row's cluster, for a cluster-robust sandwich.
+        firth: Firth's estimate, which is finite under separation.
+        categorical: A frame's numeric columns to treat as categories: a list, or column -> reference level.
+        mesh: A `jax.sharding.Mesh` over whose devices to spread the rows.
+
+    >>> model = fit([[0.0], [0.0], [0.0], [1.0], [1.0], [1.0]], ["no", "no", "yes", "no", "yes", "yes"])
+    >>> model.predict_proba([[1.0]]).round(3)
+    array([[0.333, 0.667]])
+    """
+    with among_processes(mesh) as gather:
+        options = Options(solver, loss, tol, max_steps, batch_size, seed, history, firth)
+        check_indexes(X=X, clusters=clusters)
+        dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather)
+        table, encoding, form = dataset.weighted(), dataset.encoding, dataset.form(fit_intercept, precision)
+        penalty = read_penalty(l2, l1, prior_std, encoding.n_features)
+        init = read_init(init, form.class_axis, encoding.n_features)
+        uncertainty = Uncertainty.of(covariance, clusters, dataset, penalty, options)
+        sharded = mesh is not None or bool(row_shards(table.X))
+        if sharded and (batch_size is not None or clusters is not None):
+            raise ValueError(
+                "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
+            )
+
+    with form.arithmetic():
+        task = pose(table.shard(form, mesh, gather) if sharded else table.place(form), form.n_classes, penalty, options)
+        run = minimise(task, find_start(task, init))
+        if run.watch.status == Status.INVALID_INPUT:
+            with among_processes(mesh):
+                refuse_non_finite(table.X, encoding)
+        check_valid(run, form.dtype)
+        return finish(task, run, dataset, uncertainty)
+
+
+def fit_gaussian(
+    X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None, categorical: Any = None
+) -> Model:
+    """The generative classifier, in closed form: Gaussian classes that share a covariance (linear discriminant analysis).
+
+    Bayes' rule turns it into a logistic model, so the result is a `Model`, whose `objective` is its cross-entropy.
+
+    >>> fit_gaussian([[0.0], [2.0], [4.0], [6.0]], [0, 0, 1, 1]).coef  # (5 - 1) / 1
+    array([4.])
+    """
+    dataset = read_dataset(X, y, sample_weight, class_weight, categorical=categorical)
+    table, encoding, form = dataset.weighted(), dataset.encoding, dataset.form()
+    check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
+    refuse_non_finite(table.X, encoding)
+    likelihood, classes = cross_entropy(form.n_classes), dataset.classes
+    with form.arithmetic():
+        rows = table.place(form)
+        rows = rows.centred(centre := rows.typical_row())
+        theta, flat = gaussian_theta(rows, likelihood)
+        objective = float(rows.total(data_loss, likelihood, theta))
+    notes = []
+    if flat.any():
+        notes.append(
+            f"Within the classes, {name_columns(flat, encoding)} do not vary or are collinear, and that direction is ignored: drop one."
+        )
+        warn(notes[0])
+    coef, intercept = from_theta(reported(theta, centre, Penalty(0.0)))
+    null = null_deviance(classes.totals * (1 if classes.factors is None else classes.factors), intercept=True)
+    n_parameters = (form.n_classes - 1) * (encoding.n_features + 1)
+    statistics = Statistics(
+        "Gaussian classes",
+        dataset.n_rows,
+        float(classes.totals.sum()),
+        True,
+        n_parameters,
+        2 * objective,
+        null,
+        device_name(),
+        tuple(notes),
+    )
+    reason = "fit_gaussian does not maximise the logistic likelihood; use fit"
+    return Model(
+        np.ascontiguousarray(coef),
+        intercept[()],
+        classes.labels,
+        Status.CONVERGED,
+        0,
+        objective,
+        None,
+        statistics,
+        encoding,
+        reason,
+    )

@@ -1,0 +1,1 @@
+"""What is computed beside a fit: the generative classifier, the posterior, and scores."""

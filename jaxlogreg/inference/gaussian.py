@@ -1,0 +1,45 @@
+"""The generative classifier: Gaussian classes that share a covariance, and Bayes' rule."""
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.data.block import Block, Data
+from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.objective.params import Params, to_theta
+from jaxlogreg.objective.sums import weighted_gram
+from jaxlogreg.solvers.metrics.factor import factorise
+from jaxlogreg.solvers.metrics.full import GRAM_ROWS
+
+
+def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.ndarray]:
+    """w = Σ⁻¹ μ and b = -½ μᵀ Σ⁻¹ μ + ln π for each class, from the maximum-likelihood μ, Σ and π.
+
+    Returns (theta, whether each column takes part in a direction in which Σ is singular).
+    """
+    sums = data.total(_class_sums, likelihood, least_rows=GRAM_ROWS)
+    totals = sums[:, -1]
+    means = sums[:, :-1] / totals[:, None]
+
+    def covariance(basis: Array | None) -> Array:
+        return data.total(_scatter, likelihood, means, basis, least_rows=GRAM_ROWS) / totals.sum()
+
+    pooled = covariance(None)
+    factor = factorise(pooled, covariance, float(np.finfo(data.dtype).eps), error=1e-6)
+    root = factor.root * ~factor.null
+    whitened = means @ root
+    theta = to_theta(Params(whitened @ root.T, np.log(totals / totals.sum()) - (whitened**2).sum(1) / 2))
+    return theta if likelihood.class_axis else theta[1] - theta[0], factor.flat(np.diag(pooled))
+
+
+def _class_sums(block: Block, likelihood: Likelihood) -> Array:
+    return block.transposed_times(block.weight * likelihood.indicators(block.y))
+
+
+def _scatter(block: Block, likelihood: Likelihood, means: Array, basis: Array | None) -> Array:
+    """Σ weight (x - μ)(x - μ)ᵀ. A row with a proportion belongs in part to each of two classes."""
+    x, shares = block.X.to_array(), likelihood.indicators(block.y)
+    parts = [(means[block.y], 1)] if likelihood.class_axis else [(means[k], shares[k]) for k in (0, 1)]
+    return sum(
+        weighted_gram(x - mean if basis is None else matmul(x - mean, basis), block.weight * share)
+        for mean, share in parts
+    )

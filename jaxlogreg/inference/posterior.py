@@ -1,0 +1,72 @@
+"""A Gaussian over the parameters, centred on the fit."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, ndtr, softmax
+
+from jaxlogreg.matrix.host import HostMatrix
+from jaxlogreg.objective.params import Params, from_theta, to_theta
+
+_PREDICTIVE_DRAWS = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """N(mean, covariance). The covariance has the intercept last, and for K classes goes class by class."""
+
+    mean: Params
+    covariance: np.ndarray
+    kind: str  # "laplace", "sandwich" or "cluster"
+    _log_evidence: float | None
+
+    @property
+    def stderr(self) -> Params:
+        return from_theta(np.sqrt(np.diag(self.covariance)).reshape(to_theta(self.mean).shape))
+
+    @property
+    def log_evidence(self) -> float:
+        """Laplace's approximation to ln p(y | X, l2), with a flat prior of density 1 on the intercept."""
+        if self._log_evidence is None:
+            raise ValueError(
+                "the evidence needs a Gaussian prior on every coefficient: fit with l2 or prior_std, without firth"
+            )
+        return self._log_evidence
+
+    def sample(self, n: int = 1000, seed: int = 0) -> Params:
+        """`n` draws, along a new first axis."""
+        theta, root = to_theta(self.mean), self._root()
+        draws = np.random.default_rng(seed).standard_normal((n, len(root))) @ root.T
+        return from_theta(theta + draws.reshape(n, *theta.shape))
+
+    def log_odds_stderr(self, X: HostMatrix) -> np.ndarray:
+        """(N,), for two classes."""
+        root = self._root()
+        return np.asarray(np.linalg.norm(X @ root[:-1] + root[-1], axis=1))
+
+    def mean_probabilities(self, X: HostMatrix, log_odds: np.ndarray) -> np.ndarray:
+        """(N, K): probabilities averaged over the posterior. For two classes by quadrature, else over fixed draws."""
+        if log_odds.ndim == 1:
+            spread = self.log_odds_stderr(X)
+            return np.column_stack([_mean_sigmoid(-log_odds, spread), _mean_sigmoid(log_odds, spread)])
+        total = np.zeros_like(log_odds)
+        for coef, intercept in zip(*self.sample(_PREDICTIVE_DRAWS // 2), strict=True):
+            change = X @ (coef - self.mean.coef).T + (intercept - self.mean.intercept)
+            total += softmax(log_odds + change, axis=1) + softmax(log_odds - change, axis=1)
+        return total / _PREDICTIVE_DRAWS
+
+    def _root(self) -> np.ndarray:
+        """Of the covariance, which may be singular, and whose units may differ by many orders."""
+        units = np.sqrt(np.diag(self.covariance))
+        safe = np.where(units > 0, units, 1)
+        values, vectors = np.linalg.eigh(self.covariance / safe / safe[:, None])
+        return np.asarray(units[:, None] * (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
+
+
+def _mean_sigmoid(mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """E σ(z) for Gaussian z: the chance that z exceeds a logistic variable. The narrower of the two is integrated out."""
+    narrow, wide = np.zeros_like(mean), np.zeros_like(mean)
+    for node in np.arange(-60, 61) / 2:
+        narrow += expit(mean + spread * node) * np.exp(-(node**2) / 2) / np.sqrt(2 * np.pi) / 2
+        wide += ndtr((mean - node) / np.maximum(spread, 1)) * expit(node) * expit(-node) / 2
+    return np.where(spread < 1, narrow, wide)

@@ -1,0 +1,101 @@
+"""All of a fit's data, checked together."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg.data.hosts import Gather, alone
+from jaxlogreg.data.table import Form, Table
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.features import learn_features
+from jaxlogreg.inputs.labels import Classes, Labels, weigh_classes
+from jaxlogreg.inputs.numbers import finite_numbers
+from jaxlogreg.matrix.host import HostMatrix
+from jaxlogreg.objective.functions import arithmetic_dtype, check_shapes
+
+PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    table: Table  # y holds class indices or proportions; class weights are not yet in `weight`
+    classes: Classes
+    encoding: Encoding
+    n_rows: int  # with weight, in all the processes or all of a stream
+
+    def weighted(self) -> Table:
+        y, weight = weigh_classes(self.table.y, self.table.weight, self.classes.factors)
+        return replace(self.table, y=y, weight=weight)
+
+    def form(self, fit_intercept: bool = True, precision: Any = None) -> Form:
+        if (
+            isinstance(precision, str)
+            and precision.lower() not in PRECISIONS
+            and not hasattr(jax.lax.DotAlgorithmPreset, precision)
+        ):
+            raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
+        with jax.enable_x64(jax.default_backend() != "tpu"):
+            return Form(arithmetic_dtype(self.table.X.dtype), len(self.classes.labels), bool(fit_intercept), precision)
+
+
+def read_dataset(
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    offset: Any = None,
+    categorical: Any = None,
+    gather: Gather = alone,
+) -> Dataset:
+    check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
+    matrix, encoding = learn_features(X, categorical, gather)
+    check_not_empty(matrix)
+    labels, weight = read_labels(matrix, y, sample_weight)
+    if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
+        raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
+    classes = Classes.of((pair for totals in gather(labels.totals(weight)) for pair in totals), class_weight)
+    table = labelled(matrix, labels, weight, classes)
+    if any(gather(labels.are_proportions)):
+        table = replace(table, y=table.y.astype(float))
+    table = replace(table, offset=read_offset(offset, matrix, len(classes.labels)))
+    return Dataset(table, classes, encoding, sum(gather(table.count_weighted())))
+
+
+def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:
+    labels = Labels.of(y)
+    weight = None if sample_weight is None else finite_numbers(sample_weight, "sample_weight", negative_allowed=False)
+    check_shapes(X, labels.codes, weight, None, ())
+    return labels, weight
+
+
+def labelled(X: HostMatrix, labels: Labels, weight: np.ndarray | None, classes: Classes) -> Table:
+    """Rows whose label is not among `classes` get no weight."""
+    y, known = labels.encode(classes.labels)
+    return Table(X, y, weight if known.all() else known[labels.codes] * (1.0 if weight is None else weight))
+
+
+def read_offset(offset: Any, X: HostMatrix, n_classes: int) -> np.ndarray | None:
+    if offset is None:
+        return None
+    array, class_axis = finite_numbers(offset, "offset"), (n_classes,) if n_classes > 2 else ()
+    array = np.broadcast_to(array, (X.shape[0], *class_axis)) if array.ndim == 0 else array
+    check_shapes(X, None, None, array, class_axis)
+    return array
+
+
+def check_not_empty(X: HostMatrix) -> None:
+    if 0 in X.shape:
+        raise ValueError(f"X is empty: it has {X.shape[0]} rows and {X.shape[1]} columns")
+
+
+def check_indexes(**inputs: Any) -> None:
+    """Rows pair by position, which is not what pandas' users expect where indexes differ."""
+    indexes = {name: value.index for name, value in inputs.items() if hasattr(getattr(value, "index", None), "equals")}
+    names = list(indexes)
+    for name in names[1:]:
+        if len(indexes[name]) == len(indexes[names[0]]) and not indexes[name].equals(indexes[names[0]]):
+            raise ValueError(
+                f"{names[0]} and {name} have different pandas indexes: align them, or pass {name}.to_numpy()"
+            )

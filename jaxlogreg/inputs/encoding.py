@@ -1,0 +1,35 @@
+"""How a table's columns become the features of X."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    levels: tuple[str, ...] | None = None  # of a category, as text: the reference level, then one for each feature
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name] if self.levels is None else [f"{self.name}[{level}]" for level in self.levels[1:]]
+
+
+@dataclass(frozen=True)
+class Encoding:
+    n_features: int
+    columns: tuple[Column, ...] | None = None  # None for an array, whose columns have no names
+
+    @classmethod
+    def of(cls, columns: list[Column]) -> "Encoding":
+        return cls(sum(1 if column.levels is None else len(column.levels) - 1 for column in columns), tuple(columns))
+
+    @property
+    def feature_names(self) -> list[str]:
+        if self.columns is None:
+            return [f"x{index}" for index in range(self.n_features)]
+        return [name for column in self.columns for name in column.feature_names]
+
+
+def level_name(level: Any) -> str:
+    """Levels are matched as text, so that 2, 2.0 and "2" are one level however a file was read."""
+    return str(int(level)) if isinstance(level, float) and level.is_integer() else str(level)

@@ -1,0 +1,80 @@
+"""X, in whatever form it comes."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from jaxlogreg.data.hosts import Gather, alone
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.numbers import describe, to_numbers
+from jaxlogreg.matrix.host import HostMatrix, first_non_finite
+
+
+def is_frame(X: Any) -> bool:
+    if isinstance(X, np.ndarray | list):
+        return False
+    import narwhals.dependencies
+
+    if narwhals.dependencies.is_polars_lazyframe(X):
+        raise ValueError("X is a LazyFrame: collect() it, or pass its batches to fit_stream")
+    return narwhals.dependencies.is_into_dataframe(X)
+
+
+def learn_features(X: Any, categorical: Any = None, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:
+    """X for a fit, and the encoding that later rows must follow."""
+    if is_frame(X):
+        from jaxlogreg.inputs.frames import Frame, choose_encoding
+
+        frame = Frame(X)
+        encoding = choose_encoding(gather((frame.survey(categorical), frame.n_rows)), categorical)
+        return frame.matrix(encoding), encoding
+    if categorical is not None:
+        raise ValueError("categorical names columns of a data frame, and X is an array")
+    matrix = _read_matrix(X)
+    return matrix, Encoding(int(matrix.shape[1]))
+
+
+def read_features(X: Any, encoding: Encoding, first_row: int = 0) -> HostMatrix:
+    """X for a model that has an encoding."""
+    if is_frame(X):
+        from jaxlogreg.inputs.frames import Frame
+
+        matrix = Frame(X, first_row).matrix(encoding)
+    elif any(column.levels for column in encoding.columns or ()):
+        raise ValueError("the model has categories, so X must be a data frame with the columns of the fit")
+    else:
+        matrix = _read_matrix(X)
+    if matrix.shape[1] != encoding.n_features:
+        raise ValueError(f"X has {matrix.shape[1]} columns, and the model has {encoding.n_features} features")
+    return matrix
+
+
+def refuse_non_finite(X: HostMatrix, encoding: Encoding, first_row: int = 0) -> None:
+    """This costs a pass over X, so a fit calls it only once its own first pass has met a NaN."""
+    if found := first_non_finite(X):
+        row, column, value = found
+        name = column if encoding.columns is None else repr(encoding.feature_names[column])
+        raise ValueError(f"X must be finite, but is {describe(value)} at row {first_row + row}, column {name}")
+
+
+def _read_matrix(X: Any) -> HostMatrix:
+    if type(X).__module__.startswith("jax.experimental.sparse"):
+        X = (X.to_bcoo() if hasattr(X, "to_bcoo") else X).sum_duplicates().update_layout(n_batch=0, n_dense=0)
+        real = np.asarray(X.indices[:, 0]) < X.shape[0]  # the rest is padding
+        X = scipy.sparse.coo_array((np.asarray(X.data)[real], tuple(np.asarray(X.indices)[real].T)), shape=X.shape)
+    matrix = X if scipy.sparse.issparse(X) else to_numbers(X, "X")
+    if matrix.ndim != 2:
+        raise ValueError(
+            f"X must have two dimensions (rows, columns), but has shape {matrix.shape}; for one feature use X[:, None]"
+        )
+    if not scipy.sparse.issparse(matrix):
+        return matrix
+    if matrix.nnz >= 2**31:
+        raise ValueError(f"X has {matrix.nnz:,} entries, and the limit in memory is 2**31 - 1: use fit_stream")
+    matrix = scipy.sparse.csr_array(matrix)
+    matrix.data = to_numbers(matrix.data, "X")
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix

@@ -1,0 +1,167 @@
+"""Data frames: pandas, Polars, Arrow and whatever else narwhals knows. Loaded only when one is given."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import narwhals as nw
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxlogreg.inputs.encoding import Column, Encoding, level_name
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.matrix.host import Codes, HostMatrix
+
+MOST_LEVELS = 1_000_000
+_ID_LEVELS, _ID_SHARE = 50, 0.9  # a column with more levels than this, and nearly one for each row, is an ID
+
+Survey: TypeAlias = dict[str, list[Any] | None]  # column -> the levels seen, or None for numbers
+
+
+class Frame:
+    """A frame's columns as Arrow arrays, converted when first asked for."""
+
+    def __init__(self, native: Any, first_row: int = 0) -> None:
+        self._frame = nw.from_native(native, eager_only=True)
+        self._keys = {str(key): key for key in self._frame.columns}
+        self._arrays: dict[tuple[str, bool], Any] = {}
+        self._first_row = first_row  # for messages
+        self.names, self.n_rows = list(self._keys), len(self._frame)
+
+    def survey(self, categorical: Any) -> Survey:
+        named = references(categorical)
+        if unknown := [name for name in named if name not in self._keys]:
+            raise ValueError(f"categorical names {some_of(unknown)}, and the columns are {some_of(self.names)}")
+        return {
+            name: self._levels(name) if name in named or not self._is_numeric(name) else None for name in self.names
+        }
+
+    def matrix(self, encoding: Encoding) -> HostMatrix:
+        """X, with the columns matched by name. Categories stay codes."""
+        columns = encoding.columns or [Column(name) for name in self.names]
+        if missing := [column.name for column in columns if column.name not in self._keys]:
+            raise ValueError(f"X lacks the column {some_of(missing)}; it has {some_of(self.names)}")
+        numbers, number_columns, codes, place = [], [], [], 0
+        for column in columns:
+            if column.levels is None:
+                numbers.append(self._numbers(column.name))
+                number_columns.append(place)
+                place += 1
+            else:
+                codes.append(self._codes(column, place, encoding.n_features))
+                place += len(column.levels) - 1
+        common = np.result_type(bool, *{part.dtype for part in numbers})
+        narrow = common.kind == "f" and common.itemsize <= 4
+        dense = _side_by_side(numbers, self.n_rows, np.float32 if narrow else np.float64)
+        return (
+            Codes(dense, np.array(number_columns, np.int32), _side_by_side(codes, self.n_rows, np.int32), place)
+            if codes
+            else dense
+        )
+
+    def _array(self, name: str, coded: bool = False) -> Any:
+        if (name, coded) not in self._arrays:
+            self._arrays[name, coded] = self._array(name).dictionary_encode() if coded else self._convert(name)
+        return self._arrays[name, coded]
+
+    def _convert(self, name: str) -> Any:
+        try:
+            array = self._frame.get_column(self._keys[name]).to_arrow()
+        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+            raise ValueError(f"column {name!r} mixes kinds of value: {error}") from error
+        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        missing = pc.is_null(array, nan_is_null=True)
+        if missing.true_count:
+            raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")
+        if pa.types.is_temporal(array.type) or pa.types.is_nested(array.type):
+            raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
+        return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+
+    def _row(self, flags: Any) -> int:
+        return self._first_row + int(np.argmax(np.asarray(flags)))
+
+    def _is_numeric(self, name: str) -> bool:
+        kind = self._array(name).type
+        return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+
+    def _numbers(self, name: str) -> np.ndarray:
+        if self.n_rows and not self._is_numeric(name):
+            raise ValueError(f"column {name!r} must hold numbers, but holds {self._array(name)[0].as_py()!r}")
+        return np.asarray(self._array(name).to_numpy(zero_copy_only=False))
+
+    def _levels(self, name: str) -> list[Any]:
+        coded = self._array(name, coded=True)
+        seen = coded.dictionary.take(pc.unique(coded.indices))
+        _check_level_count(name, len(seen))
+        return [level if isinstance(level, str | int | float) else str(level) for level in seen.to_pylist()]
+
+    def _codes(self, column: Column, first: int, reference: int) -> np.ndarray:
+        assert column.levels is not None
+        places = {level: first + index for index, level in enumerate(column.levels[1:])} | {column.levels[0]: reference}
+        coded = self._array(column.name, coded=True)
+        levels, indices = [level_name(level) for level in coded.dictionary.to_pylist()], coded.indices.to_numpy()
+        codes = np.array([places.get(level, -1) for level in levels], np.int32).take(indices)
+        if codes.min(initial=0) < 0:
+            raise ValueError(
+                f"column {column.name!r} has the level {levels[indices[codes.argmin()]]!r} at row {self._row(codes < 0)}, "
+                f"which the fit never saw; its levels are {some_of(column.levels)}"
+            )
+        return codes
+
+
+def references(categorical: Any) -> dict[str, Any]:
+    """column -> its reference level, or None"""
+    if isinstance(categorical, Mapping):
+        return {str(name): level for name, level in categorical.items()}
+    names = [] if categorical is None else [categorical] if isinstance(categorical, str) else categorical
+    return dict.fromkeys(map(str, names))
+
+
+def choose_encoding(surveys: Iterable[tuple[Survey, int]], categorical: Any) -> Encoding:
+    """One encoding for all the parts of the data, from each one's survey and number of rows."""
+    seen: dict[str, set[Any] | None] = {}
+    n_rows, named = 0, references(categorical)
+    for survey, size in surveys:
+        seen = seen or {name: None if levels is None else set() for name, levels in survey.items()}
+        kinds, first_kinds = ({(name, levels is None) for name, levels in part.items()} for part in (survey, seen))
+        if differing := sorted({name for name, _ in kinds ^ first_kinds}):
+            raise ValueError(f"the parts of the data disagree about the column {some_of(differing)}")
+        n_rows += size
+        for name, levels in seen.items():
+            if levels is not None:
+                levels.update(survey[name] or ())
+                _check_level_count(name, len(levels))
+    columns = [
+        Column(name) if levels is None else _category(name, levels, named, n_rows) for name, levels in seen.items()
+    ]
+    return Encoding.of(columns)
+
+
+def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> Column:
+    if name not in named and len(seen) > max(_ID_LEVELS, _ID_SHARE * n_rows):
+        raise ValueError(
+            f"column {name!r} has {len(seen):,} levels in {n_rows:,} rows, so it looks like an ID: "
+            "leave it out, or name it as categorical if each level really needs a coefficient"
+        )
+    levels = [level_name(level) for level in sorted(seen, key=lambda level: (isinstance(level, str), level))]
+    if named.get(name) is not None:
+        if (reference := level_name(named[name])) not in levels:
+            raise ValueError(
+                f"the reference level {reference!r} is not in column {name!r}, whose levels are {some_of(levels)}"
+            )
+        levels = [reference, *levels]
+    return Column(name, tuple(dict.fromkeys(levels)))
+
+
+def _check_level_count(name: str, count: int) -> None:
+    if count > MOST_LEVELS:
+        raise ValueError(f"column {name!r} has over {MOST_LEVELS:,} levels, which is the limit: is it an ID?")
+
+
+def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
+    """In row order. Filled in strips that stay in cache, since a whole column would touch every line."""
+    matrix: np.ndarray = np.empty((n_rows, len(columns)), dtype)
+    strip = max(2048, (1 << 17) // max(len(columns), 1))
+    for start in range(0, n_rows if columns else 0, strip):
+        matrix[start : start + strip] = np.array([column[start : start + strip] for column in columns], dtype).T
+    return matrix

@@ -1,0 +1,181 @@
+"""Labels of any sortable kind, as class indices or proportions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.inputs.numbers import finite_numbers, some_of, to_array
+
+MOST_CLASSES = 5000
+
+
+@dataclass(frozen=True)
+class Labels:
+    values: np.ndarray  # distinct, and sorted
+    codes: np.ndarray  # each row's place among them; or its proportion of the second of [0, 1]
+
+    @classmethod
+    def of(cls, y: Any, name: str = "y") -> "Labels":
+        array = np.asarray(to_array(y, name))
+        if array.dtype.kind == "U" and not isinstance(y, np.ndarray):  # NumPy would spell a NaN among words "nan"
+            array = np.asarray(y, dtype=object)
+        if array.ndim == 2 and array.shape[1] == 1:
+            array = array[:, 0]
+        if array.ndim != 1:
+            raise ValueError(f"{name} must hold one label a row, but has shape {array.shape}")
+        if array.dtype.kind in "OT":
+            return cls._of_objects(array.tolist(), name)
+        if array.dtype.kind in "mMc":
+            raise ValueError(f"{name} holds {array.dtype}, which cannot be class labels: convert them to text")
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            array = finite_numbers(array, name)
+            if (fractional := array != np.round(array)).any():
+                if array.min() < 0 or array.max() > 1:
+                    row = fractional.argmax()
+                    raise ValueError(
+                        f"{name} looks continuous ({array[row]:g} at row {row}): use class labels, or proportions in [0, 1]"
+                    )
+                return cls(np.arange(2), array)
+        return cls(*_distinct(array))
+
+    @classmethod
+    def _of_objects(cls, labels: list[Any], name: str) -> "Labels":
+        distinct = set(labels)
+        for missing in filter(_is_missing, distinct):
+            row = next(row for row, label in enumerate(labels) if label is missing)
+            raise ValueError(f"{name} has a missing label ({missing}) at row {row}")
+        if all(isinstance(label, int | float | np.number | np.bool_) for label in distinct):
+            return cls.of(np.array(labels), name)
+        values = sort_labels(distinct)
+        places = {label: place for place, label in enumerate(values.tolist())}
+        return cls(values, np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)))
+
+    @property
+    def are_proportions(self) -> bool:
+        return self.codes.dtype.kind == "f"
+
+    def totals(self, weight: np.ndarray | None) -> list[tuple[Any, float]]:
+        """(label, the weight of its rows)"""
+        return list(zip(self.values.tolist(), class_totals(self.codes, weight, len(self.values)).tolist(), strict=True))
+
+    def encode(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(each row's index into `classes` or its proportion, whether each of `values` is a class at all)"""
+        places = {label: place for place, label in enumerate(classes.tolist())}
+        known = np.array([label in places for label in self.values.tolist()], bool)
+        if self.are_proportions:
+            if classes.tolist() != [0, 1]:
+                raise ValueError(
+                    f"y holds proportions, so the classes must be 0 and 1, but they are {some_of(classes.tolist())}"
+                )
+            return self.codes, known
+        table = np.array(
+            [places.get(label, 0) for label in self.values.tolist()], np.int8 if len(classes) < 128 else np.int32
+        )
+        unchanged = np.array_equal(table, np.arange(len(table)))
+        return self.codes.astype(table.dtype, copy=False) if unchanged else table[self.codes], known
+
+    def encode_known(self, classes: np.ndarray) -> np.ndarray:
+        codes, known = self.encode(classes)
+        if not known.all():
+            raise ValueError(
+                f"y has the label {some_of(self.values[~known].tolist())}, and the classes are {some_of(classes.tolist())}"
+            )
+        return codes
+
+
+@dataclass(frozen=True)
+class Classes:
+    labels: np.ndarray
+    totals: np.ndarray  # the weight of each one's rows
+    factors: np.ndarray | None  # from `class_weight`
+
+    @classmethod
+    def of(cls, totals: Iterable[tuple[Any, float]], class_weight: Any = None) -> "Classes":
+        """A label whose rows all weigh nothing is absent, as those rows are."""
+        merged: dict[Any, float] = {}
+        for label, total in totals:
+            merged[label] = merged.get(label, 0) + total
+        labels = sort_labels(merged)
+        weights = np.array([merged[label] for label in labels.tolist()])
+        if not weights.any():
+            raise ValueError("sample_weight is zero for every row")
+        factors = class_factors(class_weight, labels, weights)
+        present = weights * (1 if factors is None else factors) > 0
+        if present.sum() < 2:
+            which = "" if present.all() else " with any weight"
+            raise ValueError(
+                f"y has only one class{which} ({some_of(labels[present].tolist())}), and a fit needs two or more"
+            )
+        if present.sum() > MOST_CLASSES:
+            raise ValueError(
+                f"y has {present.sum():,} classes, and the limit is {MOST_CLASSES:,}: is it continuous, or an ID?"
+            )
+        return cls(labels[present], weights[present], None if factors is None else factors[present])
+
+
+def class_totals(y: np.ndarray, weight: np.ndarray | None, n_classes: int) -> np.ndarray:
+    if y.dtype.kind == "f":
+        return np.array([np.sum(share if weight is None else share * weight) for share in (1 - y, y)])
+    if weight is None and n_classes == 2:
+        return np.array([len(y) - np.count_nonzero(y), np.count_nonzero(y)], float)
+    return np.bincount(y, weight, n_classes).astype(float)
+
+
+def class_factors(class_weight: Any, labels: np.ndarray, totals: np.ndarray) -> np.ndarray | None:
+    if class_weight is None:
+        return None
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        return np.asarray(totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf))
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(f"class_weight must be 'balanced' or a dict keyed by label, but is {class_weight!r}")
+    if unknown := [label for label in class_weight if label not in labels.tolist()]:
+        raise ValueError(f"class_weight names {some_of(unknown)}, and the classes are {some_of(labels.tolist())}")
+    return np.array(
+        [
+            finite_numbers(class_weight.get(c, 1), f"class_weight[{c!r}]", negative_allowed=False)
+            for c in labels.tolist()
+        ]
+    )
+
+
+def weigh_classes(
+    y: np.ndarray, weight: np.ndarray | None, factors: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """(y, weight) with each class's rows multiplied by its factor. That changes a proportion, too."""
+    if factors is None:
+        return y, weight
+    if y.dtype.kind == "f":
+        by_row = (1 - y) * factors[0] + y * factors[1]
+        y = y * factors[1] / np.where(by_row > 0, by_row, 1)
+    else:
+        by_row = factors[y]
+    return y, by_row if weight is None else weight * by_row
+
+
+def sort_labels(labels: Iterable[Any]) -> np.ndarray:
+    labels = list(labels)
+    try:
+        ordered = sorted(labels)
+    except TypeError as error:
+        raise ValueError(f"the labels are of mixed kinds that cannot be sorted: {some_of(labels)}") from error
+    array = np.array(ordered)
+    return array if array.ndim == 1 else np.fromiter(ordered, object)
+
+
+def _distinct(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    if array.dtype.kind in "biuf" and len(array):  # two labels, the usual case, need no sort
+        low, high = array.min(), array.max()
+        is_high = array == high
+        if low < high and np.count_nonzero(is_high) + np.count_nonzero(array == low) == len(array):
+            return np.array([low, high]), is_high.view(np.int8)
+    values, codes = np.unique(array, return_inverse=True)
+    return values, codes
+
+
+def _is_missing(label: Any) -> bool:
+    """None, or a value that is not plainly equal to itself: NaN, and pandas' NA and NaT."""
+    same = label == label
+    return label is None or not (same is True or same is np.True_)

@@ -1,0 +1,106 @@
+"""Arrays of numbers, from lists, tensors and series."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.objective.functions import penalty_of
+from jaxlogreg.objective.params import Params
+from jaxlogreg.objective.penalty import Penalty
+
+
+def to_array(value: Any, name: str) -> Any:
+    """A NumPy array, or a JAX array where the values are on a device already."""
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        tensor = value.detach() if value.is_cuda and jax.default_backend() == "gpu" else value.detach().cpu()
+        if not tensor.is_cuda and tensor.dtype != torch.bfloat16:
+            return tensor.numpy()
+        with jax.enable_x64(True):
+            return jax.dlpack.from_dlpack(tensor.contiguous())
+    if isinstance(value, jax.Array):
+        if not value.is_fully_addressable:
+            raise ValueError(f"{name} spans several processes: pass each process its own rows, with mesh=")
+        return value
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has a masked (missing) value at {position(np.argwhere(value.mask)[0])}")
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
+
+
+def to_numbers(value: Any, name: str) -> Any:
+    """`to_array`, of real numbers in a dtype that JAX has."""
+    array = to_array(value, name)
+    if array.dtype.kind in "cmM":
+        raise ValueError(f"{name} must hold real numbers, but holds {array.dtype}")
+    if array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating):
+        return array if array.dtype.isnative and array.dtype.itemsize <= 8 else array.astype(float)
+    try:
+        return array.astype(float)
+    except (TypeError, ValueError) as error:
+        at, cell = next((at, cell) for at, cell in np.ndenumerate(array.astype(object)) if not _is_number(cell))
+        raise ValueError(f"{name} must hold numbers, but has {cell!r}{' at ' + position(at) if at else ''}") from error
+
+
+def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.ndarray:
+    array = np.asarray(to_numbers(value, name), dtype=float)
+    for bad, wanted in ((~np.isfinite(array), "be finite"), ((array < 0) & (not negative_allowed), "not be negative")):
+        if bad.any():
+            at = tuple(np.argwhere(bad)[0])
+            raise ValueError(f"{name} must {wanted}, but is {describe(array[at])}{' at ' + position(at) if at else ''}")
+    return array
+
+
+def read_penalty(l2: Any, l1: Any, prior_std: Any, n_features: int) -> Penalty:
+    def strength(value: Any, name: str) -> np.ndarray:
+        array = finite_numbers(value, name, negative_allowed=False)
+        if array.shape not in ((), (n_features,)):
+            raise ValueError(
+                f"{name} must be one number, or one for each of {n_features} features, but has shape {array.shape}"
+            )
+        return array
+
+    if prior_std is not None and not (prior_std := strength(prior_std, "prior_std")).all():
+        raise ValueError("prior_std must be positive, but is 0")
+    return penalty_of(strength(l2, "l2"), strength(l1, "l1"), prior_std)
+
+
+def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params | None:
+    """From `Params`, or a `Model`."""
+    if init is None:
+        return None
+    if not (hasattr(init, "coef") and hasattr(init, "intercept")):
+        raise ValueError(f"init must be a Params(coef, intercept) or a Model, but is {type(init).__name__}")
+    coef, intercept = finite_numbers(init.coef, "init.coef"), finite_numbers(init.intercept, "init.intercept")
+    if coef.shape != (*class_axis, n_features) or intercept.shape not in ((), class_axis):
+        wanted = f"{(*class_axis, n_features)} and {class_axis}"
+        raise ValueError(
+            f"init's coef and intercept must have shapes {wanted}, but have {coef.shape} and {intercept.shape}"
+        )
+    return Params(coef, np.broadcast_to(intercept, class_axis))
+
+
+def position(at: Sequence[int] | np.ndarray) -> str:
+    return ", ".join(f"{axis} {index}" for axis, index in zip(("row", "column"), at, strict=False))
+
+
+def describe(number: float) -> str:
+    return "NaN (missing)" if np.isnan(number) else f"{number:g}"
+
+
+def some_of(items: Sequence[Any], most: int = 8) -> str:
+    """The first few, quoted, for a message."""
+    return ", ".join(map(repr, items[:most])) + (f" and {len(items) - most:,} more" if len(items) > most else "")
+
+
+def _is_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True

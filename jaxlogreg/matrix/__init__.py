@@ -1,0 +1,1 @@
+"""How X is held, placed and multiplied."""

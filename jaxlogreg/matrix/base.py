@@ -1,0 +1,48 @@
+"""What the rest of the package asks of a layout of X."""
+
+from typing import Any, Protocol
+
+import jax
+
+from jaxlogreg.arrays import Array
+
+
+class Matrix(Protocol):
+    """An (N, D) matrix on a device. In products the rows of X lie along the last axis."""
+
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+    @property
+    def is_dense(self) -> bool: ...
+
+    def block_rows(self, wanted: int) -> int:
+        """The size of block to use, given the one that would suit dense rows."""
+
+    def block(self, start: Array, size: int) -> "Matrix":
+        """`size` consecutive rows."""
+
+    def take(self, indices: Array) -> "Matrix":
+        """The rows at `indices`."""
+
+    def centred(self, centre: Array | None, dtype: Any) -> "Matrix":
+        """X - centre, in `dtype`."""
+
+    def typical_row(self) -> Array:
+        """A (D,) centre in the bulk of the rows. It is zero wherever subtracting it would fill in zeros."""
+
+    def times(self, coef: Array) -> Array:
+        """(..., D) -> (..., N)"""
+
+    def transposed_times(self, by_row: Array) -> Array:
+        """(..., N) -> (..., D)"""
+
+    def squared(self) -> "Matrix":
+        """Each entry squared."""
+
+    def to_array(self) -> Array:
+        """The entries as an (N, D) array. For a block, never for all of X."""
+
+
+def rows_at(array: Array, start: Array, size: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)

@@ -1,0 +1,1 @@
+"""The fitted model: its predictions, its table and its file."""

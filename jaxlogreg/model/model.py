@@ -1,0 +1,152 @@
+"""A fitted model."""
+
+import html
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, log_expit, log_softmax, softmax
+
+from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.matrix.host import HostMatrix, slices
+from jaxlogreg.objective.params import Params
+from jaxlogreg.solvers.status import Status
+
+NOT_ASKED = "it was fitted without one; pass covariance='laplace' or 'sandwich' to fit"
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a summary reports beside the coefficients."""
+
+    estimate: str  # in words
+    rows: int
+    weight: float  # of those rows
+    intercept: bool  # whether one was fitted
+    n_parameters: int  # free, and under L1 nonzero
+    deviance: float | None  # -2 ln likelihood
+    null_deviance: float | None  # of the intercept alone
+    device: str
+    notes: tuple[str, ...] = ()  # the warnings of the fit
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """What `fit` returns. Its arrays are NumPy's, in float64.
+
+    `coef` is (D,), for the log odds of `classes[1]`; for K > 2 classes it is (K, D). Over classes the
+    intercept sums to zero, and so does `coef` where there is no L1 penalty.
+    """
+
+    coef: np.ndarray
+    intercept: Any
+    classes: np.ndarray
+    status: Status
+    steps: int
+    objective: float
+    history: np.ndarray | None  # the objective at the start, and after each (k-th) step
+    statistics: Statistics
+    _encoding: Encoding
+    _posterior: Posterior | str  # or the reason that there is none
+
+    @property
+    def params(self) -> Params:
+        return Params(self.coef, self.intercept)
+
+    @property
+    def converged(self) -> bool:
+        return self.status == Status.CONVERGED
+
+    @property
+    def feature_names(self) -> list[str]:
+        return self._encoding.feature_names
+
+    @property
+    def posterior(self) -> Posterior:
+        """Raises `ValueError`, with the reason, where there is none or it would mislead."""
+        if isinstance(self._posterior, str):
+            raise ValueError(f"this model has no posterior or standard errors: {self._posterior}")
+        return self._posterior
+
+    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The log odds: (N,), or (N, K) for K > 2 classes."""
+        return self._by_slices(X, offset, lambda _, z: z)
+
+    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
+        """The likeliest class. For two, that is `classes[1]` where its probability is over ½."""
+        return self.classes[self._by_slices(X, offset, lambda _, z: _likeliest(z))]
+
+    def predict_proba(self, X: Any, offset: Any = None, *, posterior: bool = False) -> np.ndarray:
+        """(N, K). With `posterior=True` they are averaged over the posterior, and so carry its uncertainty."""
+        if posterior:
+            return self._by_slices(X, offset, self.posterior.mean_probabilities)
+        return self._by_slices(X, offset, lambda _, z: expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1))
+
+    def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
+        return self._by_slices(
+            X, offset, lambda _, z: log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
+        )
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """The accuracy."""
+        check_indexes(X=X, y=y, sample_weight=sample_weight)
+        predicted = _likeliest(self.decision_function(X, offset))
+        labels, weight = read_labels(predicted[:, None], y, sample_weight)
+        truth = labels.encode_known(self.classes)
+        return float(
+            np.average(1 - abs(predicted - truth) if labels.are_proportions else predicted == truth, weights=weight)
+        )
+
+    def table(self, level: float = 0.95) -> dict[str, np.ndarray]:
+        """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio, and for K > 2 classes, class.
+
+        The intercept's row is first. `low` and `high` bound the coefficient, at confidence `level`.
+        """
+        from jaxlogreg.model.summary import coefficient_table
+
+        return coefficient_table(self, self.posterior, level)
+
+    def summary(self, level: float = 0.95) -> str:
+        """The coefficient table and the statistics of the fit, as text."""
+        from jaxlogreg.model.summary import summarise
+
+        return summarise(self, level)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically, for `jaxlogreg.load`."""
+        from jaxlogreg.model.file import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        from jaxlogreg.model.summary import summarise
+
+        return summarise(self, most_rows=30)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(repr(self))}</pre>"
+
+    def _by_slices(
+        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray]
+    ) -> np.ndarray:
+        """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
+        check_indexes(X=X, offset=offset)
+        matrix = read_features(X, self._encoding)
+        offset = read_offset(offset, matrix, len(self.classes))
+        results = []
+        for start, rows in slices(matrix):
+            with np.errstate(invalid="ignore"):
+                z = rows @ self.coef.T + self.intercept
+            if not np.isfinite(z).all():
+                refuse_non_finite(rows, self._encoding, start)
+            results.append(of_log_odds(rows, z if offset is None else z + offset[start : start + len(z)]))
+        return np.concatenate(results)
+
+
+def _likeliest(z: np.ndarray) -> np.ndarray:
+    return (z > 0).astype(int) if z.ndim == 1 else np.asarray(z.argmax(1))

@@ -1,0 +1,167 @@
+"""The objective as pure functions of arrays, for `jit`, `vmap` and `grad`.
+
+    L(w, b) = Σ weight · [t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z))] + (l2 / 2) ‖w‖² + l1 ‖w‖₁
+
+with z = w·x + b + offset. It is a sum, not a mean, and the intercept is never penalised. Where `coef` is
+(K, D), `y` holds class indices, `offset` is (N, K), and the loss is the softmax's cross-entropy.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, is_traced
+from jaxlogreg.data.block import Block
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.objective.likelihoods import Bernoulli, Likelihood, Softmax, Squared, softplus
+from jaxlogreg.objective.params import Params, from_theta, to_theta
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sums import data_gradient, data_hessian, data_loss
+
+
+def loss(
+    params: Params,
+    X: Array,
+    y: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    *,
+    prior_std: Array | None = None,
+) -> Array:
+    """The cross-entropy objective. `y` is 0, 1 or a proportion; `prior_std` is another way to give l2 = 1 / prior_std².
+
+    >>> round(float(loss(Params(jnp.zeros(1), 0.0), [[1.0], [2.0]], [0, 1])), 4)  # 2 ln 2
+    1.3863
+    """
+    block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
+    return data_loss(block, likelihood, theta) + penalty_of(l2, l1, prior_std).value(theta[..., :-1])
+
+
+def margin_loss(
+    params: Params,
+    X: Array,
+    signs: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    *,
+    prior_std: Array | None = None,
+) -> Array:
+    """The same objective as Σ weight · ln(1 + exp(-s z)), for labels s = ±1. Any other label gives NaN."""
+    block, _, theta = _arrange(params, X, signs, sample_weight, offset, two_classes_only=True)
+    margin = jnp.where(abs(block.y) == 1, block.y, jnp.nan) * block.log_odds(theta)
+    return (block.weight * softplus(-margin)).sum() + penalty_of(l2, l1, prior_std).value(theta[:-1])
+
+
+def squared_loss(
+    params: Params,
+    X: Array,
+    y: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    *,
+    prior_std: Array | None = None,
+) -> Array:
+    """Σ weight · (t - σ(z))² and the penalty. It is not convex, and is here for comparison."""
+    block, _, theta = _arrange(params, X, y, sample_weight, offset, two_classes_only=True)
+    return data_loss(block, Squared(), theta) + penalty_of(l2, l1, prior_std).value(theta[:-1])
+
+
+def gradient(
+    params: Params,
+    X: Array,
+    y: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    *,
+    prior_std: Array | None = None,
+) -> Params:
+    """The gradient of `loss`, by hand: Σ weight (σ(z) - t) x + l2 w + l1 sign(w)."""
+    block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
+    coef, intercept = from_theta(data_gradient(block, likelihood, theta))
+    return Params(coef + penalty_of(l2, l1, prior_std).gradient(theta[..., :-1]), intercept)
+
+
+def hessian(
+    params: Params,
+    X: Array,
+    y: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    *,
+    prior_std: Array | None = None,
+) -> Array:
+    """The Hessian of `loss`, by hand: Σ weight σ(z) σ(-z) x xᵀ + l2 I.
+
+    It is (D + 1, D + 1) with the intercept last. For K classes it is (K (D + 1), K (D + 1)), class by class.
+    """
+    block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
+    ridge = penalty_of(l2, l1, prior_std).for_theta(block.X.shape[1], True, theta.dtype).l2
+    return data_hessian(block, likelihood, block.log_odds(theta)) + jnp.diag(
+        jnp.broadcast_to(ridge, theta.shape).ravel()
+    )
+
+
+def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:
+    """The keywords as a `Penalty`, which has no L1 part where l1 is known to be zero."""
+    l2, l1, prior_std = (np.asarray(s, float) if isinstance(s, list | tuple) else s for s in (l2, l1, prior_std))
+    if prior_std is not None:
+        if not is_traced(l2) and np.any(l2):
+            raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
+        l2 = l2 + 1 / prior_std**2
+    return Penalty(l2, l1 if is_traced(l1) or np.any(l1) else None)
+
+
+def arithmetic_dtype(stored: Any) -> np.dtype:
+    """float32 for float32 and 16-bit floats; otherwise the widest float that JAX allows at present."""
+    narrow = jnp.issubdtype(stored, jnp.floating) and np.dtype(stored).itemsize <= 4
+    return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def check_shapes(X: Any, y: Array, weight: Array | None, offset: Array | None, class_axis: tuple[int, ...]) -> None:
+    """Broadcasting would turn (N, 1) labels into an (N, N) loss, in silence."""
+    if len(X.shape) != 2:
+        raise ValueError(
+            f"X must have two dimensions (rows, columns), but has shape {X.shape}; for one feature use X[:, None]"
+        )
+    n_rows = X.shape[0]
+    for name, array, shape in (
+        ("y", y, (n_rows,)),
+        ("sample_weight", weight, (n_rows,)),
+        ("offset", offset, (n_rows, *class_axis)),
+    ):
+        if array is not None and array.shape != shape:
+            raise ValueError(f"X has {n_rows} rows, so {name} must have shape {shape}, but it has shape {array.shape}")
+
+
+def as_arrays(*arrays: Any) -> list[Array]:
+    return [None if array is None else jnp.asarray(array) for array in arrays]
+
+
+def _arrange(
+    params: Params, X: Array, y: Array, weight: Array | None, offset: Array | None, two_classes_only: bool = False
+) -> tuple[Block, Likelihood, Array]:
+    X, y, weight, offset, coef, intercept = as_arrays(X, y, weight, offset, *params)
+    if coef.ndim == 2 and two_classes_only:
+        raise ValueError(f"this loss is for two classes, so coef must have shape (D,), but it has shape {coef.shape}")
+    check_shapes(X, y, weight, offset, coef.shape[:-1])
+    if coef.ndim not in (1, 2) or coef.shape[-1] != X.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} columns, but coef has shape {coef.shape}")
+    dtype = arithmetic_dtype(jnp.result_type(X, coef))
+    theta = to_theta(Params(coef, jnp.broadcast_to(intercept, coef.shape[:-1]))).astype(dtype)
+    likelihood = Softmax(len(coef)) if coef.ndim == 2 else Bernoulli()
+    if likelihood.class_axis:  # a label that is no class would otherwise count as a row with no label
+        weight = jnp.where(likelihood.indicators(y).any(0), 1 if weight is None else weight, jnp.nan)
+    return Rows(Dense(X), y, weight, offset, dtype=dtype).whole(), likelihood, theta

@@ -1,0 +1,45 @@
+"""The objective's sums over a block of rows, with the derivatives written by hand."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.data.block import Block
+from jaxlogreg.objective.likelihoods import Likelihood
+
+
+def data_loss(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+    """Σ weight · loss(z, t)"""
+    return matmul(block.weight, likelihood.loss(block.log_odds(theta), block.y))
+
+
+def data_gradient(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+    """Σ weight (y - t) x"""
+    return block.transposed_times(block.weight * likelihood.residual(block.log_odds(theta), block.y))
+
+
+def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
+    """Σ weight σ(z) σ(-z) x xᵀ, (P, P), in the order of `theta.ravel()`."""
+    x, h = block.to_array(), block.weight * likelihood.curvature(z)
+    precision = getattr(block.X, "precision", None)
+    if not likelihood.class_axis:
+        return weighted_gram(x, h, precision)
+    by_class_pair = jax.lax.map(jax.vmap(lambda h: weighted_gram(x, h, precision)), h)
+    size = len(h) * x.shape[1]
+    return by_class_pair.transpose(0, 2, 1, 3).reshape(size, size)
+
+
+def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
+    return data_loss(block, likelihood, theta), data_gradient(block, likelihood, theta)  # XLA computes z once
+
+
+def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
+    value, gradient = jax.value_and_grad(data_loss, argnums=2)(block, likelihood, theta)
+    return value, gradient
+
+
+def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
+    """Σ h x xᵀ"""
+    return matmul(x.T * jnp.asarray(h), x, precision)

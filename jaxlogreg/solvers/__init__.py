@@ -1,0 +1,1 @@
+"""The driver, and the solvers that it steps."""

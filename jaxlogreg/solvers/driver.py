@@ -1,0 +1,167 @@
+"""The one loop that steps every solver, on every kind of data.
+
+A fit is a series of rounds. In each the solver steps with one metric until it seems to have arrived,
+or slows down. Then the metric is measured afresh, and the guards decide whether it has arrived.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, put, xp
+from jaxlogreg.control import when, while_loop
+from jaxlogreg.data.block import Data
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.guards import draw_sample, still_moving
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.state import Search, Solver
+from jaxlogreg.solvers.stopping import RUNNING, Findings, Goal, Watch, start_watch, verdict
+from jaxlogreg.solvers.task import Task
+
+Observer = Callable[[Search], None]  # called after each step of a solver that is not first-order
+_STALE_MARGIN = 0.6  # aim inside the tolerance, so that a fresh metric seldom disagrees
+
+
+class Start(NamedTuple):
+    theta: Array
+    sample: Data | None  # None stands for all the rows
+    metric: Metric
+    scale: Array = np.float32(1)  # see `Solver.init`
+
+
+class Run(NamedTuple):
+    search: Search
+    history: Array
+    sample: Data | None
+    metric: Metric
+    watch: Watch
+
+
+def minimise(task: Task, start: Start, observe: Observer | None = None) -> Run:
+    search, history = begin(task, start)
+    run = Run(search, history, start.sample, start.metric, start_watch(search.point, task.goal, task.implied_penalty))
+    return while_loop(lambda run: run.watch.status == RUNNING, lambda run: _round(task, run, observe), run)
+
+
+def begin(task: Task, start: Start) -> tuple[Search, Array]:
+    """(the search at its start, the history of it)"""
+    point = task.problem.evaluate(start.theta, task.solver.autodiff)
+    history = np.full(task.history[1] + 1, np.nan, task.problem.data.dtype)  # the last place takes what is not kept
+    first = _begin_jitted if task.solver.first_order else _begin_compiled
+    return first(task.solver, task.goal, task.problem.penalty, point, start.metric, start.scale, history)
+
+
+def descend(
+    task: Task, search: Search, history: Array, metric: Metric, observe: Observer | None = None
+) -> tuple[Search, Array]:
+    """Step until the solver pauses."""
+    problem, solver, goal = task.problem, task.solver, task.goal
+
+    def step(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        search = solver.propose(state[0], problem, goal.max_steps)
+        found = problem.evaluate(search.trial, solver.autodiff)
+        state = _step(solver, goal, problem.penalty, metric, search, found, state[1], np.int32(task.history[0]))
+        if observe:
+            observe(state[0])
+        return state
+
+    return while_loop(lambda state: ~state[0].paused, step, (search, history))
+
+
+_descend_in_xla = jax.jit(descend)  # for steps so many and so small that Python would be the cost
+
+
+def _round(task: Task, run: Run, observe: Observer | None) -> Run:
+    plan, goal, penalty = task.plan, task.goal, task.problem.penalty
+    if task.solver.first_order:
+        search, history = _descend_in_xla(task, run.search, run.history, run.metric)
+    else:
+        search, history = descend(task, run.search, run.history, run.metric, observe)
+    theta = search.point.theta
+    remeasure, redraw = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
+
+    def redrawn(metric: Metric) -> tuple[Data | None, Metric]:
+        sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
+        return sample, task.measure(sample, theta)
+
+    def remeasured() -> tuple[Search, Data | None, Metric]:
+        sample, metric = run.sample, task.measure(run.sample, theta)
+        if sample is not None:
+            stale = metric
+            sample, metric = when(redraw, lambda: redrawn(stale), (sample, metric))
+        return _aim(task.solver, goal, penalty, search, metric), sample, metric
+
+    search, sample, metric = when(remeasure, remeasured, (search, run.sample, run.metric))
+    findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else redraw)
+    watch = verdict(run.watch, goal, search, metric, findings, np.bool_(task.solver.first_order))
+    return Run(search, history, sample, metric, watch)
+
+
+def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fresh: Array) -> Findings:
+    theta, goal = search.point.theta, task.goal
+    reached, near, flat = _suspicions(goal, task.problem.penalty, search, metric)
+    moving = when(
+        near, lambda: still_moving(task.on(sample), theta, search.direction, metric, goal.may_separate), ~near
+    )
+    lost_rank = when(flat, lambda: metric.nullity > task.measure(None, task.cold_start()).nullity, flat)
+    return Findings(reached, moving, lost_rank, fresh)
+
+
+def _begin(
+    solver: Solver, goal: Goal, penalty: Penalty, point: Point, metric: Metric, scale: Array, history: Array
+) -> tuple[Search, Array]:
+    search = solver.aim(solver.init(point, scale), metric, penalty)
+    return _pause_if_done(search, goal, penalty, metric), put(history, 0, point.value)
+
+
+_begin_compiled, _begin_jitted = compiled(_begin), jax.jit(_begin)
+
+
+@compiled
+def _step(
+    solver: Solver,
+    goal: Goal,
+    penalty: Penalty,
+    metric: Metric,
+    search: Search,
+    found: Point,
+    history: Array,
+    every: Array,
+) -> tuple[Search, Array]:
+    search = solver.step(search, found, metric, penalty, goal.noise(search.point))
+    place = xp.where(search.steps % every == 0, xp.minimum(search.steps // every, len(history) - 1), -1)
+    return _pause_if_done(search, goal, penalty, metric), put(history, place, search.point.value)
+
+
+def _pause_if_done(search: Search, goal: Goal, penalty: Penalty, metric: Metric) -> Search:
+    done = (
+        goal.reached(search, metric, penalty, _STALE_MARGIN) | (search.steps >= goal.max_steps) | xp.isnan(search.gap)
+    )
+    return search._replace(paused=search.paused | done)
+
+
+@compiled
+def _aim(solver: Solver, goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> Search:
+    search = solver.aim(search, metric, penalty)
+    return search._replace(paused=xp.isnan(search.gap))
+
+
+@compiled
+def _needs(
+    goal: Goal, penalty: Penalty, search: Search, metric: Metric, watch: Watch, cheap: Array
+) -> tuple[Array, Array]:
+    """(a fresh metric, a fresh sample for it)"""
+    in_trouble = ~goal.reached(search, metric, penalty) | watch.doubt
+    lost = xp.isinf(search.gap) | (goal.tol < 0)
+    return ~lost & (in_trouble | cheap | goal.may_separate), in_trouble & (search.steps < goal.max_steps)
+
+
+@compiled
+def _suspicions(goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> tuple[Array, Array, Array]:
+    """(the goal seems reached, it is near enough for the guards to matter, and the metric is flat somewhere)"""
+    reached = goal.reached(search, metric, penalty)
+    near = reached | ((search.gap <= 1e-7 * goal.null_loss) & (goal.tol >= 0))
+    return reached, near, near & goal.may_separate & (metric.nullity > 0)

@@ -1,0 +1,82 @@
+"""The hand-written update rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, inner, matmul, pytree
+from jaxlogreg.data.block import Block
+from jaxlogreg.objective.params import Params
+from jaxlogreg.solvers.metrics.base import normal_draws
+from jaxlogreg.solvers.portable import Portable
+from jaxlogreg.solvers.problem import Problem
+
+_POWER_ITERATIONS = 12
+
+
+@dataclass(frozen=True)
+class GradientDescent:
+    """w ← w - learning_rate · ∇L(w) - weight_decay · w, on the analytic gradient.
+
+    `learning_rate` is a number, or a schedule: a function of the step. The default, 1 / (‖X‖₂² / 4 + l2),
+    is half the largest rate that is sure to converge.
+
+    The decay is decoupled, and spares the intercept. It is not the penalty l2 = weight_decay:
+    the rule converges to the fit with l2 = weight_decay / learning_rate.
+    """
+
+    learning_rate: float | Callable[[Array], Array] | None = None
+    weight_decay: float = 0.0
+
+
+@pytree
+class HandWrittenRule:
+    rate: Portable | None
+    decay: Array
+
+    autodiff = False
+
+    def suited_to(self, problem: Problem, batch_size: int | None) -> "HandWrittenRule":
+        if self.rate is not None:
+            return self
+        return HandWrittenRule(Portable.of(_safe_rate(problem, batch_size or problem.data.shape[0])), self.decay)
+
+    def implied_l2(self) -> Array:
+        return jnp.where(self.decay == 0, 0, self.decay / self._rate_at(0))
+
+    def init(self, params: Params) -> None:
+        return None
+
+    def update(self, params: Params, gradient: Params, state: None, step: Array, **_: Any) -> tuple[Params, None]:
+        rate = self._rate_at(step)
+        coef = params.coef - rate * gradient.coef - self.decay * params.coef
+        return Params(coef, params.intercept - rate * gradient.intercept), None
+
+    def _rate_at(self, step: Array) -> Array:
+        assert self.rate is not None
+        rate = self.rate.rebuild()
+        return rate(step) if callable(rate) else rate
+
+
+def _gram_times(block: Block, vector: Array) -> tuple[Array, Array]:
+    """(Σ weight x xᵀ vector, Σ weight ‖x‖²)"""
+    squared_norms = block.X.squared().times(jnp.ones_like(vector[:-1])) + block.constant
+    return block.transposed_times(block.weight * block.times(vector)), matmul(block.weight, squared_norms)
+
+
+def _safe_rate(problem: Problem, batch_size: int) -> Array:
+    """‖X‖₂² is by power iteration. A minibatch can be steeper than the whole, by about its trace."""
+    data = problem.data
+
+    def iterate(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        product, trace = data.total(_gram_times, state[0] / jnp.sqrt(inner(state[0], state[0])))
+        return product, trace
+
+    start = normal_draws(1, (data.shape[1] + 1,))[0].astype(data.dtype), np.zeros((), data.dtype)
+    product, trace = jax.lax.fori_loop(0, _POWER_ITERATIONS, iterate, start)
+    steepest = jnp.sqrt(inner(product, product)) + trace * (1 / batch_size - 1 / data.shape[0])
+    return 1 / (problem.likelihood.curvature_bound * steepest + problem.penalty.l2[:-1].max())

@@ -1,0 +1,109 @@
+"""Newton, L-BFGS and their proximal forms: one backtracking line search, along different directions."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, inner, pytree, static, xp
+from jaxlogreg.control import select, when
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.problem import Point, Problem
+from jaxlogreg.solvers.proximal import proximal_step
+from jaxlogreg.solvers.quasi_newton import Memory
+from jaxlogreg.solvers.state import Search
+
+_SUFFICIENT = 1e-4  # of the fall that the slope promises
+_MOST_REJECTIONS = 25
+
+
+class _Work(NamedTuple):
+    memory: Memory
+    length: Array  # of the trial step, as a share of the direction
+    rejections: Array  # in a row
+    patience: Array  # steps in which the gap must fall tenfold,
+    waited: Array  # those taken,
+    mark: Array  # and the gap before them
+
+
+@pytree
+class LineSearch:
+    """With no memory it pauses for a fresh Hessian after each step, and is Newton's method."""
+
+    memory: int = static()
+    patience: int = static(default=1)
+
+    first_order = False
+    autodiff = False
+
+    def suited_to(self, problem: Problem) -> Self:
+        return self
+
+    def implied_penalty(self, penalty: Penalty) -> Penalty:
+        return penalty
+
+    def init(self, point: Point, scale: Array) -> Search:
+        zero, none = 0 * point.value, np.int32(0)
+        work = _Work(Memory.empty(self.memory, point.theta, scale), 1 + zero, none, np.int32(self.patience), none, zero)
+        return Search(point, point.theta, 0 * point.gradient, zero, none, np.False_, work)
+
+    def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
+        work = search.work
+        begun = search.steps > 0
+        # The memory knows nothing that a Hessian does not, and much that a rougher metric does not.
+        forget = begun & (metric.is_hessian | (work.rejections > 0))
+        memory = select(forget, Memory.empty(self.memory, search.trial, 1), work.memory)
+        patience = (
+            work.patience if metric.is_hessian else xp.where(begun, xp.minimum(2 * work.patience, 200), work.patience)
+        )
+        search = _turned(search._replace(work=work._replace(memory=memory, patience=patience)), metric, penalty)
+        return search._replace(paused=np.False_, work=search.work._replace(waited=np.int32(0), mark=search.gap))
+
+    def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
+        return search
+
+    def step(self, search: Search, found: Point, metric: Metric, penalty: Penalty, noise: Array) -> Search:
+        here, work = search.point, search.work
+        step = work.length * search.direction
+        promised = penalty.first_order_change(here.theta, step, here.gradient)
+        change = found.value - here.value
+        # The objective stops showing progress long before the gradient does. Then the two slopes stand in for it.
+        by_slopes = promised + inner(found.gradient - here.gradient, step) / 2
+        change = xp.where(abs(change) <= noise, by_slopes, change)
+
+        shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), 0.1), 0.5)  # to a parabola's minimum
+        shorter = search._replace(
+            trial=here.theta + shrink * step,
+            paused=work.rejections + 1 >= _MOST_REJECTIONS,
+            work=work._replace(length=shrink * work.length, rejections=work.rejections + 1),
+        )
+        accepted = (change <= _SUFFICIENT * promised) & xp.isfinite(found.gradient).all()
+        return when(accepted, lambda: self._moved(search, found, metric, penalty), shorter)._replace(
+            steps=search.steps + 1
+        )
+
+    def _moved(self, search: Search, found: Point, metric: Metric, penalty: Penalty) -> Search:
+        if not self.memory:
+            return search._replace(point=found, paused=np.True_)
+        here, work = search.point, search.work
+        memory = work.memory.after(found.theta - here.theta, found.gradient - here.gradient, metric, penalty.l1 is None)
+        search = _turned(search._replace(point=found, work=work._replace(memory=memory)), metric, penalty)
+        due = work.waited + 1 >= work.patience
+        waiting = search.work._replace(
+            waited=xp.where(due, 0, work.waited + 1), mark=xp.where(due, search.gap, work.mark)
+        )
+        return search._replace(paused=due & ~(search.gap < work.mark / 10), work=waiting)
+
+
+def _turned(search: Search, metric: Metric, penalty: Penalty) -> Search:
+    """Along a new direction, with a trial of full length."""
+    point, work = search.point, search.work
+    if penalty.l1 is None:
+        direction = -work.memory.solve(metric, point.gradient)
+        gap = abs(inner(point.gradient, direction)) / 2
+    else:
+        direction, gap = proximal_step(
+            point, penalty, work.memory.multiplier(metric), metric.diagonal / work.memory.scale
+        )
+    work = work._replace(length=xp.ones_like(work.length), rejections=np.int32(0))
+    return search._replace(trial=point.theta + direction, direction=direction, gap=gap, work=work)

@@ -1,0 +1,108 @@
+"""For many classes: H ≈ A ⊗ G + l2, with one K x K matrix of classes and one Gram matrix of features."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, eigh, matmul, pytree, xp
+from jaxlogreg.data.block import Block
+from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sums import weighted_gram
+from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
+from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
+from jaxlogreg.solvers.metrics.full import GRAM_ROWS
+from jaxlogreg.solvers.problem import Problem
+
+
+@pytree
+class KroneckerMetric:
+    classes: Array  # A, with a mean eigenvalue of 1
+    features: Array  # G
+    l2: Array
+    class_basis: Array  # in these two bases M is diagonal,
+    feature_basis: Array
+    spectrum: Array  # and this is the diagonal, (K, D + 1)
+    factor: Factor  # of G + l2
+
+    is_hessian: ClassVar[bool] = False
+
+    @classmethod
+    def measure(cls, problem: Problem, theta: Array) -> "KroneckerMetric":
+        data, likelihood = problem.data, problem.likelihood
+        classes, features = data.total(_sums, likelihood, theta, least_rows=GRAM_ROWS)
+        hessian, added = _with_penalty(features, problem.penalty)
+
+        def in_basis(basis: Array) -> Array:
+            of_rows = data.total(_features_along, likelihood, theta, basis, least_rows=GRAM_ROWS)
+            return of_rows + matmul(basis.T * added, basis)
+
+        factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error=0.03)
+        return _diagonalised(classes, features, problem.penalty.l2, added, factor)
+
+    @property
+    def diagonal(self) -> Array:
+        return xp.diagonal(self.classes)[:, None] * xp.diagonal(self.features) + self.l2
+
+    @property
+    def inflation(self) -> Array:
+        return len(self.classes) * self.factor.inflation
+
+    @property
+    def nullity(self) -> Array:
+        return self.factor.null.sum()
+
+    def variances(self) -> Array:
+        return matmul(self.class_basis**2, matmul(1 / self.spectrum, self.feature_basis.T**2))
+
+    def flat_columns(self) -> Array:
+        return self.factor.flat(xp.diagonal(self.features) + self.l2)
+
+    def times(self, step: Array) -> Array:
+        return matmul(self.classes, matmul(step, self.features)) + self.l2 * step
+
+    def solve(self, gradient: Array) -> Array:
+        return self._from_bases(matmul(self.class_basis.T, matmul(gradient, self.feature_basis)) / self.spectrum)
+
+    def probes(self) -> Array:
+        return self._from_bases(normal_draws(2, self.spectrum.shape) / xp.sqrt(self.spectrum))
+
+    def _from_bases(self, coordinates: Array) -> Array:
+        return sum_to_zero(matmul(self.class_basis, matmul(coordinates, self.feature_basis.T)), self.spectrum.shape[:1])
+
+
+def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array, Array]:
+    """(probabilities, each class's own curvature, each row's weighted mean curvature)"""
+    z = likelihood.tempered(block.log_odds(theta), block.y)
+    own = likelihood.own_curvature(z)
+    return jax.nn.softmax(z, axis=0), own, block.weight * own.sum(0) / (len(z) - 1)
+
+
+def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
+    y, own, mean = _curvatures(block, likelihood, theta)
+    classes = jnp.where(jnp.eye(len(y), dtype=bool), matmul(own, block.weight), -weighted_gram(y.T, block.weight))
+    return classes, weighted_gram(block.to_array(), mean)
+
+
+def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: Array) -> Array:
+    return weighted_gram(block.times(basis.T).T, _curvatures(block, likelihood, theta)[2])
+
+
+@compiled
+def _with_penalty(features: Array, penalty: Penalty) -> tuple[Array, Array]:
+    added = ridge(penalty, xp.diagonal(features))
+    return features + xp.diag(added), added
+
+
+@compiled
+def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, factor: Factor) -> KroneckerMetric:
+    n_classes, root = len(classes), factor.root
+    classes = classes * (n_classes - 1) / xp.trace(classes)
+    class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
+    prior_share, rotation = eigh(matmul(root.T * added, root))
+    prior_share = xp.clip(prior_share, 0, 1)
+    spectrum = xp.maximum(class_values, 1e-6)[:, None] * (1 - prior_share) + prior_share
+    basis = matmul(root, rotation)
+    return KroneckerMetric(classes, features, l2, class_basis, basis, spectrum, factor)

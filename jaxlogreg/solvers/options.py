@@ -1,0 +1,81 @@
+"""How to solve, as the caller says it."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.arrays import is_traced
+from jaxlogreg.solvers.gradient_descent import GradientDescent
+
+NAMED_SOLVERS = ("auto", "newton", "lbfgs")
+LOSSES = ("cross_entropy", "squared")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `fit` that choose and steer the solver."""
+
+    solver: Any = "auto"
+    loss: str = "cross_entropy"
+    tol: Any = None
+    max_steps: Any = None
+    batch_size: int | None = None
+    seed: Any = 0
+    history: bool | int = False
+    firth: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_solver()
+        if self.loss not in LOSSES:
+            raise ValueError(f"unknown loss {self.loss!r}: use one of {LOSSES}")
+        if not (self.tol is None or is_traced(self.tol) or (_is_scalar(self.tol, Real) and 0 <= self.tol < np.inf)):
+            raise ValueError(f"tol must be a number that is not negative, but is {self.tol!r}")
+        check_count("max_steps", self.max_steps, least=0)
+        check_count("batch_size", self.batch_size, least=1)
+        check_count("seed", self.seed, least=0)
+        check_count("history", self.history, least=0)
+        if self.history and is_traced(self.max_steps):
+            raise ValueError("history needs a max_steps that is not traced, because that sets its length")
+        if not self.first_order and (self.batch_size is not None or self.loss == "squared"):
+            asked = "batch_size" if self.batch_size is not None else "loss='squared'"
+            raise ValueError(f"{asked} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser")
+        if self.firth and self.solver not in ("auto", "lbfgs"):
+            raise ValueError("firth=True chooses its own solver: leave solver='auto'")
+
+    @property
+    def first_order(self) -> bool:
+        return not isinstance(self.solver, str)
+
+    def _check_solver(self) -> None:
+        solver = self.solver
+        if isinstance(solver, GradientDescent):
+            rate, decay = solver.learning_rate, solver.weight_decay
+            if not (
+                rate is None or callable(rate) or is_traced(rate) or (_is_scalar(rate, Real) and 0 < rate < np.inf)
+            ):
+                raise ValueError(f"learning_rate must be a positive number or a schedule, but is {rate!r}")
+            if not (is_traced(decay) or (_is_scalar(decay, Real) and 0 <= decay < 1)):
+                raise ValueError(f"weight_decay must be at least 0 and below 1, but is {decay!r}")
+            if callable(rate) and not is_traced(decay) and decay:
+                raise ValueError(
+                    "weight_decay with a schedule has no fixed optimum (it acts as l2 = decay / rate): use l2"
+                )
+        elif callable(solver):
+            raise ValueError(
+                f"solver is the function {getattr(solver, '__name__', solver)}: call it, as in optax.adam(0.01)"
+            )
+        elif solver not in NAMED_SOLVERS and not (hasattr(solver, "init") and hasattr(solver, "update")):
+            raise ValueError(
+                f"unknown solver {solver!r}: use one of {NAMED_SOLVERS}, GradientDescent() or an optax optimiser"
+            )
+
+
+def _is_scalar(value: Any, kind: type) -> bool:
+    return np.ndim(value) == 0 and isinstance(np.asarray(value).item(), kind)
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not (value is None or is_traced(value) or (_is_scalar(value, Integral) and least <= value < 2**31)):
+        raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, but is {value!r}")

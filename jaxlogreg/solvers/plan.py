@@ -1,0 +1,86 @@
+"""The choices that follow from a problem's shape: which solver, which metric, and how large a sample."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxlogreg.arrays import is_traced
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
+from jaxlogreg.solvers.metrics.full import FullMetric
+from jaxlogreg.solvers.metrics.kronecker import KroneckerMetric
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.problem import Problem
+
+MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few such matrices take 1 GB
+_CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pass
+_USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
+
+
+@dataclass(frozen=True)
+class Plan:
+    metric: type[Metric]
+    sample_size: int | None  # None measures the metric on all the rows
+    memory: int  # of L-BFGS; none is Newton
+    patience: int  # steps allowed for each tenfold gain before the metric is measured again
+    cheap_metric: bool  # so it confirms every fit, and not only one that may be separated
+    pilot: bool  # start from a fit to the sample
+    default_tol: float
+
+
+def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan:
+    (n_rows, n_features), n_parameters = problem.data.shape, math.prod(problem.theta_shape)
+    small = n_rows <= 50_000 and (n_rows + n_parameters) * n_parameters**2 <= 1e9
+    newton = options.solver == "newton" or (
+        options.solver == "auto" and small and not batched and problem.data.in_memory
+    )
+    to_rounding = options.solver == "newton" or (options.solver == "auto" and small)
+    default_tol = 1e-16 if to_rounding else 1e-10
+    if options.firth:  # whose Hessian is not the likelihood's, so that it needs a memory
+        check_hessian_fits(n_parameters, "firth=True", "use a penalty (l2), which also keeps coefficients finite")
+        return Plan(FullMetric, None, 10, 10, True, False, default_tol)
+    if newton:
+        check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
+        return Plan(FullMetric, None, 0, 1, True, False, default_tol)
+
+    metric = DiagonalMetric if runs_every_step(options) else _metric(problem)
+    cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN
+    size = _sample_size(n_rows, n_parameters if metric is FullMetric else n_features + 1)
+    if batched:  # each member sums its own Hessian
+        size = min(size, max(2048, 30 * n_features))
+    if not problem.data.in_memory:  # passes are dear, and a larger sample saves some
+        size = min(n_rows, max(size, 10**7 // (n_features + 100)))
+    sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
+    pilot = sampled and not options.first_order and size >= 30 * n_features
+    patience = (3 if cheap else 10) * (2 if batched else 1)
+    return Plan(metric, size if sampled else None, 10, patience, cheap, pilot, default_tol)
+
+
+def runs_every_step(options: Options) -> bool:
+    return options.first_order and not is_traced(options.tol) and options.tol == 0
+
+
+def check_hessian_fits(n_parameters: int, asked: str, way_out: str) -> None:
+    if n_parameters > MOST_HESSIAN_PARAMETERS:
+        raise ValueError(
+            f"{asked} needs a {n_parameters:,} x {n_parameters:,} Hessian, and the limit is "
+            f"{MOST_HESSIAN_PARAMETERS:,} parameters: {way_out}"
+        )
+
+
+def _metric(problem: Problem) -> type[Metric]:
+    n_parameters, penalty = math.prod(problem.theta_shape), problem.penalty
+    strengths = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1
+    penalised = not is_traced(strengths) and bool(np.all(strengths[:-1] > 0))
+    widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
+    if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and not penalised):
+        return FullMetric  # only the Hessian tells separation and collinearity for certain
+    if problem.theta_shape[-1] > widest_gram:
+        return DiagonalMetric
+    return KroneckerMetric if problem.likelihood.class_axis else FullMetric
+
+
+def _sample_size(n_rows: int, width: int) -> int:
+    """Enough rows for a Gram matrix of this width, and more while that is cheap beside a pass."""
+    return int(max(8 * width, min(20_000, 2e8 / width**2), min(n_rows // 200, 1e7 / width)))

@@ -1,0 +1,71 @@
+"""What is minimised: a sum over rows, and a penalty."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, matmul, pytree, xp
+from jaxlogreg.data.block import Block, Data
+from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sums import loss_and_autodiff_gradient, loss_and_gradient
+
+
+class Point(NamedTuple):
+    theta: Array
+    value: Array  # of the whole objective
+    gradient: Array  # of its smooth part
+
+
+class Tally(NamedTuple):
+    """Sums that need no look at X."""
+
+    class_weights: Array  # (K,); NaN where a label, a weight or an offset is invalid
+    squared_weights: Array
+    offsets: Array  # weighted; one for each class of a softmax
+
+
+@pytree
+class Problem:
+    data: Data
+    likelihood: Likelihood
+    penalty: Penalty  # on theta
+
+    @property
+    def theta_shape(self) -> tuple[int, ...]:
+        return (*self.likelihood.class_axis, self.data.shape[1] + 1)
+
+    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
+        """One pass over the rows."""
+        sums = self.data.total(loss_and_autodiff_gradient if autodiff else loss_and_gradient, self.likelihood, theta)
+        return _penalised(self.penalty, theta, *sums)
+
+    def tally(self) -> Tally:
+        return Tally(*self.data.total(_tally, self.likelihood, least_rows=2048))
+
+
+@compiled
+def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
+    return Point(theta, loss + penalty.value(theta), gradient + penalty.smooth_gradient(theta))
+
+
+def _tally(block: Block, likelihood: Likelihood) -> Tally:
+    weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
+    if likelihood.class_axis:
+        valid = (block.y >= 0) & (block.y < likelihood.n_classes) & (block.y % 1 == 0)
+    else:
+        valid = (block.y >= 0) & (block.y <= 1)
+    checked = jnp.where(valid & (weight >= 0), weight, jnp.nan)
+    offsets = matmul(block.offset, weight) if jnp.ndim(block.offset) else np.zeros(likelihood.class_axis, weight.dtype)
+    return Tally(matmul(shares, checked), matmul(weight, weight), offsets)
+
+
+@compiled
+def base_rates(tally: Tally, zeros: Array) -> Array:
+    """The theta that predicts each class at its overall rate: where a second-order solver starts."""
+    total = tally.class_weights.sum()
+    logs = xp.log(xp.where(tally.class_weights > 0, tally.class_weights / total, 1e-6))
+    offsets = tally.offsets / total
+    intercept = logs[1] - logs[0] - offsets if zeros.ndim == 1 else logs - offsets - (logs - offsets).mean()
+    return xp.concatenate([zeros[..., :-1], intercept[..., None].astype(zeros.dtype)], axis=-1)

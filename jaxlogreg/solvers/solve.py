@@ -1,0 +1,107 @@
+"""The fit as a pure function."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, is_traced, xp
+from jaxlogreg.data.rows import Rows, in_dtype
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.objective.functions import arithmetic_dtype, as_arrays, check_shapes, penalty_of
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.params import Params, from_theta, shift_origin
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.derivative import as_optimum
+from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.options import Options, check_count
+from jaxlogreg.solvers.problem import Problem
+from jaxlogreg.solvers.start import find_start
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.stopping import PROMISE
+from jaxlogreg.solvers.task import pose
+
+
+class Solution(NamedTuple):
+    params: Params
+    status: Array  # a `Status`
+    steps: Array
+    objective: Array
+    history: Array | None  # the objective at the start and after each (k-th) step; NaN after the last
+
+
+def solve(
+    X: Array,
+    y: Array,
+    l2: Array = 0.0,
+    l1: Array = 0.0,
+    *,
+    prior_std: Array | None = None,
+    sample_weight: Array | None = None,
+    offset: Array | None = None,
+    n_classes: int = 2,
+    fit_intercept: bool = True,
+    solver: Any = "auto",
+    loss: str = "cross_entropy",
+    tol: Array | None = None,
+    max_steps: Array | None = None,
+    init: Params | None = None,
+    batch_size: int | None = None,
+    seed: Array = 0,
+    history: bool | int = False,
+    precision: Any = None,
+) -> Solution:
+    """Minimise the objective, under `jit`, `vmap` and `grad`. The keywords are those of `fit`.
+
+    `y` is 0, 1 or a proportion, or holds class indices where `n_classes` > 2. Bad values never raise:
+    each member of a batch has its own `status`. The derivatives, with respect to X, the strengths,
+    the weights and the offsets, are those of the optimum, so they mean nothing unless it is CONVERGED.
+
+    >>> solution = solve([[0.0], [1.0]], [0.25, 0.75])
+    >>> Status(int(solution.status)).name, round(float(solution.params.coef[0]), 3)  # ln 9
+    ('CONVERGED', 2.197)
+    """
+    check_count("n_classes", n_classes, least=2)
+    X, y, sample_weight, offset = as_arrays(X, y, sample_weight, offset)
+    class_axis = cross_entropy(n_classes).class_axis
+    check_shapes(X, y, sample_weight, offset, class_axis)
+    dtype, n_features = arithmetic_dtype(X.dtype), X.shape[1]
+    rows = Rows(
+        Dense(X, precision), y, sample_weight, offset, None, dtype, fit_intercept, class_axis[0] if class_axis else 1
+    )
+    penalty = penalty_of(l2, l1, prior_std)
+
+    solver, tol, init = _constant(solver), _constant(tol), _constant(init)
+    task = pose(
+        _constant(rows), n_classes, _constant(penalty), Options(solver, loss, tol, max_steps, batch_size, seed, history)
+    )
+    run = minimise(task, find_start(task, init))
+
+    # The same problem again, this time with derivatives flowing into it.
+    implied = task.implied_penalty.l2 - task.problem.penalty.l2
+    penalty = penalty.for_theta(n_features, fit_intercept, dtype)
+    problem = Problem(rows.centred(task.centre), task.problem.likelihood, replace(penalty, l2=penalty.l2 + implied))
+    point = run.search.point
+    theta, objective = as_optimum(*in_dtype((problem, point.theta, point.value, run.metric), dtype))
+    theta = jnp.asarray(theta if task.solver.first_order else reported(theta, task.centre, task.problem.penalty))
+
+    # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
+    rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.metric.diagonal[..., -1].astype(dtype)
+    too_coarse = (run.watch.status == Status.CONVERGED) & (rounding.sum() > PROMISE)
+    status = jnp.where(too_coarse, np.int32(Status.STALLED), run.watch.status)
+    kept = jnp.asarray(run.history[:-1]) if history else None
+    return Solution(from_theta(theta), status, jnp.asarray(run.search.steps), jnp.asarray(objective), kept)
+
+
+def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
+    """For the rows as they were given. A softmax's parameters sum to zero over classes, except where L1 decides."""
+    theta = shift_origin(theta, -centre)
+    if theta.ndim == 1:
+        return theta
+    return theta - xp.where(True if penalty.l1 is None else penalty.l1 == 0, theta.mean(0), 0)
+
+
+def _constant(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

@@ -1,0 +1,52 @@
+"""What the driver asks of a solver.
+
+search = solver.aim(solver.init(point), metric)
+while not search.paused:
+    search = solver.propose(search)
+    search = solver.step(search, evaluate(search.trial))  # one step, one pass; a rejected trial is a step too
+"""
+
+from typing import Any, NamedTuple, Protocol, Self
+
+from jaxlogreg.arrays import Array
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.problem import Point, Problem
+
+
+class Search(NamedTuple):
+    point: Point  # where the solver stands
+    trial: Array  # the theta to evaluate next
+    direction: Array  # the estimated way to the optimum,
+    gap: Array  # and how far the objective would fall along it
+    steps: Array
+    paused: Array  # the solver has done what it can with its metric
+    work: Any  # the solver's own
+
+
+class Solver(Protocol):
+    @property
+    def first_order(self) -> bool:
+        """Its steps are many and small, and take no notice of the metric."""
+
+    @property
+    def autodiff(self) -> bool:
+        """It is given the autodiff gradient, not the analytic one."""
+
+    def suited_to(self, problem: Problem) -> Self:
+        """With the defaults that depend on the data filled in."""
+
+    def implied_penalty(self, penalty: Penalty) -> Penalty:
+        """The penalty of the objective that it really minimises."""
+
+    def init(self, point: Point, scale: Array) -> Search:
+        """`scale` is the first metric's curvature over this problem's, where problems share a metric."""
+
+    def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
+        """Take up a fresh metric."""
+
+    def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
+        """Set `trial`, and count the steps to it."""
+
+    def step(self, search: Search, found: Point, metric: Metric, penalty: Penalty, noise: Array) -> Search:
+        """Learn what was `found` at the trial. Objectives closer than `noise` cannot be told apart."""

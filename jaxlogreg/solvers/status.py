@@ -1,0 +1,18 @@
+"""How a fit ended."""
+
+import enum
+
+
+class Status(enum.IntEnum):
+    CONVERGED = 0
+    """At the optimum, to the tolerance."""
+    MAX_STEPS = 1
+    """Out of steps before that."""
+    STALLED = 2
+    """Rounding error hides the rest of the way."""
+    DIVERGED = 3
+    """The objective rose: the learning rate is too large."""
+    SEPARATED = 4
+    """There is no optimum: some coefficients grow without end."""
+    INVALID_INPUT = 5
+    """A NaN, an infinity, a negative weight or strength, or a label that is no class."""

@@ -1,0 +1,118 @@
+"""When to stop, and what to call it. The test is always on the estimated gap L - L* = gᵀH⁻¹g / 2."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, pytree, static, xp
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.problem import Point, Tally
+from jaxlogreg.solvers.state import Search
+from jaxlogreg.solvers.status import Status
+
+RUNNING = -1
+PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standard errors
+_MOST_IDLE_ROUNDS = 6
+
+
+@pytree
+class Goal:
+    tol: Array  # on gap / L; negative to run every step
+    ceiling: Array  # on the gap itself
+    max_steps: Array
+    null_loss: Array  # at zero
+    typical_weight: Array
+    may_separate: Array  # nothing rules it out that there is no optimum
+    eps: float = static()
+
+    def noise(self, point: Point) -> Array:
+        """The rounding error of an objective."""
+        return 100 * self.eps * abs(point.value)
+
+    def floor(self, point: Point, metric: Metric) -> Array:
+        """The gap that rounding the parameters, the log odds and the gradient leaves."""
+        rounded = (metric.diagonal * point.theta**2).sum() + abs(point.value) + self.typical_weight * metric.inflation
+        return 4 * self.eps**2 * rounded
+
+    def vanished(self, point: Point, metric: Metric) -> Array:
+        """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
+        return xp.maximum(self.floor(point, metric), 1e-14 * self.null_loss * self.may_separate)
+
+    def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
+        point = search.point
+        asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
+        close = search.gap <= xp.maximum(asked, self.floor(point, metric))
+        close |= search.gap <= self.vanished(point, metric) * (abs(point.value) < 1e-4 * self.null_loss)
+        if penalty.l1 is not None:  # a coefficient that belongs at zero must be there exactly
+            close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
+        return close & (self.tol >= 0)
+
+
+@compiled
+def set_goal(goal: Goal, tally: Tally, penalty: Penalty, has_intercept: Array) -> Goal:
+    """`goal`, with what depends on the data filled in."""
+    total = tally.class_weights.sum()
+    free = penalty.l2 == 0 if penalty.l1 is None else (penalty.l2 == 0) & (penalty.l1 == 0)
+    lacks_a_class = (tally.class_weights == 0).any() & has_intercept
+    return Goal(
+        goal.tol,
+        goal.ceiling,
+        goal.max_steps,
+        null_loss=total * np.log(len(tally.class_weights)).item(),
+        typical_weight=tally.squared_weights / total,
+        may_separate=goal.may_separate & (free[:-1].any() | lacks_a_class),
+        eps=goal.eps,
+    )
+
+
+class Watch(NamedTuple):
+    """What the verdicts so far have seen."""
+
+    status: Array
+    doubt: Array  # the gap was small, and could not be believed
+    idle_rounds: Array
+    least_gap: Array
+    last_value: Array
+    first_value: Array
+
+
+@compiled
+def start_watch(point: Point, goal: Goal, penalty: Penalty) -> Watch:
+    valid = xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & (goal.null_loss > 0)
+    valid &= (penalty.l2 >= 0).all() & (True if penalty.l1 is None else (penalty.l1 >= 0).all())
+    status = xp.where(valid, RUNNING, int(Status.INVALID_INPUT)).astype(np.int32)
+    return Watch(status, np.False_, np.int32(0), np.inf + 0 * point.value, point.value, point.value)
+
+
+class Findings(NamedTuple):
+    reached: Array
+    moving: Array  # see `guards.still_moving`
+    lost_rank: Array  # the Hessian is flat in a direction in which X is not: those rows' curvature has underflowed
+    fresh: Array  # the rows looked at were all of them, or a sample drawn just now
+
+
+@compiled
+def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Findings, first_order: Array) -> Watch:
+    point, gap = search.point, search.gap
+    progress = (gap < watch.least_gap / 2) | (point.value < watch.last_value - goal.noise(point))
+    idle_rounds = xp.where(progress, 0, watch.idle_rounds + 1)
+    spent = idle_rounds >= _MOST_IDLE_ROUNDS  # rounding is coarser than `floor` foresaw
+    settled = found.reached | (spent & ~first_order & (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)))
+    believed = settled & ~found.moving & ~found.lost_rank
+
+    allowed = xp.where(xp.isinf(goal.ceiling), xp.maximum(PROMISE, goal.tol * abs(point.value)), PROMISE)
+    runaway = found.moving & settled & (spent | (gap <= goal.vanished(point, metric)))
+    out_of_steps = search.steps >= goal.max_steps
+    risen = point.value > xp.maximum(watch.first_value, goal.null_loss) + goal.noise(point)
+    outcomes = {
+        Status.CONVERGED: believed & (goal.floor(point, metric) <= allowed),
+        Status.SEPARATED: goal.may_separate & found.fresh & ~first_order & (runaway | (settled & found.lost_rank)),
+        Status.DIVERGED: first_order & (xp.isinf(gap) | (out_of_steps & risen)),
+        Status.MAX_STEPS: out_of_steps,
+        Status.STALLED: believed | spent,
+    }
+    status = xp.select(list(outcomes.values()), [np.int32(outcome) for outcome in outcomes], np.int32(RUNNING))
+    return Watch(
+        status, settled & ~believed, idle_rounds, xp.fmin(gap, watch.least_gap), point.value, watch.first_value
+    )

@@ -1,0 +1,122 @@
+"""A problem with all that is needed to solve it."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, pytree, static, xp
+from jaxlogreg.data.block import Data
+from jaxlogreg.objective.likelihoods import Squared, cross_entropy
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.first_order import FirstOrder
+from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
+from jaxlogreg.solvers.line_search import LineSearch
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.optax_rule import OptaxRule
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.plan import Plan, make_plan
+from jaxlogreg.solvers.portable import Portable
+from jaxlogreg.solvers.problem import Problem, Tally, base_rates
+from jaxlogreg.solvers.state import Solver
+from jaxlogreg.solvers.stopping import PROMISE, Goal, set_goal
+
+DEFAULT_MAX_STEPS = 1000
+
+
+@pytree
+class Task:
+    problem: Problem
+    solver: Solver
+    goal: Goal
+    tally: Tally
+    implied_penalty: Penalty  # see `Solver.implied_penalty`
+    centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
+    plan: Plan = static()
+    history: tuple[int, int] = static()  # (steps between entries, entries)
+
+    def on(self, sample: Data | None) -> Problem:
+        """The problem whose curvature the solver meets, on a sample of the rows or on all."""
+        return Problem(self.problem.data if sample is None else sample, self.problem.likelihood, self.implied_penalty)
+
+    def measure(self, sample: Data | None, theta: Array) -> Metric:
+        return self.plan.metric.measure(self.on(sample), theta)
+
+    def cold_start(self) -> Array:
+        zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
+        return base_rates(self.tally, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
+
+
+def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, batched: bool = False) -> Task:
+    """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
+    check_combination(n_classes, penalty, options)
+    centre = np.zeros(data.shape[1], data.dtype)
+    if data.intercept and not options.first_order:
+        centre = data.typical_row()
+        data = data.centred(centre)
+    likelihood = Squared() if options.loss == "squared" else cross_entropy(n_classes)
+    kind = FirthProblem if options.firth else Problem
+    problem = kind(data, likelihood, penalty.for_theta(data.shape[1], data.intercept, data.dtype))
+    plan = make_plan(problem, options, batched)
+    max_steps = DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps
+    every = int(options.history)
+    history = (every, max_steps // every + 1) if every else (1, 0)
+    goal = _goal(options, plan, max_steps, data.dtype)
+    return assemble(problem, make_solver(options, plan, data.shape[0]), goal, centre, plan, history)
+
+
+def assemble(problem: Problem, solver: Solver, goal: Goal, centre: Array, plan: Plan, history: tuple[int, int]) -> Task:
+    """The part of posing that each member of a batch does for itself."""
+    solver, tally = solver.suited_to(problem), problem.tally()
+    implied = _implied_penalty(solver, problem.penalty)
+    goal = set_goal(goal, tally, implied, np.bool_(problem.data.intercept))
+    return Task(problem, solver, goal, tally, implied, centre, plan, history)
+
+
+def make_solver(options: Options, plan: Plan, n_rows: int) -> Solver:
+    solver = options.solver
+    if not options.first_order:
+        return LineSearch(plan.memory, plan.patience)
+    rule: HandWrittenRule | OptaxRule
+    if isinstance(solver, GradientDescent):
+        rate = solver.learning_rate
+        rule = HandWrittenRule(
+            None if rate is None else Portable.of(rate if callable(rate) else 1.0 * rate), 1.0 * solver.weight_decay
+        )
+    else:
+        rule = OptaxRule.of(solver)
+    batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
+    stride = (int(options.history) or n_rows // batch_size) if batch_size else 1
+    return FirstOrder(rule, xp.asarray(options.seed, dtype=np.int32), n_rows, batch_size, stride)
+
+
+def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:
+    if penalty.l1 is not None and (options.first_order or options.firth):
+        other = "firth=True" if options.firth else "a first-order solver, which never reaches exact zeros"
+        raise ValueError(f"l1 cannot be combined with {other}: use l1 with solver='auto' alone")
+    if n_classes > 2 and (options.loss == "squared" or options.firth):
+        raise ValueError(
+            f"{'firth=True' if options.firth else 'the squared loss'} is for two classes, and there are {n_classes}"
+        )
+
+
+def _goal(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> Goal:
+    tol, ceiling = (plan.default_tol, PROMISE / 10) if options.tol is None else (options.tol, np.inf)
+    if options.first_order:
+        tol = xp.where(tol == 0, -1, tol)
+    unknown = np.zeros((), dtype)
+    tol, ceiling = (xp.asarray(value, dtype=dtype) for value in (tol, ceiling))
+    return Goal(
+        tol,
+        ceiling,
+        xp.asarray(max_steps, dtype=np.int32),
+        unknown,
+        unknown,
+        np.bool_(not options.firth),
+        float(np.finfo(dtype).eps),
+    )
+
+
+@compiled
+def _implied_penalty(solver: Solver, penalty: Penalty) -> Penalty:
+    return solver.implied_penalty(penalty)

@@ -1,0 +1,25 @@
+"""Writing out users' names and labels, which must stay text."""
+
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def printable(value: Any) -> str:
+    """With control characters spelled out, so that a name cannot move a terminal's cursor or break a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+
+
+def aligned(columns: Mapping[str, Sequence[str]], left: int = 1) -> list[str]:
+    """The lines of a table. The first `left` columns are names, and the rest are numbers."""
+    padded = []
+    for index, (heading, cells) in enumerate(columns.items()):
+        texts = [printable(cell) for cell in (heading, *cells)]
+        widest = max(map(_width, texts))
+        gaps = [" " * (widest - _width(text)) for text in texts]
+        padded.append([text + gap if index < left else gap + text for text, gap in zip(texts, gaps, strict=True)])
+    return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
