@@ -31,12 +31,18 @@ def pytree(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
+@functools.cache
+def _kind(cls: type) -> int:
+    """0 for the host's types, 1 for JAX's arrays and 2 for its tracers. `isinstance(x, jax.Array)` is slow."""
+    return 2 if issubclass(cls, jax.core.Tracer) else int(issubclass(cls, jax.Array))
+
+
 def in_jax(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values))
+    return any(map(_kind, map(type, jax.tree_util.tree_leaves(values))))
 
 
 def is_traced(*values: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+    return 2 in map(_kind, map(type, jax.tree_util.tree_leaves(values)))
 
 
 def on_host(array: Array) -> Array:
@@ -101,8 +107,15 @@ def cholesky(matrix: Array) -> Array:
 
 
 def solve_triangular(matrix: Array, right: Array, *, lower: bool) -> Array:
-    linalg: Any = jax.scipy.linalg if in_jax(matrix, right) else scipy.linalg
-    return linalg.solve_triangular(matrix, right, lower=lower, check_finite=False)
+    if in_jax(matrix, right):
+        return jax.scipy.linalg.solve_triangular(matrix, right, lower=lower)
+    return scipy.linalg.lapack.dtrtrs(matrix, right, lower=lower)[0]
+
+
+def invert_lower(matrix: Array) -> Array:
+    if in_jax(matrix):
+        return solve_triangular(matrix, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+    return scipy.linalg.lapack.dtrtri(matrix, lower=True)[0]
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:

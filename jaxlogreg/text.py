@@ -1,5 +1,6 @@
 """Writing out users' names and labels, which must stay text."""
 
+import difflib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,13 @@ from typing import Any
 def printable(value: Any) -> str:
     """With control characters spelled out, so that a name cannot move a terminal's cursor or break a line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+
+
+def unknown(what: str, name: Any, known: Sequence[str]) -> str:
+    """The message for a name that is not among those known, with the nearest that is."""
+    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
+    listed = ", ".join(map(repr, known[:30])) + (f" and {len(known) - 30:,} more" if len(known) > 30 else "")
+    return f"unknown {what} {name!r}: " + (f"did you mean {nearest[0]!r}? " if nearest else "") + f"The choices are {listed}."
 
 
 def aligned(columns: Mapping[str, Sequence[str]], left: int = 1) -> list[str]:

@@ -1,14 +1,21 @@
-"""Running compiled code on several cores. XLA runs a loop over small blocks on one."""
+"""Using the host's cores. XLA runs a loop over small blocks on one, so ranges of blocks go to threads."""
 
+import functools
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import jax
+from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+_lock = threading.Lock()
+_blas_limits: list[Any] = []  # one for each fit in progress
 
 
 def cpu_cores() -> int:
@@ -27,3 +34,20 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int)
 
     with ThreadPoolExecutor(workers) as pool:
         return list(pool.map(run, items))
+
+
+@contextmanager
+def quiet_blas() -> Iterator[None]:
+    """One thread for NumPy's algebra. Its idle threads spin, and would halve the speed of the next pass."""
+    with _lock:
+        _blas_limits.append(_controller().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _lock:  # last in, first out, in whatever order concurrent fits end
+            _blas_limits.pop().restore_original_limits()
+
+
+@functools.cache
+def _controller() -> Any:
+    return ThreadpoolController()

@@ -92,9 +92,7 @@ class Rows:
         if jax.default_backend() != "cpu":
             wanted = max(256, _ACCELERATOR_BLOCK_BYTES // (self.dtype.itemsize * (n_columns + 4 * self.outputs)))
         elif self.outputs == 1:
-            wanted = int(
-                np.clip(_CPU_BLOCK_BYTES // (self.dtype.itemsize * max(n_columns, 1)), max(least_rows, 16), 2048)
-            )
+            wanted = min(max(_CPU_BLOCK_BYTES // (self.dtype.itemsize * max(n_columns, 1)), least_rows, 16), 2048) // 16 * 16
         else:  # a matrix product, which wants more rows than fit in cache
             wanted = 1024 if self.outputs <= 256 or n_columns > 32 else 256
         return min(n_rows, self.X.block_rows(wanted))
@@ -111,7 +109,6 @@ class Rows:
         count = -(-n_blocks // n_parts)
         if n_parts == 1:
             return [run(term, size, count, self, args, 0)]
-        run.trace(term, size, count, self, args, 0).lower().compile()  # once, not in each thread
         firsts = range(0, n_blocks, count)
         return map_in_threads(
             lambda first: jax.block_until_ready(run(term, size, count, self, args, first)), firsts, n_parts
@@ -120,7 +117,7 @@ class Rows:
 
 def in_dtype(args: Any, dtype: Any) -> Any:
     def convert(leaf: Array) -> Array:
-        return leaf.astype(dtype) if leaf.dtype.kind == "f" and leaf.dtype != dtype else leaf
+        return leaf.astype(dtype) if leaf.dtype != dtype and leaf.dtype.kind == "f" else leaf
 
     with np.errstate(over="ignore"):  # a wild trial step becomes infinite, and is rejected
         return jax.tree.map(convert, args)

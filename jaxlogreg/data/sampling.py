@@ -20,6 +20,7 @@ def choose_evenly(n_rows: int, size: int) -> Choice:
 
 def choose_by_importance(importance: Array, size: int) -> Choice:
     """Systematic sampling: a row is chosen with probability min(1, size * its share of the importance)."""
+    importance = importance + importance.mean() / 2 * (importance > 0)  # bounds the factor where it is underestimated
     cumulative = xp.cumsum(importance, dtype=np.float64 if isinstance(importance, np.ndarray) else None)
     spacing = cumulative[-1] / size
     marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing

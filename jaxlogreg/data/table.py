@@ -1,9 +1,9 @@
 """Checked rows in host memory, and the ways to put them on devices."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.host import HostMatrix, concatenate, place, place_alike
+from jaxlogreg.threads import quiet_blas
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,11 @@ class Form:
     def class_axis(self) -> tuple[int, ...]:
         return (self.n_classes,) if self.n_classes > 2 else ()
 
-    def arithmetic(self) -> AbstractContextManager[Any]:
-        """The scope in which JAX computes in `dtype`. Its global configuration is left alone."""
-        return cast(AbstractContextManager[Any], jax.enable_x64(self.dtype == np.float64))
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        """The scope of a fit, in which JAX computes in `dtype`. Its global configuration is left alone."""
+        with jax.enable_x64(self.dtype == np.float64), quiet_blas():
+            yield
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,12 @@ class Table:
         places = np.arange(start, start + size)
         return self.take(Choice(places % len(self), places < len(self)))
 
+    def padded(self) -> "Table":
+        """A few dense rows, made up to a power of two: then folds and subsets of like size compile only once."""
+        if not isinstance(self.X, np.ndarray) or len(self) > 4096 or self.X.size > 1 << 18:
+            return self
+        return self.window(0, max(512 if self.X.shape[1] <= 64 else 1, 1 << (len(self) - 1).bit_length()))
+
     def place(self, form: Form, device: Any = None) -> Rows:
         _check_fits(self.X, device or jax.local_devices()[0])
         return self._beside(place(self.X, device, form.precision), form, device)
@@ -101,7 +110,8 @@ class Table:
     def _beside(self, X: Matrix, form: Form, device: Any) -> Rows:
         y = self.y.astype(form.dtype) if self.y.dtype.kind == "f" else self.y
         weight, offset = (None if part is None else part.astype(form.dtype) for part in (self.weight, self.offset))
-        y, weight, offset = jax.device_put((y, weight, offset), device)
+        if device or len(self) > 4096:  # a few rows travel faster with the call that uses them
+            y, weight, offset = jax.device_put((y, weight, offset), device)
         return Rows(X, y, weight, offset, None, form.dtype, form.intercept, max(form.class_axis, default=1))
 
 

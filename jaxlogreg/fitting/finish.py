@@ -73,7 +73,7 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
     """`dataset.table` may be only a part of the rows."""
     point = Point(*(np.asarray(part, np.float64) for part in run.search.point))
     status, steps = Status(int(run.watch.status)), int(run.search.steps)
-    params = from_theta(reported(point.theta, task.centre, task.problem.penalty))
+    params = from_theta(reported(point.theta, task.centre, task.problem.penalty, softmax=point.theta.ndim == 2))
     params = Params(np.ascontiguousarray(params.coef), params.intercept[()])
     notes = diagnose(task, run, dataset.encoding)
     posterior: Posterior | str = NOT_ASKED

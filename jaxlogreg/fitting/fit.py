@@ -17,11 +17,10 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import data_loss
-from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.direct import run_task
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.solve import reported
-from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import pose
 
@@ -96,9 +95,11 @@ def fit(
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
+    if batch_size is None and not sharded:
+        table = table.padded()
     with form.arithmetic():
-        task = pose(table.shard(form, mesh, gather) if sharded else table.place(form), form.n_classes, penalty, options)
-        run = minimise(task, find_start(task, init))
+        task = pose(table.shard(form, mesh, gather) if sharded else table.place(form), form.n_classes, penalty, options, dataset.tally)
+        run = run_task(task, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):
                 refuse_non_finite(table.X, encoding)
@@ -132,7 +133,7 @@ def fit_gaussian(
             f"Within the classes, {name_columns(flat, encoding)} do not vary or are collinear, and that direction is ignored: drop one."
         )
         warn(notes[0])
-    coef, intercept = from_theta(reported(theta, centre, Penalty(0.0)))
+    coef, intercept = from_theta(reported(theta, centre, Penalty(0.0), softmax=theta.ndim == 2))
     null = null_deviance(classes.totals * (1 if classes.factors is None else classes.factors), intercept=True)
     n_parameters = (form.n_classes - 1) * (encoding.n_features + 1)
     statistics = Statistics(

@@ -14,6 +14,8 @@ from jaxlogreg.inputs.labels import Classes, Labels, weigh_classes
 from jaxlogreg.inputs.numbers import finite_numbers
 from jaxlogreg.matrix.host import HostMatrix
 from jaxlogreg.objective.functions import arithmetic_dtype, check_shapes
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.solvers.problem import Tally
 
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
@@ -24,6 +26,7 @@ class Dataset:
     classes: Classes
     encoding: Encoding
     n_rows: int  # with weight, in all the processes or all of a stream
+    tally: Tally | None = None  # where it is at hand, which spares the solver a pass and its compilation
 
     def weighted(self) -> Table:
         y, weight = weigh_classes(self.table.y, self.table.weight, self.classes.factors)
@@ -60,7 +63,10 @@ def read_dataset(
     if any(gather(labels.are_proportions)):
         table = replace(table, y=table.y.astype(float))
     table = replace(table, offset=read_offset(offset, matrix, len(classes.labels)))
-    return Dataset(table, classes, encoding, sum(gather(table.count_weighted())))
+    plain = all(gather(table.weight is None and table.offset is None and classes.factors is None))
+    no_offsets = np.zeros(cross_entropy(len(classes.labels)).class_axis)
+    tally = Tally(classes.totals, classes.totals.sum(), no_offsets) if plain else None
+    return Dataset(table, classes, encoding, sum(gather(table.count_weighted())), tally)
 
 
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:

@@ -1,5 +1,7 @@
 """Dense X, which on a CPU is read where NumPy left it."""
 
+import math
+import mmap
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +14,7 @@ from jaxlogreg.arrays import Array, matmul, on_host, pytree, static, xp
 from jaxlogreg.matrix.base import rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
-_WORTH_SHARING = 1 << 22  # bytes; below this a copy is free, and spares a compilation for each alignment
+_WORTH_SHARING = 1 << 22  # bytes; below this a copy is as good as free
 _MEDIAN_ROWS = 63
 
 
@@ -47,7 +49,9 @@ class Dense:
         return xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)[len(rows) // 2]
 
     def times(self, coef: Array) -> Array:
-        return matmul(coef, self.values.T, self.precision)
+        # With X on the left: XLA's CPU back end would otherwise transpose each block.
+        by_row = matmul(self.values, coef if coef.ndim == 1 else coef.reshape(-1, coef.shape[-1]).T, self.precision)
+        return by_row.T.reshape(*coef.shape[:-1], len(self.values))
 
     def transposed_times(self, by_row: Array) -> Array:
         return matmul(by_row, self.values, self.precision)
@@ -65,10 +69,11 @@ class Borrowed(Dense):
 
     NumPy starts a large array 16 bytes past the boundary that XLA needs, and a copy costs more than
     a fit. The buffer therefore starts at that boundary, which lies on the same page of memory.
+    It ends a little after X, where that is on X's last page, so that every alignment has one shape.
     """
 
+    skip: Array = 0
     size: tuple[int, int] = static(default=(0, 0))
-    skip: int = static(default=0)
     by_column: bool = static(default=False)
 
     @classmethod
@@ -77,8 +82,9 @@ class Borrowed(Dense):
         flat = X.ravel(order="K").view(f"u{item}")
         skip = X.ctypes.data % _ALIGNMENT // item
         boundary = as_strided(flat, (skip + 1,), (-item,))[skip:]
-        buffer = as_strided(boundary, (skip + X.size,), (item,)).view(X.dtype)
-        return cls(jax.device_put(buffer, device), precision, (X.shape[0], X.shape[1]), skip, not X.flags.c_contiguous)
+        room = -(X.ctypes.data + X.nbytes) % mmap.PAGESIZE // item
+        buffer = as_strided(boundary, (X.size + min(_ALIGNMENT // item, skip + room),), (item,)).view(X.dtype)
+        return cls(jax.device_put(buffer, device), precision, np.int32(skip), (X.shape[0], X.shape[1]), not X.flags.c_contiguous)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -96,7 +102,7 @@ class Borrowed(Dense):
         flat = on_host(self.values)
         if isinstance(flat, np.ndarray) and isinstance(indices, np.ndarray):
             return Dense(
-                flat[self.skip :].reshape(self.size, order="F" if self.by_column else "C")[indices], self.precision
+                flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")[indices], self.precision
             )
         return Dense(jax.vmap(lambda row: self.block(row, 1).values[0])(indices), self.precision)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,6 +30,8 @@ def check_gradient(
 
     >>> check_gradient(Params(np.ones(1), 0.0), [[1.0], [2.0]], [0, 1], l2=1.0)
     """
+    import chex  # slow to load
+
     with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):  # a TPU has no float64
         X, y = jnp.asarray(np.asarray(X, float)), jnp.asarray(np.asarray(y))
         params = Params(*(jnp.asarray(np.asarray(part, float)) for part in params))

@@ -106,7 +106,9 @@ def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fr
     moving = when(
         near, lambda: still_moving(task.on(sample), theta, search.direction, metric, goal.may_separate), ~near
     )
-    lost_rank = when(flat, lambda: metric.nullity > task.measure(None, task.cold_start()).nullity, flat)
+    lost_rank = flat
+    if task.plan.careful:
+        lost_rank = when(flat, lambda: metric.nullity > task.measure(None, task.cold_start()).nullity, flat)
     return Findings(reached, moving, lost_rank, fresh)
 
 

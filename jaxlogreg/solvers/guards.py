@@ -1,13 +1,18 @@
 """Checks that a small estimated gap can be believed, and the importance of each row to a sample."""
 
-import jax.numpy as jnp
+from typing import NamedTuple
 
-from jaxlogreg.arrays import Array, compiled, matmul, xp
-from jaxlogreg.control import when
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.arrays import Array, compiled, is_traced, xp
+from jaxlogreg.control import any_member
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.problem import Problem
+
+_OUTLYING = 15  # times the mean leverage
 
 
 def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Data:
@@ -19,53 +24,65 @@ def importance_arguments(problem: Problem, theta: Array, metric: Metric) -> tupl
 
 
 def importance(block: Block, likelihood: Likelihood, vectors: Array) -> Array:
-    """A row's leverage on the Hessian and on the gradient. It finds rare levels, rare classes and far rows."""
+    """`vectors` is theta, then the probes. No true leverage is above 1, however badly the metric knows a row."""
     changes = block.times(vectors)
-    z, probed = changes[0] + block.offset, changes[1:]
-    h, spread = likelihood.spread(z, probed)
-    pull = (likelihood.residual(z, block.y) * probed).reshape(spread.shape).sum(-2)
-    leverage = block.weight * ((h * spread * spread).sum(-2) + pull * pull).mean(0)
-    return jnp.fmin(leverage, 1)  # no leverage is above 1, however badly the metric knows the row
+    return jnp.fmin(_leverage(block, likelihood, changes[0] + block.offset, changes[1:]), 1)
 
 
-def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metric, may_separate: Array) -> Array:
+def is_representative(sample: Problem, theta: Array, metric: Metric) -> Array:
+    """Whether no few rows hold up the sample's Hessian: if they do, it has missed others like them."""
+    outlying = _survey(sample, theta, theta, metric).outlying_leverage
+    return (outlying < 0.3 + theta.size / 1000) & (metric.nullity == 0)
+
+
+def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metric, thorough: Array) -> Array:
     """Whether the next step would move log odds so far that the loss is not nearly quadratic over it.
 
     The gap gᵀH⁻¹g / 2 means nothing until it would not. With h a row's curvature and δ its move, the
     test is Σ h|δ|³ ≤ Σ hδ² / 10. Separated rows can hide from that test, because their h vanishes. But
-    their δ stays near 1 and they keep their leverage, so rows with leverage must have stopped too.
+    their δ stays near 1 and they keep their leverage, so a `thorough` test asks that such rows have stopped too.
     """
-    data, likelihood = problem.data, problem.likelihood
-    bent = _too_bent(*data.total(_bend, likelihood, theta, direction), problem.penalty.l2, direction)
+    spared = is_traced(theta) and not is_traced(asked := any_member(thorough)) and not asked  # a batch's probes are dear
+    survey = _survey(problem, theta, direction, None if spared else metric)
+    return _too_far(survey, problem.penalty.l2, direction, thorough)
 
-    def leverage_moves() -> Array:
-        return bent | (data.total(_moving_leverage, likelihood, theta, direction, _with_probes(metric, theta)) > 0.05)
 
-    return when(may_separate, leverage_moves, bent)
+class _Survey(NamedTuple):
+    quadratic: Array  # Σ hδ²
+    cubic: Array  # Σ h|δ|³
+    moving_leverage: Array  # of the rows with |δ| > ½
+    outlying_leverage: Array  # of the rows with many times their share
+
+
+def _survey(problem: Problem, theta: Array, direction: Array, metric: Metric | None) -> _Survey:
+    """One compiled pass serves both guards."""
+    outlying = np.float32(_OUTLYING * 2 * theta.size / problem.data.shape[0])
+    return _Survey(*problem.data.total(_survey_block, problem.likelihood, _with_probes(metric, theta, direction), outlying))
+
+
+def _survey_block(block: Block, likelihood: Likelihood, vectors: Array, outlying: Array) -> Array:
+    changes = block.times(vectors)
+    z = changes[0] + block.offset
+    h, move = likelihood.spread(z, changes[1])
+    quadratic, cubic = (block.weight * h * move * move).sum(0), (block.weight * h * move * move * abs(move)).sum(0)
+    leverage = _leverage(block, likelihood, z, changes[2:]) if len(vectors) > 2 else 0 * cubic
+    flagged = [jnp.where(flag, leverage, 0) for flag in (cubic > quadratic / 2, leverage > outlying)]
+    return jnp.stack([quadratic, cubic, *flagged]).sum(1)
+
+
+def _leverage(block: Block, likelihood: Likelihood, z: Array, probed: Array) -> Array:
+    """Each row's leverage on the Hessian plus that on the gradient. It finds rare levels, rare classes and far rows."""
+    h, spread = likelihood.spread(z, probed)
+    pull = (likelihood.residual(z, block.y) * probed).reshape(spread.shape).sum(-2)
+    return block.weight * ((h * spread * spread).sum(-2) + pull * pull).mean(0)
 
 
 @compiled
-def _with_probes(metric: Metric, theta: Array) -> Array:
-    return xp.concatenate([theta[None], metric.probes()])
+def _with_probes(metric: Metric | None, *vectors: Array) -> Array:
+    return xp.stack(vectors) if metric is None else xp.concatenate([xp.stack(vectors), metric.probes()])
 
 
 @compiled
-def _too_bent(quadratic: Array, cubic: Array, l2: Array, direction: Array) -> Array:
-    return ~(cubic <= (quadratic + (l2 * direction**2).sum()) / 10)
-
-
-def _moves(block: Block, likelihood: Likelihood, z: Array, direction: Array) -> tuple[Array, Array]:
-    """Each row's hδ² and h|δ|³."""
-    h, move = likelihood.spread(z, block.times(direction))
-    quadratic = h * move * move
-    return quadratic.sum(0), (quadratic * abs(move)).sum(0)
-
-
-def _bend(block: Block, likelihood: Likelihood, theta: Array, direction: Array) -> tuple[Array, Array]:
-    quadratic, cubic = _moves(block, likelihood, block.log_odds(theta), direction)
-    return matmul(block.weight, quadratic), matmul(block.weight, cubic)
-
-
-def _moving_leverage(block: Block, likelihood: Likelihood, theta: Array, direction: Array, vectors: Array) -> Array:
-    quadratic, cubic = _moves(block, likelihood, block.log_odds(theta), direction)
-    return jnp.where(cubic > quadratic / 2, importance(block, likelihood, vectors), 0).sum()
+def _too_far(survey: _Survey, l2: Array, direction: Array, thorough: Array) -> Array:
+    nearly_quadratic = survey.cubic <= (survey.quadratic + (l2 * direction**2).sum()) / 10
+    return ~nearly_quadratic | (thorough & (survey.moving_leverage > 0.05))

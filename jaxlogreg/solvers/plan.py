@@ -27,6 +27,7 @@ class Plan:
     cheap_metric: bool  # so it confirms every fit, and not only one that may be separated
     pilot: bool  # start from a fit to the sample
     default_tol: float
+    careful: bool = True  # with collinear columns
 
 
 def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan:

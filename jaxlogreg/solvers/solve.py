@@ -85,7 +85,7 @@ def solve(
     problem = Problem(rows.centred(task.centre), task.problem.likelihood, replace(penalty, l2=penalty.l2 + implied))
     point = run.search.point
     theta, objective = as_optimum(*in_dtype((problem, point.theta, point.value, run.metric), dtype))
-    theta = jnp.asarray(theta if task.solver.first_order else reported(theta, task.centre, task.problem.penalty))
+    theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty, softmax=n_classes > 2))
 
     # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
     rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.metric.diagonal[..., -1].astype(dtype)
@@ -95,12 +95,12 @@ def solve(
     return Solution(from_theta(theta), status, jnp.asarray(run.search.steps), jnp.asarray(objective), kept)
 
 
-def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
+def reported(theta: Array, centre: Array, penalty: Penalty, softmax: bool) -> Array:
     """For the rows as they were given. A softmax's parameters sum to zero over classes, except where L1 decides."""
     theta = shift_origin(theta, -centre)
-    if theta.ndim == 1:
+    if not softmax:
         return theta
-    return theta - xp.where(True if penalty.l1 is None else penalty.l1 == 0, theta.mean(0), 0)
+    return theta - xp.where(True if penalty.l1 is None else penalty.l1 == 0, theta.mean(-2, keepdims=True), 0)
 
 
 def _constant(tree: Any) -> Any:

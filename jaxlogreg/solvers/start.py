@@ -10,10 +10,9 @@ from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Data
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.solvers.driver import Start, begin, descend
-from jaxlogreg.solvers.guards import draw_sample
+from jaxlogreg.solvers.guards import draw_sample, is_representative
 from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.metrics.base import sum_to_zero
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.task import Task
 
 _PILOT_STEPS = 12  # few, because a sample can be separated where the data are not
@@ -28,10 +27,16 @@ def find_start(task: Task, init: Params | None = None) -> Start:
     if preview is None or not plan.sample_size:
         return Start(theta, None, task.measure(None, theta))
 
-    rough = (plan.metric if plan.cheap_metric else DiagonalMetric).measure(task.on(preview), theta)
-    sample = draw_sample(task.on(None), theta, rough, plan.sample_size)
-    start = Start(theta, sample, task.measure(sample, theta))
-    return when(cold, lambda: _pilot(task, start, sample), start) if plan.pilot else start
+    size, metric = plan.sample_size, task.measure(preview, theta)
+
+    def by_importance() -> Start:
+        sample = draw_sample(task.on(None), theta, metric, size)
+        return Start(theta, sample, task.measure(sample, theta))
+
+    weights = task.tally.class_weights
+    adequate = is_representative(task.on(preview), theta, metric) & (weights.min() * size > 20 * weights.sum())
+    start = when(~adequate, by_importance, Start(theta, preview, metric))
+    return when(cold, lambda: _pilot(task, start), start) if plan.pilot else start
 
 
 def _warm_start(task: Task, init: Params, cold: Array, preview: Data | None) -> tuple[Array, Array]:
@@ -47,8 +52,10 @@ def _warm_start(task: Task, init: Params, cold: Array, preview: Data | None) -> 
     return select(worse, cold, theta), worse
 
 
-def _pilot(task: Task, start: Start, sample: Data) -> Start:
+def _pilot(task: Task, start: Start) -> Start:
     """Fit the sample, only as closely as it resembles the data."""
+    sample = start.sample
+    assert sample is not None
     sampling_error = math.prod(start.theta.shape) / sample.shape[0]
     number = task.problem.data.dtype.type
     goal = replace(task.goal, tol=number(sampling_error / 20), ceiling=number(np.inf), max_steps=np.int32(_PILOT_STEPS))

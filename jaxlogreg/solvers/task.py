@@ -13,6 +13,7 @@ from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
 from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.factor import STEP_ERROR
 from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import Plan, make_plan
@@ -40,14 +41,14 @@ class Task:
         return Problem(self.problem.data if sample is None else sample, self.problem.likelihood, self.implied_penalty)
 
     def measure(self, sample: Data | None, theta: Array) -> Metric:
-        return self.plan.metric.measure(self.on(sample), theta)
+        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR if self.plan.careful else np.inf)
 
     def cold_start(self) -> Array:
         zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
         return base_rates(self.tally, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
 
 
-def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, batched: bool = False) -> Task:
+def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, tally: Tally | None = None, batched: bool = False) -> Task:
     """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
     check_combination(n_classes, penalty, options)
     centre = np.zeros(data.shape[1], data.dtype)
@@ -62,12 +63,12 @@ def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, batched
     every = int(options.history)
     history = (every, max_steps // every + 1) if every else (1, 0)
     goal = _goal(options, plan, max_steps, data.dtype)
-    return assemble(problem, make_solver(options, plan, data.shape[0]), goal, centre, plan, history)
+    return assemble(problem, make_solver(options, plan, data.shape[0]), goal, centre, plan, history, tally)
 
 
-def assemble(problem: Problem, solver: Solver, goal: Goal, centre: Array, plan: Plan, history: tuple[int, int]) -> Task:
+def assemble(problem: Problem, solver: Solver, goal: Goal, centre: Array, plan: Plan, history: tuple[int, int], tally: Tally | None = None) -> Task:
     """The part of posing that each member of a batch does for itself."""
-    solver, tally = solver.suited_to(problem), problem.tally()
+    solver, tally = solver.suited_to(problem), tally or problem.tally()
     implied = _implied_penalty(solver, problem.penalty)
     goal = set_goal(goal, tally, implied, np.bool_(problem.data.intercept))
     return Task(problem, solver, goal, tally, implied, centre, plan, history)

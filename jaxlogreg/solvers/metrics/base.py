@@ -12,8 +12,8 @@ class Metric(Protocol):
     is_hessian: ClassVar[bool]  # of the rows that it was measured on
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array) -> Self:
-        """From one pass over `problem.data`, which may be a sample."""
+    def measure(cls, problem: Problem, theta: Array, error: float) -> Self:
+        """From a pass over `problem.data`, which may be a sample. `error` is as in `factorise`."""
 
     @property
     def diagonal(self) -> Array:

@@ -23,7 +23,7 @@ class DiagonalMetric:
     nullity: ClassVar[Array] = np.int32(0)
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array) -> "DiagonalMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float) -> "DiagonalMetric":
         moments = problem.data.total(_moments, problem.likelihood, theta)
         return _about_the_mean(*moments, problem.penalty, float(np.finfo(problem.data.dtype).eps))
 

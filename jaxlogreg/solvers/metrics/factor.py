@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, cholesky, compiled, eigh, matmul, solve_triangular, xp
+from jaxlogreg.arrays import Array, cholesky, compiled, eigh, invert_lower, matmul, xp
 from jaxlogreg.control import when
 from jaxlogreg.objective.penalty import Penalty
+
+STEP_ERROR = 0.03  # the relative error in H⁻¹ that steps and the estimated gap can bear
 
 
 class Factor(NamedTuple):
@@ -36,7 +38,7 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
         basis, log_det = _rough_basis(hessian, least)
         return _corrected(hessian, basis, log_det, in_basis(basis), least)
 
-    return when(doubtful, carefully, quick)
+    return quick if error == np.inf else when(doubtful, carefully, quick)
 
 
 def ridge(penalty: Penalty, diagonal: Array) -> Array:
@@ -57,7 +59,7 @@ def _equilibrated(hessian: Array) -> tuple[Array, Array]:
 def _by_cholesky(hessian: Array, most_inflation: Array) -> tuple[Factor, Array]:
     scaled, units = _equilibrated(hessian)
     lower = cholesky(scaled)
-    inverse = solve_triangular(lower, np.eye(len(units), dtype=hessian.dtype), lower=True)
+    inverse = invert_lower(lower)
     inflation = (inverse * inverse).sum()
     log_det = 2 * xp.log(xp.diagonal(lower) * units).sum()
     return Factor((inverse / units).T, np.zeros(len(units), bool), log_det, inflation), ~(inflation < most_inflation)

@@ -29,8 +29,7 @@ class FullMetric:
     is_hessian: ClassVar[bool] = True
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float = 0.03) -> "FullMetric":
-        """`error` is the relative error that can be borne in the inverse."""
+    def measure(cls, problem: Problem, theta: Array, error: float) -> "FullMetric":
         data, likelihood = problem.data, problem.likelihood
         gram = data.total(_gram, likelihood, theta, least_rows=GRAM_ROWS)
         hessian, diagonal, added, gauge = _with_penalty(gram, problem.penalty, theta)

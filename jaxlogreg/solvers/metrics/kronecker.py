@@ -30,7 +30,7 @@ class KroneckerMetric:
     is_hessian: ClassVar[bool] = False
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array) -> "KroneckerMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float) -> "KroneckerMetric":
         data, likelihood = problem.data, problem.likelihood
         classes, features = data.total(_sums, likelihood, theta, least_rows=GRAM_ROWS)
         hessian, added = _with_penalty(features, problem.penalty)
@@ -39,7 +39,7 @@ class KroneckerMetric:
             of_rows = data.total(_features_along, likelihood, theta, basis, least_rows=GRAM_ROWS)
             return of_rows + matmul(basis.T * added, basis)
 
-        factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error=0.03)
+        factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error)
         return _diagonalised(classes, features, problem.penalty.l2, added, factor)
 
     @property

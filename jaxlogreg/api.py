@@ -1,0 +1,23 @@
+"""The public names. All else in the package may change between releases."""
+
+from jaxlogreg.fitting.diagnosis import FitWarning
+from jaxlogreg.fitting.fit import fit, fit_gaussian
+from jaxlogreg.fitting.stream import fit_stream
+from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.model.file import load
+from jaxlogreg.model.model import Model
+from jaxlogreg.objective.check import check_gradient
+from jaxlogreg.objective.functions import gradient, hessian, loss, margin_loss, squared_loss
+from jaxlogreg.objective.params import Params
+from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.solve import Solution, solve
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
+from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.sweep import sweep
+
+__all__ = [
+    "FitWarning", "Fits", "GradientDescent", "Model", "Params", "Posterior", "Resamples", "Solution", "Status", "SweepResult",
+    "bootstrap", "check_gradient", "fit", "fit_gaussian", "fit_many", "fit_stream", "gradient", "hessian", "load",
+    "loss", "margin_loss", "solve", "squared_loss", "sweep",
+]  # fmt: skip

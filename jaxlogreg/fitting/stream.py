@@ -1,0 +1,93 @@
+"""`fit_stream`: the same fit, on data larger than memory."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.data.streamed import Streamed
+from jaxlogreg.data.table import Table
+from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
+from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.inputs.source import Source
+from jaxlogreg.model.file import read_record, write_record
+from jaxlogreg.model.model import Model
+from jaxlogreg.objective.params import Params, from_theta, shift_origin
+from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.start import find_start
+from jaxlogreg.solvers.state import Search
+from jaxlogreg.solvers.task import pose
+
+
+def fit_stream(
+    chunks: Any,
+    y: Any = None,
+    *,
+    l2: Any = 0.0,
+    l1: Any = 0.0,
+    prior_std: Any = None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    fit_intercept: bool = True,
+    solver: str = "auto",
+    tol: float | None = None,
+    max_steps: int | None = None,
+    init: Any = None,
+    history: bool | int = False,
+    precision: Any = None,
+    covariance: str | None = None,
+    firth: bool = False,
+    categorical: Any = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Reach the optimum that `fit` would, in a few passes over rows that are never all in memory.
+
+    Args:
+        chunks: A function that returns a fresh iterable of (X, y) or (X, y, sample_weight): the same rows
+            each time, in any order and in chunks of any size. Or an array, such as a memory-mapped one,
+            with `y` and `sample_weight` beside it.
+        checkpoint: A file that is written after each step. If it exists, the fit resumes from it.
+
+    The other keywords are those of `fit`.
+
+    >>> fit_stream(lambda: [([[0.0]], [0.25]), ([[1.0]], [0.75])]).coef.round(3)  # ln 9
+    array([2.197])
+    """
+    options = Options(solver, tol=tol, max_steps=max_steps, history=history, firth=firth)
+    if options.first_order:
+        raise ValueError("a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes")
+    with Progress("reading") as progress:
+        source = Source(chunks, y, sample_weight, categorical, progress)
+        dataset = source.take_census(class_weight)
+        form, n_features = dataset.form(fit_intercept, precision), dataset.encoding.n_features
+        penalty = read_penalty(l2, l1, prior_std, n_features)
+        uncertainty = Uncertainty.of(covariance, None, dataset, penalty, options)
+        if checkpoint is not None and Path(checkpoint).exists():
+            init = _resume(checkpoint, source.fingerprint)
+        init = read_init(init, form.class_axis, n_features)
+
+        def read() -> Iterator[Table]:
+            return source.tables(dataset.classes)
+
+        def save(search: Search) -> None:
+            if checkpoint is not None:
+                theta = shift_origin(search.point.theta, -np.asarray(task.centre, float))
+                write_record(checkpoint, "checkpoint", {"theta": theta}, {"fingerprint": source.fingerprint})
+
+        with form.arithmetic():
+            task = pose(Streamed(read, source.n_rows, dataset.weighted(), form), form.n_classes, penalty, options, dataset.tally)
+            run = minimise(task, find_start(task, init), save)
+            check_valid(run, form.dtype)
+            return finish(task, run, dataset, uncertainty)
+
+
+def _resume(path: str | os.PathLike[str], fingerprint: list[int] | None) -> Params:
+    """Only the parameters are kept. They are a sound start whatever the settings, and the guards run afresh."""
+    arrays, fields = read_record(path, "checkpoint")
+    if fields["fingerprint"] != fingerprint:
+        raise ValueError(f"the checkpoint {path} is of other data: delete it, or name another file")
+    return from_theta(arrays["theta"])

@@ -1,0 +1,176 @@
+"""A user's source of chunks: checked as it is read, and held to giving the same rows each time."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from jaxlogreg.data.streamed import read_ahead
+from jaxlogreg.data.table import Table
+from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, labelled, read_labels
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.features import is_frame, learn_features, read_features, refuse_non_finite
+from jaxlogreg.inputs.labels import Classes, Labels, weigh_classes
+from jaxlogreg.inputs.reservoir import Reservoir
+from jaxlogreg.matrix.host import Codes, HostMatrix
+from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.problem import Tally
+
+_CELLS_IN_SLICE = 1 << 22
+_MODULUS = 1 << 64
+
+
+class _Chunk(NamedTuple):
+    X: HostMatrix
+    labels: Labels
+    weight: np.ndarray | None
+    first_row: int
+
+
+class Source:
+    def __init__(self, chunks: Any, y: Any, sample_weight: Any, categorical: Any, progress: Progress) -> None:
+        if hasattr(chunks, "shape") and y is not None:
+            self._open = lambda: _slices(chunks, y, sample_weight)
+        elif callable(chunks) and y is None and sample_weight is None:
+            self._open = chunks
+        else:
+            raise ValueError(
+                "a stream is read several times, and an iterator can be read only once: pass a function that returns "
+                "a fresh iterable of (X, y) or (X, y, sample_weight), or pass an array X with y"
+            )
+        self._categorical, self._progress, self._passes = categorical, progress, 0
+        self._encoding: Encoding | None = None
+        self._dtype: Any = None
+        self._proportions = False
+        self.n_rows = 0
+        self.fingerprint: list[int] | None = None
+
+    def take_census(self, class_weight: Any) -> Dataset:
+        """The first pass. The dataset's table is a uniform sample, weighted to stand for all the rows."""
+        totals: dict[Any, float] = {}
+        reservoir, n_weighted, squares = Reservoir(), 0, 0.0
+        for X, labels, weight, first_row in read_ahead(self._chunks()):
+            assert self._encoding is not None
+            refuse_non_finite(X, self._encoding, first_row)
+            for label, total in labels.totals(weight):
+                totals[label] = totals.get(label, 0) + total
+            self._proportions |= labels.are_proportions
+            table = Table(X, labels.codes if labels.are_proportions else labels.values[labels.codes], weight)
+            reservoir.add(table)
+            n_weighted, squares = n_weighted + table.count_weighted(), squares + (table.weights() ** 2).sum()
+        if not self.n_rows or self._encoding is None:
+            raise ValueError("the stream is empty, or can be read only once: it gave no rows")
+        classes = Classes.of(totals.items(), class_weight)
+        sample = reservoir.sample()
+        sample = self._labelled(_Chunk(sample.X, Labels.of(sample.y), sample.weight, 0), classes)
+        factors = np.ones(1) if classes.factors is None else classes.factors
+        class_axis = classes.labels.shape if len(classes.labels) > 2 else ()
+        tally = Tally(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))
+        return Dataset(sample, classes, self._encoding, n_weighted, tally)
+
+    def tables(self, classes: Classes) -> Iterator[Table]:
+        """One more pass, with the labels encoded and the class weights applied."""
+        for chunk in self._chunks():
+            table = self._labelled(chunk, classes)
+            y, weight = weigh_classes(table.y, table.weight, classes.factors)
+            yield replace(table, y=y, weight=weight)
+
+    def _labelled(self, chunk: _Chunk, classes: Classes) -> Table:
+        table = labelled(chunk.X, chunk.labels, chunk.weight, classes)
+        return replace(table, y=table.y.astype(float)) if self._proportions else table
+
+    def _chunks(self) -> Iterator[_Chunk]:
+        self._passes += 1
+        n_rows, sums = 0, [0, 0, 0]
+        for X, y, weight in self._raw_chunks():
+            try:
+                chunk = self._read(X, y, weight, n_rows)
+            except ValueError as error:
+                raise ValueError(f"in the chunk that starts at row {n_rows:,}: {error}") from error
+            n_rows += chunk.X.shape[0]
+            sums = [(total + part) % _MODULUS for total, part in zip(sums, _checksums(chunk), strict=True)]
+            self._progress.advance(chunk.X.shape[0])
+            yield chunk
+        if self.fingerprint not in (None, [n_rows, *sums]):
+            how = "gave no rows, so it can be read only once" if not n_rows else "changed"
+            raise ValueError(
+                f"the stream {how} between passes ({self.n_rows:,} rows at first, {n_rows:,} in pass {self._passes}): "
+                "each call must return a fresh iterable over the same values"
+            )
+        self.n_rows, self.fingerprint = n_rows, [n_rows, *sums]
+
+    def _raw_chunks(self) -> Iterator[tuple[Any, Any, Any]]:
+        self._progress.restart(f"pass {self._passes}", self.n_rows or None)
+        for chunk in self._open():
+            if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
+                raise ValueError(f"a chunk must be (X, y) or (X, y, sample_weight), but is {type(chunk).__name__}")
+            X, y, weight = (*chunk, None)[:3]
+            if np.shape(y)[:1] != (0,) or np.shape(X)[0]:
+                yield X, y, weight
+
+    def _read(self, X: Any, y: Any, weight: Any, first_row: int) -> _Chunk:
+        check_indexes(X=X, y=y, sample_weight=weight)
+        if self._encoding is None:
+            self._encoding = self._learn_encoding(X)
+        matrix = read_features(X, self._encoding)
+        check_not_empty(matrix)
+        return _Chunk(self._in_one_dtype(matrix), *read_labels(matrix, y, weight), first_row)
+
+    def _in_one_dtype(self, X: HostMatrix) -> HostMatrix:
+        """The first chunk decides between float32 and float64."""
+        self._dtype = self._dtype or np.dtype(np.float32 if X.dtype.kind in "fV" and X.dtype.itemsize <= 4 else np.float64)
+        if isinstance(X, Codes):
+            return replace(X, numbers=X.numbers.astype(self._dtype, copy=False))
+        return X.astype(self._dtype, copy=False) if scipy.sparse.issparse(X) else np.asarray(X, self._dtype)
+
+    def _learn_encoding(self, first: Any) -> Encoding:
+        """Categories take a pass of their own, since a level may first appear in the last chunk."""
+        if not is_frame(first):
+            return learn_features(first, self._categorical)[1]
+        from jaxlogreg.inputs.frames import Frame, choose_encoding
+
+        survey = Frame(first).survey(self._categorical)
+        if not any(survey.values()):
+            return choose_encoding([(survey, 0)], self._categorical)
+        frames = (Frame(X) for X, _, _ in self._raw_chunks())
+        return choose_encoding(((frame.survey(self._categorical), frame.n_rows) for frame in frames), self._categorical)
+
+
+def _slices(X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
+    check_indexes(X=X, y=y, sample_weight=weight)
+    for name, part in (("y", y), ("sample_weight", weight)):
+        if part is not None and len(part) != X.shape[0]:
+            raise ValueError(f"X has {X.shape[0]} rows, but {name} has {len(part)}")
+    size = max(1024, _CELLS_IN_SLICE // max(X.shape[-1], 1))
+    for start in range(0, X.shape[0], size):
+        rows = slice(start, start + size)
+        yield X[rows], y[rows], None if weight is None else weight[rows]
+
+
+def _checksums(chunk: _Chunk) -> list[int]:
+    """Sums over rows of integers, so that neither their order nor the chunks' sizes matter."""
+    X, labels = chunk.X, chunk.labels
+    if scipy.sparse.issparse(X):
+        by_row = scipy.sparse.csr_array((_bits(X.data) * (2 * X.indices.astype(np.uint64) + 1), X.indices, X.indptr), X.shape).sum(1)
+    elif isinstance(X, Codes):
+        by_row = _bits(X.numbers).sum(1, dtype=np.uint64) + X.codes.sum(1, dtype=np.uint64)
+    else:
+        by_row = np.einsum("nd->n", _bits(X)).astype(np.uint64)
+    if labels.are_proportions or labels.values.dtype.kind in "biuf":
+        marks = _bits((labels.codes if labels.are_proportions else labels.values[labels.codes]).astype(float))
+    else:
+        marks = np.array([zlib.crc32(str(label).encode()) for label in labels.values], np.uint64)[labels.codes]
+    weights = _bits(np.ones(len(marks)) if chunk.weight is None else chunk.weight)
+    # Labels and weights are tied to their rows, so that shuffling one without the others shows.
+    return [int(part.sum()) for part in (by_row, (by_row + 1) * _spread(marks), (by_row + 1) * _spread(weights))]
+
+
+def _bits(numbers: np.ndarray) -> np.ndarray:
+    return numbers.view(f"u{numbers.itemsize}")
+
+
+def _spread(bits: np.ndarray) -> np.ndarray:
+    return np.asarray(bits ^ (bits >> np.uint64(40)))

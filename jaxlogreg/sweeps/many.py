@@ -1,0 +1,125 @@
+"""One setting on many variants of the rows: `bootstrap` and `fit_many`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.data.table import Form, Table
+from jaxlogreg.inputs.dataset import check_indexes
+from jaxlogreg.inputs.labels import class_factors, class_totals, weigh_classes
+from jaxlogreg.inputs.numbers import describe, to_numbers
+from jaxlogreg.model.summary import check_level
+from jaxlogreg.objective.params import Params, from_theta
+from jaxlogreg.solvers.options import check_count
+from jaxlogreg.solvers.plan import runs_every_step
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Members, Variant
+from jaxlogreg.sweeps.request import Request, warn_of_failures
+from jaxlogreg.sweeps.variants import reweighted
+
+
+@dataclass(frozen=True, eq=False)
+class Fits:
+    """Many fits. Each array has one entry for each along its first axis."""
+
+    coef: np.ndarray
+    intercept: np.ndarray
+    status: np.ndarray
+    steps: np.ndarray
+    objective: np.ndarray
+    history: np.ndarray | None
+    classes: np.ndarray
+    feature_names: list[str]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(coef of shape {self.coef.shape}, {int((self.status == Status.CONVERGED).sum()):,} converged)"
+
+
+class Resamples(Fits):
+    """What `bootstrap` returns."""
+
+    def interval(self, level: float = 0.95) -> tuple[Params, Params]:
+        """(low, high): percentile intervals. A separated resample counts, as the extreme value that it is."""
+        check_level(level)
+        usable = ~np.isin(self.status, [Status.DIVERGED, Status.INVALID_INPUT])
+        if not usable.any():
+            raise ValueError("every resample diverged or was invalid, so there is no interval")
+        coef, intercept = (np.quantile(draws[usable], [(1 - level) / 2, (1 + level) / 2], axis=0) for draws in (self.coef, self.intercept))
+        return Params(coef[0], intercept[0]), Params(coef[1], intercept[1])
+
+
+def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords: Any) -> Resamples:
+    """Refit on `n_resamples` resamples of the rows, each held as counts. It takes `fit`'s keywords, and `max_members`.
+
+    Whole-number weights are counts, and the rows that they stand for are resampled. Other weights stay with their rows.
+    The default `tol` is 1e-10, which is far inside the error of resampling.
+
+    >>> draws = bootstrap(np.arange(40.0)[:, None] % 7, np.arange(40) % 2, n_resamples=20, l2=1.0)
+    >>> draws.coef.shape
+    (20, 1)
+    """
+    check_count("n_resamples", n_resamples, least=1)
+    request = Request.of(keywords | {"seed": seed})
+    request = replace(request, tol=1e-10 if request.tol is None else request.tol)
+    dataset, form = request.read(X, y)
+    weight = dataset.table.weights()
+    present, are_counts = np.flatnonzero(weight), not (weight % 1).any() and weight.max() > 1
+
+    def resample(index: int) -> np.ndarray:
+        generator = np.random.default_rng([seed, index])  # so that no draw depends on the grouping
+        if are_counts:
+            return generator.multinomial(int(weight.sum()), weight / weight.sum())
+        return weight * np.bincount(present[generator.integers(len(present), size=len(present))], minlength=len(weight))
+
+    variants = reweighted(dataset, request.class_weight, resample)
+    members = _solve(request, dataset.weighted(), form, n_resamples, variants, alike=True)
+    return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
+
+
+def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
+    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. It takes `fit`'s keywords, and `max_members`.
+
+    >>> fit_many([[0.0], [1.0]], [[0.25, 0.5], [0.75, 0.5]]).coef.round(3) + 0  # ln 9, and 0
+    array([[2.197],
+           [0.   ]])
+    """
+    request = Request.of(keywords)
+    check_indexes(X=X, Y=Y)
+    targets = _read_targets(Y)
+    dataset, form = request.read(X, np.full(len(targets), 0.5))
+    table = dataset.table
+
+    def variants(indices: np.ndarray) -> Variant:
+        labels = np.ascontiguousarray(targets[:, indices].T, float if targets.dtype.kind == "f" else np.int8)
+        if request.class_weight is None:
+            return Variant(y=labels)
+        factors = [class_factors(request.class_weight, np.arange(2), class_totals(y, table.weight, 2)) for y in labels]
+        return Variant(*map(np.stack, zip(*(weigh_classes(y, table.weight, f) for y, f in zip(labels, factors, strict=True)), strict=True)))
+
+    members = _solve(request, table, form, targets.shape[1], variants, alike=request.init is not None)
+    return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)
+
+
+def _read_targets(Y: Any) -> np.ndarray:
+    targets = np.asarray(to_numbers(Y, "Y"))
+    if targets.ndim != 2 or 0 in targets.shape:
+        raise ValueError(f"Y must have a row for each of X's and a column for each target, but has shape {targets.shape}")
+    if not (targets.min() >= 0 and targets.max() <= 1):
+        row, column = np.argwhere(~((targets >= 0) & (targets <= 1)))[0]
+        raise ValueError(f"Y must hold 0, 1 or proportions, but is {describe(float(targets[row, column]))} at row {row}, column {column}")
+    return targets if targets.dtype.kind in "biuf" else targets.astype(float)
+
+
+def _solve(request: Request, table: Table, form: Form, count: int, variants: Callable[[np.ndarray], Variant], alike: bool) -> Members:
+    setting = request.setting(table.X.shape[1])
+    with form.arithmetic():
+        members = request.batch(table, form, count, variants, alike=alike).solve([setting])
+    warn_of_failures(members, runs_every_step(setting.options))
+    return Members(*(field[0] for field in members))
+
+
+def _fields(members: Members, request: Request) -> tuple[Any, Any, Any, Any, Any, Any]:
+    history = members.curves() if request.history else None
+    return *from_theta(members.theta), members.status, members.steps, members.objective.astype(float), history

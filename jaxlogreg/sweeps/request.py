@@ -1,0 +1,74 @@
+"""The keywords of `fit` as a batch takes them, and what is said when members fail."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.data.table import Form, Table
+from jaxlogreg.fitting.diagnosis import REMEDIES, warn
+from jaxlogreg.inputs.dataset import Dataset, read_dataset
+from jaxlogreg.inputs.features import refuse_non_finite
+from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.solvers.options import Options, check_count
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Batch, Members, Setting, Variant
+from jaxlogreg.text import unknown
+
+
+@dataclass(frozen=True)
+class Request:
+    l2: Any = 0.0
+    l1: Any = 0.0
+    prior_std: Any = None
+    sample_weight: Any = None
+    class_weight: Any = None
+    offset: Any = None
+    fit_intercept: bool = True
+    solver: Any = "auto"
+    loss: str = "cross_entropy"
+    tol: float | None = None
+    max_steps: int | None = None
+    init: Any = None
+    batch_size: int | None = None
+    seed: int = 0
+    history: bool | int = False
+    precision: Any = None
+    firth: bool = False
+    categorical: Any = None
+    mesh: Any = None
+    max_members: int | None = None
+
+    @classmethod
+    def of(cls, keywords: dict[str, Any]) -> "Request":
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            raise ValueError(unknown("keyword", name, known))
+        check_count("max_members", keywords.get("max_members"), least=1)
+        return cls(**keywords)
+
+    def read(self, X: Any, y: Any) -> tuple[Dataset, Form]:
+        dataset = read_dataset(X, y, self.sample_weight, self.class_weight, self.offset, self.categorical)
+        refuse_non_finite(dataset.table.X, dataset.encoding)
+        return dataset, dataset.form(self.fit_intercept, self.precision)
+
+    def setting(self, n_features: int) -> Setting:
+        options = Options(self.solver, self.loss, self.tol, self.max_steps, self.batch_size, self.seed, self.history, self.firth)
+        return Setting(read_penalty(self.l2, self.l1, self.prior_std, n_features), options)
+
+    def batch(self, table: Table, form: Form, n_variants: int, variants: Callable[[np.ndarray], Variant], **more: bool) -> Batch:
+        init = read_init(self.init, form.class_axis, table.X.shape[1])
+        return Batch(table.place(form), form.n_classes, n_variants, variants, init=init, max_members=self.max_members, mesh=self.mesh, **more)
+
+
+def warn_of_failures(members: Members, ran_every_step: bool) -> None:
+    """One warning for the whole batch."""
+    expected = [Status.CONVERGED, Status.MAX_STEPS] if ran_every_step else [Status.CONVERGED]
+    counts = {status: int((members.status == status).sum()) for status in Status if status not in expected}
+    notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
+    if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
+        notes.append(f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2).")
+    if notes:
+        failed = sum(counts.values()) + collinear
+        warn(f"{failed:,} of {members.status.size:,} fits are not at a unique optimum (see .status). {' '.join(notes)}")

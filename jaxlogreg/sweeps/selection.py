@@ -1,0 +1,58 @@
+"""Choosing among a sweep's settings."""
+
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.fitting.diagnosis import warn
+from jaxlogreg.inference.scores import HIGHER_IS_BETTER
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Setting
+from jaxlogreg.text import unknown
+
+RULES = ("best", "one_se")
+
+
+def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: dict[str, Any]) -> None:
+    if select not in HIGHER_IS_BETTER:
+        raise ValueError(unknown("score", select, list(HIGHER_IS_BETTER)))
+    if rule not in RULES:
+        raise ValueError(unknown("rule", rule, RULES))
+    if select == "roc_auc" and n_classes > 2:
+        raise ValueError(f"roc_auc is for two classes, and there are {n_classes}")
+    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std"}):
+        raise ValueError("rule='one_se' picks the strongest penalty within a standard error over folds: it needs cv, and a penalty in the grid")
+
+
+def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], select: str, rule: str) -> int | None:
+    """The index of the setting to use, from (S, F) scores. None if there is no setting whose fits can be trusted."""
+    eligible = ~np.isin(status, [Status.DIVERGED, Status.INVALID_INPUT]).any(1)
+    losses = -scores if HIGHER_IS_BETTER[select] else scores
+    losses = losses[:, ~np.isnan(losses[eligible]).all(0)]  # a fold that holds out one class has no ROC curve
+    eligible &= np.isfinite(losses).all(1) & (losses.size > 0)
+    if not eligible.any():
+        return None
+    losses = np.where(eligible[:, None], losses, np.inf)
+    means = losses.mean(1)
+    best = int(means.argmin())
+    if rule == "best" or losses.shape[1] < 2:
+        return best
+    near = np.flatnonzero(means <= means[best] + losses[best].std(ddof=1) / np.sqrt(losses.shape[1]))
+    return int(max(near, key=lambda index: (*_strength(settings[index]), -means[index])))
+
+
+def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
+    """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
+    edges = []
+    for name, values in axes.items():
+        ordered = name not in ("seed", "batch_size") and all(isinstance(value, Real) for value in values)
+        if ordered and len(set(values)) > 2 and best[name] != 0 and best[name] in (min(values), max(values)):
+            edges.append(f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value")
+    if edges:
+        warn(f"The best setting is on the edge of the grid: {', and '.join(edges)}. Extend the grid that way.")
+
+
+def _strength(setting: Setting) -> tuple[float, float]:
+    penalty = setting.penalty
+    return 0.0 if penalty.l1 is None else float(np.mean(penalty.l1)), float(np.mean(penalty.l2))

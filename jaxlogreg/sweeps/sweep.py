@@ -1,0 +1,150 @@
+"""`sweep`: a grid of settings, cross-validated, in one batch."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg.data.rows import Rows, in_dtype
+from jaxlogreg.data.table import Form, Table
+from jaxlogreg.fitting.diagnosis import warn
+from jaxlogreg.fitting.fit import fit
+from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
+from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.inputs.labels import weigh_classes
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.params import from_theta
+from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Members, Setting
+from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grid
+from jaxlogreg.sweeps.request import Request, warn_of_failures
+from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.scoring import score_fits
+from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
+from jaxlogreg.sweeps.variants import Folds, factors_within, reweighted
+
+
+def sweep(
+    X: Any,
+    y: Any,
+    grid: dict[str, Any],
+    *,
+    cv: Any = None,
+    validation: tuple[Any, ...] | None = None,
+    select: str = "log_loss",
+    rule: str = "best",
+    refit: bool = True,
+    **keywords: Any,
+) -> SweepResult:
+    """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
+
+    Args:
+        grid: name -> values. The names are l2, l1, prior_std, seed, batch_size, and the arguments of `solver`,
+            which is then a function that makes one, such as `optax.adam` or `GradientDescent`.
+            `"l1": "auto"` is a path of 50 strengths, down from where the first coefficient enters.
+        cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
+        validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
+            With neither, the scores are of the training rows, and favour the weakest penalty.
+        select: "log_loss", "accuracy", "brier", "roc_auc", or "log_evidence", which needs no held-out rows.
+        rule: "best", or "one_se": the strongest penalty within one standard error of the best.
+        refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
+
+    >>> result = sweep(np.arange(40.0)[:, None], np.arange(40) % 8 > 2, {"l2": [1.0, 100.0]}, cv=4)
+    >>> result.coef.shape, result.scores["log_loss"].shape
+    ((2, 4, 1), (2, 4))
+    """
+    axes = read_grid(grid, keywords)
+    if cv is not None and validation is not None:
+        raise ValueError("cv and validation both choose the held-out rows: give only one")
+    request = Request.of({name: value for name, value in keywords.items() if name not in ("covariance", "clusters")})
+    dataset, form = request.read(X, y)
+    folds = Folds.none(len(dataset.table)) if cv is None else Folds.of(cv, dataset, request.seed)
+    held_out = dataset.table if validation is None else _read_validation(validation, dataset)
+    check_selection(select, rule, form.n_classes, folds.count, axes)
+
+    def training_weight(fold: int) -> np.ndarray:
+        return dataset.table.weights() * folds.training(fold)
+
+    with form.arithmetic():
+        axes = {name: l1_path(dataset.weighted(), form) if values == "auto" else values for name, values in axes.items()}
+        points = product(axes)
+        settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding.n_features) for point in points]
+        if evidence := select == "log_evidence":
+            _check_evidence(settings, form, dataset.encoding.n_features)
+        variants = reweighted(dataset, request.class_weight, training_weight)
+        batch = request.batch(dataset.weighted(), form, folds.count, variants, evidence=evidence)
+        members = batch.solve(settings)
+        factors = [factors_within(dataset, request.class_weight, training_weight(fold)) for fold in range(folds.count)]
+        if validation is None:
+            scores = _scores(members, batch.rows, held_out, folds, factors, form)
+        else:
+            scores = _scores(members, held_out.place(form), held_out, Folds.none(len(held_out)), factors, form)
+    if evidence:
+        scores["log_evidence"] = np.where(members.status == Status.CONVERGED, members.log_evidence.astype(float), np.nan)
+
+    warn_of_failures(members, runs_every_step(settings[0].options))
+    index, best = choose(scores[select], members.status, settings, select, rule), None
+    if index is None:
+        warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
+    elif cv is not None or validation is not None or evidence or settings[0].options.first_order:
+        warn_if_on_edge(points[index], axes)
+    if refit and index is not None:
+        for_one = {name: value for name, value in keywords.items() if name not in ("max_members", "mesh")}
+        best = fit(X, y, **for_one | as_keywords(request, points[index]))
+    return SweepResult(
+        {name: as_column([point[name] for point in points]) for name in axes},
+        *from_theta(members.theta),
+        members.status,
+        members.steps,
+        members.objective.astype(float),
+        members.curves() if request.history else None,
+        scores,
+        select,
+        index,
+        None if index is None else points[index],
+        best,
+        dataset.classes.labels,
+        dataset.encoding.feature_names,
+    )
+
+
+def _scores(members: Members, rows: Rows, table: Table, folds: Folds, factors: list[Any], form: Form) -> dict[str, np.ndarray]:
+    """`rows` is `table` on the device. Each fold's rows are weighted by the class weights that it was fitted with."""
+    rows = rows.centred(rows.typical_row() * form.intercept)
+    failed = np.isin(members.status, [Status.DIVERGED, Status.INVALID_INPUT])
+    most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count))
+    by_fold = []
+    for fold in range(folds.count):
+        y, weight = jax.device_put(in_dtype(weigh_classes(table.y, table.weight, factors[fold]), form.dtype))
+        thetas = np.nan_to_num(members.theta[:, fold])
+        by_fold.append(score_fits(replace(rows, y=y, weight=weight), cross_entropy(form.n_classes), thetas, folds.held_out(fold), most_rows))
+    names = [name for name in ("log_loss", "accuracy", "brier", "roc_auc") if name in by_fold[0]]
+    return {name: np.where(failed, np.nan, np.stack([scores[name] for scores in by_fold], axis=1)) for name in names}
+
+
+def _read_validation(validation: Any, dataset: Dataset) -> Table:
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
+        raise ValueError("validation must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset)")
+    X, y, weight, offset = (*validation, None, None)[:4]
+    if offset is None and dataset.table.offset is not None:
+        raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
+    try:
+        check_indexes(X=X, y=y, sample_weight=weight, offset=offset)
+        matrix = read_features(X, dataset.encoding)
+        check_not_empty(matrix)
+        refuse_non_finite(matrix, dataset.encoding)
+        labels, weight = read_labels(matrix, y, weight)
+        classes = dataset.classes.labels
+        return Table(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
+    except ValueError as error:
+        raise ValueError(f"in validation, {error}") from error
+
+
+def _check_evidence(settings: list[Setting], form: Form, n_features: int) -> None:
+    check_hessian_fits(math.prod(form.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
+    for penalty, options in settings:
+        if penalty.l1 is not None or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
+            raise ValueError("log_evidence needs the cross-entropy and a Gaussian prior in every setting: l2 > 0 or prior_std, and no l1")
