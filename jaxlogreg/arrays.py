@@ -85,6 +85,11 @@ def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     return jnp.matmul(a, b, precision=precision or "highest") if in_jax(a, b) else np.matmul(a, b)
 
 
+def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
+    """`a @ b.T`. Given that, XLA's CPU back end would write out the transpose."""
+    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
+
+
 def inner(a: Array, b: Array) -> Array:
     return (a * b).sum()
 

@@ -21,7 +21,9 @@ class Progress:
             self._timer.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None) -> None:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
         if self._shown:
             self._timer.cancel()
             self._timer.join()
@@ -43,11 +45,15 @@ class Progress:
 
         columns = progress.SpinnerColumn(), *progress.Progress.get_default_columns()[:3], progress.TimeElapsedColumn()
         with self._lock:
-            self._bar = progress.Progress(*columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False)
+            self._bar = progress.Progress(
+                *columns, console=console.Console(stderr=True), transient=True, redirect_stdout=False
+            )
             self._bar.add_task("", total=None)
             self._refresh()
             self._bar.start()
 
     def _refresh(self) -> None:
         if self._bar:
-            self._bar.update(self._bar.task_ids[0], description=self._description, total=self._total, completed=self._done)
+            self._bar.update(
+                self._bar.task_ids[0], description=self._description, total=self._total, completed=self._done
+            )

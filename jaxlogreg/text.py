@@ -15,7 +15,11 @@ def unknown(what: str, name: Any, known: Sequence[str]) -> str:
     """The message for a name that is not among those known, with the nearest that is."""
     nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
     listed = ", ".join(map(repr, known[:30])) + (f" and {len(known) - 30:,} more" if len(known) > 30 else "")
-    return f"unknown {what} {name!r}: " + (f"did you mean {nearest[0]!r}? " if nearest else "") + f"The choices are {listed}."
+    return (
+        f"unknown {what} {name!r}: "
+        + (f"did you mean {nearest[0]!r}? " if nearest else "")
+        + f"The choices are {listed}."
+    )
 
 
 def aligned(columns: Mapping[str, Sequence[str]], left: int = 1) -> list[str]:

@@ -92,7 +92,9 @@ class Rows:
         if jax.default_backend() != "cpu":
             wanted = max(256, _ACCELERATOR_BLOCK_BYTES // (self.dtype.itemsize * (n_columns + 4 * self.outputs)))
         elif self.outputs == 1:
-            wanted = min(max(_CPU_BLOCK_BYTES // (self.dtype.itemsize * max(n_columns, 1)), least_rows, 16), 2048) // 16 * 16
+            wanted = (
+                min(max(_CPU_BLOCK_BYTES // (self.dtype.itemsize * max(n_columns, 1)), least_rows, 16), 2048) // 16 * 16
+            )
         else:  # a matrix product, which wants more rows than fit in cache
             wanted = 1024 if self.outputs <= 256 or n_columns > 32 else 256
         return min(n_rows, self.X.block_rows(wanted))

@@ -98,7 +98,13 @@ def fit(
     if batch_size is None and not sharded:
         table = table.padded()
     with form.arithmetic():
-        task = pose(table.shard(form, mesh, gather) if sharded else table.place(form), form.n_classes, penalty, options, dataset.tally)
+        task = pose(
+            table.shard(form, mesh, gather) if sharded else table.place(form),
+            form.n_classes,
+            penalty,
+            options,
+            dataset.tally,
+        )
         run = run_task(task, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):

@@ -59,7 +59,9 @@ def fit_stream(
     """
     options = Options(solver, tol=tol, max_steps=max_steps, history=history, firth=firth)
     if options.first_order:
-        raise ValueError("a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes")
+        raise ValueError(
+            "a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes"
+        )
     with Progress("reading") as progress:
         source = Source(chunks, y, sample_weight, categorical, progress)
         dataset = source.take_census(class_weight)
@@ -79,7 +81,9 @@ def fit_stream(
                 write_record(checkpoint, "checkpoint", {"theta": theta}, {"fingerprint": source.fingerprint})
 
         with form.arithmetic():
-            task = pose(Streamed(read, source.n_rows, dataset.weighted(), form), form.n_classes, penalty, options, dataset.tally)
+            task = pose(
+                Streamed(read, source.n_rows, dataset.weighted(), form), form.n_classes, penalty, options, dataset.tally
+            )
             run = minimise(task, find_start(task, init), save)
             check_valid(run, form.dtype)
             return finish(task, run, dataset, uncertainty)

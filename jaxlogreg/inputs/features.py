@@ -74,7 +74,4 @@ def _read_matrix(X: Any) -> HostMatrix:
         raise ValueError(f"X has {matrix.nnz:,} entries, and the limit in memory is 2**31 - 1: use fit_stream")
     matrix = scipy.sparse.csr_array(matrix)
     matrix.data = to_numbers(matrix.data, "X")
-    if not matrix.has_canonical_format:
-        matrix = matrix.copy()
-        matrix.sum_duplicates()
     return matrix

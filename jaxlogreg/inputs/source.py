@@ -121,7 +121,9 @@ class Source:
 
     def _in_one_dtype(self, X: HostMatrix) -> HostMatrix:
         """The first chunk decides between float32 and float64."""
-        self._dtype = self._dtype or np.dtype(np.float32 if X.dtype.kind in "fV" and X.dtype.itemsize <= 4 else np.float64)
+        self._dtype = self._dtype or np.dtype(
+            np.float32 if X.dtype.kind in "fV" and X.dtype.itemsize <= 4 else np.float64
+        )
         if isinstance(X, Codes):
             return replace(X, numbers=X.numbers.astype(self._dtype, copy=False))
         return X.astype(self._dtype, copy=False) if scipy.sparse.issparse(X) else np.asarray(X, self._dtype)
@@ -154,7 +156,9 @@ def _checksums(chunk: _Chunk) -> list[int]:
     """Sums over rows of integers, so that neither their order nor the chunks' sizes matter."""
     X, labels = chunk.X, chunk.labels
     if scipy.sparse.issparse(X):
-        by_row = scipy.sparse.csr_array((_bits(X.data) * (2 * X.indices.astype(np.uint64) + 1), X.indices, X.indptr), X.shape).sum(1)
+        by_row = scipy.sparse.csr_array(
+            (_bits(X.data) * (2 * X.indices.astype(np.uint64) + 1), X.indices, X.indptr), X.shape
+        ).sum(1)
     elif isinstance(X, Codes):
         by_row = _bits(X.numbers).sum(1, dtype=np.uint64) + X.codes.sum(1, dtype=np.uint64)
     else:

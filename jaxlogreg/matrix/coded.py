@@ -58,6 +58,8 @@ class Coded:
         return replace(self, numbers=self.numbers.squared())
 
     def to_array(self) -> Array:
-        zeros = jnp.zeros(self.shape, self.numbers.values.dtype)
-        indicators = zeros.at[jnp.arange(self.shape[0])[:, None], self.codes].set(1, mode="drop")
-        return indicators.at[:, self.number_columns].set(self.numbers.values)
+        numbers, columns = self.numbers.values, jnp.arange(self.n_columns, dtype=np.int32)
+        array = sum(
+            (codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T
+        )  # faster than a scatter
+        return jnp.asarray(array).at[:, self.number_columns].set(numbers)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlogreg.arrays import Array, matmul, on_host, pytree, static, xp
+from jaxlogreg.arrays import Array, matmul, matmul_transposed, on_host, pytree, static, xp
 from jaxlogreg.matrix.base import rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
@@ -49,9 +49,7 @@ class Dense:
         return xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)[len(rows) // 2]
 
     def times(self, coef: Array) -> Array:
-        # With X on the left: XLA's CPU back end would otherwise transpose each block.
-        by_row = matmul(self.values, coef if coef.ndim == 1 else coef.reshape(-1, coef.shape[-1]).T, self.precision)
-        return by_row.T.reshape(*coef.shape[:-1], len(self.values))
+        return matmul_transposed(coef, self.values, self.precision)
 
     def transposed_times(self, by_row: Array) -> Array:
         return matmul(by_row, self.values, self.precision)
@@ -84,7 +82,13 @@ class Borrowed(Dense):
         boundary = as_strided(flat, (skip + 1,), (-item,))[skip:]
         room = -(X.ctypes.data + X.nbytes) % mmap.PAGESIZE // item
         buffer = as_strided(boundary, (X.size + min(_ALIGNMENT // item, skip + room),), (item,)).view(X.dtype)
-        return cls(jax.device_put(buffer, device), precision, np.int32(skip), (X.shape[0], X.shape[1]), not X.flags.c_contiguous)
+        return cls(
+            jax.device_put(buffer, device),
+            precision,
+            np.int32(skip),
+            (X.shape[0], X.shape[1]),
+            not X.flags.c_contiguous,
+        )
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -102,15 +106,19 @@ class Borrowed(Dense):
         flat = on_host(self.values)
         if isinstance(flat, np.ndarray) and isinstance(indices, np.ndarray):
             return Dense(
-                flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")[indices], self.precision
+                flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")[
+                    indices
+                ],
+                self.precision,
             )
         return Dense(jax.vmap(lambda row: self.block(row, 1).values[0])(indices), self.precision)
 
 
-def place_dense(X: Array, device: Any, precision: Any) -> Dense:
-    """X on `device`, in its own dtype, without a copy where that is possible."""
+def place_dense(X: Array, device: Any, precision: Any, borrow: bool) -> Dense:
+    """X on `device`, in its own dtype. With `borrow`, without a copy where that is possible."""
     borrowable = (
-        isinstance(X, np.ndarray)
+        borrow
+        and isinstance(X, np.ndarray)
         and (device.platform if device else jax.default_backend()) == "cpu"
         and (X.flags.c_contiguous or X.flags.f_contiguous)
         and X.flags.aligned

@@ -44,14 +44,14 @@ class Codes:
         )
 
 
-def place(X: HostMatrix, device: Any = None, precision: Any = None) -> Matrix:
-    """X on a device."""
+def place(X: HostMatrix, device: Any = None, precision: Any = None, borrow: bool = True) -> Matrix:
+    """X on a device. See `place_dense`."""
     if scipy.sparse.issparse(X):
-        return Sparse.of(X, device)
+        return Sparse.of(X, device, borrow)
     if isinstance(X, Codes):
         columns, codes = jax.device_put((X.number_columns, X.codes), device)
-        return Coded(place_dense(X.numbers, device, precision), columns, codes, X.n_columns)
-    return place_dense(X, device, precision)
+        return Coded(place_dense(X.numbers, device, precision, borrow), columns, codes, X.n_columns)
+    return place_dense(X, device, precision, borrow)
 
 
 def place_alike(
@@ -61,20 +61,14 @@ def place_alike(
 
     `bound` raises a size to one that suits the parts that are placed elsewhere, or later.
     """
-    if scipy.sparse.issparse(parts[0]):
-        n_entries = bound(max(int(part.nnz) for part in parts))
-        placed = [Sparse.of(part, device, n_entries) for part, device in zip(parts, devices, strict=True)]
-        longest_row = bound(max(part.longest_row for part in placed))
-        in_block = min(bound(max(part.entries_in_block for part in placed)), max(n_entries, 1))
-        return [replace(part, longest_row=longest_row, entries_in_block=in_block) for part in placed]
-    if len(parts) > 1 or jax.process_count() > 1:  # a borrowed buffer's structure depends on its address
-        parts = [
-            replace(part, numbers=jax.device_put(part.numbers, device))
-            if isinstance(part, Codes)
-            else jax.device_put(part, device)
-            for part, device in zip(parts, devices, strict=True)
-        ]
-    return [place(part, device, precision) for part, device in zip(parts, devices, strict=True)]
+    borrow = devices[0] is None  # a borrowed buffer cannot be a shard
+    if not scipy.sparse.issparse(parts[0]):
+        return [place(part, device, precision, borrow) for part, device in zip(parts, devices, strict=True)]
+    n_entries = bound(max(int(part.nnz) for part in parts))
+    placed = [Sparse.of(part, device, borrow, n_entries) for part, device in zip(parts, devices, strict=True)]
+    longest_row = bound(max(part.longest_row for part in placed))
+    in_block = min(bound(max(part.entries_in_block for part in placed)), max(n_entries, 1))
+    return [replace(part, longest_row=longest_row, entries_in_block=in_block) for part in placed]
 
 
 def concatenate(parts: Sequence[HostMatrix]) -> HostMatrix:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxlogreg.arrays import Array, matmul
 from jaxlogreg.data.block import Block
@@ -42,4 +41,7 @@ def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Arra
 
 def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
     """Σ h x xᵀ"""
-    return matmul(x.T * jnp.asarray(h), x, precision)
+    n_rows, width = x.shape
+    if width <= 12:  # a batch of fits then shares the outer products, and is one matrix product
+        return matmul(h, (x[:, :, None] * x[:, None, :]).reshape(n_rows, -1), precision).reshape(width, width)
+    return matmul(x.T * h, x, precision)

@@ -23,7 +23,9 @@ def run_task(task: Task, init: Params | None = None) -> Run:
     """
     if init is None and _is_tiny(task):
         dtype = task.problem.data.dtype
-        run: Run = jax.tree.map(np.asarray, _in_one_program(in_dtype(replace(task, plan=replace(task.plan, careful=False)), dtype)))
+        run: Run = jax.tree.map(
+            np.asarray, _in_one_program(in_dtype(replace(task, plan=replace(task.plan, careful=False)), dtype))
+        )
         if run.watch.status == Status.CONVERGED and run.metric.inflation * np.finfo(dtype).eps < STEP_ERROR:
             return run
     return minimise(task, find_start(task, init))

@@ -14,7 +14,7 @@ from jaxlogreg.arrays import Array, compiled, put, xp
 from jaxlogreg.control import when, while_loop
 from jaxlogreg.data.block import Data
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.guards import draw_sample, still_moving
+from jaxlogreg.solvers.guards import curvature_collapsed, draw_sample, still_moving
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.state import Search, Solver
@@ -81,7 +81,9 @@ def _round(task: Task, run: Run, observe: Observer | None) -> Run:
     else:
         search, history = descend(task, run.search, run.history, run.metric, observe)
     theta = search.point.theta
-    remeasure, redraw = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
+    remeasure, redraw, unsure = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
+    if not plan.cheap_metric:
+        remeasure = when(unsure, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
 
     def redrawn(metric: Metric) -> tuple[Data | None, Metric]:
         sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
@@ -154,11 +156,11 @@ def _aim(solver: Solver, goal: Goal, penalty: Penalty, search: Search, metric: M
 @compiled
 def _needs(
     goal: Goal, penalty: Penalty, search: Search, metric: Metric, watch: Watch, cheap: Array
-) -> tuple[Array, Array]:
-    """(a fresh metric, a fresh sample for it)"""
+) -> tuple[Array, ...]:
+    """(a fresh metric, a fresh sample for it, a check on whether the old metric will do)"""
     in_trouble = ~goal.reached(search, metric, penalty) | watch.doubt
-    lost = xp.isinf(search.gap) | (goal.tol < 0)
-    return ~lost & (in_trouble | cheap | goal.may_separate), in_trouble & (search.steps < goal.max_steps)
+    wanted, matters = in_trouble | cheap | goal.may_separate, ~xp.isinf(search.gap) & (goal.tol >= 0)
+    return wanted & matters, in_trouble & (search.steps < goal.max_steps), ~wanted & matters
 
 
 @compiled

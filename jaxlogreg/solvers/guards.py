@@ -10,9 +10,11 @@ from jaxlogreg.control import any_member
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.problem import Problem
 
 _OUTLYING = 15  # times the mean leverage
+_COLLAPSE = 30
 
 
 def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Data:
@@ -35,6 +37,17 @@ def is_representative(sample: Problem, theta: Array, metric: Metric) -> Array:
     return (outlying < 0.3 + theta.size / 1000) & (metric.nullity == 0)
 
 
+def curvature_collapsed(problem: Problem, theta: Array, metric: Metric) -> Array:
+    """Whether an old or shared metric much overstates a column's curvature, and so understates the gap."""
+    _, diagonal = DiagonalMetric.sums(problem, theta)
+    return _overstates(metric, diagonal, problem.penalty.l2)
+
+
+@compiled
+def _overstates(metric: Metric, diagonal: Array, l2: Array) -> Array:
+    return ((metric.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
+
+
 def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metric, thorough: Array) -> Array:
     """Whether the next step would move log odds so far that the loss is not nearly quadratic over it.
 
@@ -42,8 +55,10 @@ def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metri
     test is Σ h|δ|³ ≤ Σ hδ² / 10. Separated rows can hide from that test, because their h vanishes. But
     their δ stays near 1 and they keep their leverage, so a `thorough` test asks that such rows have stopped too.
     """
-    spared = is_traced(theta) and not is_traced(asked := any_member(thorough)) and not asked  # a batch's probes are dear
-    survey = _survey(problem, theta, direction, None if spared else metric)
+    asked = any_member(thorough)
+    # Probes that are not needed still save a compilation, and cost little on one fit's dense rows.
+    probed = is_traced(asked) or asked or (problem.data.is_dense and not is_traced(theta))
+    survey = _survey(problem, theta, direction, metric if probed else None)
     return _too_far(survey, problem.penalty.l2, direction, thorough)
 
 
@@ -57,17 +72,19 @@ class _Survey(NamedTuple):
 def _survey(problem: Problem, theta: Array, direction: Array, metric: Metric | None) -> _Survey:
     """One compiled pass serves both guards."""
     outlying = np.float32(_OUTLYING * 2 * theta.size / problem.data.shape[0])
-    return _Survey(*problem.data.total(_survey_block, problem.likelihood, _with_probes(metric, theta, direction), outlying))
+    return _Survey(
+        *problem.data.total(_survey_block, problem.likelihood, _with_probes(metric, theta, direction), outlying)
+    )
 
 
-def _survey_block(block: Block, likelihood: Likelihood, vectors: Array, outlying: Array) -> Array:
+def _survey_block(block: Block, likelihood: Likelihood, vectors: Array, outlying: Array) -> _Survey:
     changes = block.times(vectors)
     z = changes[0] + block.offset
     h, move = likelihood.spread(z, changes[1])
     quadratic, cubic = (block.weight * h * move * move).sum(0), (block.weight * h * move * move * abs(move)).sum(0)
     leverage = _leverage(block, likelihood, z, changes[2:]) if len(vectors) > 2 else 0 * cubic
     flagged = [jnp.where(flag, leverage, 0) for flag in (cubic > quadratic / 2, leverage > outlying)]
-    return jnp.stack([quadratic, cubic, *flagged]).sum(1)
+    return _Survey(*jnp.stack([quadratic, cubic, *flagged]).sum(1))
 
 
 def _leverage(block: Block, likelihood: Likelihood, z: Array, probed: Array) -> Array:

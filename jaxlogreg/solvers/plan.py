@@ -24,7 +24,7 @@ class Plan:
     sample_size: int | None  # None measures the metric on all the rows
     memory: int  # of L-BFGS; none is Newton
     patience: int  # steps allowed for each tenfold gain before the metric is measured again
-    cheap_metric: bool  # so it confirms every fit, and not only one that may be separated
+    cheap_metric: bool  # so it confirms every fit, and not only one that gives cause
     pilot: bool  # start from a fit to the sample
     default_tol: float
     careful: bool = True  # with collinear columns
@@ -49,13 +49,13 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
     cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN
     size = _sample_size(n_rows, n_parameters if metric is FullMetric else n_features + 1)
     if batched:  # each member sums its own Hessian
-        size = min(size, max(2048, 30 * n_features))
+        size = min(size, max(2048, 20 * n_features))
     if not problem.data.in_memory:  # passes are dear, and a larger sample saves some
         size = min(n_rows, max(size, 10**7 // (n_features + 100)))
     sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
     pilot = sampled and not options.first_order and size >= 30 * n_features
     patience = (3 if cheap else 10) * (2 if batched else 1)
-    return Plan(metric, size if sampled else None, 10, patience, cheap, pilot, default_tol)
+    return Plan(metric, size if sampled else None, 10, patience, cheap and not batched, pilot, default_tol)
 
 
 def runs_every_step(options: Options) -> bool:

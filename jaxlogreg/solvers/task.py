@@ -40,15 +40,17 @@ class Task:
         """The problem whose curvature the solver meets, on a sample of the rows or on all."""
         return Problem(self.problem.data if sample is None else sample, self.problem.likelihood, self.implied_penalty)
 
-    def measure(self, sample: Data | None, theta: Array) -> Metric:
-        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR if self.plan.careful else np.inf)
+    def measure(self, sample: Data | None, theta: Array, sums: Any = None) -> Metric:
+        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR if self.plan.careful else np.inf, sums)
 
     def cold_start(self) -> Array:
         zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
         return base_rates(self.tally, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
 
 
-def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, tally: Tally | None = None, batched: bool = False) -> Task:
+def pose(
+    data: Data, n_classes: int, penalty: Penalty, options: Options, tally: Tally | None = None, batched: bool = False
+) -> Task:
     """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
     check_combination(n_classes, penalty, options)
     centre = np.zeros(data.shape[1], data.dtype)
@@ -66,7 +68,15 @@ def pose(data: Data, n_classes: int, penalty: Penalty, options: Options, tally: 
     return assemble(problem, make_solver(options, plan, data.shape[0]), goal, centre, plan, history, tally)
 
 
-def assemble(problem: Problem, solver: Solver, goal: Goal, centre: Array, plan: Plan, history: tuple[int, int], tally: Tally | None = None) -> Task:
+def assemble(
+    problem: Problem,
+    solver: Solver,
+    goal: Goal,
+    centre: Array,
+    plan: Plan,
+    history: tuple[int, int],
+    tally: Tally | None = None,
+) -> Task:
     """The part of posing that each member of a batch does for itself."""
     solver, tally = solver.suited_to(problem), tally or problem.tally()
     implied = _implied_penalty(solver, problem.penalty)

@@ -24,6 +24,7 @@ from jaxlogreg.progress import Progress
 from jaxlogreg.solvers.driver import Start, minimise
 from jaxlogreg.solvers.guards import importance, importance_arguments
 from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.problem import Tally
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.state import Solver
@@ -67,7 +68,7 @@ class Batch:
     rows: Rows
     n_classes: int
     n_variants: int
-    variants: Callable[[np.ndarray], Variant]  # made on demand, a group's at a time
+    variants: Callable[[np.ndarray], Variant]  # made on demand, for one group's run of indices
     alike: bool = True  # the variants' fits lie near the fit to `rows`, so that they can start there
     init: Params | None = None
     evidence: bool = False
@@ -82,15 +83,17 @@ class Batch:
             solver = make_solver(options, probe.plan, self.rows.shape[0])
             kinds[penalty.l1 is None, jax.tree.structure(solver)].append(index)
         with Progress(f"{len(settings) * self.n_variants:,} fits", len(settings) * self.n_variants) as progress:
-            parts = [self._solve_alike([settings[i] for i in indices], progress) for indices in kinds.values()]
+            parts = [
+                self._solve_alike([settings[i] for i in indices], probe.tally, progress) for indices in kinds.values()
+            ]
         order = np.argsort(np.concatenate(list(kinds.values())))
         return Members(*(np.concatenate(field)[order] for field in zip(*parts, strict=True)))
 
-    def _solve_alike(self, settings: list[Setting], progress: Progress) -> Members:
+    def _solve_alike(self, settings: list[Setting], tally: Tally, progress: Progress) -> Members:
         rows, options = self.rows, settings[0].options
         penalties = [setting.penalty for setting in settings]
         weakest = jax.tree.map(lambda *strengths: np.min(np.broadcast_arrays(*strengths), axis=0), *penalties)
-        template = pose(rows, self.n_classes, weakest, options, batched=True)
+        template = pose(rows, self.n_classes, weakest, options, tally, batched=True)
         shared = self._share(template, _middle(penalties), options)
         extended = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty in penalties]
         solvers = [make_solver(setting.options, template.plan, rows.shape[0]) for setting in settings]
@@ -102,12 +105,15 @@ class Batch:
             idle.put((device, (template, shared) if self.mesh is None else _copy_to((template, shared), device)))
 
         def solve_group(group: tuple[np.ndarray, np.ndarray]) -> Members:
-            chosen, variants = (np.resize(indices, size) for indices, size in zip(group, shape, strict=True))  # one shape
+            chosen, padding = np.resize(group[0], shape[0]), np.arange(shape[1]) % len(group[1])  # all of one shape
             stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *[(extended[i], solvers[i]) for i in chosen])
+            variants = self.variants(group[1])
+            if len(group[1]) < shape[1]:
+                variants = jax.tree.map(lambda part: part[padding], variants)
             device, placed = lane = idle.get()
             try:
                 with jax.default_device(device):
-                    arguments = jax.device_put(in_dtype((*stacked, self.variants(variants)), rows.dtype))
+                    arguments = jax.device_put(in_dtype((*stacked, variants), rows.dtype))
                     found = _solve_group(*placed, *arguments, math.prod(shape), self.evidence)
                     found = Members(*(np.asarray(field)[: len(group[0]), : len(group[1])] for field in found))
             finally:
@@ -118,22 +124,31 @@ class Batch:
         down, across = (_runs(total, size) for total, size in zip((len(settings), self.n_variants), shape, strict=True))
         found = map_in_threads(solve_group, [(s, v) for s in down for v in across], len(lanes))
         grid = [found[i : i + len(across)] for i in range(0, len(found), len(across))]
-        members = Members(*(np.concatenate([np.concatenate([g[k] for g in row], 1) for row in grid]) for k in range(len(found[0]))))
+        members = Members(
+            *(np.concatenate([np.concatenate([g[k] for g in row], 1) for row in grid]) for k in range(len(found[0])))
+        )
         centre = np.asarray(template.centre, float)
-        theta = np.stack([reported(t.astype(float), centre, p, softmax=self.n_classes > 2) for t, p in zip(members.theta, extended, strict=True)])
+        theta = np.stack(
+            [
+                reported(t.astype(float), centre, p, softmax=self.n_classes > 2)
+                for t, p in zip(members.theta, extended, strict=True)
+            ]
+        )
         return members._replace(theta=theta)
 
     def _share(self, template: Task, middle: Penalty, options: Options) -> "_Shared":
         """One rough fit to all the rows gives every member a start, a Hessian and a sample."""
         if not options.first_order:
             options = replace(options, tol=1e-5, max_steps=30, history=False)
-        anchor = pose(self.rows, self.n_classes, middle, options)
+        anchor = pose(self.rows, self.n_classes, middle, options, template.tally)
         if not self.alike:
             anchor = replace(anchor, plan=replace(anchor.plan, pilot=False))
         start = find_start(anchor, self.init)
         if self.alike and not options.first_order:
             run = minimise(anchor, start)
-            if run.watch.status == Status.CONVERGED or (run.watch.status == Status.MAX_STEPS and not anchor.goal.may_separate):
+            if run.watch.status == Status.CONVERGED or (
+                run.watch.status == Status.MAX_STEPS and not anchor.goal.may_separate
+            ):
                 start = Start(run.search.point.theta, run.sample, run.metric)
         choice = None
         if size := template.plan.sample_size:
@@ -141,12 +156,19 @@ class Batch:
             assert isinstance(anchor.problem.data, Rows)
             choice = choose_by_importance(anchor.problem.data.per_row(importance, *arguments), size)
         sample = anchor.problem.data if start.sample is None else start.sample
-        return _Shared(start.theta, sample, choice, np.bool_(self.alike))
+        return _Shared(
+            start.theta,
+            sample,
+            template.plan.metric.sums(template.on(sample), start.theta),
+            choice,
+            np.bool_(self.alike),
+        )
 
 
 class _Shared(NamedTuple):
     theta: Array
     sample: Any  # the rows on which the first Hessian is measured
+    sums: Any  # on those rows
     choice: Choice | None  # the rows on which a member measures its own
     start_there: Array
 
@@ -165,10 +187,14 @@ def _solve_group(
         theta = shared.theta if shared.start_there else task.cold_start()
         sample = None if shared.choice is None else own.take(shared.choice)
         scale = _curvature_ratio(template.tally.class_weights, task.tally.class_weights)
-        run = minimise(task, Start(theta, sample, task.measure(shared.sample, shared.theta), scale))
+        run = minimise(task, Start(theta, sample, task.measure(shared.sample, shared.theta, shared.sums), scale))
         point = run.search.point
-        log_p = log_evidence(point, exact_hessian(problem, point.theta), np.bool_(own.intercept)) if evidence else np.nan
-        return Members(point.theta, run.watch.status, run.search.steps, point.value, run.history, run.metric.nullity > 0, log_p)
+        log_p = (
+            log_evidence(point, exact_hessian(problem, point.theta), np.bool_(own.intercept)) if evidence else np.nan
+        )
+        return Members(
+            point.theta, run.watch.status, run.search.steps, point.value, run.history, run.metric.nullity > 0, log_p
+        )
 
     n_variants = size // len(penalties.l2)
     over_variants = jax.vmap(member, in_axes=(None, None, 0), axis_size=n_variants)

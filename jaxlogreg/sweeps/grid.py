@@ -33,7 +33,11 @@ def read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     axes: dict[str, Any] = {}
     for name, values in grid.items():
         if name not in FIT_KEYS and name not in arguments and not takes_any:
-            hint = "" if arguments else " To vary an optimiser's arguments, pass the function that makes it, as in solver=optax.adam."
+            hint = (
+                ""
+                if arguments
+                else " To vary an optimiser's arguments, pass the function that makes it, as in solver=optax.adam."
+            )
             raise ValueError(unknown("grid key", name, [*FIT_KEYS, *arguments]) + hint)
         if name in keywords:
             raise ValueError(f"{name} is given both in the grid and as a keyword")
@@ -45,7 +49,9 @@ def read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"grid[{name!r}] is empty")
         else:
             axes[name] = listed
-    if (count := math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())) > MOST_SETTINGS:
+    if (
+        count := math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())
+    ) > MOST_SETTINGS:
         raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return axes
 
@@ -71,14 +77,18 @@ def as_keywords(request: Request, setting: dict[str, Any]) -> dict[str, Any]:
         try:
             inspect.signature(solver).bind(**arguments)
         except TypeError as error:
-            raise ValueError(f"the grid must give the solver its arguments, or functools.partial must: {error}") from error
+            raise ValueError(
+                f"the grid must give the solver its arguments, or functools.partial must: {error}"
+            ) from error
         solver = solver(**arguments)
     return {name: value for name, value in setting.items() if name in FIT_KEYS} | {"solver": solver}
 
 
 def as_column(values: list[Any]) -> np.ndarray:
     """Numbers as an array of numbers; schedules, None and mixtures as objects."""
-    alike = len({np.shape(value) for value in values}) == 1 and all(np.asarray(value).dtype.kind in "biuf" for value in values)
+    alike = len({np.shape(value) for value in values}) == 1 and all(
+        np.asarray(value).dtype.kind in "biuf" for value in values
+    )
     return np.array(values) if alike else np.fromiter(values, object)
 
 

@@ -12,7 +12,7 @@ from jaxlogreg.solvers.task import Task
 from jaxlogreg.threads import cpu_cores
 
 _HOST_BUDGET = 1 << 30  # bytes, for all the groups that run at once
-_CPU_MEMBERS = 64  # enough for a matrix product at full speed; in a larger group more members wait for the slowest
+_CPU_MEMBERS = 128  # enough for a matrix product at full speed; in a larger group more members wait for the slowest
 _WORTH_A_GROUP = 1e7  # multiplications a pass; below this the cost is Python's
 
 
@@ -25,23 +25,28 @@ def lanes_of(mesh: Any) -> list[Any]:
     return list(mesh.devices.flat)
 
 
-def group_shape(task: Task, n_settings: int, n_variants: int, lanes: list[Any], max_members: int | None) -> tuple[int, int]:
+def group_shape(
+    task: Task, n_settings: int, n_variants: int, lanes: list[Any], max_members: int | None
+) -> tuple[int, int]:
     """(settings, variants) in a group."""
-    device, total = lanes[0] or jax.local_devices()[0], n_settings * n_variants
+    device, work = lanes[0] or jax.local_devices()[0], task.problem.data.shape[0] * math.prod(task.problem.theta_shape)
     if max_members is None:
         free = device_memory(device)
         max_members = max(1, (free // 3 if free else _HOST_BUDGET // len(lanes)) // _member_bytes(task))
-        work = task.problem.data.shape[0] * math.prod(task.problem.theta_shape)
         if device.platform == "cpu":
-            max_members = min(max_members, max(_CPU_MEMBERS, int(_WORTH_A_GROUP / work)))
-        if lanes[0] is not None or work * total > 2 * _WORTH_A_GROUP:  # a group for each lane
-            max_members = min(max_members, -(-total // len(lanes)))
+            max_members = min(max_members, max(_CPU_MEMBERS, int(2 * _WORTH_A_GROUP / work)))
     variants = _even_share(n_variants, max_members)
-    return _even_share(n_settings, max_members // variants), variants
+    settings = _even_share(n_settings, max_members // variants)
+    if lanes[0] is None and work * n_settings * n_variants < _WORTH_A_GROUP:
+        return settings, variants
+    # Smaller still, so that every lane has as many groups.
+    if n_settings >= len(lanes):
+        return _even_share(n_settings, settings, len(lanes)), variants
+    return settings, _even_share(n_variants, variants, len(lanes))
 
 
-def _even_share(total: int, most: int) -> int:
-    return -(-total // -(-total // most))
+def _even_share(total: int, most: int, lanes: int = 1) -> int:
+    return math.ceil(total / (lanes * math.ceil(total / (most * lanes))))
 
 
 def _member_bytes(task: Task) -> int:

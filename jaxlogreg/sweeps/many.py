@@ -1,5 +1,6 @@
 """One setting on many variants of the rows: `bootstrap` and `fit_many`."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -46,7 +47,10 @@ class Resamples(Fits):
         usable = ~np.isin(self.status, [Status.DIVERGED, Status.INVALID_INPUT])
         if not usable.any():
             raise ValueError("every resample diverged or was invalid, so there is no interval")
-        coef, intercept = (np.quantile(draws[usable], [(1 - level) / 2, (1 + level) / 2], axis=0) for draws in (self.coef, self.intercept))
+        coef, intercept = (
+            np.quantile(draws[usable], [(1 - level) / 2, (1 + level) / 2], axis=0)
+            for draws in (self.coef, self.intercept)
+        )
         return Params(coef[0], intercept[0]), Params(coef[1], intercept[1])
 
 
@@ -64,16 +68,7 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     request = Request.of(keywords | {"seed": seed})
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset, form = request.read(X, y)
-    weight = dataset.table.weights()
-    present, are_counts = np.flatnonzero(weight), not (weight % 1).any() and weight.max() > 1
-
-    def resample(index: int) -> np.ndarray:
-        generator = np.random.default_rng([seed, index])  # so that no draw depends on the grouping
-        if are_counts:
-            return generator.multinomial(int(weight.sum()), weight / weight.sum())
-        return weight * np.bincount(present[generator.integers(len(present), size=len(present))], minlength=len(weight))
-
-    variants = reweighted(dataset, request.class_weight, resample)
+    variants = reweighted(dataset, request.class_weight, functools.partial(_resample, dataset.table.weights(), seed))
     members = _solve(request, dataset.weighted(), form, n_resamples, variants, alike=True)
     return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
 
@@ -96,23 +91,51 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
         if request.class_weight is None:
             return Variant(y=labels)
         factors = [class_factors(request.class_weight, np.arange(2), class_totals(y, table.weight, 2)) for y in labels]
-        return Variant(*map(np.stack, zip(*(weigh_classes(y, table.weight, f) for y, f in zip(labels, factors, strict=True)), strict=True)))
+        return Variant(
+            *map(
+                np.stack,
+                zip(*(weigh_classes(y, table.weight, f) for y, f in zip(labels, factors, strict=True)), strict=True),
+            )
+        )
 
     members = _solve(request, table, form, targets.shape[1], variants, alike=request.init is not None)
     return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)
 
 
+def _resample(weight: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
+    """The row weights of a run of resamples. No resample depends on the run that it is drawn in."""
+    if weight.max() > 1 and not (weight % 1).any():
+        return np.stack(
+            [np.random.default_rng([seed, i]).multinomial(int(weight.sum()), weight / weight.sum()) for i in run]
+        )
+    present = np.flatnonzero(weight)
+    generator = np.random.Generator(np.random.PCG64(seed).advance(int(run[0]) * len(present)))
+    weights, at_once = np.empty((len(run), len(weight))), max(1, (1 << 16) // len(weight))
+    for start in range(0, len(run), at_once):
+        part = weights[start : start + at_once]
+        drawn = present[(generator.random((len(part), len(present))) * len(present)).astype(int)]
+        drawn += len(weight) * np.arange(len(part))[:, None]
+        np.multiply(np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape), weight, out=part)
+    return weights
+
+
 def _read_targets(Y: Any) -> np.ndarray:
     targets = np.asarray(to_numbers(Y, "Y"))
     if targets.ndim != 2 or 0 in targets.shape:
-        raise ValueError(f"Y must have a row for each of X's and a column for each target, but has shape {targets.shape}")
+        raise ValueError(
+            f"Y must have a row for each of X's and a column for each target, but has shape {targets.shape}"
+        )
     if not (targets.min() >= 0 and targets.max() <= 1):
         row, column = np.argwhere(~((targets >= 0) & (targets <= 1)))[0]
-        raise ValueError(f"Y must hold 0, 1 or proportions, but is {describe(float(targets[row, column]))} at row {row}, column {column}")
+        raise ValueError(
+            f"Y must hold 0, 1 or proportions, but is {describe(float(targets[row, column]))} at row {row}, column {column}"
+        )
     return targets if targets.dtype.kind in "biuf" else targets.astype(float)
 
 
-def _solve(request: Request, table: Table, form: Form, count: int, variants: Callable[[np.ndarray], Variant], alike: bool) -> Members:
+def _solve(
+    request: Request, table: Table, form: Form, count: int, variants: Callable[[np.ndarray], Variant], alike: bool
+) -> Members:
     setting = request.setting(table.X.shape[1])
     with form.arithmetic():
         members = request.batch(table, form, count, variants, alike=alike).solve([setting])

@@ -54,12 +54,25 @@ class Request:
         return dataset, dataset.form(self.fit_intercept, self.precision)
 
     def setting(self, n_features: int) -> Setting:
-        options = Options(self.solver, self.loss, self.tol, self.max_steps, self.batch_size, self.seed, self.history, self.firth)
+        options = Options(
+            self.solver, self.loss, self.tol, self.max_steps, self.batch_size, self.seed, self.history, self.firth
+        )
         return Setting(read_penalty(self.l2, self.l1, self.prior_std, n_features), options)
 
-    def batch(self, table: Table, form: Form, n_variants: int, variants: Callable[[np.ndarray], Variant], **more: bool) -> Batch:
+    def batch(
+        self, table: Table, form: Form, n_variants: int, variants: Callable[[np.ndarray], Variant], **more: bool
+    ) -> Batch:
         init = read_init(self.init, form.class_axis, table.X.shape[1])
-        return Batch(table.place(form), form.n_classes, n_variants, variants, init=init, max_members=self.max_members, mesh=self.mesh, **more)
+        return Batch(
+            table.place(form),
+            form.n_classes,
+            n_variants,
+            variants,
+            init=init,
+            max_members=self.max_members,
+            mesh=self.mesh,
+            **more,
+        )
 
 
 def warn_of_failures(members: Members, ran_every_step: bool) -> None:
@@ -68,7 +81,9 @@ def warn_of_failures(members: Members, ran_every_step: bool) -> None:
     counts = {status: int((members.status == status).sum()) for status in Status if status not in expected}
     notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
     if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
-        notes.append(f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2).")
+        notes.append(
+            f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2)."
+        )
     if notes:
         failed = sum(counts.values()) + collinear
         warn(f"{failed:,} of {members.status.size:,} fits are not at a unique optimum (see .status). {' '.join(notes)}")

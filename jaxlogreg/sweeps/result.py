@@ -36,7 +36,10 @@ class SweepResult:
             {name: _flat(values).repeat(n_folds) for name, values in self.settings.items()}
             | {"fold": np.tile(np.arange(n_folds), n_settings)}
             | {"status": np.array([status.name for status in Status])[self.status.ravel()]}
-            | {name: values.ravel() for name, values in {"steps": self.steps, "objective": self.objective, **self.scores}.items()}
+            | {
+                name: values.ravel()
+                for name, values in {"steps": self.steps, "objective": self.objective, **self.scores}.items()
+            }
         )
 
     def summary(self, most_rows: int | None = None) -> str:
@@ -46,8 +49,15 @@ class SweepResult:
         columns |= {name: [_cell(value) for value in _flat(values)[shown]] for name, values in self.settings.items()}
         columns |= {name: [f"{mean:.5f}" for mean in fold_means(values)[shown]] for name, values in self.scores.items()}
         columns["status"] = [Status(worst).name for worst in self.status.max(1)[shown]]
-        best = "none" if self.best_setting is None else ", ".join(f"{name} = {_cell(value)}" for name, value in self.best_setting.items())
-        lines = [f"{len(self.status):,} settings x {self.status.shape[1]:,} folds; chosen by {self.select}: {best}", *aligned(columns)]
+        best = (
+            "none"
+            if self.best_setting is None
+            else ", ".join(f"{name} = {_cell(value)}" for name, value in self.best_setting.items())
+        )
+        lines = [
+            f"{len(self.status):,} settings x {self.status.shape[1]:,} folds; chosen by {self.select}: {best}",
+            *aligned(columns),
+        ]
         hidden = len(self.status) - len(shown)
         return "\n".join(lines + [f"... and {hidden:,} more: see summary() or table()"] * (hidden > 0))
 

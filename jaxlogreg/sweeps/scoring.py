@@ -15,10 +15,14 @@ _CELLS_IN_CHUNK = 1 << 20
 _LOG_ODDS_HELD = 1 << 25  # the ROC curve needs all of a fit's at once
 
 
-def score_fits(rows: Rows, likelihood: Likelihood, thetas: np.ndarray, indices: np.ndarray, most_rows: int) -> dict[str, np.ndarray]:
+def score_fits(
+    rows: Rows, likelihood: Likelihood, thetas: np.ndarray, indices: np.ndarray, most_rows: int
+) -> dict[str, np.ndarray]:
     """Each score, for each of `thetas`, on the rows at `indices`. `most_rows` is over all folds, which then compile once."""
     together = max(1, min(len(thetas), _LOG_ODDS_HELD // max(most_rows, thetas[0].size)))
-    size = min(most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, rows.shape[1] if rows.is_dense else 1)))
+    size = min(
+        most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, rows.shape[1] if rows.is_dense else 1))
+    )
     weight = np.ones(len(indices)) if rows.weight is None else np.asarray(rows.weight, float)[indices]
     y, binary = np.asarray(rows.y)[indices], not likelihood.class_axis
     thetas = shift_origin(thetas, np.asarray(rows.centre, float)).astype(rows.dtype)
@@ -27,10 +31,14 @@ def score_fits(rows: Rows, likelihood: Likelihood, thetas: np.ndarray, indices: 
         group, parts = jax.device_put(thetas[first : first + together]), []
         for start in range(0, len(indices), size):
             chunk = indices[start : start + size].astype(np.int32)
-            parts.append(_score(rows.take(Choice(np.resize(chunk, size), np.arange(size) < len(chunk))), likelihood, group))
+            parts.append(
+                _score(rows.take(Choice(np.resize(chunk, size), np.arange(size) < len(chunk))), likelihood, group)
+            )
         for name in parts[0][0]:
             with np.errstate(invalid="ignore"):  # rows of no weight have no score
-                scores.setdefault(name, []).extend(sum(np.asarray(sums[name], float) for sums, _ in parts) / weight.sum())
+                scores.setdefault(name, []).extend(
+                    sum(np.asarray(sums[name], float) for sums, _ in parts) / weight.sum()
+                )
         if binary:
             log_odds = np.concatenate([z for _, z in parts], axis=1)[:, : len(indices)]
             positive, negative = weight * y, weight * (1 - y)

@@ -22,7 +22,9 @@ def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: 
     if select == "roc_auc" and n_classes > 2:
         raise ValueError(f"roc_auc is for two classes, and there are {n_classes}")
     if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std"}):
-        raise ValueError("rule='one_se' picks the strongest penalty within a standard error over folds: it needs cv, and a penalty in the grid")
+        raise ValueError(
+            "rule='one_se' picks the strongest penalty within a standard error over folds: it needs cv, and a penalty in the grid"
+        )
 
 
 def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], select: str, rule: str) -> int | None:
@@ -48,7 +50,9 @@ def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
     for name, values in axes.items():
         ordered = name not in ("seed", "batch_size") and all(isinstance(value, Real) for value in values)
         if ordered and len(set(values)) > 2 and best[name] != 0 and best[name] in (min(values), max(values)):
-            edges.append(f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value")
+            edges.append(
+                f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value"
+            )
     if edges:
         warn(f"The best setting is on the edge of the grid: {', and '.join(edges)}. Extend the grid that way.")
 

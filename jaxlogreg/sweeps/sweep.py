@@ -69,12 +69,16 @@ def sweep(
         return dataset.table.weights() * folds.training(fold)
 
     with form.arithmetic():
-        axes = {name: l1_path(dataset.weighted(), form) if values == "auto" else values for name, values in axes.items()}
+        axes = {
+            name: l1_path(dataset.weighted(), form) if values == "auto" else values for name, values in axes.items()
+        }
         points = product(axes)
-        settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding.n_features) for point in points]
+        settings = [
+            replace(request, **as_keywords(request, point)).setting(dataset.encoding.n_features) for point in points
+        ]
         if evidence := select == "log_evidence":
             _check_evidence(settings, form, dataset.encoding.n_features)
-        variants = reweighted(dataset, request.class_weight, training_weight)
+        variants = reweighted(dataset, request.class_weight, lambda run: np.stack(list(map(training_weight, run))))
         batch = request.batch(dataset.weighted(), form, folds.count, variants, evidence=evidence)
         members = batch.solve(settings)
         factors = [factors_within(dataset, request.class_weight, training_weight(fold)) for fold in range(folds.count)]
@@ -83,7 +87,9 @@ def sweep(
         else:
             scores = _scores(members, held_out.place(form), held_out, Folds.none(len(held_out)), factors, form)
     if evidence:
-        scores["log_evidence"] = np.where(members.status == Status.CONVERGED, members.log_evidence.astype(float), np.nan)
+        scores["log_evidence"] = np.where(
+            members.status == Status.CONVERGED, members.log_evidence.astype(float), np.nan
+        )
 
     warn_of_failures(members, runs_every_step(settings[0].options))
     index, best = choose(scores[select], members.status, settings, select, rule), None
@@ -111,7 +117,9 @@ def sweep(
     )
 
 
-def _scores(members: Members, rows: Rows, table: Table, folds: Folds, factors: list[Any], form: Form) -> dict[str, np.ndarray]:
+def _scores(
+    members: Members, rows: Rows, table: Table, folds: Folds, factors: list[Any], form: Form
+) -> dict[str, np.ndarray]:
     """`rows` is `table` on the device. Each fold's rows are weighted by the class weights that it was fitted with."""
     rows = rows.centred(rows.typical_row() * form.intercept)
     failed = np.isin(members.status, [Status.DIVERGED, Status.INVALID_INPUT])
@@ -120,7 +128,15 @@ def _scores(members: Members, rows: Rows, table: Table, folds: Folds, factors: l
     for fold in range(folds.count):
         y, weight = jax.device_put(in_dtype(weigh_classes(table.y, table.weight, factors[fold]), form.dtype))
         thetas = np.nan_to_num(members.theta[:, fold])
-        by_fold.append(score_fits(replace(rows, y=y, weight=weight), cross_entropy(form.n_classes), thetas, folds.held_out(fold), most_rows))
+        by_fold.append(
+            score_fits(
+                replace(rows, y=y, weight=weight),
+                cross_entropy(form.n_classes),
+                thetas,
+                folds.held_out(fold),
+                most_rows,
+            )
+        )
     names = [name for name in ("log_loss", "accuracy", "brier", "roc_auc") if name in by_fold[0]]
     return {name: np.where(failed, np.nan, np.stack([scores[name] for scores in by_fold], axis=1)) for name in names}
 
@@ -147,4 +163,6 @@ def _check_evidence(settings: list[Setting], form: Form, n_features: int) -> Non
     check_hessian_fits(math.prod(form.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
     for penalty, options in settings:
         if penalty.l1 is not None or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
-            raise ValueError("log_evidence needs the cross-entropy and a Gaussian prior in every setting: l2 > 0 or prior_std, and no l1")
+            raise ValueError(
+                "log_evidence needs the cross-entropy and a Gaussian prior in every setting: l2 > 0 or prior_std, and no l1"
+            )

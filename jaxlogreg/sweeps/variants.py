@@ -20,13 +20,19 @@ def factors_within(dataset: Dataset, class_weight: Any, weight: np.ndarray) -> n
     return class_factors(class_weight, labels, class_totals(dataset.table.y, weight, len(labels)))
 
 
-def reweighted(dataset: Dataset, class_weight: Any, weight_of: Callable[[int], np.ndarray]) -> Callable[[np.ndarray], Variant]:
-    """The variants in which the rows have the weights `weight_of(index)`, before class weights."""
+def reweighted(
+    dataset: Dataset, class_weight: Any, weights_of: Callable[[np.ndarray], np.ndarray]
+) -> Callable[[np.ndarray], Variant]:
+    """The variants in which the rows have the weights `weights_of(indices)`, before class weights."""
     own = dataset.table.y
 
     def variants(indices: np.ndarray) -> Variant:
-        weights = map(weight_of, indices.tolist())
-        ys, weighted = zip(*(weigh_classes(own, w, factors_within(dataset, class_weight, w)) for w in weights), strict=True)
+        weights = weights_of(indices)
+        if class_weight is None:
+            return Variant(weight=weights)
+        ys, weighted = zip(
+            *(weigh_classes(own, w, factors_within(dataset, class_weight, w)) for w in weights), strict=True
+        )
         return Variant(None if ys[0] is own else np.stack(ys), np.stack(weighted))
 
     return variants
@@ -48,7 +54,9 @@ class Folds:
         y, n_rows = dataset.table.y, len(dataset.table)
         if isinstance(cv, Integral):
             if not 2 <= int(cv) <= dataset.n_rows:
-                raise ValueError(f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}")
+                raise ValueError(
+                    f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
+                )
             order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.table.weights() == 0))
             return cls._of_ids(np.argsort(order) % int(cv))  # dealt out in turn, class by class
         if hasattr(cv, "split") and not isinstance(cv, str):

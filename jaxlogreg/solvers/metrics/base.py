@@ -1,6 +1,6 @@
 """What solvers ask of a metric M ≈ H."""
 
-from typing import ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
@@ -11,9 +11,13 @@ from jaxlogreg.solvers.problem import Problem
 class Metric(Protocol):
     is_hessian: ClassVar[bool]  # of the rows that it was measured on
 
+    @staticmethod
+    def sums(problem: Problem, theta: Array) -> Any:
+        """One pass over `problem.data`, which may be a sample. The penalty has no part in it."""
+
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float) -> Self:
-        """From a pass over `problem.data`, which may be a sample. `error` is as in `factorise`."""
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> Self:
+        """`error` is as in `factorise`. Problems that differ only in their penalty can share `sums`."""
 
     @property
     def diagonal(self) -> Array:

@@ -1,7 +1,7 @@
 """For very many columns: the diagonal of the Hessian that centred columns would have."""
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -22,10 +22,14 @@ class DiagonalMetric:
     is_hessian: ClassVar[bool] = False
     nullity: ClassVar[Array] = np.int32(0)
 
+    @staticmethod
+    def sums(problem: Problem, theta: Array) -> Any:
+        return problem.data.total(_moments, problem.likelihood, theta)
+
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float) -> "DiagonalMetric":
-        moments = problem.data.total(_moments, problem.likelihood, theta)
-        return _about_the_mean(*moments, problem.penalty, float(np.finfo(problem.data.dtype).eps))
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "DiagonalMetric":
+        first, second = sums or cls.sums(problem, theta)
+        return _about_the_mean(first, second, problem.penalty, float(np.finfo(problem.data.dtype).eps))
 
     @property
     def diagonal(self) -> Array:

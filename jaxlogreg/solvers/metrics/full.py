@@ -1,6 +1,6 @@
 """The Hessian itself, P x P."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -28,10 +28,14 @@ class FullMetric:
 
     is_hessian: ClassVar[bool] = True
 
+    @staticmethod
+    def sums(problem: Problem, theta: Array) -> Any:
+        return problem.data.total(_gram, problem.likelihood, theta, least_rows=GRAM_ROWS)
+
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float) -> "FullMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "FullMetric":
         data, likelihood = problem.data, problem.likelihood
-        gram = data.total(_gram, likelihood, theta, least_rows=GRAM_ROWS)
+        gram = cls.sums(problem, theta) if sums is None else sums
         hessian, diagonal, added, gauge = _with_penalty(gram, problem.penalty, theta)
 
         def in_basis(basis: Array) -> Array:

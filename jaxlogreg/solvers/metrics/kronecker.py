@@ -1,6 +1,6 @@
 """For many classes: H ≈ A ⊗ G + l2, with one K x K matrix of classes and one Gram matrix of features."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -29,10 +29,14 @@ class KroneckerMetric:
 
     is_hessian: ClassVar[bool] = False
 
+    @staticmethod
+    def sums(problem: Problem, theta: Array) -> Any:
+        return problem.data.total(_sums, problem.likelihood, theta, least_rows=GRAM_ROWS)
+
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float) -> "KroneckerMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "KroneckerMetric":
         data, likelihood = problem.data, problem.likelihood
-        classes, features = data.total(_sums, likelihood, theta, least_rows=GRAM_ROWS)
+        classes, features = sums or cls.sums(problem, theta)
         hessian, added = _with_penalty(features, problem.penalty)
 
         def in_basis(basis: Array) -> Array:
