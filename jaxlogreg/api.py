@@ -17,7 +17,28 @@ from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep
 
 __all__ = [
-    "FitWarning", "Fits", "GradientDescent", "Model", "Params", "Posterior", "Resamples", "Solution", "Status", "SweepResult",
-    "bootstrap", "check_gradient", "fit", "fit_gaussian", "fit_many", "fit_stream", "gradient", "hessian", "load",
-    "loss", "margin_loss", "solve", "squared_loss", "sweep",
-]  # fmt: skip
+    "FitWarning",
+    "Fits",
+    "GradientDescent",
+    "Model",
+    "Params",
+    "Posterior",
+    "Resamples",
+    "Solution",
+    "Status",
+    "SweepResult",
+    "bootstrap",
+    "check_gradient",
+    "fit",
+    "fit_gaussian",
+    "fit_many",
+    "fit_stream",
+    "gradient",
+    "hessian",
+    "load",
+    "loss",
+    "margin_loss",
+    "solve",
+    "squared_loss",
+    "sweep",
+]

@@ -42,6 +42,7 @@ def select(flag: Array, new: T, old: T) -> T:
     """`new` where `flag` holds, else `old`. A leaf that is the same object in both is left alone."""
     if not is_traced(flag):
         return new if flag else old
+    structure: Any
     leaves, structure = jax.tree.flatten(old)
     changed = {i: leaf for i, leaf in enumerate(structure.flatten_up_to(new)) if leaf is not leaves[i]}
     chosen = _select_leaves(flag, list(changed.values()), [leaves[i] for i in changed])

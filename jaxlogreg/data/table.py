@@ -48,7 +48,8 @@ class Table:
         return len(self.y)
 
     def __getitem__(self, rows: Any) -> "Table":
-        return Table(*(None if part is None else part[rows] for part in (self.X, self.y, self.weight, self.offset)))
+        X, weight, offset = (None if part is None else part[rows] for part in (self.X, self.weight, self.offset))
+        return Table(X, self.y[rows], weight, offset)
 
     @classmethod
     def joined(cls, tables: Sequence["Table"]) -> "Table":

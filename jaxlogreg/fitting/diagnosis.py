@@ -15,8 +15,13 @@ from jaxlogreg.solvers.task import Task
 _PACKAGE = str(Path(__file__).parent.parent)
 
 REMEDIES = {
-    Status.MAX_STEPS: "Raise max_steps. For a first-order solver also standardise the columns or tune the learning rate, or use solver='auto'.",
-    Status.STALLED: "Pass X as float64; if it is so already, centre and rescale extreme columns, or add a penalty (l2).",
+    Status.MAX_STEPS: (
+        "Raise max_steps. For a first-order solver also standardise the "
+        "columns or tune the learning rate, or use solver='auto'."
+    ),
+    Status.STALLED: (
+        "Pass X as float64; if it is so already, centre and rescale extreme columns, or add a penalty (l2)."
+    ),
     Status.DIVERGED: "Lower the learning rate, or use solver='auto'.",
     Status.SEPARATED: "Add a penalty (l2=1.0), or for two classes use firth=True.",
     Status.INVALID_INPUT: "Check that each has rows with weight, and that no value is large enough to overflow.",
@@ -44,22 +49,27 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     if status == Status.SEPARATED:
         columns = name_columns(_runaway_columns(task, run), encoding)
         return [
-            f"The classes are separated by {columns}, so there is no optimum: those coefficients grow without end. {REMEDIES[status]}"
+            f"The classes are separated by {columns}, so there is no optimum: "
+            f"those coefficients grow without end. {REMEDIES[status]}"
         ]
     problems = {
         Status.MAX_STEPS: f"The fit did not converge in {int(search.steps):,} steps (max_steps), and is {short}.",
-        Status.STALLED: f"The fit stalled before it could be shown to converge: {task.problem.data.dtype} rounding hides the rest of the way.",
+        Status.STALLED: (
+            "The fit stalled before it could be shown to converge: "
+            f"{task.problem.data.dtype} rounding hides the rest of the way."
+        ),
         Status.DIVERGED: f"The fit diverged: the objective had risen after {int(search.steps):,} steps.",
     }
     notes = [f"{problems[status]} {REMEDIES[status]}"] if status in problems else []
     if status == Status.MAX_STEPS and task.goal.may_separate:
         notes[0] += " If the classes are separated there is no optimum: add a penalty (l2)."
-    return notes + [collinearity(run.metric.flat_columns(), encoding)] if run.metric.nullity else notes
+    return [*notes, collinearity(run.metric.flat_columns(), encoding)] if run.metric.nullity else notes
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
     return (
-        f"X is rank-deficient: {name_columns(flat, encoding)} cannot be told apart from each other or from a constant (collinear), "
+        f"X is rank-deficient: {name_columns(flat, encoding)} cannot be told "
+        "apart from each other or from a constant (collinear), "
         "so those coefficients are not unique. Drop one of them, or add or strengthen a penalty (l2)."
     )
 

@@ -26,7 +26,8 @@ from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
-COVARIANCES = ("laplace", "sandwich")
+COVARIANCES = ("laplace", "sandwich", "auto")
+_MOST_UNASKED = 1000  # parameters, for which "auto" gives a covariance
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Uncertainty:
         """Refuses, before any work is done, what would mislead or cannot be held."""
         if clusters is not None and covariance != "sandwich":
             raise ValueError("clusters needs covariance='sandwich'")
+        n_parameters = math.prod(dataset.form().class_axis) * (dataset.encoding.n_features + 1)
+        if covariance == "auto":
+            valid = penalty.l1 is None and options.loss == "cross_entropy" and dataset.classes.factors is None
+            covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
         if covariance is None:
             return None
         if covariance not in COVARIANCES:
@@ -53,8 +58,6 @@ class Uncertainty:
             )
         if options.loss != "cross_entropy":
             raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
-        n_classes = len(dataset.classes.labels)
-        n_parameters = (n_classes if n_classes > 2 else 1) * (dataset.encoding.n_features + 1)
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
         return (
             cls(covariance, None) if clusters is None else cls("cluster", _read_clusters(clusters, len(dataset.table)))
@@ -65,7 +68,8 @@ def check_valid(run: Run, dtype: np.dtype) -> None:
     """For a run whose input has been found finite."""
     if run.watch.status == Status.INVALID_INPUT:
         raise ValueError(
-            f"the objective is not finite at the start: X, a weight, a strength or init is too large for {dtype}; rescale it"
+            "the objective is not finite at the start: X, a weight, "
+            f"a strength or init is too large for {dtype}; rescale it"
         )
 
 
@@ -136,7 +140,8 @@ def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list
         return [] if warned else [f"There are no standard errors: {posterior}."]
     if dataset.classes.factors is not None:
         return [
-            "The standard errors take class weights as counts of rows that were never seen: use bootstrap, or no class_weight."
+            "The standard errors take class weights as counts of rows that were never seen: "
+            "use bootstrap, or no class_weight."
         ]
     return []
 
@@ -180,6 +185,8 @@ def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, note
         null,
         device_name(),
         notes,
+        dataset.table.offset is not None,
+        task.history[0],
     )
 
 

@@ -72,6 +72,7 @@ def fit(
         history: Keep the objective at every step, or at every k-th.
         precision: JAX's, for the products with X. The default is the highest.
         covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
+            "auto" is "laplace" where that is valid and cheap, and otherwise none.
         clusters: Each row's cluster, for a cluster-robust sandwich.
         firth: Firth's estimate, which is finite under separation.
         categorical: A frame's numeric columns to treat as categories: a list, or column -> reference level.
@@ -116,7 +117,7 @@ def fit(
 def fit_gaussian(
     X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None, categorical: Any = None
 ) -> Model:
-    """The generative classifier, in closed form: Gaussian classes that share a covariance (linear discriminant analysis).
+    """The generative classifier (LDA), in closed form: Gaussian classes that share a covariance.
 
     Bayes' rule turns it into a logistic model, so the result is a `Model`, whose `objective` is its cross-entropy.
 
@@ -136,7 +137,8 @@ def fit_gaussian(
     notes = []
     if flat.any():
         notes.append(
-            f"Within the classes, {name_columns(flat, encoding)} do not vary or are collinear, and that direction is ignored: drop one."
+            f"Within the classes, {name_columns(flat, encoding)} do not vary or are collinear, "
+            "and that direction is ignored: drop one."
         )
         warn(notes[0])
     coef, intercept = from_theta(reported(theta, centre, Penalty(0.0), softmax=theta.ndim == 2))

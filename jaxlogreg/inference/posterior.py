@@ -64,7 +64,7 @@ class Posterior:
 
 
 def _mean_sigmoid(mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
-    """E σ(z) for Gaussian z: the chance that z exceeds a logistic variable. The narrower of the two is integrated out."""
+    """E σ(z) for Gaussian z: the chance that z exceeds a logistic variable. The narrower is integrated out."""
     narrow, wide = np.zeros_like(mean), np.zeros_like(mean)
     for node in np.arange(-60, 61) / 2:
         narrow += expit(mean + spread * node) * np.exp(-(node**2) / 2) / np.sqrt(2 * np.pi) / 2

@@ -22,7 +22,7 @@ def score_sums(likelihood: Likelihood, z: Array, y: Array, weight: Array) -> dic
 
 
 def roc_auc(z: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:
-    """The chance that a positive outranks a negative, with a tie as half. The arguments are each row's weight as either."""
+    """The chance that a positive outranks a negative, with a tie as half. Each row has a weight as either."""
     order = np.argsort(z)
     ranked, positive, negative = z[order], positive[order], negative[order]
     if not (rises := ranked[1:] != ranked[:-1]).all():

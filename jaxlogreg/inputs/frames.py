@@ -103,7 +103,8 @@ class Frame:
         codes = np.array([places.get(level, -1) for level in levels], np.int32).take(indices)
         if codes.min(initial=0) < 0:
             raise ValueError(
-                f"column {column.name!r} has the level {levels[indices[codes.argmin()]]!r} at row {self._row(codes < 0)}, "
+                f"column {column.name!r} has the level {levels[indices[codes.argmin()]]!r} "
+                f"at row {self._row(codes < 0)}, "
                 f"which the fit never saw; its levels are {some_of(column.levels)}"
             )
         return codes

@@ -36,7 +36,8 @@ class Labels:
                 if array.min() < 0 or array.max() > 1:
                     row = fractional.argmax()
                     raise ValueError(
-                        f"{name} looks continuous ({array[row]:g} at row {row}): use class labels, or proportions in [0, 1]"
+                        f"{name} looks continuous ({array[row]:g} at row {row}): "
+                        "use class labels, or proportions in [0, 1]"
                     )
                 return cls(np.arange(2), array)
         return cls(*_distinct(array))
@@ -81,7 +82,8 @@ class Labels:
         codes, known = self.encode(classes)
         if not known.all():
             raise ValueError(
-                f"y has the label {some_of(self.values[~known].tolist())}, and the classes are {some_of(classes.tolist())}"
+                f"y has the label {some_of(self.values[~known].tolist())}, "
+                f"and the classes are {some_of(classes.tolist())}"
             )
         return codes
 

@@ -83,7 +83,8 @@ def read_record(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, np.n
                 raise ValueError(f"{path} is a safetensors file, but not a jaxlogreg {kind}")
             if header.get("version") != str(VERSION):
                 raise ValueError(
-                    f"{path} has format version {header.get('version')}, newer than this release's {VERSION}: upgrade jaxlogreg"
+                    f"{path} has format version {header.get('version')}, "
+                    f"newer than this release's {VERSION}: upgrade jaxlogreg"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:

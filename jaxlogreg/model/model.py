@@ -33,6 +33,8 @@ class Statistics:
     null_deviance: float | None  # of the intercept alone
     device: str
     notes: tuple[str, ...] = ()  # the warnings of the fit
+    offset: bool = False  # whether it had offsets
+    history_every: int = 1
 
 
 @dataclass(frozen=True, eq=False, repr=False)

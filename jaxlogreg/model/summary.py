@@ -1,6 +1,8 @@
 """The coefficient table, as columns and as text."""
 
 import textwrap
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -57,7 +59,9 @@ def coefficient_table(model: Model, posterior: Posterior | None, level: float) -
         return table | {"odds_ratio": np.exp(coef)}
 
 
-def summarise(model: Model, level: float = 0.95, most_rows: int | None = None) -> Summary:
+def summarise(
+    model: Model, level: float = 0.95, most_rows: int | None = None, more: str = "summary() or table()"
+) -> Summary:
     stats, classes = model.statistics, model.classes.tolist()
     posterior = None if isinstance(model._posterior, str) else model._posterior
     outcome = (
@@ -70,7 +74,7 @@ def summarise(model: Model, level: float = 0.95, most_rows: int | None = None) -
         printable(f"Logistic regression of {outcome}: {stats.estimate}"),
         f"{model.status.name} after {model.steps:,} steps on {stats.device}; {stats.rows:,} rows{weight}",
         "",
-        *_table_lines(coefficient_table(model, posterior, level), level, most_rows),
+        *_table_lines(coefficient_table(model, posterior, level), level, most_rows, more),
         "",
     ]
     aic = None if stats.deviance is None else stats.deviance + 2 * stats.n_parameters
@@ -89,19 +93,22 @@ def summarise(model: Model, level: float = 0.95, most_rows: int | None = None) -
     return Summary("\n".join(lines + [line for note in notes for line in textwrap.wrap(printable(note), 100)]))
 
 
-def _table_lines(table: dict[str, np.ndarray], level: float, most_rows: int | None) -> list[str]:
+def _table_lines(table: dict[str, np.ndarray], level: float, most_rows: int | None, more: str) -> list[str]:
     headings = {
         "stderr": "std. error",
         "low": f"{50 - 50 * level:g}%",
         "high": f"{50 + 50 * level:g}%",
         "odds_ratio": "odds ratio",
     }
-    formats = {"term": str, "class": str, "z": "{:.2f}".format, "p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.3g}"}
+    formats: dict[str, Callable[[Any], str]] = {
+        "term": str,
+        "class": str,
+        "z": "{:.2f}".format,
+        "p": lambda p: "<1e-16" if p < 1e-16 else f"{p:.3g}",
+    }
     cells = {
         headings.get(name, name): [formats.get(name, "{:#.5g}".format)(cell) for cell in column[:most_rows]]
         for name, column in table.items()
     }
     hidden = len(table["term"]) - len(cells["term"])
-    return aligned(cells, left=1 + ("class" in table)) + [f"... and {hidden:,} more: see summary() or table()"] * (
-        hidden > 0
-    )
+    return aligned(cells, left=1 + ("class" in table)) + [f"... and {hidden:,} more: see {more}"] * (hidden > 0)

@@ -39,13 +39,11 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
 
     push = jax.jvp(lambda problem: _gradient(problem, theta), (problem,), (tangents[0],))[1]
     tol = float(np.finfo(theta.dtype).eps) ** 0.75
-    scaled, _ = jax.scipy.sparse.linalg.cg(
-        hessian_times,
-        -free.astype(theta.dtype) * gauged(push) / units,
-        tol=tol,
-        maxiter=min(20 * theta.size, 5000),
-        M=precondition,
-    )
+
+    def solve(times: Any, right: Array) -> Array:
+        return jax.scipy.sparse.linalg.cg(times, right, tol=tol, maxiter=min(20 * theta.size, 5000), M=precondition)[0]
+
+    scaled = jax.lax.custom_linear_solve(hessian_times, -(free * gauged(push)) / units, solve, symmetric=True)
     value_change = jax.jvp(lambda problem: _objective(problem, theta), (problem,), (tangents[0],))[1]
     return (theta, value), (gauged(free * scaled / units), value_change)
 

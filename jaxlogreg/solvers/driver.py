@@ -85,7 +85,7 @@ def _round(task: Task, run: Run, observe: Observer | None) -> Run:
     if not plan.cheap_metric:
         remeasure = when(unsure, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
 
-    def redrawn(metric: Metric) -> tuple[Data | None, Metric]:
+    def redrawn(metric: Metric) -> tuple[Data, Metric]:
         sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
         return sample, task.measure(sample, theta)
 

@@ -8,8 +8,8 @@ from jaxlogreg.arrays import Array, compiled, pytree, static, xp
 from jaxlogreg.data.block import Data
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.first_order import FirstOrder
+from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
 from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.metrics.base import Metric

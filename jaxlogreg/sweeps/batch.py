@@ -110,11 +110,11 @@ class Batch:
             variants = self.variants(group[1])
             if len(group[1]) < shape[1]:
                 variants = jax.tree.map(lambda part: part[padding], variants)
-            device, placed = lane = idle.get()
+            device, (task, common) = lane = idle.get()
             try:
                 with jax.default_device(device):
-                    arguments = jax.device_put(in_dtype((*stacked, variants), rows.dtype))
-                    found = _solve_group(*placed, *arguments, math.prod(shape), self.evidence)
+                    penalty, solver, variants = jax.device_put(in_dtype((*stacked, variants), rows.dtype))
+                    found = _solve_group(task, common, penalty, solver, variants, math.prod(shape), self.evidence)
                     found = Members(*(np.asarray(field)[: len(group[0]), : len(group[1])] for field in found))
             finally:
                 idle.put(lane)

@@ -23,7 +23,14 @@ MOST_SETTINGS = 100_000
 _PATH_LENGTH, _PATH_DECADES = 50, 3
 
 
-def read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def read_grids(grid: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
+    grids = [_read_grid(one, keywords) for one in (grid if isinstance(grid, list) and grid else [grid])]
+    if any(axes.keys() != grids[0].keys() for axes in grids):
+        raise ValueError("each of a list of grids must have the same keys")
+    return grids
+
+
+def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """name -> its values as a list, or "auto" for an L1 path. `keywords` are those given beside the grid."""
     if not isinstance(grid, Mapping) or not grid:
         raise ValueError(f"grid is empty or is not a dict: it should be like {{'l2': [0.1, 1, 10]}}, but is {grid!r}")

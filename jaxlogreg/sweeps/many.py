@@ -35,7 +35,10 @@ class Fits:
     feature_names: list[str]
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}(coef of shape {self.coef.shape}, {int((self.status == Status.CONVERGED).sum()):,} converged)"
+        return (
+            f"{type(self).__name__}(coef of shape {self.coef.shape}, "
+            f"{int((self.status == Status.CONVERGED).sum()):,} converged)"
+        )
 
 
 class Resamples(Fits):
@@ -55,9 +58,9 @@ class Resamples(Fits):
 
 
 def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords: Any) -> Resamples:
-    """Refit on `n_resamples` resamples of the rows, each held as counts. It takes `fit`'s keywords, and `max_members`.
+    """Refit on `n_resamples` resamples of the rows, each held as counts. The keywords are as for `sweep`.
 
-    Whole-number weights are counts, and the rows that they stand for are resampled. Other weights stay with their rows.
+    Whole-number weights are counts, and the rows that they stand for are resampled. Others stay with their rows.
     The default `tol` is 1e-10, which is far inside the error of resampling.
 
     >>> draws = bootstrap(np.arange(40.0)[:, None] % 7, np.arange(40) % 2, n_resamples=20, l2=1.0)
@@ -74,7 +77,7 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
 
 
 def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
-    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. It takes `fit`'s keywords, and `max_members`.
+    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`.
 
     >>> fit_many([[0.0], [1.0]], [[0.25, 0.5], [0.75, 0.5]]).coef.round(3) + 0  # ln 9, and 0
     array([[2.197],
@@ -128,7 +131,8 @@ def _read_targets(Y: Any) -> np.ndarray:
     if not (targets.min() >= 0 and targets.max() <= 1):
         row, column = np.argwhere(~((targets >= 0) & (targets <= 1)))[0]
         raise ValueError(
-            f"Y must hold 0, 1 or proportions, but is {describe(float(targets[row, column]))} at row {row}, column {column}"
+            "Y must hold 0, 1 or proportions, "
+            f"but is {describe(float(targets[row, column]))} at row {row}, column {column}"
         )
     return targets if targets.dtype.kind in "biuf" else targets.astype(float)
 

@@ -46,13 +46,15 @@ class SweepResult:
         """A line for each setting, with the scores averaged over folds."""
         shown = np.arange(len(self.status))[:most_rows]
         columns = {"": ["*" * int(index == self.best_index) for index in shown]}
-        columns |= {name: [_cell(value) for value in _flat(values)[shown]] for name, values in self.settings.items()}
+        columns |= {
+            name: [describe_value(value) for value in _flat(values)[shown]] for name, values in self.settings.items()
+        }
         columns |= {name: [f"{mean:.5f}" for mean in fold_means(values)[shown]] for name, values in self.scores.items()}
         columns["status"] = [Status(worst).name for worst in self.status.max(1)[shown]]
         best = (
             "none"
             if self.best_setting is None
-            else ", ".join(f"{name} = {_cell(value)}" for name, value in self.best_setting.items())
+            else ", ".join(f"{name} = {describe_value(value)}" for name, value in self.best_setting.items())
         )
         lines = [
             f"{len(self.status):,} settings x {self.status.shape[1]:,} folds; chosen by {self.select}: {best}",
@@ -72,10 +74,12 @@ def fold_means(scores: np.ndarray) -> np.ndarray:
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
-    return values if values.ndim == 1 and values.dtype != object else np.array([_cell(value) for value in values])
+    return (
+        values if values.ndim == 1 and values.dtype != object else np.array([describe_value(value) for value in values])
+    )
 
 
-def _cell(value: Any) -> str:
+def describe_value(value: Any) -> str:
     if callable(value):
         return str(getattr(value, "__qualname__", value)).partition(".")[0]
     return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())

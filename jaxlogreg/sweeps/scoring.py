@@ -18,7 +18,7 @@ _LOG_ODDS_HELD = 1 << 25  # the ROC curve needs all of a fit's at once
 def score_fits(
     rows: Rows, likelihood: Likelihood, thetas: np.ndarray, indices: np.ndarray, most_rows: int
 ) -> dict[str, np.ndarray]:
-    """Each score, for each of `thetas`, on the rows at `indices`. `most_rows` is over all folds, which then compile once."""
+    """Each score, for each of `thetas`, on the rows at `indices`. All folds share `most_rows`, to compile once."""
     together = max(1, min(len(thetas), _LOG_ODDS_HELD // max(most_rows, thetas[0].size)))
     size = min(
         most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, rows.shape[1] if rows.is_dense else 1))
@@ -37,7 +37,7 @@ def score_fits(
         for name in parts[0][0]:
             with np.errstate(invalid="ignore"):  # rows of no weight have no score
                 scores.setdefault(name, []).extend(
-                    sum(np.asarray(sums[name], float) for sums, _ in parts) / weight.sum()
+                    np.sum([sums[name] for sums, _ in parts], axis=0, dtype=float) / weight.sum()
                 )
         if binary:
             log_odds = np.concatenate([z for _, z in parts], axis=1)[:, : len(indices)]

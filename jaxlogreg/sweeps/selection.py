@@ -23,7 +23,8 @@ def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: 
         raise ValueError(f"roc_auc is for two classes, and there are {n_classes}")
     if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std"}):
         raise ValueError(
-            "rule='one_se' picks the strongest penalty within a standard error over folds: it needs cv, and a penalty in the grid"
+            "rule='one_se' picks the strongest penalty within a standard error over folds: "
+            "it needs cv, and a penalty in the grid"
         )
 
 

@@ -19,7 +19,7 @@ from jaxlogreg.objective.params import from_theta
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Members, Setting
-from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grid
+from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grids
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_fits
@@ -30,7 +30,7 @@ from jaxlogreg.sweeps.variants import Folds, factors_within, reweighted
 def sweep(
     X: Any,
     y: Any,
-    grid: dict[str, Any],
+    grid: dict[str, Any] | list[dict[str, Any]],
     *,
     cv: Any = None,
     validation: tuple[Any, ...] | None = None,
@@ -45,6 +45,7 @@ def sweep(
         grid: name -> values. The names are l2, l1, prior_std, seed, batch_size, and the arguments of `solver`,
             which is then a function that makes one, such as `optax.adam` or `GradientDescent`.
             `"l1": "auto"` is a path of 50 strengths, down from where the first coefficient enters.
+            A list of such grids, with the same names, is swept one after another.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
             With neither, the scores are of the training rows, and favour the weakest penalty.
@@ -56,23 +57,24 @@ def sweep(
     >>> result.coef.shape, result.scores["log_loss"].shape
     ((2, 4, 1), (2, 4))
     """
-    axes = read_grid(grid, keywords)
+    grids = read_grids(grid, keywords)
     if cv is not None and validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
     request = Request.of({name: value for name, value in keywords.items() if name not in ("covariance", "clusters")})
     dataset, form = request.read(X, y)
     folds = Folds.none(len(dataset.table)) if cv is None else Folds.of(cv, dataset, request.seed)
     held_out = dataset.table if validation is None else _read_validation(validation, dataset)
-    check_selection(select, rule, form.n_classes, folds.count, axes)
+    check_selection(select, rule, form.n_classes, folds.count, grids[0])
 
     def training_weight(fold: int) -> np.ndarray:
         return dataset.table.weights() * folds.training(fold)
 
     with form.arithmetic():
-        axes = {
-            name: l1_path(dataset.weighted(), form) if values == "auto" else values for name, values in axes.items()
-        }
-        points = product(axes)
+        path = l1_path(dataset.weighted(), form) if any(axes.get("l1") == "auto" for axes in grids) else []
+        points = [
+            point for axes in grids for point in product(axes | {"l1": path} if axes.get("l1") == "auto" else axes)
+        ]
+        axes = {name: [point[name] for point in points] for name in grids[0]}
         settings = [
             replace(request, **as_keywords(request, point)).setting(dataset.encoding.n_features) for point in points
         ]
@@ -101,7 +103,7 @@ def sweep(
         for_one = {name: value for name, value in keywords.items() if name not in ("max_members", "mesh")}
         best = fit(X, y, **for_one | as_keywords(request, points[index]))
     return SweepResult(
-        {name: as_column([point[name] for point in points]) for name in axes},
+        {name: as_column(values) for name, values in axes.items()},
         *from_theta(members.theta),
         members.status,
         members.steps,
@@ -164,5 +166,6 @@ def _check_evidence(settings: list[Setting], form: Form, n_features: int) -> Non
     for penalty, options in settings:
         if penalty.l1 is not None or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
             raise ValueError(
-                "log_evidence needs the cross-entropy and a Gaussian prior in every setting: l2 > 0 or prior_std, and no l1"
+                "log_evidence needs the cross-entropy and a Gaussian prior in every setting: "
+                "l2 > 0 or prior_std, and no l1"
             )

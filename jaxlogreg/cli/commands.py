@@ -1,0 +1,186 @@
+"""What the commands do. Each takes its arguments by name, and returns the exit code."""
+
+import csv
+import sys
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg import api
+from jaxlogreg.cli import writing
+from jaxlogreg.cli.experiment import run
+from jaxlogreg.cli.reading import Loaded, Selection, load, note, note_dropped, parquet_batches
+from jaxlogreg.cli.solvers import solver_named
+from jaxlogreg.inputs.encoding import Column, Encoding
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.model.summary import summarise
+from jaxlogreg.progress import Progress
+
+__all__ = ["fit", "predict", "run", "sweep"]
+
+Given = dict[str, Any]
+NOT_CONVERGED = 3  # the exit code
+_SHARED = ("class_weight", "fit_intercept", "tol", "max_steps")
+_MOST_LINES = 500  # of a printed table
+
+
+def fit(given: Given) -> int:
+    selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
+    writing.check_can_write(out, image=plot)
+    keywords = {name: given[name] for name in (*_SHARED, "l2", "l1", "prior_std", "firth")}
+    keywords |= {"solver": solver_named(given["solver"], _rate(given)), "categorical": selection.categorical or None}
+    keywords["covariance"] = _covariance(given)
+    if given["stream"]:
+        model, dropped = _fit_stream(selection, given, keywords)
+    elif given["checkpoint"]:
+        raise ValueError("--checkpoint is for --stream")
+    else:
+        loaded = load(selection)
+        with Progress("fitting"):
+            model = _named(
+                api.fit(**loaded.arguments, batch_size=given["batch_size"], seed=given["seed"], **keywords), loaded
+            )
+        dropped = loaded.dropped
+    _describe_columns(model)
+    if out:
+        model.save(out)
+    print(writing.to_json(writing.model_record(model) | {"dropped": dropped}) if given["json"] else _summary(model))
+    if plot:
+        writing.save_plot(plot, lambda plots, ax: plots.coefficients(model, ax))
+    return 0 if model.converged or (given["tol"] == 0 and model.status == api.Status.MAX_STEPS) else NOT_CONVERGED
+
+
+def sweep(given: Given) -> int:
+    selection, (out, table, plot) = _selection(given), _paths(given, "out", "table", "plot")
+    writing.check_can_write(out, table, image=plot)
+    axes = [(name, given[name]) for name in ("l2", "l1") if given[name]] + [
+        axis.partition("=")[::2] for axis in given["grid"] or ()
+    ]
+    grid = {name: _values(name, text) for name, text in axes} or {"l2": np.logspace(-2, 4, 13)}
+    keywords = {name: given[name] for name in (*_SHARED, "select", "rule", "batch_size", "seed") if name not in grid}
+    solver, loaded = solver_named(given["solver"], _rate(given), grid), load(selection)
+    result = api.sweep(
+        **loaded.arguments,
+        grid=grid,
+        cv=given["cv"] or None,
+        solver=solver,
+        categorical=selection.categorical or None,
+        **keywords,
+    )
+    best = result.best and _named(result.best, loaded)
+    if best and out:
+        best.save(out)
+    if given["json"]:
+        print(writing.to_json(writing.sweep_record(replace(result, best=best)) | {"dropped": loaded.dropped}))
+    else:
+        print(result.summary(_MOST_LINES), _summary(best) if best else "", sep="\n\n")
+    if table:
+        writing.save_csv(result.table(), table)
+    if plot:
+        writing.save_sweep_plot(plot, result)
+    return 0 if best and (best.converged or given["tol"] == 0) else NOT_CONVERGED
+
+
+def predict(given: Given) -> int:
+    model = api.load(given["model"])
+    if model.statistics.offset and not given["offset"]:
+        raise ValueError("the model was fitted with an offset: name its column in --offset")
+    encoding = model._encoding
+    names = model.feature_names if encoding.columns is None else [column.name for column in encoding.columns]
+    loaded = load(replace(_selection(given), features=names, known=encoding))
+    X, offset = loaded.arguments["X"], loaded.arguments.get("offset")
+    probabilities = model.predict_proba(X, offset)
+    columns = {"row": np.flatnonzero(loaded.kept) + 1} if given["missing"] == "drop" else {}
+    columns["prediction"] = model.predict(X, offset)
+    writing.write_csv(
+        columns | {f"p({label})": p for label, p in zip(model.classes, probabilities.T, strict=True)}, sys.stdout
+    )
+    return 0
+
+
+def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[api.Model, int]:
+    if selection.offset or selection.clusters or given["batch_size"]:
+        raise ValueError("--stream cannot be combined with --offset, --clusters or --batch-size")
+    batches, counts = parquet_batches(selection), [0, 0]
+
+    def chunks() -> Iterator[tuple[Any, ...]]:
+        dropped = total = 0
+        for batch in batches():
+            dropped, total = dropped + batch.dropped, total + len(batch.kept)
+            yield tuple(batch.arguments.values())
+        counts[:] = dropped, total
+
+    model = api.fit_stream(chunks, checkpoint=given["checkpoint"], **keywords)
+    note_dropped(*counts)
+    return model, counts[0]
+
+
+def _selection(given: Given) -> Selection:
+    plain = {field.name: given[field.name] for field in fields(Selection) if given.get(field.name) is not None}
+    references = (
+        item.rpartition("=")[::2] if "=" in item else (item, None) for item in _items(given.get("categorical")) or ()
+    )
+    parsed: Given = {
+        "file": Path(given["file"]),
+        "features": _items(given.get("features")),
+        "categorical": dict(references),
+    }
+    return Selection(**plain | parsed)
+
+
+def _items(text: str | None) -> list[str] | None:
+    """Separated by commas. A name that holds a comma goes in double quotes."""
+    return [item.strip() for item in next(csv.reader([text], skipinitialspace=True))] if text else None
+
+
+def _paths(given: Given, *names: str) -> list[Path | None]:
+    paths = [Path(given[name]) if given[name] else None for name in names]
+    if any(path and path.resolve() == Path(given["file"]).resolve() for path in paths):
+        raise ValueError(f"{given['file']} is the input, and would be overwritten")
+    return paths
+
+
+def _rate(given: Given) -> dict[str, float]:
+    return {} if given["learning_rate"] is None else {"learning_rate": given["learning_rate"]}
+
+
+def _covariance(given: Given) -> str | None:
+    if given["clusters"] and given["covariance"] == "auto":
+        return "sandwich"
+    return None if given["covariance"] == "none" else str(given["covariance"])
+
+
+def _values(name: str, text: str) -> Any:
+    if text == "auto":
+        return text
+    words, whole = {"true": True, "false": False, "none": None}, name in ("seed", "batch_size")
+    try:
+        return [
+            words[item.lower()] if item.lower() in words else int(item) if whole else float(item)
+            for item in _items(text) or ()
+        ]
+    except ValueError:
+        raise ValueError(f"the values of {name} must be numbers separated by commas, but are {text!r}") from None
+
+
+def _named(model: api.Model, loaded: Loaded) -> api.Model:
+    return replace(model, _encoding=Encoding.of(list(map(Column, loaded.names)))) if loaded.names else model
+
+
+def _describe_columns(model: api.Model) -> None:
+    columns = model._encoding.columns or ()
+    if numbers := [column.name for column in columns if column.levels is None]:
+        note(f"Read as numbers: {some_of(numbers)}.")
+    for column in columns:
+        if column.levels:
+            note(
+                f"Read as categories: {column.name!r}, "
+                f"with {len(column.levels):,} levels and the reference {column.levels[0]!r}."
+            )
+
+
+def _summary(model: api.Model) -> str:
+    return summarise(model, most_rows=_MOST_LINES, more="--json")

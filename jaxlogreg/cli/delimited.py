@@ -1,0 +1,142 @@
+"""Delimited text as people save it, read as a table of text."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import charset_normalizer
+import pyarrow as pa
+import pyarrow.csv
+
+from jaxlogreg.inputs.numbers import some_of
+
+SEPARATORS = ",;\t|"
+_HEAD_LINES = 200  # the header must be among these
+_PADDING = ' \t\r\n"\xa0\ufeff'
+
+
+@dataclass(frozen=True)
+class Delimited:
+    path: Path
+    encoding: str
+    separator: str
+    header_line: int  # from 0
+    names: list[str]
+
+    @classmethod
+    def open(cls, path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None) -> "Delimited":
+        """The header is the first line that has the most of the `wanted` names."""
+        encoding = _encoding_of(path, encoding)
+        separator = {"tab": "\t", r"\t": "\t", "space": " "}.get(separator or "", separator)
+        if separator is not None and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):
+            raise ValueError(f"--separator must be one character, or 'tab', but is {separator!r}")
+        with path.open(encoding=encoding, errors="replace") as file:
+            head = list(itertools.islice(file, _HEAD_LINES))
+        if not any(line.strip(_PADDING) for line in head):
+            raise ValueError(f"{path} is empty")
+
+        def likeness(line: str, mark: str) -> tuple[int, bool]:
+            cells = _cells(line, mark)
+            return len(set(cells) & set(wanted)), sum(map(bool, cells)) > 1
+
+        readings = {
+            (index, mark): likeness(line, mark) for index, line in enumerate(head) for mark in separator or SEPARATORS
+        }
+        best = max(readings.values())
+        header_line = min(index for (index, _), value in readings.items() if value == best)
+        marks = [mark for (index, mark), value in readings.items() if (index, value) == (header_line, best)]
+        mark = marks[0] if len(marks) == 1 or not best[1] else _sniff(head[header_line : header_line + 20], marks)
+        if not best[1] and not separator:  # a single column, whose commas are decimal marks
+            mark = "\t"
+        return cls(path, encoding, mark, header_line, _cells(head[header_line], mark))
+
+    def read(self) -> pa.Table:
+        """Every cell as text. The columns are named by their places."""
+        if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
+            raise ValueError(f"{self.path} has more than one column named {some_of(repeated)}")
+        places = list(map(str, range(len(self.names))))
+
+        def on_ragged_row(row: Any) -> str:
+            return "error" if row.text.strip(_PADDING + self.separator) else "skip"
+
+        encoding = "utf8" if codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig", "ascii") else self.encoding
+        try:
+            return pyarrow.csv.read_csv(
+                self.path,
+                pyarrow.csv.ReadOptions(
+                    column_names=places, skip_rows=self.header_line + 1, encoding=encoding, block_size=1 << 22
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.separator, newlines_in_values=True, invalid_row_handler=on_ragged_row
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string()), strings_can_be_null=False),
+            )
+        except (pa.ArrowInvalid, UnicodeError) as error:
+            self.refuse_broken_row()
+            if "Empty CSV" in str(error) or "Could not skip" in str(error):
+                raise ValueError(f"{self.path} has a header and no rows") from error
+            raise ValueError(f"{self.path} cannot be read as {self.encoding} text ({error}); try --encoding") from error
+
+    def refuse_broken_row(self) -> None:
+        for line, cells in self._rows():
+            if spanning := [index for index, cell in enumerate(cells) if "\n" in cell or "\r" in cell]:
+                column = self.names[min(spanning[0], len(self.names) - 1)]
+                raise ValueError(
+                    f"line {line}, column {column!r}: a cell runs over several lines; is a quote left unclosed?"
+                )
+            if len(cells) != len(self.names):
+                start = self.separator.join(cells)[:60]
+                raise ValueError(
+                    f"line {line} ({start!r}) has {len(cells)} cells, and the header has {len(self.names)}"
+                )
+
+    def where(self, row: int) -> str:
+        """Of a row among those that are not blank. It is found only for a message."""
+        return f"line {next(itertools.islice(self._rows(), row, None))[0]}"
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(2**31 - 1)
+        with self.path.open(encoding=self.encoding, errors="replace", newline="") as file:
+            reader = csv.reader(itertools.islice(file, self.header_line + 1, None), delimiter=self.separator)
+            line = self.header_line + 2
+            for cells in reader:
+                if any(cell.strip(_PADDING) for cell in cells):
+                    yield line, cells
+                line = self.header_line + 2 + reader.line_num
+
+
+def _encoding_of(path: Path, given: str | None) -> str:
+    if given is None:
+        found = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        if found is None:
+            raise ValueError(
+                f"{path} is not UTF-8, UTF-16 or Windows-1252 text: give --encoding, or save a workbook as CSV"
+            )
+        return found.encoding
+    try:
+        io.TextIOWrapper(io.BytesIO(), given)
+    except LookupError as error:
+        raise ValueError(f"unknown --encoding {given!r}") from error
+    return given
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    cells = next(
+        csv.reader([line.lstrip("\ufeff")[:10_000_000]], delimiter=separator, skipinitialspace=separator != " "), []
+    )
+    return [cell.strip(_PADDING) for cell in cells]
+
+
+def _sniff(lines: list[str], marks: list[str]) -> str:
+    import clevercsv
+
+    dialect = clevercsv.Sniffer().sniff("".join(lines), delimiters=marks)
+    if dialect is None or dialect.delimiter not in marks:
+        raise ValueError(f"the cells may be separated by any of {some_of(marks)}: give --separator")
+    return str(dialect.delimiter)

@@ -1,0 +1,134 @@
+"""`jaxlogreg run`: from a config to a folder of results."""
+
+import importlib.metadata
+import importlib.util
+import platform
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxlogreg
+from jaxlogreg import api
+from jaxlogreg.cli import datasets, writing
+from jaxlogreg.cli.config import Config, read_config
+from jaxlogreg.cli.reading import Selection, load, note
+from jaxlogreg.cli.solvers import solver_named
+from jaxlogreg.fitting.finish import device_name
+from jaxlogreg.inputs.dataset import read_dataset
+from jaxlogreg.inputs.encoding import level_name
+from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.model.summary import coefficient_table
+from jaxlogreg.progress import Progress
+from jaxlogreg.text import aligned, printable
+
+
+def run(path: Path, folder: Path | None) -> int:
+    """A fit that does not converge is one of an experiment's results, so the exit code is still 0."""
+    config, folder = read_config(path), folder or Path("results") / path.stem
+    data = _data(config["data"])
+    fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
+    sweep = config["sweep"] and _keywords(config["sweep"], data)
+    folder.mkdir(parents=True, exist_ok=True)
+    can_plot = importlib.util.find_spec("matplotlib") is not None
+    if not can_plot:
+        note("There will be no plots, which need matplotlib: the `plot` extra has it.")
+
+    results: dict[str, Any] = {}
+    if config["check_gradient"]:
+        _check_gradient(data)
+        results["gradient_check"] = "passed"
+        print("The analytic gradient agrees with autodiff.\n")
+    if fits:
+        results["fits"] = _run_fits(fits, folder, can_plot)
+    if sweep:
+        result = api.sweep(**sweep)
+        print(result.summary(100))
+        results["sweep"] = writing.sweep_record(result)
+        writing.save_csv(result.table(), folder / "sweep.csv")
+        if result.best:
+            result.best.save(folder / "sweep-best.safetensors")
+        if can_plot:
+            writing.save_sweep_plot(folder / "sweep.png", result)
+    for name, content in (("results", results), ("config", config), ("environment", _environment())):
+        (folder / f"{name}.json").write_text(writing.to_json(content) + "\n", encoding="utf-8")
+    print(f"\nRan on {device_name()}. The results are in {printable(folder)}")
+    return 0
+
+
+def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str, Any]:
+    models, seconds = {}, {}
+    for index, (name, keywords) in enumerate(fits.items(), 1):
+        start = time.perf_counter()
+        with Progress(f"fit {index} of {len(fits)}"):
+            models[name] = model = api.fit(**keywords)
+        seconds[name] = time.perf_counter() - start
+        stem = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"  # a name is no path
+        model.save(folder / f"{stem}.safetensors")
+        posterior = None if isinstance(model._posterior, str) else model._posterior
+        writing.save_csv(coefficient_table(model, posterior, 0.95), folder / f"{stem}.csv")
+        if can_plot:
+            writing.save_plot(folder / f"{stem}.png", lambda plots, ax: plots.coefficients(model, ax))  # noqa: B023
+    accuracy = {
+        name: model.score(*(fits[name].get(part) for part in ("X", "y", "sample_weight", "offset")))
+        for name, model in models.items()
+    }
+    columns = {
+        "fit": list(models),
+        "status": [model.status.name for model in models.values()],
+        "steps": [f"{model.steps:,}" for model in models.values()],
+        "objective": [f"{model.objective:.8g}" for model in models.values()],
+        "|w|": [f"{np.linalg.norm(model.coef):.4g}" for model in models.values()],
+        "training accuracy": [f"{value:.4f}" for value in accuracy.values()],
+    }
+    print("\n".join(aligned(columns, left=2)))
+    if can_plot and (curves := {name: model for name, model in models.items() if model.history is not None}):
+        one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
+        solved = [model.objective for model in curves.values() if model.converged]
+        optimum = min(solved) if one_objective and solved else None
+        writing.save_plot(folder / "loss_curves.png", lambda plots, ax: plots.loss_curves(curves, ax, optimum=optimum))
+    return {
+        name: writing.model_record(model) | {"seconds": seconds[name], "history": model.history}
+        for name, model in models.items()
+    }
+
+
+def _data(config: Config) -> Config:
+    if "file" in config:
+        return load(Selection(**config)).arguments | {"categorical": config["categorical"] or None}
+    X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
+    return {"X": X, "y": y}
+
+
+def _keywords(config: Config, data: Config) -> Config:
+    solver = config["solver"]
+    arguments = dict(solver) if isinstance(solver, dict) else {"name": solver}
+    keywords = (
+        config | data | {"solver": solver_named(str(arguments.pop("name", "")), arguments, config.get("grid", ()))}
+    )
+    if isinstance(weights := config["class_weight"], dict):  # TOML's keys are text
+        labels = {level_name(label): label for label in Labels.of(data["y"]).values.tolist()}
+        keywords["class_weight"] = {labels.get(name, name): weight for name, weight in weights.items()}
+    return keywords
+
+
+def _check_gradient(data: Config) -> None:
+    """At a random point, on the first rows."""
+    dataset = read_dataset(data["X"], data["y"], categorical=data.get("categorical"))
+    rows, class_axis = dataset.table[:2000], dataset.form().class_axis
+    X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))
+    coef = np.random.default_rng(0).standard_normal((*class_axis, X.shape[1])) / (1 + abs(X).max(0))
+    api.check_gradient(api.Params(coef, np.zeros(class_axis)), X, rows.y, l2=1.0)
+
+
+def _environment() -> dict[str, Any]:
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy", "scipy")}
+    return {
+        "versions": {"jaxlogreg": jaxlogreg.__version__, "python": platform.python_version(), **versions},
+        "device": device_name(),
+        "backend": jax.default_backend(),
+        "system": platform.platform(),
+    }

@@ -1,0 +1,211 @@
+"""The commands' arguments and help. Nothing here loads JAX, so that --help answers at once."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer import Argument, Option
+
+import jaxlogreg
+from jaxlogreg.text import printable
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+File = Annotated[
+    Path, Argument(metavar="FILE", help="CSV, TSV, Parquet, NumPy (.npy, .npz) or LIBSVM (.libsvm, .svm).")
+]
+Target = Annotated[
+    str | None, Option(metavar="COL", help="The column to predict. LIBSVM files and .npz files of X and y need none.")
+]
+Features = Annotated[str | None, Option(metavar="A,B", help="The columns to predict from. By default, all the others.")]
+Categorical = Annotated[
+    str | None,
+    Option(
+        metavar="A,B=REF", help="Columns that are categories though they hold numbers; =REF sets a reference level."
+    ),
+]
+Weight = Annotated[
+    str | None, Option(metavar="COL", help="A column of row weights, which count as repeats of the row.")
+]
+Offset = Annotated[str | None, Option(metavar="COL", help="A column that is added to the log odds.")]
+Missing = Annotated[Literal["error", "drop"], Option(help="What to do with a row that has a missing value.")]
+Separator = Annotated[
+    str | None, Option(metavar="CHAR", help="Between cells, or 'tab'. Found from the header by default.")
+]
+Decimal = Annotated[
+    Literal[".", ","] | None, Option(help="The decimal mark. Once it is given, the other mark may group thousands.")
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of the text, if it is not UTF-8, UTF-16 or Windows-1252.")
+]
+Balanced = Annotated[Literal["balanced"] | None, Option(help="Give each class the same total weight.")]
+Intercept = Annotated[bool, Option("--intercept/--no-intercept", help="Fit an intercept.")]
+Solver = Annotated[
+    str, Option(metavar="NAME", help="auto, newton, lbfgs, gradient_descent, or an optax optimiser such as adam.")
+]
+Rate = Annotated[float | None, Option(help="For gradient_descent or an optax optimiser.")]
+BatchSize = Annotated[int | None, Option(help="Rows in a minibatch, for gradient_descent or an optax optimiser.")]
+Tol = Annotated[float | None, Option(help="Stop at this estimated share of the objective above the optimum.")]
+MaxSteps = Annotated[int | None, Option(help="Stop after this many steps; 1000 by default.")]
+Seed = Annotated[int, Option(help="For folds and minibatches.")]
+Out = Annotated[Path | None, Option(metavar="MODEL", help="Save the model here, for `jaxlogreg predict`.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
+Plot = Annotated[Path | None, Option(metavar="IMAGE", help="Save a plot here (.png, .svg or .pdf).")]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(jaxlogreg.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def about(
+    _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Logistic regression on JAX. Start with: jaxlogreg fit data.csv --target outcome
+
+    Exit codes: 0 done, 1 bad input, 2 bad usage, 3 a fit that did not converge (its results are still written).
+    """
+
+
+@app.command()
+def fit(
+    context: typer.Context,
+    file: File,
+    target: Target = None,
+    features: Features = None,
+    categorical: Categorical = None,
+    l2: Annotated[float, Option(help="The strength of the penalty (l2 / 2) |w|^2, on a loss summed over rows.")] = 0.0,
+    l1: Annotated[float, Option(help="The strength of the penalty l1 |w|_1, which sets coefficients to zero.")] = 0.0,
+    prior_std: Annotated[float | None, Option(help="A Gaussian prior's width, in place of --l2.")] = None,
+    firth: Annotated[bool, Option("--firth", help="Firth's estimate, which is finite under separation.")] = False,
+    covariance: Annotated[
+        Literal["auto", "laplace", "sandwich", "none"],
+        Option(help="For standard errors; auto gives them where they are valid."),
+    ] = "auto",
+    clusters: Annotated[
+        str | None, Option(metavar="COL", help="A column of clusters, for cluster-robust errors.")
+    ] = None,
+    weight: Weight = None,
+    offset: Offset = None,
+    class_weight: Balanced = None,
+    fit_intercept: Intercept = True,
+    missing: Missing = "error",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    solver: Solver = "auto",
+    learning_rate: Rate = None,
+    batch_size: BatchSize = None,
+    tol: Tol = None,
+    max_steps: MaxSteps = None,
+    seed: Seed = 0,
+    stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
+    checkpoint: Annotated[
+        Path | None, Option(metavar="FILE", help="With --stream: save progress here, and resume from it.")
+    ] = None,
+    out: Out = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Fit a model to a file and print its coefficient table."""
+    raise typer.Exit(_commands().fit(dict(context.params)))
+
+
+@app.command()
+def sweep(
+    context: typer.Context,
+    file: File,
+    target: Target = None,
+    features: Features = None,
+    categorical: Categorical = None,
+    l2: Annotated[
+        str | None, Option(metavar="A,B,...", help="Strengths to try. With no other axis: 13 from 0.01 to 10000.")
+    ] = None,
+    l1: Annotated[str | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")] = None,
+    grid: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=A,B", help="Another axis, such as learning_rate=0.01,0.1. May be repeated."),
+    ] = None,
+    cv: Annotated[int, Option(help="Stratified folds; 0 for none, with --select log_evidence.")] = 5,
+    select: Annotated[
+        str, Option(metavar="SCORE", help="log_loss, accuracy, brier, roc_auc or log_evidence.")
+    ] = "log_loss",
+    rule: Annotated[
+        Literal["best", "one_se"],
+        Option(help="one_se takes the strongest penalty within a standard error of the best."),
+    ] = "best",
+    weight: Weight = None,
+    offset: Offset = None,
+    class_weight: Balanced = None,
+    fit_intercept: Intercept = True,
+    missing: Missing = "error",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    solver: Solver = "auto",
+    learning_rate: Rate = None,
+    batch_size: BatchSize = None,
+    tol: Tol = None,
+    max_steps: MaxSteps = None,
+    seed: Seed = 0,
+    out: Out = None,
+    table: Annotated[Path | None, Option(metavar="CSV", help="Save every fold's scores here.")] = None,
+    json: Json = False,
+    plot: Plot = None,
+) -> None:
+    """Cross-validate a grid of settings, and refit the best."""
+    raise typer.Exit(_commands().sweep(dict(context.params)))
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    model: Annotated[Path, Argument(metavar="MODEL", help="A file that `jaxlogreg fit --out` saved.")],
+    file: File,
+    offset: Offset = None,
+    missing: Missing = "error",
+    separator: Separator = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+) -> None:
+    """Print each row's likeliest class and its probabilities, as CSV. Columns are matched by name."""
+    raise typer.Exit(_commands().predict(dict(context.params)))
+
+
+@app.command()
+def run(
+    config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file, or the config.json of an earlier run.")],
+    out: Annotated[Path | None, Option(metavar="FOLDER", help="For the results; results/NAME by default.")] = None,
+) -> None:
+    """Repeat an experiment, and write its results, plots, config and versions to a folder."""
+    raise typer.Exit(_commands().run(config, out))
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.showwarning = lambda message, *_, **__: print(f"warning: {printable(message)}", file=sys.stderr)
+    try:
+        app(prog_name="jaxlogreg")
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"error: {printable(error) or 'out of memory'}")
+    except ModuleNotFoundError as error:
+        extra = {"matplotlib": "plot", "sklearn": "sklearn"}.get((error.name or "").partition(".")[0])
+        if extra is None:
+            raise
+        sys.exit(f"error: this needs {error.name}: in the project's folder, run pip install '.[{extra}]'")
+
+
+def _commands() -> Any:
+    """Loads JAX, with compiled code kept between runs unless the user has said otherwise."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlogreg"
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    from jaxlogreg.cli import commands
+
+    return commands

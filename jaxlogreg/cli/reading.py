@@ -1,0 +1,220 @@
+"""From a file to the arguments of a fit or of a prediction."""
+
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
+from jaxlogreg.cli.cells import CellReader, look_alikes, trimmed
+from jaxlogreg.cli.delimited import Delimited
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.text import printable, unknown
+from jaxlogreg.threads import cpu_cores, map_in_threads
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+_UNREADABLE = (".xlsx", ".xls", ".xlsm", ".ods", ".zip", ".gz", ".bz2", ".xz", ".zst")
+_CELLS_IN_BATCH = 1 << 22
+
+
+@dataclass(frozen=True)
+class Selection:
+    """A file, the columns to take from it, and how to read them."""
+
+    file: Path
+    target: str | None = None
+    features: Sequence[str] | None = None
+    categorical: Mapping[str, Any] = field(default_factory=dict)  # column -> its reference level, or None
+    weight: str | None = None
+    offset: str | None = None
+    clusters: str | None = None
+    missing: str = "error"
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    known: Encoding | None = None  # of the model that is to predict
+
+    @property
+    def roles(self) -> dict[str, str]:
+        """keyword of `fit` -> column"""
+        columns = {"y": self.target, "sample_weight": self.weight, "offset": self.offset, "clusters": self.clusters}
+        return {role: name for role, name in columns.items() if name is not None}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    arguments: dict[str, Any]  # X, and what the selection's roles name
+    kept: np.ndarray  # whether each of the file's rows is among them
+    names: list[str] | None = None  # for the columns of an X that cannot carry them
+
+    @property
+    def dropped(self) -> int:
+        return len(self.kept) - int(self.kept.sum())
+
+
+def note(message: str) -> None:
+    print(printable(message), file=sys.stderr)
+
+
+def load(selection: Selection) -> Loaded:
+    path, suffix = selection.file, selection.file.suffix.lower()
+    path.open("rb").close()
+    if suffix in _UNREADABLE:
+        raise ValueError(f"{path} is a workbook or an archive: save or unpack it as CSV or Parquet")
+    if suffix in ARRAY_SUFFIXES:
+        found = read_arrays(path, selection.target, selection.known)
+        if isinstance(found, Arrays):
+            return _from_arrays(found, selection)
+        features = _choose(found.column_names, selection)
+        loaded = _complete_rows(found.select(_needed(features, selection)), features, selection, _by_row(0))
+    elif suffix in PARQUET_SUFFIXES:
+        file, features = _open_parquet(selection)
+        loaded = _complete_rows(file.read(_needed(features, selection)), features, selection, _by_row(0))
+    else:
+        loaded = _read_text(selection)
+    if not loaded.kept.any():
+        raise ValueError(f"{path} has no {'complete ' * bool(loaded.dropped)}rows")
+    note_dropped(loaded.dropped, len(loaded.kept))
+    return loaded
+
+
+def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:
+    if selection.file.suffix.lower() not in PARQUET_SUFFIXES:
+        raise ValueError(f"--stream reads Parquet files, and {selection.file} is not one")
+    file, features = _open_parquet(selection)
+    columns = _needed(features, selection)
+
+    def batches() -> Iterator[Loaded]:
+        first = 0
+        for batch in file.iter_batches(max(1024, _CELLS_IN_BATCH // len(columns)), columns=columns):
+            yield _complete_rows(pa.Table.from_batches([batch]), features, selection, _by_row(first))
+            first += len(batch)
+
+    return batches
+
+
+def note_dropped(dropped: int, total: int) -> None:
+    if dropped:
+        note(f"Dropped {dropped:,} of {total:,} rows, which have missing values.")
+
+
+def _read_text(selection: Selection) -> Loaded:
+    wanted = [*selection.roles.values(), *(selection.features or ())]
+    if not wanted:
+        raise ValueError("--target is needed: the column to predict")
+    text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding)
+    features = _choose(text.names, selection)
+    table = _without_blank_rows(text.read())
+    cells, needed = CellReader(text.separator, selection.decimal, text.where), _needed(features, selection)
+    levels: dict[str, Collection[str] | None] = dict.fromkeys([*selection.categorical, selection.clusters or ""], ())
+    if selection.known:
+        levels |= {column.name: column.levels for column in selection.known.columns or ()}
+
+    def read(place: int) -> Any:
+        name, column = text.names[place], table[place]
+        if name in needed:
+            column = cells.read(name, column, levels.get(name))
+        if pa.types.is_string(column.type) and pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py():
+            text.refuse_broken_row()
+        return column
+
+    try:
+        columns = dict(zip(text.names, map_in_threads(read, range(len(text.names)), cpu_cores()), strict=True))
+    except ValueError:
+        if any(pc.any(pc.match_substring(column, "\n")).as_py() for column in table.columns):
+            text.refuse_broken_row()  # the likelier cause
+        raise
+    cells.check_decimal_mark()
+    for name in needed:
+        for group in look_alikes(columns[name])[:3] if pa.types.is_string(columns[name].type) else ():
+            warnings.warn(
+                f"column {name!r} has levels that differ only in case or spacing: {some_of(group)}", stacklevel=1
+            )
+    return _complete_rows(pa.table({name: columns[name] for name in needed}), features, selection, text.where)
+
+
+def _without_blank_rows(table: pa.Table) -> pa.Table:
+    blank = pc.equal(trimmed(table[0]), "")
+    for column in table.columns[1:]:
+        if not pc.any(blank).as_py():
+            return table
+        blank = pc.and_(blank, pc.equal(trimmed(column), ""))
+    return table.filter(pc.invert(blank))
+
+
+def _open_parquet(selection: Selection) -> tuple[Any, list[str]]:
+    import pyarrow.parquet
+
+    try:
+        file = pyarrow.parquet.ParquetFile(selection.file, pre_buffer=False, buffer_size=1 << 16)
+    except pa.ArrowInvalid as error:
+        raise ValueError(f"{selection.file} is not a Parquet file, or was cut short: {error}") from error
+    return file, _choose(file.schema_arrow.names, selection)
+
+
+def _choose(names: list[str], selection: Selection) -> list[str]:
+    """The features."""
+    if selection.target is None and selection.known is None:
+        raise ValueError(f"--target is needed: the column to predict, among {some_of(names, 30)}")
+    for name in [*selection.roles.values(), *(selection.features or ()), *selection.categorical]:
+        if name not in names:
+            raise ValueError(f"in {selection.file}, {unknown('column', name, [name for name in names if name])}")
+    features = selection.features
+    if features is None:
+        unnamed = [name for name in names if not name or name.startswith(("Unnamed: ", "__index_level_"))]
+        if unnamed:
+            note(f"Skipped {len(unnamed)} unnamed column{'s' * (len(unnamed) > 1)}, such as an index.")
+        features = [name for name in names if name not in (*unnamed, *selection.roles.values())]
+    if selection.target in features:
+        raise ValueError(f"{selection.target!r} is both the target and a feature")
+    if not features:
+        raise ValueError(
+            f"{selection.file} has no column to predict from; if its columns ran together, give --separator"
+        )
+    return list(dict.fromkeys(features))
+
+
+def _needed(features: list[str], selection: Selection) -> list[str]:
+    return list(dict.fromkeys([*features, *selection.roles.values()]))
+
+
+def _by_row(first: int) -> Callable[[int], str]:
+    return lambda row: f"row {first + row + 1}"
+
+
+def _complete_rows(table: pa.Table, features: list[str], selection: Selection, where: Callable[[int], str]) -> Loaded:
+    gaps = []
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_floating(column.type) and pc.all(pc.is_finite(column)).as_py() and not column.null_count:
+            continue
+        if pa.types.is_floating(column.type) and (row := pc.index(pc.is_inf(column), True).as_py()) >= 0:
+            raise ValueError(f"{where(row)}, column {name!r}: the value is infinite")
+        gaps.append(pc.is_null(column, nan_is_null=True))
+        if selection.missing != "drop" and (row := pc.index(gaps[-1], True).as_py()) >= 0:
+            raise ValueError(f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop")
+    kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
+    table = table if kept.all() else table.filter(kept)
+    return Loaded(
+        {"X": table.select(features)} | {role: np.asarray(table[name]) for role, name in selection.roles.items()}, kept
+    )
+
+
+def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
+    if selection.roles.keys() - {"y"} or (selection.features and not selection.known) or selection.categorical:
+        raise ValueError(f"the columns of {selection.file} have no names, so they cannot be chosen or given roles")
+    arguments, kept = {"X": found.X} | ({} if found.y is None else {"y": found.y}), np.ones(found.X.shape[0], bool)
+    if selection.missing == "drop":
+        for part in arguments.values():
+            if part.dtype.kind == "f" and part.shape[0] == len(kept):
+                kept &= ~np.isnan(part if part.ndim == 1 else abs(part) @ np.ones(part.shape[1]))
+        arguments = arguments if kept.all() else {role: part[kept] for role, part in arguments.items()}
+    note_dropped(int((~kept).sum()), len(kept))
+    return Loaded(arguments, kept, found.names)

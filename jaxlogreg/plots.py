@@ -1,0 +1,252 @@
+"""Plots, for the `plot` extra. Each draws on the matplotlib axes that it is given, or on new ones, and returns them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import ndtri
+
+from jaxlogreg.inference.scores import HIGHER_IS_BETTER
+from jaxlogreg.inputs.dataset import read_labels
+from jaxlogreg.inputs.features import read_features
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.summary import check_level, coefficient_table
+from jaxlogreg.sweeps.result import SweepResult, describe_value, fold_means
+from jaxlogreg.text import printable, unknown
+
+__all__ = [
+    "calibration",
+    "coefficient_path",
+    "coefficients",
+    "decision_boundary",
+    "heat_map",
+    "loss_curves",
+    "validation_curve",
+]
+
+_MOST_LABELS = 12
+
+
+def loss_curves(models: Mapping[str, Model], ax: Axes | None = None, *, optimum: float | None = None) -> Axes:
+    """The objective by step, for models fitted with `history`. Given the `optimum`, the distance above it."""
+    ax = _axes(ax)
+    for name, model in models.items():
+        if model.history is None:
+            raise ValueError(f"{name!r} has no history: fit it with history=True")
+        steps, values = model.statistics.history_every * np.arange(len(model.history)), model.history
+        if optimum is not None:
+            values = np.maximum(values - optimum, 1e-15 * abs(optimum))
+        ax.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=4)
+    ax.set(xlabel="step", ylabel="objective" if optimum is None else "objective above the optimum", yscale="log")
+    ax.set_xscale("symlog", linthresh=10)
+    ax.set_xlim(left=0)
+    return _legend(ax, ax.lines[len(ax.lines) - len(models) :], models)
+
+
+def validation_curve(
+    result: SweepResult, ax: Axes | None = None, *, along: str | None = None, score: str | None = None
+) -> Axes:
+    """A score along one axis of the grid, with its standard error over folds: a line for each setting of the others."""
+    ax, along, (score, scores) = _axes(ax), _axis(result, along), _score(result, score)
+    others = [name for name in result.settings if name != along]
+    x, means = _positions(ax, result.settings[along]), fold_means(scores)
+    errors = np.ma.masked_invalid(scores).std(1, ddof=1).filled(0) / np.sqrt(scores.shape[1])
+    groups = np.array(
+        [", ".join(f"{name} = {describe_value(result.settings[name][i])}" for name in others) for i in range(len(x))]
+    )
+    lines, labels = [], list(dict.fromkeys(groups.tolist()))
+    for label in labels:
+        at = np.flatnonzero(groups == label)[np.argsort(x[groups == label])]
+        lines += ax.plot(x[at], means[at], marker=".")
+        ax.fill_between(
+            x[at], (means - errors)[at], (means + errors)[at], color=lines[-1].get_color(), alpha=0.15, linewidth=0
+        )
+    if result.best_index is not None:
+        ax.plot(x[result.best_index], means[result.best_index], "k*", markersize=12)
+    ax.set(xlabel=along, ylabel=score.replace("_", " "))
+    return _legend(ax, lines, labels) if others and len(labels) <= _MOST_LABELS else ax
+
+
+def heat_map(
+    result: SweepResult, ax: Axes | None = None, *, x: str | None = None, y: str | None = None, score: str | None = None
+) -> Axes:
+    """A score over two axes of the grid, at its best over any others. A setting that diverged is left blank."""
+    names = [name for name in result.settings if name not in (x, y)]
+    if len(result.settings) < 2:
+        raise ValueError("a heat map needs a grid with two axes: use validation_curve")
+    y, x = _axis(result, y or names.pop(0)), _axis(result, x or names.pop(0))
+    ax, (score, scores) = _axes(ax), _score(result, score)
+    (rows, row_labels), (columns, column_labels) = _levels(result.settings[y]), _levels(result.settings[x])
+    cells = np.full((len(row_labels), len(column_labels)), np.nan)
+    (np.fmax if HIGHER_IS_BETTER[score] else np.fmin).at(cells, (rows, columns), fold_means(scores))
+    image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if HIGHER_IS_BETTER[score] else "viridis_r")
+    ax.figure.colorbar(image, ax=ax, label=score.replace("_", " "))
+    for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
+        every = -(-len(labels) // _MOST_LABELS)
+        axis.set_ticks(range(0, len(labels), every), labels[::every])
+    if result.best_index is not None:
+        ax.plot(columns[result.best_index], rows[result.best_index], "k*", markersize=12)
+    ax.set(xlabel=x, ylabel=y)
+    return ax
+
+
+def coefficient_path(result: SweepResult, ax: Axes | None = None, *, along: str | None = None) -> Axes:
+    """Each coefficient along one axis of the grid, averaged over folds, with the other axes at their best."""
+    ax, along = _axes(ax), _axis(result, along)
+    chosen = np.ones(len(result.coef), bool)
+    for levels, _ in (_levels(values) for name, values in result.settings.items() if name != along):
+        chosen &= levels == levels[result.best_index or 0]
+    x = _positions(ax, result.settings[along])
+    at = np.flatnonzero(chosen)[np.argsort(x[chosen])]
+    paths = result.coef[at].mean(1).reshape(len(at), -1)
+    names = _term_names(result.classes, result.feature_names)
+    largest = np.argsort(-abs(paths).sum(0))
+    ax.plot(x[at], paths[:, largest[10:500]], color="0.8", linewidth=0.7)
+    lines = ax.plot(x[at], paths[:, largest[:10]])
+    if result.best_index is not None:
+        ax.axvline(x[result.best_index], color="k", linestyle=":", linewidth=1)
+    ax.set(xlabel=along, ylabel="coefficient")
+    return _legend(ax, lines, [names[index] for index in largest[:10]])
+
+
+def coefficients(model: Model, ax: Axes | None = None, *, level: float = 0.95, most: int = 30) -> Axes:
+    """The `most` clearest coefficients, with their intervals if the model has a posterior."""
+    ax, posterior = _axes(ax), None if isinstance(model._posterior, str) else model._posterior
+    table = coefficient_table(model, posterior, level)
+    rows = (
+        np.arange(len(table["coef"]))
+        .reshape(np.atleast_2d(model.coef).shape[0], -1)[:, int(model.statistics.intercept) :]
+        .ravel()
+    )
+    shown = np.sort(np.argsort(-abs(table.get("z", table["coef"])[rows]))[:most])
+    coef, names = table["coef"][rows[shown]], _term_names(model.classes, model.feature_names)
+    ax.axvline(0, color="0.7", linewidth=1)
+    ax.errorbar(
+        coef,
+        np.arange(len(shown)),
+        xerr=None if posterior is None else table["high"][rows[shown]] - coef,
+        fmt="o",
+        markersize=4,
+    )
+    ax.set_yticks(range(len(shown)), [_plain(names[index]) for index in shown])
+    ax.set_ylim(len(shown) - 0.5, -0.5)
+    ax.set_xlabel("coefficient" + (f", with its {100 * level:g}% interval" if posterior else ""))
+    return ax
+
+
+def calibration(
+    model: Model,
+    X: Any,
+    y: Any,
+    ax: Axes | None = None,
+    *,
+    bins: int = 10,
+    sample_weight: Any = None,
+    offset: Any = None,
+) -> Axes:
+    """Observed frequency against predicted probability, in bins of equal weight. For many classes, of the likeliest."""
+    ax, probabilities = _axes(ax), model.predict_proba(X, offset)
+    labels, weight = read_labels(probabilities, y, sample_weight)
+    truth, weight = labels.encode_known(model.classes), np.ones(len(probabilities)) if weight is None else weight
+    binary = len(model.classes) == 2
+    predicted, observed = (
+        (probabilities[:, 1], truth) if binary else (probabilities.max(1), probabilities.argmax(1) == truth)
+    )
+    edges = np.quantile(predicted, np.arange(1, bins) / bins, weights=weight, method="inverted_cdf")
+    sums = np.array(
+        [np.bincount(np.searchsorted(edges, predicted), weight * part) for part in (1, predicted, observed)]
+    )
+    count, (mean, frequency) = sums[0, sums[0] > 0], sums[1:, sums[0] > 0] / sums[0, sums[0] > 0]
+    ax.plot([0, 1], [0, 1], color="0.7", linewidth=1)
+    ax.errorbar(mean, frequency, yerr=np.sqrt(mean * (1 - mean) / count), fmt="o-", markersize=4)
+    what = _plain(model.classes[1]) if binary else "the likeliest class"
+    ax.set(xlabel=f"predicted probability of {what}", ylabel="observed frequency")
+    return ax
+
+
+def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, level: float = 0.95) -> Axes:
+    """Two features, the rows and the boundary. With a posterior, the band in which the boundary may lie."""
+    check_level(level)
+    if len(model.feature_names) != 2 or any(column.levels for column in model._encoding.columns or ()):
+        raise ValueError(f"a decision boundary needs two numeric features, and the model has {model.feature_names[:8]}")
+    ax, matrix = _axes(ax), read_features(X, model._encoding)
+    points = np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix, float)
+    truth = read_labels(points, y, None)[0].encode_known(model.classes).round()
+    margins = 0.08 * np.ptp(points, axis=0) + 1e-9
+    across, up = np.meshgrid(*np.linspace(points.min(0) - margins, points.max(0) + margins, 300).T)
+    mesh = np.c_[across.ravel(), up.ravel()]
+    z = model.decision_function(mesh)
+    if z.ndim == 2:
+        colours = [f"C{index}" for index in range(len(model.classes))]
+        ax.contourf(
+            across, up, z.argmax(1).reshape(up.shape), np.arange(len(colours) + 1) - 0.5, colors=colours, alpha=0.15
+        )
+    else:
+        if not isinstance(model._posterior, str):
+            reach = ndtri((1 + level) / 2)
+            ax.contourf(
+                across,
+                up,
+                (z / model._posterior.log_odds_stderr(mesh)).reshape(up.shape),
+                [-reach, reach],
+                colors=["0.85"],
+            )
+        ax.contour(across, up, z.reshape(up.shape), [0], colors="k", linewidths=1.5)
+    dots = [
+        ax.scatter(points[truth == index, 0], points[truth == index, 1], s=14, color=f"C{index}", zorder=3)
+        for index in range(len(model.classes))
+    ]
+    ax.set(xlabel=_plain(model.feature_names[0]), ylabel=_plain(model.feature_names[1]))
+    return _legend(ax, dots, model.classes)
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return plt.subplots(layout="constrained")[1] if ax is None else ax
+
+
+def _plain(text: Any) -> str:
+    """Dollar signs would start mathematics."""
+    return printable(text).replace("$", r"\$")
+
+
+def _legend(ax: Axes, artists: Any, labels: Any) -> Axes:
+    ax.legend(list(artists), [" " + _plain(label) for label in labels], fontsize="small")  # a leading _ would hide it
+    return ax
+
+
+def _term_names(classes: np.ndarray, features: list[str]) -> list[str]:
+    return features if len(classes) == 2 else [f"{label}: {name}" for label in classes for name in features]
+
+
+def _axis(result: SweepResult, name: str | None) -> str:
+    """By default the axis with the most values."""
+    if name is not None and name not in result.settings:
+        raise ValueError(unknown("axis", name, list(result.settings)))
+    return name or max(result.settings, key=lambda name: len(_levels(result.settings[name])[1]))
+
+
+def _score(result: SweepResult, name: str | None) -> tuple[str, np.ndarray]:
+    if (name := name or result.select) not in result.scores:
+        raise ValueError(unknown("score", name, list(result.scores)))
+    return name, result.scores[name]
+
+
+def _levels(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
+    """(each setting's place among an axis's distinct values, their labels)"""
+    keys = [id(value) if callable(value) else str(value) for value in values]
+    labels = {key: _plain(describe_value(value)) for key, value in zip(keys, values, strict=True)}
+    places = {key: place for place, key in enumerate(labels)}
+    return np.array([places[key] for key in keys]), list(labels.values())
+
+
+def _positions(ax: Axes, values: np.ndarray) -> np.ndarray:
+    """Where each setting lies along the x axis, which is given the scale that suits them."""
+    if values.ndim > 1 or values.dtype.kind not in "iuf":
+        places, labels = _levels(values)
+        ax.set_xticks(range(len(labels)), labels)
+        return places
+    if (positive := values[values > 0]).size and positive.max() > 20 * positive.min():
+        ax.set_xscale("log") if len(positive) == len(values) else ax.set_xscale("symlog", linthresh=positive.min())
+    return values

@@ -1,0 +1,223 @@
+"""scikit-learn's `LogisticRegression` and `LogisticRegressionCV`, fitted by jaxlogreg."""
+
+import warnings
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import expit, log_expit, log_softmax, softmax
+from sklearn.base import BaseEstimator
+from sklearn.linear_model._base import LinearClassifierMixin, SparseCoefMixin
+from sklearn.metrics import get_scorer
+from sklearn.model_selection import check_cv
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from jaxlogreg.fitting.fit import fit
+from jaxlogreg.model.model import Model
+from jaxlogreg.objective.params import Params, to_theta
+from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.sweep import sweep
+from jaxlogreg.text import unknown
+
+__all__ = ["LogisticRegression", "LogisticRegressionCV"]
+
+_UNSET = "deprecated"  # scikit-learn's mark for an older parameter that was not given
+_SOLVERS = ("auto", "lbfgs", "liblinear", "newton-cd", "newton-cd-gram", "newton-cg", "newton-cholesky", "sag", "saga")
+_OWN_SCORES = {
+    "accuracy": ("accuracy", 1),
+    "neg_log_loss": ("log_loss", -1),
+    "neg_brier_score": ("brier", -1),
+    "roc_auc": ("roc_auc", 1),
+}
+
+
+class _Classifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):  # type: ignore[misc]
+    def predict_proba(self, X: Any) -> np.ndarray:
+        z = self.decision_function(X)
+        return expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1)
+
+    def predict_log_proba(self, X: Any) -> np.ndarray:
+        z = self.decision_function(X)
+        return log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _read(self, X: Any, y: Any, sample_weight: Any) -> tuple[Any, Any, dict[str, Any]]:
+        """(X, y, the keywords of `fit`). Every solver has the same optimum, so the choice is left to `fit`."""
+        if self.solver not in _SOLVERS:
+            raise ValueError(unknown("solver", self.solver, _SOLVERS))
+        X, y = validate_data(self, X, y, accept_sparse="csr", dtype=[np.float64, np.float32])
+        check_classification_targets(y)
+        keywords = {
+            "sample_weight": sample_weight,
+            "class_weight": self.class_weight,
+            "fit_intercept": self.fit_intercept,
+        }
+        if sample_weight is not None:
+            keywords["sample_weight"] = (
+                np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
+            )
+        # Their tol is on the gradient, and our default is tighter than theirs. Their iteration is several of our steps.
+        return X, y, keywords | {"tol": None if self.tol >= 1e-6 else 1e-18, "max_steps": 5 * self.max_iter}
+
+    def _strengths(self, alpha: float, l1_ratio: float | None) -> dict[str, Any]:
+        if self.penalty not in (_UNSET, "elasticnet", "l1", "l2", None):
+            raise ValueError(unknown("penalty", self.penalty, ["l1", "l2", "elasticnet"]))
+        ratio = {"l1": 1.0, "l2": 0.0}.get(self.penalty, l1_ratio or 0.0)
+        if not 0 <= ratio <= 1:
+            raise ValueError(f"l1_ratio must be from 0 to 1, but is {ratio!r}")
+        alpha = 0.0 if self.penalty is None else alpha
+        return {"l2": alpha * (1 - ratio), "l1": alpha * ratio}
+
+    def _keep(self, params: Params, classes: np.ndarray, dtype: Any) -> Self:
+        self.classes_, self.solver_ = classes, "auto"
+        self.coef_, self.intercept_ = (
+            np.atleast_2d(params.coef).astype(dtype),
+            np.atleast_1d(params.intercept).astype(dtype),
+        )
+        return self
+
+
+class LogisticRegression(_Classifier):
+    """As scikit-learn's, with either `alpha` or `C` = 1 / alpha. `model_` is the `jaxlogreg.Model`.
+
+    `solver`, `dual`, `intercept_scaling`, `random_state`, `verbose` and `n_jobs` are accepted and change nothing.
+
+    >>> LogisticRegression(C=1e6).fit([[0], [0], [0], [1], [1], [1]], [0, 0, 1, 0, 1, 1]).coef_.round(3)  # ln 4
+    array([[1.386]])
+    """
+
+    def __init__(
+        self,
+        penalty: Any = _UNSET,
+        *,
+        alpha: float = 1.0,
+        C: Any = _UNSET,
+        l1_ratio: float | None = 0.0,
+        dual: Any = _UNSET,
+        tol: float = 1e-4,
+        fit_intercept: bool = True,
+        intercept_scaling: Any = _UNSET,
+        class_weight: Any = None,
+        random_state: Any = None,
+        solver: str = "auto",
+        max_iter: int = 100,
+        verbose: int = 0,
+        warm_start: bool = False,
+        n_jobs: int | None = None,
+    ) -> None:
+        self.penalty, self.alpha, self.C, self.l1_ratio, self.dual, self.tol = penalty, alpha, C, l1_ratio, dual, tol
+        self.fit_intercept, self.intercept_scaling, self.class_weight = fit_intercept, intercept_scaling, class_weight
+        self.random_state, self.solver, self.max_iter, self.verbose = random_state, solver, max_iter, verbose
+        self.warm_start, self.n_jobs = warm_start, n_jobs
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, keywords = self._read(X, y, sample_weight)
+        alpha = self.alpha if isinstance(self.C, str) else _inverse(self.C)
+        init = getattr(self, "model_", None) if self.warm_start else None
+        self.model_: Model = fit(X, y, init=init, **self._strengths(alpha, self.l1_ratio), **keywords)
+        self.n_iter_ = np.array([min(max(self.model_.steps, 1), self.max_iter)], np.int32)
+        return self._keep(self.model_.params, self.model_.classes.astype(y.dtype), X.dtype)
+
+
+class LogisticRegressionCV(_Classifier):
+    """As scikit-learn's, with either `alphas` or `Cs`. All the folds and strengths are one `jaxlogreg.sweep`."""
+
+    def __init__(
+        self,
+        *,
+        alphas: Any = 10,
+        Cs: Any = _UNSET,
+        l1_ratios: Any = (0.0,),
+        fit_intercept: bool = True,
+        cv: Any = None,
+        dual: Any = _UNSET,
+        penalty: Any = _UNSET,
+        scoring: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-4,
+        max_iter: int = 100,
+        class_weight: Any = None,
+        n_jobs: int | None = None,
+        verbose: int = 0,
+        refit: bool = True,
+        intercept_scaling: Any = _UNSET,
+        random_state: Any = None,
+        use_legacy_attributes: bool = False,
+    ) -> None:
+        self.alphas, self.Cs, self.l1_ratios, self.fit_intercept, self.cv = alphas, Cs, l1_ratios, fit_intercept, cv
+        self.dual, self.penalty, self.scoring, self.solver, self.tol = dual, penalty, scoring, solver, tol
+        self.max_iter, self.class_weight, self.n_jobs, self.verbose = max_iter, class_weight, n_jobs, verbose
+        self.refit, self.intercept_scaling, self.random_state = refit, intercept_scaling, random_state
+        self.use_legacy_attributes = use_legacy_attributes
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        if self.use_legacy_attributes is True:
+            raise ValueError("use_legacy_attributes=True is not offered: scores_ and coefs_paths_ are arrays")
+        X, y, keywords = self._read(X, y, sample_weight)
+        self.alphas_, self.l1_ratios_ = (
+            self._alphas(),
+            np.array((0.0,) if self.l1_ratios is None else self.l1_ratios, float),
+        )
+        with np.errstate(divide="ignore"):
+            self.Cs_ = 1 / self.alphas_
+        pairs = np.array([(alpha, ratio) for ratio in self.l1_ratios_ for alpha in self.alphas_])
+        grid = [{name: [value] for name, value in self._strengths(*pair).items()} for pair in pairs]
+        folds = list(check_cv(self.cv, y, classifier=True).split(X, y))
+        with warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "The best setting is on the edge"
+            )  # by the sweep's own score, not by `scoring`
+            result = sweep(X, y, grid, cv=folds, refit=False, **keywords)
+
+        classes, scores = result.classes.astype(y.dtype), self._scores(result, X, y, folds, keywords["sample_weight"])
+        shape = len(folds), len(self.l1_ratios_), len(self.alphas_)
+        paths = to_theta(Params(result.coef, result.intercept)).swapaxes(0, 1)
+        self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
+        self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
+        if self.refit:
+            self.alpha_, self.l1_ratio_ = pairs[scores.sum(1).argmax()].tolist()
+            self.model_: Model = fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords)
+            params, self.C_ = self.model_.params, 1 / self.alpha_ if self.alpha_ else np.inf
+        else:  # the mean of each fold's best
+            best = scores.argmax(0), np.arange(len(folds))
+            self.alpha_, self.l1_ratio_ = pairs[best[0]].mean(0).tolist()
+            params = Params(result.coef[best].mean(0), result.intercept[best].mean(0))
+            self.C_ = float(np.tile(self.Cs_, shape[1])[best[0]].mean())
+        return self._keep(params, classes, X.dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """By `scoring`, as scikit-learn's does."""
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return float(get_scorer(self.scoring or "accuracy")(self, X, y, **weights))
+
+    def _alphas(self) -> np.ndarray:
+        given = self.alphas if isinstance(self.Cs, str) else self.Cs
+        if isinstance(given, Integral):
+            return np.logspace(4, -4, int(given))
+        return np.array(given if isinstance(self.Cs, str) else list(map(_inverse, given)), float)
+
+    def _scores(self, result: SweepResult, X: Any, y: Any, folds: list[Any], weight: Any) -> np.ndarray:
+        """(S, F). The sweep's own scores count class weights, which scikit-learn's do not."""
+        scoring = self.scoring or "accuracy"
+        name, sign = _OWN_SCORES.get(scoring, ("", 0))
+        if name in result.scores and self.class_weight is None:
+            return sign * result.scores[name]
+        scorer, scores = get_scorer(scoring), np.empty(result.status.shape)
+        for setting, fold in np.ndindex(scores.shape):
+            params, rows = Params(result.coef[setting, fold], result.intercept[setting, fold]), folds[fold][1]
+            member = LogisticRegression()._keep(params, result.classes.astype(y.dtype), X.dtype)
+            scores[setting, fold] = scorer(
+                member, X[rows], y[rows], **({} if weight is None else {"sample_weight": weight[rows]})
+            )
+        return scores
+
+
+def _inverse(C: float) -> float:
+    if not C > 0:
+        raise ValueError(f"C must be positive, but is {C!r}")
+    return 1 / C
