@@ -159,7 +159,7 @@ def _arrange(
     check_shapes(X, y, weight, offset, coef.shape[:-1])
     if coef.ndim not in (1, 2) or coef.shape[-1] != X.shape[1]:
         raise ValueError(f"X has {X.shape[1]} columns, but coef has shape {coef.shape}")
-    dtype = arithmetic_dtype(jnp.result_type(X, coef))
+    dtype = arithmetic_dtype(jnp.promote_types(X.dtype, coef.dtype))
     theta = to_theta(Params(coef, jnp.broadcast_to(intercept, coef.shape[:-1]))).astype(dtype)
     likelihood = Softmax(len(coef)) if coef.ndim == 2 else Bernoulli()
     if likelihood.class_axis:  # a label that is no class would otherwise count as a row with no label

@@ -102,8 +102,6 @@ def _turned(search: Search, metric: Metric, penalty: Penalty) -> Search:
         direction = -work.memory.solve(metric, point.gradient)
         gap = abs(inner(point.gradient, direction)) / 2
     else:
-        direction, gap = proximal_step(
-            point, penalty, work.memory.multiplier(metric), metric.diagonal / work.memory.scale
-        )
+        direction, gap = proximal_step(point, penalty, work.memory, metric)
     work = work._replace(length=xp.ones_like(work.length), rejections=np.int32(0))
     return search._replace(trial=point.theta + direction, direction=direction, gap=gap, work=work)

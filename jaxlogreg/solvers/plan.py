@@ -75,8 +75,10 @@ def _metric(problem: Problem) -> type[Metric]:
     strengths = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1
     penalised = not is_traced(strengths) and bool(np.all(strengths[:-1] > 0))
     widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
-    if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and not penalised):
-        return FullMetric  # only the Hessian tells separation and collinearity for certain
+    # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
+    sparse_softmax = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
+    if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and (not penalised or sparse_softmax)):
+        return FullMetric
     if problem.theta_shape[-1] > widest_gram:
         return DiagonalMetric
     return KroneckerMetric if problem.likelihood.class_axis else FullMetric

@@ -4,18 +4,18 @@ It is found by accelerated proximal gradient descent, with restarts. That needs 
 model's Hessian, so it serves every metric, and for a batch it is one matrix product an iteration.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, xp
+from jaxlogreg.arrays import Array, inner, is_traced, xp
 from jaxlogreg.control import select, while_loop
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.problem import Point
-
-_MOST_ITERATIONS = 3000
-_REDUCTION = 1e-6  # in the squared size of a move
+from jaxlogreg.solvers.quasi_newton import Memory
 
 
 class _Iterate(NamedTuple):
@@ -28,11 +28,19 @@ class _Iterate(NamedTuple):
     move: Array  # the last move's squared size
 
 
-def proximal_step(
-    point: Point, penalty: Penalty, times: Callable[[Array], Array], diagonal: Array
-) -> tuple[Array, Array]:
-    """(step, the fall that the model expects of it), for the model with Hessian product `times`."""
+def proximal_step(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array]:
+    """(step, the fall that the model expects of it). Its iterations are many and small, so they always run in XLA."""
+    found = _minimise_model(point, penalty, memory, metric)
+    step, to_zero, fall = found if is_traced(found) else map(np.asarray, found)
+    return xp.where(to_zero, -point.theta, step), fall  # theta may have more digits here than it had in XLA
+
+
+@jax.jit
+def _minimise_model(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array, Array]:
     theta, gradient, l1 = point.theta, point.gradient, penalty.l1
+    times, diagonal = memory.multiplier(metric), metric.diagonal / memory.scale
+    most = int(np.clip(1e7 / theta.size, 50, 3000))  # iterations, which for a huge model cost more than passes
+    reduction = 1e-4 if isinstance(metric, DiagonalMetric) else 1e-6  # in a move's squared size
     diagonal = xp.where(diagonal > 0, diagonal, 1)
 
     def proximal_move(start: Array, slope: Array, curvature: Array) -> Array:
@@ -57,9 +65,13 @@ def proximal_step(
     first_move = proximal_move(zero, gradient, diagonal)
     first_size = inner(first_move, diagonal * first_move)
     count, last = while_loop(
-        lambda state: (state[0] < _MOST_ITERATIONS) & (state[1].move > _REDUCTION * first_size),
+        lambda state: (state[0] < most) & (state[1].move > reduction * first_size),
         iterate,
         (np.int32(0), _Iterate(zero, zero, zero, zero, one, one, first_size)),
     )
     fall = -penalty.first_order_change(theta, last.step, gradient) - inner(last.step, last.bent) / 2
-    return last.step, abs(fall) * xp.where(count < _MOST_ITERATIONS, 1, 100)  # an unfinished model understates it
+    return (
+        last.step,
+        last.step == -theta,
+        abs(fall) * xp.where(count < most, 1, 100),
+    )  # an unfinished model understates it

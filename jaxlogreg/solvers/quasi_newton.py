@@ -22,10 +22,11 @@ class Memory(NamedTuple):
 
     def after(self, step: Array, change: Array, metric: Metric, smooth: bool) -> "Memory":
         curvature = inner(step, change)
-        # Each form of the scale suits the product that will use it.
-        scale = (
-            curvature / inner(change, metric.solve(change)) if smooth else inner(step, metric.times(step)) / curvature
-        )
+        if metric.is_hessian and not smooth:  # its inverse says little about the few coefficients that L1 lets move
+            scale = inner(step, metric.times(step)) / curvature
+        else:
+            felt = change if smooth else change * (step != 0)
+            scale = curvature / inner(felt, metric.solve(felt))
         steps, changes = (
             xp.concatenate([old[1:], new.reshape(1, -1) / xp.sqrt(curvature)])
             for old, new in ((self.steps, step), (self.changes, change))

@@ -1,0 +1,62 @@
+"""What the benchmarks share: their arguments, their clock and their tables."""
+
+import argparse
+import os
+import time
+import tomllib
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxlogreg.text import aligned
+
+GAP = 1e-6  # every contender must come this near the optimum, as a share of the objective
+
+
+def chosen_sections(description: str | None) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("sections", nargs="*", help="of the config; all by default")
+    arguments = parser.parse_args()
+    config = tomllib.loads(arguments.config.read_text())
+    if strangers := set(arguments.sections) - config.keys():
+        parser.error(f"{arguments.config} has no {sorted(strangers)}; it has {list(config)}")
+    warnings.simplefilter("ignore")  # peers complain of the loose tolerances that are tried first
+    print(
+        f"{jax.devices()[0].device_kind} x {jax.device_count()}, {os.cpu_count()} cores, JAX {jax.__version__}",
+        flush=True,
+    )
+    return {name: config[name] for name in arguments.sections or config}
+
+
+def clocked(run: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = jax.block_until_ready(run())
+    return time.perf_counter() - start, result
+
+
+def best_time(run: Callable[[], Any], budget: float = 4.0) -> float:
+    """The best of up to five runs: fewer where they are long."""
+    times = [clocked(run)[0]]
+    while len(times) < 5 and sum(times) < budget:
+        times.append(clocked(run)[0])
+    return min(times)
+
+
+def time_to_accuracy(run: Callable[[Any], Any], tolerances: Iterable[Any], gap: Callable[[Any], float]) -> float:
+    """At the loosest tolerance that reaches `GAP`, without compilation. Infinite if none does."""
+    for tolerance in tolerances:
+        seconds, result = clocked(lambda: run(tolerance))  # noqa: B023
+        if gap(result) <= GAP:
+            return min(seconds, best_time(lambda: run(tolerance)))  # noqa: B023
+    return float("inf")
+
+
+def print_table(title: str, rows: list[dict[str, Any]]) -> None:
+    def cell(value: Any) -> str:
+        return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+
+    print(f"\n{title}", *aligned({name: [cell(row[name]) for row in rows] for name in rows[0]}), sep="\n", flush=True)

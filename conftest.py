@@ -1,0 +1,19 @@
+"""Settings for the tests and the doctests, whose time is nearly all compilation."""
+
+import atexit
+import os
+import shutil
+import tempfile
+
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("MPLBACKEND", "agg")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit it
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp()
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+
+
+def pytest_configure(config):
+    """Not in pyproject.toml, where naming the warning would load JAX before the settings above."""
+    config.addinivalue_line("filterwarnings", "error::jaxlogreg.FitWarning")

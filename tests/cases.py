@@ -1,0 +1,60 @@
+"""Problems whose answers are known, and a plain NumPy account of the optimum. Few shapes, since each compiles."""
+
+from contextlib import contextmanager
+
+import jax
+import numpy as np
+from scipy.special import expit, softmax
+
+LN9 = np.log(9)
+
+
+def two_by_two(first=(10, 40), second=(30, 40)):
+    """One 0/1 feature, with (positives, rows) at each value. The slope is the log odds ratio: ln 9 by default."""
+    x = np.repeat([0.0, 1.0], [first[1], second[1]])
+    return x[:, None], np.r_[np.arange(first[1]) < first[0], np.arange(second[1]) < second[0]].astype(int)
+
+
+def logistic(n=300, d=4, classes=2, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n, d))
+    return X, (X @ rng.normal(size=(d, classes)) * 1.5 / np.sqrt(d) + rng.gumbel(size=(n, classes))).argmax(1)
+
+
+def flat(params):
+    return np.concatenate([params.coef, np.asarray(params.intercept)[..., None]], axis=-1)
+
+
+def true_gap(model, X, y, l2=0.0, weight=1.0, offset=0.0):
+    """gᵀH⁻¹g / 2 in float64, for two classes."""
+    X = np.asarray(X, float)
+    z, design = X @ model.coef + model.intercept + offset, np.c_[X - np.median(X, 0), np.ones(len(X))]
+    ridge = np.r_[np.full(X.shape[1], l2), 0]
+    gradient = design.T @ (weight * (expit(z) - y)) + ridge * flat(model)
+    root = np.r_[np.sqrt(weight * expit(z) * expit(-z))[:, None] * design, np.diag(np.sqrt(ridge))]
+    return np.sum(np.linalg.solve(np.linalg.qr(root, mode="r").T, gradient) ** 2) / 2
+
+
+def optimality_violation(model, X, y, l2=0.0, l1=0.0):
+    """The largest breach of the conditions for a minimum, which demand exact zeros."""
+    z = X @ model.coef.T + model.intercept
+    residual = expit(z) - y if z.ndim == 1 else softmax(z, axis=1) - np.eye(z.shape[1])[y]
+    slope = (X.T @ residual).T + l2 * model.coef
+    breach = np.where(model.coef == 0, abs(slope) - l1, abs(slope + l1 * np.sign(model.coef)))
+    return max(breach.max(), abs(residual.sum(0)).max())
+
+
+@contextmanager
+def compilations():
+    """Yields a list that gains an entry for each program that is compiled, or fetched from the cache on disk."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

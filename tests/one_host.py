@@ -1,0 +1,41 @@
+"""One of the two processes of a test in test_devices.py."""
+
+import json
+import sys
+
+import jax
+import numpy as np
+
+import jaxlogreg as jlr
+from tests.cases import flat, logistic
+
+
+def main(port, rank):
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 2)
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, 2, rank, cluster_detection_method="deactivate", coordinator_bind_address=address
+    )
+    keep_gloo_on_loopback()
+    mesh = jax.make_mesh((4,), ("rows",))
+    X, y = logistic(classes=3)
+    mine = ((y > 0) & (np.arange(300) < 70)) == rank
+    labels = np.array(["ant", "bee", "cat"])[y[mine]]
+    theta = flat(jlr.fit(X[mine], labels, l2=1.0, mesh=mesh))
+    try:
+        jlr.fit(X[mine], labels, sample_weight=np.full(len(labels), 1 - 2 * rank), mesh=mesh)
+    except ValueError as error:
+        print(json.dumps({"theta": theta.tolist(), "error": str(error)}))
+
+
+def keep_gloo_on_loopback():
+    """JAX has no setting for this, and gloo would listen on the address of the host's name."""
+    from jaxlib import _jax
+
+    make = _jax.make_gloo_tcp_collectives
+    _jax.make_gloo_tcp_collectives = lambda **options: make(**options | {"hostname": "127.0.0.1"})
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,126 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from typer.testing import CliRunner
+
+import jaxlogreg as jlr
+from jaxlogreg.cli.main import app
+from tests.cases import logistic
+
+CONFIGS = sorted((Path(__file__).parent.parent / "configs").glob("*.toml"))
+X, Y = logistic()
+FRAME = pd.DataFrame(X, columns=list("abcd")).assign(outcome=np.array(["=1+1", "well"])[Y])
+pytestmark = pytest.mark.filterwarnings("ignore::jaxlogreg.FitWarning")
+
+
+def command(*args, code=0):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    FRAME.to_csv("data.csv", index=False)
+    FRAME.to_parquet("data.parquet", row_group_size=70)
+    return tmp_path
+
+
+def test_fit_then_predict(folder):
+    expected = jlr.fit(X, Y, l2=2.0, covariance="laplace")
+    found = json.loads(
+        command("fit", "data.csv", "--target", "outcome", "--l2", 2, "--json", "--out", "m", "--plot", "m.png")
+    )
+    assert (found["status"], found["rows"], found["classes"]) == ("CONVERGED", 300, ["=1+1", "well"])
+    assert_allclose(list(found["stderr"].values()), expected.posterior.stderr.coef)
+    assert (folder / "m.png").read_bytes().startswith(b"\x89PNG")
+    FRAME[list("dcba")].to_csv("new.csv", index=False, sep=";", decimal=",")
+    printed = pd.read_csv(io.StringIO(command("predict", "m", "new.csv")))
+    assert_allclose(printed["p(well)"], expected.predict_proba(X)[:, 1])
+    assert set(printed["prediction"]) == {"'=1+1", "well"}
+
+
+def test_a_streamed_file(folder):
+    found = json.loads(command("fit", "data.parquet", "--target", "outcome", "--stream", "--json"))
+    assert_allclose(list(found["coef"].values()), jlr.fit(X, Y).coef, atol=1e-6)
+
+
+def test_sweep(folder):
+    found = json.loads(
+        command(
+            "sweep",
+            "data.csv",
+            "--target",
+            "outcome",
+            "--l2",
+            "0.1,3,300",
+            "--cv",
+            3,
+            "--json",
+            "--table",
+            "t.csv",
+            "--plot",
+            "s.svg",
+        )
+    )
+    assert found["best_setting"] == {"l2": pd.read_csv("t.csv").groupby("l2")["log_loss"].mean().idxmin()}
+
+
+def test_a_fit_that_does_not_converge_is_printed_and_exits_with_3(folder):
+    assert "MAX_STEPS" in command("fit", "data.csv", "--target", "outcome", "--max-steps", 1, code=3)
+
+
+def test_mistakes_give_no_traceback_and_help_loads_no_jax(folder):
+    def run(*args):
+        return subprocess.run(
+            [sys.executable, "-X", "importtime", "-m", "jaxlogreg", *args], capture_output=True, text=True
+        )
+
+    mistake, helped = run("fit", "data.csv", "--target", "outcom"), run("fit", "--help")
+    assert mistake.returncode == 1
+    assert "did you mean 'outcome'" in mistake.stderr
+    assert "Traceback" not in mistake.stderr
+    assert "--target" in helped.stdout
+    assert "jaxlib" in mistake.stderr
+    assert "jaxlib" not in helped.stderr
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_the_shipped_configs_show_what_they_say(config, folder):
+    command("run", config)
+    out = folder / "results" / config.stem
+    results = json.loads((out / "results.json").read_text())
+    assert list(out.glob("*.png"))
+    assert json.loads((out / "environment.json").read_text())["versions"]["jaxlogreg"] == jlr.__version__
+    fits = list(results.get("fits", {}).values())
+    if config.stem == "mle_vs_map":
+        assert [fit["status"] for fit in fits] == ["SEPARATED", "CONVERGED"]
+        command("run", out / "config.json", "--out", "again")
+        assert json.loads((folder / "again/results.json").read_text())["fits"]["MAP"]["coef"] == fits[1]["coef"]
+    elif fits:
+        assert_allclose([fit["objective"] for fit in fits], fits[-1]["objective"], rtol=1e-8)
+    else:
+        assert results["sweep"]["best_setting"]["l2"] == 10
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[data]\ngenerator = 'logistic'\n[fit]\nmax_step = 3", "did you mean 'max_steps'"),
+        ("[data]\ngenerator = 'logistic'\nrows = 'many'", "rows must be of type int"),
+        ("[data]\ngenerator = 'logistic'\n[fit]\nsolver = 'adm'", "did you mean 'adam'"),
+        ("[data", "cannot be read"),
+    ],
+)
+def test_bad_configs(text, cause, folder):
+    (folder / "bad.toml").write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        command("run", "bad.toml")

@@ -1,0 +1,74 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxlogreg as jlr
+from tests.cases import flat, logistic, optimality_violation
+
+X, Y = logistic()
+COLUMNS = {
+    "site": np.array(["west", "east", "north"])[np.arange(300) % 3].tolist(),
+    "age": X[:, 0],
+    "dose": np.arange(300) % 2 * 8 + 2,
+}
+FRAME = pd.DataFrame(COLUMNS)
+ONE_HOT = np.c_[FRAME.site == "north", FRAME.site == "west", FRAME.age, FRAME.dose == 2]
+
+
+@pytest.mark.parametrize(
+    "make", [pd.DataFrame, pl.DataFrame, pa.table, lambda c: pd.DataFrame(c).astype({"site": "category"})]
+)
+def test_frames_equal_one_hot_arrays(make):
+    model, plain = (
+        jlr.fit(make(COLUMNS), Y, categorical={"dose": 10}, covariance="laplace"),
+        jlr.fit(ONE_HOT, Y, covariance="laplace"),
+    )
+    assert model.feature_names == ["site[north]", "site[west]", "age", "dose[2]"]
+    assert_allclose(flat(model), flat(plain), atol=1e-8)
+    assert_allclose(model.posterior.covariance, plain.posterior.covariance, atol=1e-8)
+    reordered = make({"extra": [0] * 300} | dict(reversed(COLUMNS.items())))
+    assert_allclose(model.predict_proba(reordered), plain.predict_proba(ONE_HOT), atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("frame", "cause"),
+    [
+        (FRAME.drop(columns="age"), "lacks the column 'age'"),
+        (FRAME.replace("east", "south"), "'site' has the level 'south' at row 1"),
+        (FRAME.assign(age=FRAME.age.where(FRAME.index != 7)), "'age' has a missing value.*row 7"),
+        (FRAME.assign(age="old"), "'age' must hold numbers"),
+        (ONE_HOT, "must be a data frame"),
+    ],
+)
+def test_bad_frames_at_prediction(frame, cause):
+    model = jlr.fit(FRAME, Y, categorical=["dose"])
+    with pytest.raises(ValueError, match=cause):
+        model.predict(frame)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"X": FRAME.assign(name=[f"n{i}" for i in range(300)])}, "'name' has 300 levels.*ID"),
+        ({"X": FRAME.assign(day=pd.Timestamp("2020-01-01"))}, "'day' holds timestamp"),
+        ({"y": pd.Series(Y)[::-1]}, "indexes"),
+        ({"categorical": {"site": "south"}}, "reference level 'south'"),
+        ({"categorical": ["town"]}, "'town'"),
+    ],
+)
+def test_bad_frames_at_fitting(change, cause):
+    with pytest.raises(ValueError, match=cause):
+        jlr.fit(**{"X": FRAME, "y": Y} | change)
+
+
+def test_a_hundred_thousand_levels_stay_codes():
+    import scipy.sparse
+
+    level = np.arange(300_000) // 3
+    y = np.random.default_rng(0).random(300_000) < 0.2 + 0.6 * (level % 2)
+    model = jlr.fit(pd.DataFrame({"user": pd.Categorical(level)}), y, l2=1.0, tol=1e-15)
+    one_hot = scipy.sparse.csr_array((np.ones(300_000), (np.arange(300_000), level)))[:, 1:]
+    assert optimality_violation(model, one_hot, y, l2=1.0) < 1e-2

@@ -1,0 +1,111 @@
+"""CONVERGED means at the optimum, on data that tempts a sampled solver to stop early."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import expit
+
+import jaxlogreg as jlr
+from jaxlogreg.solvers.stopping import PROMISE
+from tests.cases import LN9, logistic, optimality_violation, true_gap, two_by_two
+
+N = 60_000
+
+
+def tall(kind):
+    rng = np.random.default_rng(len(kind))
+    X, weight = rng.normal(size=(N, 6)), np.ones(N)
+    z = X @ rng.normal(size=6) / 2 - (8 if kind == "rare class" else 1)
+    if kind == "rare reference level":
+        X[:, 4] = np.arange(N) % 2
+        X[:, 5] = 1 - X[:, 4]
+        X[:6, 4:], z[:3], z[3:6] = 0, 50, -50
+    elif kind == "outliers":
+        X[:2, 0], z[:2] = 1e8, 50 * np.sign(X[:, 0] @ z)
+    elif kind == "nearly collinear":
+        X[:, 0] = (X[:, 1] - X[:, 2]).round(3)
+    elif kind == "large mean":
+        X[:, 0] = 2e9 + 5000 * X[:, 0]
+    elif kind == "skewed weights":
+        weight = rng.lognormal(-3, 2.5, N)
+    return X.astype(np.float32), rng.random(N) < expit(z), weight
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["plain", "rare class", "rare reference level", "outliers", "nearly collinear", "large mean", "skewed weights"],
+)
+def test_hard_problems_in_float32(kind):
+    X, y, weight = tall(kind)
+    model = jlr.fit(X, y, sample_weight=weight)
+    assert model.converged
+    assert true_gap(model, X, y, weight=weight) < PROMISE
+
+
+def test_few_passes_and_an_honest_tolerance():
+    X, y, weight = tall("plain")
+    model = jlr.fit(X, y, sample_weight=weight, tol=1e-6)
+    assert model.steps <= 3
+    assert true_gap(model, X, y) < 1.2e-6 * model.objective
+
+
+def test_large_arrays_in_any_layout_and_alignment():
+    X, y = logistic(N, 9)
+    shifted = np.empty(X.size + 3)[3:].reshape(X.shape)
+    shifted[:] = X
+    for view in (X, shifted, np.asfortranarray(X)):
+        assert true_gap(jlr.fit(view, y), X, y) < 1e-5
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+@pytest.mark.parametrize("tol", [None, 1e-6])
+def test_one_separated_row_among_many(hidden, tol):
+    X, y, weight = tall("plain")
+    X[:, 4] = X[:, 4].round()
+    X[:, 5] = hidden * X[:, 4] + (np.arange(N) == 123)
+    with pytest.warns(
+        jlr.FitWarning, match=f"separated by {'columns .x4., .x5.' if hidden else 'column .x5.'},.*l2.*firth"
+    ):
+        assert jlr.fit(X, y, sample_weight=weight, tol=tol).status == jlr.Status.SEPARATED
+
+
+@pytest.mark.parametrize("first", [(0, 10), (5, 10), (1, 400)])
+def test_separation_and_its_cure(first):
+    x, y = two_by_two(first, (10, 10))
+    with pytest.warns(jlr.FitWarning, match="separated"):
+        assert np.isfinite(jlr.fit(x, y).coef).all()
+    assert true_gap(jlr.fit(x, y, l2=1.0), x, y, l2=1.0) < 1e-12
+
+
+def test_one_class_of_three_is_separated():
+    X, y = logistic()
+    with pytest.warns(jlr.FitWarning, match="separated"):
+        jlr.fit(X, np.where(X[:, 0] > 1, 2, y))
+
+
+def test_a_far_row_is_not_separation():
+    x, y = two_by_two()
+    assert_allclose(jlr.fit(np.r_[x, [[1e7]]], np.r_[y, 1], tol=1e-6).coef, [LN9], rtol=1e-2)
+
+
+def test_collinear_columns_are_named():
+    X, y = logistic()
+    X[:, 3] = X[:, 0] - 2 * X[:, 1]
+    with pytest.warns(jlr.FitWarning, match="columns 'x0', 'x1', 'x3' .*collinear"):
+        model = jlr.fit(X, y)
+    assert optimality_violation(model, X, y) < 1e-6
+
+
+def test_running_out_of_steps_and_of_digits():
+    X, y, weight = tall("plain")
+    with pytest.warns(jlr.FitWarning, match="max_steps"):
+        assert jlr.fit(X, y, sample_weight=weight, max_steps=1).status == jlr.Status.MAX_STEPS
+    with pytest.warns(jlr.FitWarning, match="float64"):
+        assert jlr.fit(X, y, sample_weight=1e9 * weight).status == jlr.Status.STALLED
+
+
+@pytest.mark.parametrize(("rows", "columns", "classes"), [(3000, 40, 8), (100, 2500, 2)], ids=["kronecker", "diagonal"])
+@pytest.mark.parametrize("l1", [0.0, 2.0])
+def test_approximate_metrics_reach_the_optimum(rows, columns, classes, l1):
+    X, y = logistic(rows, columns, classes)
+    assert optimality_violation(jlr.fit(X, y, l2=1.0, l1=l1, tol=1e-15), X, y, 1.0, l1) < 1e-4

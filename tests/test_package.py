@@ -1,0 +1,39 @@
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    "arrays", "control", "threads", "text", "files", "progress", "matrix", "data", "objective", "solvers", "inputs",
+    "inference", "model", "fitting", "sweeps", "api", "sklearn", "plots", "cli", "__main__",
+]  # fmt: skip
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    for path in (ROOT / "jaxlogreg").rglob("*.py"):
+        layer = path.relative_to(ROOT).with_suffix("").parts[1]
+        imports = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        used = {module.split(".")[1] for module in imports if module.startswith("jaxlogreg.")}
+        assert layer == "__init__" or used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_importing_loads_no_extras():
+    script = (
+        "import sys, jaxlogreg; jaxlogreg.fit; print({'sklearn', 'matplotlib', "
+        "'typer', 'pyarrow', 'pandas'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    """They hold their own assertions. Recipes that need a cluster or the reader's files are fenced as `py`."""
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
+    plt.close("all")

@@ -1,0 +1,58 @@
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from jaxlogreg.sklearn import LogisticRegression, LogisticRegressionCV
+from tests.cases import logistic
+
+X, Y = logistic()
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"C": 0.05, "l1_ratio": 0.5, "class_weight": "balanced"}, {"fit_intercept": False}]
+)
+def test_the_same_answers(settings):
+    peer = linear_model.LogisticRegression(**settings, solver="saga", tol=1e-12, max_iter=5000, random_state=0).fit(
+        X, Y
+    )
+    ours = pickle.loads(pickle.dumps(LogisticRegression(**settings).fit(X, Y)))
+    assert_allclose(ours.coef_, peer.coef_, atol=1e-6)
+    assert_allclose(ours.predict_log_proba(X), peer.predict_log_proba(X), atol=1e-6)
+
+
+def test_in_a_pipeline_under_a_grid_search():
+    searches = [
+        GridSearchCV(
+            make_pipeline(StandardScaler(), kind(tol=1e-10)),
+            {"logisticregression__C": [0.01, 1]},
+            cv=3,
+            scoring="neg_log_loss",
+        ).fit(X, Y)
+        for kind in (LogisticRegression, linear_model.LogisticRegression)
+    ]
+    assert_allclose(*(search.cv_results_["mean_test_score"] for search in searches), rtol=1e-6)
+
+
+@pytest.mark.parametrize(("scoring", "refit"), [("neg_log_loss", True), ("f1", False)])
+def test_cross_validated(scoring, refit):
+    settings = {
+        "Cs": [0.003, 0.3, 10.0],
+        "l1_ratios": (0.0,),
+        "cv": 3,
+        "scoring": scoring,
+        "refit": refit,
+        "use_legacy_attributes": False,
+    }
+    peer = linear_model.LogisticRegressionCV(**settings, solver="newton-cholesky", tol=1e-12).fit(
+        X, np.array(["a", "b"])[Y] == "b"
+    )
+    ours = LogisticRegressionCV(**settings).fit(X, Y == 1)
+    for name in ("scores_", "coefs_paths_", "coef_", "intercept_", "C_"):
+        assert_allclose(getattr(ours, name), getattr(peer, name), atol=1e-6, err_msg=name)

@@ -1,0 +1,49 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import jaxlogreg as jlr
+from tests.cases import LN9, logistic, two_by_two
+
+
+def test_each_member_has_its_own_status():
+    x, y = two_by_two()
+    X, labels = np.stack([x, 2 * x, x * np.nan, x, x, x]), np.stack([y, y, y, x[:, 0], 2 * y, y])
+    found = jax.jit(jax.vmap(jlr.solve))(X, labels, np.array([0, 0, 0, 0, 0, -1.0]))
+    names = [jlr.Status(status).name for status in found.status.tolist()]
+    assert names == ["CONVERGED", "CONVERGED", "INVALID_INPUT", "SEPARATED", "INVALID_INPUT", "INVALID_INPUT"]
+    assert_allclose(found.params.coef[:2, 0], [LN9, LN9 / 2], rtol=1e-4)
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_derivatives_of_the_optimum_equal_finite_differences(classes):
+    X, y = logistic(60, classes=classes)
+    rng = np.random.default_rng(1)
+    offset = rng.normal(size=(60, 3) if classes == 3 else 60) / 3
+    inputs = {"X": X, "l2": np.full(4, 0.5), "sample_weight": 1 + rng.random(60), "offset": offset}
+    inputs |= {"l1": np.array([1.0, 50.0, 2.0, 0.5])} if classes == 2 else {}
+
+    def summary(inputs):
+        found = jlr.solve(y=y, n_classes=classes, **inputs)
+        return jnp.sin(found.params.coef + 1).sum() + found.params.intercept.ravel()[0] + found.objective / 50
+
+    with jax.enable_x64(True):
+        slopes = jax.grad(summary)(inputs)
+        for name, value in inputs.items():
+            nudge = 1e-4 * rng.normal(size=value.shape)
+            difference = (summary(inputs | {name: value + nudge}) - summary(inputs | {name: value - nudge})) / 2
+            assert_allclose((slopes[name] * nudge).sum(), difference, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_sampled_solver_lowers_for_accelerators_at_full_precision(platform):
+    shapes = jax.ShapeDtypeStruct((100_000, 32), jnp.bfloat16), jax.ShapeDtypeStruct((100_000,), np.int32)
+    text = jax.export.export(jax.jit(lambda X, y: jlr.solve(X, y, l2=1.0).params.coef), platforms=[platform])(
+        *shapes
+    ).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("HIGHEST" in line for line in products)
+    assert "f64>" not in text
