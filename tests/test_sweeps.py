@@ -107,11 +107,12 @@ def test_roc_auc_with_ties():
     assert_allclose(roc_auc(z, Y * 1.0, 1.0 - Y), metrics.roc_auc_score(Y, z))
 
 
-def test_bootstrap_intervals_match_the_classical_ones():
-    draws, table = jlr.bootstrap(X, Y, n_resamples=600, seed=3), jlr.fit(X, Y, covariance="laplace").table()
+def test_bootstrap_intervals_match_the_sandwich():
+    draws, table = jlr.bootstrap(X, Y, n_resamples=600, seed=3), jlr.fit(X, Y, covariance="sandwich").table()
     low, high = draws.interval()
     assert_allclose(draws.coef.std(0), table["stderr"][1:], rtol=0.2)
-    assert_allclose(np.c_[low.coef, high.coef], np.c_[table["low"], table["high"]][1:], atol=0.12)
+    assert_allclose(high.coef - low.coef, (table["high"] - table["low"])[1:], rtol=0.15)
+    assert_allclose((draws.coef < low.coef).mean(0), 0.025)
     assert_allclose(jlr.bootstrap(X, Y, n_resamples=1200, seed=3, max_members=600).coef[:600], draws.coef)
 
 

@@ -35,9 +35,7 @@ def solver_named(name: str, arguments: Mapping[str, Any], swept: Collection[str]
 def _optax_optimiser(name: str) -> Any:
     import optax
 
-    known = [
-        name for name in optax.__all__ if getattr(getattr(optax, name, None), "__module__", "").endswith("._src.alias")
-    ]
+    known = [name for name, value in vars(optax).items() if getattr(value, "__module__", "") == "optax._src.alias"]
     if name not in known:
         raise ValueError(unknown("solver", name, [*NAMED_SOLVERS, "gradient_descent", *known]))
     return getattr(optax, name)
