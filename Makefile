@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test demo lint bench
 
 test: .venv/dev
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 demo: .venv/dev
 	$(BIN)/jaxlogreg run configs/demo.toml

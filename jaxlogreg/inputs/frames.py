@@ -162,7 +162,8 @@ def _check_level_count(name: str, count: int) -> None:
 def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
     """In row order. Filled in strips that stay in cache, since a whole column would touch every line."""
     matrix: np.ndarray = np.empty((n_rows, len(columns)), dtype)
-    strip = max(2048, (1 << 17) // max(len(columns), 1))
-    for start in range(0, n_rows if columns else 0, strip):
-        matrix[start : start + strip] = np.array([column[start : start + strip] for column in columns], dtype).T
+    strip = max(2048, (1 << 15) // max(len(columns), 1))
+    for start in range(0, n_rows, strip):
+        for place, column in enumerate(columns):
+            matrix[start : start + strip, place] = column[start : start + strip]
     return matrix

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, on_host, put, pytree, static, xp
+from jaxlogreg.arrays import Array, matmul, on_host, put, pytree, static, xp
 from jaxlogreg.matrix.base import rows_at
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.indexing import gather, scatter_sum
@@ -26,7 +26,7 @@ class Coded:
         return self.codes.shape[0], self.n_columns
 
     def block_rows(self, wanted: int) -> int:
-        return max(4096, 2 * self.n_columns)  # each block adds into a (D,) sum
+        return max(1024, 2 * self.n_columns)  # each block adds into a (D,) sum
 
     def block(self, start: Array, size: int) -> "Coded":
         return replace(self, numbers=self.numbers.block(start, size), codes=rows_at(self.codes, start, size))
@@ -62,4 +62,4 @@ class Coded:
         array = sum(
             (codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T
         )  # faster than a scatter
-        return jnp.asarray(array).at[:, self.number_columns].set(numbers)
+        return array + matmul(numbers, (self.number_columns[:, None] == columns).astype(numbers.dtype))

@@ -5,12 +5,12 @@ or slows down. Then the metric is measured afresh, and the guards decide whether
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, put, xp
+from jaxlogreg.arrays import Array, compiled, is_traced, put, xp
 from jaxlogreg.control import when, while_loop
 from jaxlogreg.data.block import Data
 from jaxlogreg.objective.penalty import Penalty
@@ -118,7 +118,10 @@ def _begin(
     solver: Solver, goal: Goal, penalty: Penalty, point: Point, metric: Metric, scale: Array, history: Array
 ) -> tuple[Search, Array]:
     search = solver.aim(solver.init(point, scale), metric, penalty)
-    return _pause_if_done(search, goal, penalty, metric), put(history, 0, point.value)
+    state = _pause_if_done(search, goal, penalty, metric), put(history, 0, point.value)
+    if is_traced(state):  # give each member of a batch its own copy now, or its step would compile twice
+        return cast(tuple[Search, Array], jax.tree.map(lambda leaf: xp.where(state[0].paused, leaf, leaf), state))
+    return state
 
 
 _begin_compiled, _begin_jitted = compiled(_begin), jax.jit(_begin)

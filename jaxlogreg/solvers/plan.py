@@ -46,7 +46,7 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         return Plan(FullMetric, None, 0, 1, True, False, default_tol)
 
     metric = DiagonalMetric if runs_every_step(options) else _metric(problem)
-    cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN
+    cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN and problem.data.is_dense
     size = _sample_size(n_rows, n_parameters if metric is FullMetric else n_features + 1)
     if batched:  # each member sums its own Hessian
         size = min(size, max(2048, 20 * n_features))
@@ -54,7 +54,7 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         size = min(n_rows, max(size, 10**7 // (n_features + 100)))
     sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
     pilot = sampled and not options.first_order and size >= 30 * n_features
-    patience = (3 if cheap else 10) * (2 if batched else 1)
+    patience = (3 if n_parameters <= _CHEAP_HESSIAN else 10) * (2 if batched else 1)
     return Plan(metric, size if sampled else None, 10, patience, cheap and not batched, pilot, default_tol)
 
 

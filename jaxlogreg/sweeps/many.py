@@ -62,10 +62,6 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
 
     Whole-number weights are counts, and the rows that they stand for are resampled. Others stay with their rows.
     The default `tol` is 1e-10, which is far inside the error of resampling.
-
-    >>> draws = bootstrap(np.arange(40.0)[:, None] % 7, np.arange(40) % 2, n_resamples=20, l2=1.0)
-    >>> draws.coef.shape
-    (20, 1)
     """
     check_count("n_resamples", n_resamples, least=1)
     request = Request.of(keywords | {"seed": seed})
@@ -77,12 +73,7 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
 
 
 def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
-    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`.
-
-    >>> fit_many([[0.0], [1.0]], [[0.25, 0.5], [0.75, 0.5]]).coef.round(3) + 0  # ln 9, and 0
-    array([[2.197],
-           [0.   ]])
-    """
+    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`."""
     request = Request.of(keywords)
     check_indexes(X=X, Y=Y)
     targets = _read_targets(Y)

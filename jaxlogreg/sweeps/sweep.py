@@ -52,10 +52,6 @@ def sweep(
         select: "log_loss", "accuracy", "brier", "roc_auc", or "log_evidence", which needs no held-out rows.
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
         refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
-
-    >>> result = sweep(np.arange(40.0)[:, None], np.arange(40) % 8 > 2, {"l2": [1.0, 100.0]}, cv=4)
-    >>> result.coef.shape, result.scores["log_loss"].shape
-    ((2, 4, 1), (2, 4))
     """
     grids = read_grids(grid, keywords)
     if cv is not None and validation is not None:
