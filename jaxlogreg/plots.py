@@ -108,7 +108,7 @@ def coefficient_path(result: SweepResult, ax: Axes | None = None, *, along: str 
     if result.best_index is not None:
         ax.axvline(x[result.best_index], color="k", linestyle=":", linewidth=1)
     ax.set(xlabel=along, ylabel="coefficient")
-    return _legend(ax, lines, [names[index] for index in largest[:10]])
+    return _legend(ax, lines, [names[index] for index in largest[:10]], loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def coefficients(model: Model, ax: Axes | None = None, *, level: float = 0.95, most: int = 30) -> Axes:
@@ -211,8 +211,10 @@ def _plain(text: Any) -> str:
     return printable(text).replace("$", r"\$")
 
 
-def _legend(ax: Axes, artists: Any, labels: Any) -> Axes:
-    ax.legend(list(artists), [" " + _plain(label) for label in labels], fontsize="small")  # a leading _ would hide it
+def _legend(ax: Axes, artists: Any, labels: Any, **place: Any) -> Axes:
+    ax.legend(
+        list(artists), [" " + _plain(label) for label in labels], fontsize="small", **place
+    )  # a leading _ would hide it
     return ax
 
 

@@ -13,7 +13,8 @@ def printable(value: Any) -> str:
 
 def unknown(what: str, name: Any, known: Sequence[str]) -> str:
     """The message for a name that is not among those known, with the nearest that is."""
-    nearest = difflib.get_close_matches(str(name), known, n=1, cutoff=0.5)
+    folded = {choice.casefold(): choice for choice in known}
+    nearest = [folded[match] for match in difflib.get_close_matches(str(name).casefold(), folded, n=1, cutoff=0.5)]
     listed = ", ".join(map(repr, known[:30])) + (f" and {len(known) - 30:,} more" if len(known) > 30 else "")
     return (
         f"unknown {what} {name!r}: "

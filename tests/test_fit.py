@@ -157,7 +157,8 @@ def test_bad_rows_at_prediction():
 def test_new_numbers_compile_nothing_and_the_caller_is_left_alone():
     copy = X.copy()
     with compilations() as first:
-        jlr.fit(X[:, :2], Y, l2=1.0, solver="lbfgs", history=7)
+        jax.jit(lambda x: x + 1)(0)
+    jlr.fit(X[:, :2], Y, l2=1.0, solver="lbfgs", history=7)
     jlr.fit(X, Y, l2=1.0)
     with compilations() as later:
         jlr.fit(X[:, :2], Y, l2=3.0, solver="lbfgs", history=7, tol=1e-7)

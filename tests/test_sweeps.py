@@ -10,6 +10,7 @@ import jaxlogreg as jlr
 from jaxlogreg.inference.scores import roc_auc
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.sweeps.batch import Setting
+from jaxlogreg.sweeps.many import _resample
 from jaxlogreg.sweeps.selection import choose
 from tests.cases import flat, logistic, optimality_violation, true_gap
 
@@ -108,11 +109,14 @@ def test_roc_auc_with_ties():
     assert_allclose(roc_auc(z, Y * 1.0, 1.0 - Y), metrics.roc_auc_score(Y, z))
 
 
-def test_bootstrap_intervals_match_the_sandwich():
+def test_resamples_are_fits_whose_spread_is_the_sandwich():
     draws, table = jlr.bootstrap(X, Y, n_resamples=600, seed=3), jlr.fit(X, Y, covariance="sandwich").table()
     low, high = draws.interval()
     assert_allclose(draws.coef.std(0), table["stderr"][1:], rtol=0.2)
-    assert_allclose(high.coef - low.coef, (table["high"] - table["low"])[1:], rtol=0.15)
+    counts = _resample(np.ones(300), 3, np.array([77]))[0]
+    assert counts.sum() == 300
+    assert_allclose(draws.coef[77], jlr.fit(X, Y, sample_weight=counts).coef, atol=1e-4)
+    assert_allclose((draws.coef > high.coef).mean(0), 0.025)
     assert_allclose((draws.coef < low.coef).mean(0), 0.025)
     assert_allclose(jlr.bootstrap(X, Y, n_resamples=1200, seed=3, max_members=600).coef[:600], draws.coef)
 

@@ -1,5 +1,6 @@
 """Columns of text, read as numbers or as levels. What could be read two ways is refused."""
 
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -122,7 +123,7 @@ def look_alikes(column: Any) -> list[list[str]]:
     """Groups of levels that differ only in case or spacing."""
     groups = defaultdict(list)
     for level in pc.unique(column).drop_null().to_pylist():
-        groups["".join(level.casefold().split())].append(level)
+        groups["".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".\0")].append(level)
     return [sorted(group) for group in groups.values() if len(group) > 1]
 
 
