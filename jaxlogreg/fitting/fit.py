@@ -16,7 +16,7 @@ from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sums import data_loss
+from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.solvers.direct import run_task
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
@@ -133,7 +133,7 @@ def fit_gaussian(
         rows = table.place(form)
         rows = rows.centred(centre := rows.typical_row())
         theta, flat = gaussian_theta(rows, likelihood)
-        objective = float(rows.total(data_loss, likelihood, theta))
+        objective = float(rows.total(loss_and_gradient, likelihood, theta)[0])
     notes = []
     if flat.any():
         notes.append(

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from jaxlogreg.arrays import Array, matmul, matmul_transposed, on_host, pytree, static, xp
-from jaxlogreg.matrix.base import rows_at
+from jaxlogreg.matrix.base import Matrix, rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
 _WORTH_SHARING = 1 << 22  # bytes; below this a copy is as good as free
@@ -59,6 +60,27 @@ class Dense:
 
     def to_array(self) -> Array:
         return self.values
+
+
+@pytree
+class Paired(Dense):
+    """Multiplies a lone vector as the first row of two. See `for_one_fit`."""
+
+    def times(self, coef: Array) -> Array:
+        return _as_a_pair(super().times, coef)
+
+    def transposed_times(self, by_row: Array) -> Array:
+        return _as_a_pair(super().transposed_times, by_row)
+
+
+def _as_a_pair(product: Callable[[Array], Array], factor: Array) -> Array:
+    return product(jnp.stack([factor, factor]))[0] if factor.ndim == 1 else product(factor)
+
+
+def for_one_fit(block: Matrix) -> Matrix:
+    """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
+    slow = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 2)
+    return Paired(block.values, block.precision) if slow and isinstance(block, Dense) else block
 
 
 @pytree

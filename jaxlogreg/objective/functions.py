@@ -39,7 +39,7 @@ def loss(
     1.3863
     """
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
-    return data_loss(block, likelihood, theta) + penalty_of(l2, l1, prior_std).value(theta[..., :-1])
+    return data_loss(block, likelihood, block.log_odds(theta)) + penalty_of(l2, l1, prior_std).value(theta[..., :-1])
 
 
 def margin_loss(
@@ -72,7 +72,7 @@ def squared_loss(
 ) -> Array:
     """Σ weight · (t - σ(z))² and the penalty. It is not convex, and is here for comparison."""
     block, _, theta = _arrange(params, X, y, sample_weight, offset, two_classes_only=True)
-    return data_loss(block, Squared(), theta) + penalty_of(l2, l1, prior_std).value(theta[:-1])
+    return data_loss(block, Squared(), block.log_odds(theta)) + penalty_of(l2, l1, prior_std).value(theta[:-1])
 
 
 def gradient(
@@ -88,7 +88,7 @@ def gradient(
 ) -> Params:
     """The gradient of `loss`, by hand: Σ weight (σ(z) - t) x + l2 w + l1 sign(w)."""
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
-    coef, intercept = from_theta(data_gradient(block, likelihood, theta))
+    coef, intercept = from_theta(data_gradient(block, likelihood, block.log_odds(theta)))
     return Params(coef + penalty_of(l2, l1, prior_std).gradient(theta[..., :-1]), intercept)
 
 

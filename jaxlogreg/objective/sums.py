@@ -1,4 +1,4 @@
-"""The objective's sums over a block of rows, with the derivatives written by hand."""
+"""The objective's sums over a block of rows with log odds z, and their derivatives, written by hand."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 
 
-def data_loss(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+def data_loss(block: Block, likelihood: Likelihood, z: Array) -> Array:
     """Σ weight · loss(z, t)"""
-    return matmul(block.weight, likelihood.loss(block.log_odds(theta), block.y))
+    return matmul(block.weight, likelihood.loss(z, block.y))
 
 
-def data_gradient(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+def data_gradient(block: Block, likelihood: Likelihood, z: Array) -> Array:
     """Σ weight (y - t) x"""
-    return block.transposed_times(block.weight * likelihood.residual(block.log_odds(theta), block.y))
+    return block.transposed_times(block.weight * likelihood.residual(z, block.y))
 
 
 def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
@@ -31,11 +31,12 @@ def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
 
 
 def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    return data_loss(block, likelihood, theta), data_gradient(block, likelihood, theta)  # XLA computes z once
+    z = block.log_odds(theta)
+    return data_loss(block, likelihood, z), data_gradient(block, likelihood, z)
 
 
 def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    value, gradient = jax.value_and_grad(data_loss, argnums=2)(block, likelihood, theta)
+    value, gradient = jax.value_and_grad(lambda theta: data_loss(block, likelihood, block.log_odds(theta)))(theta)
     return value, gradient
 
 

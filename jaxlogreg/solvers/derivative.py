@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.objective.sums import data_gradient, data_loss
+from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.problem import Problem
 
@@ -32,31 +32,24 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         return step - step.mean(0) * (1 if l1 is None else l1 == 0) if theta.ndim == 2 else step
 
     def hessian_times(scaled: Array) -> Array:
-        return free * jax.jvp(lambda at: _gradient(problem, at), (theta,), (free * scaled / units,))[1] / units
+        _, change = jax.jvp(lambda at: _objective_and_gradient(problem, at)[1], (theta,), (free * scaled / units,))
+        return free * change / units
 
     def precondition(scaled: Array) -> Array:
         return (units * metric.solve(units * scaled)).astype(theta.dtype) if l1 is None else scaled
 
-    push = jax.jvp(lambda problem: _gradient(problem, theta), (problem,), (tangents[0],))[1]
+    _, (value_change, push) = jax.jvp(lambda of: _objective_and_gradient(of, theta), (problem,), (tangents[0],))
     tol = float(np.finfo(theta.dtype).eps) ** 0.75
 
     def solve(times: Any, right: Array) -> Array:
         return jax.scipy.sparse.linalg.cg(times, right, tol=tol, maxiter=min(20 * theta.size, 5000), M=precondition)[0]
 
     scaled = jax.lax.custom_linear_solve(hessian_times, -(free * gauged(push)) / units, solve, symmetric=True)
-    value_change = jax.jvp(lambda problem: _objective(problem, theta), (problem,), (tangents[0],))[1]
     return (theta, value), (gauged(free * scaled / units), value_change)
 
 
-def _whole(problem: Problem) -> Any:
+def _objective_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
     """Unblocked: the transpose of a loop over blocks would write all of dX for each block."""
     assert isinstance(problem.data, Rows)
-    return problem.data.whole()
-
-
-def _objective(problem: Problem, theta: Array) -> Array:
-    return data_loss(_whole(problem), problem.likelihood, theta) + problem.penalty.value(theta)
-
-
-def _gradient(problem: Problem, theta: Array) -> Array:
-    return data_gradient(_whole(problem), problem.likelihood, theta) + problem.penalty.gradient(theta)
+    loss, gradient = loss_and_gradient(problem.data.whole(), problem.likelihood, theta)
+    return loss + problem.penalty.value(theta), gradient + problem.penalty.gradient(theta)
