@@ -18,7 +18,7 @@ from jaxlogreg.threads import cpu_cores, map_in_threads
 
 _CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
 _ACCELERATOR_BLOCK_BYTES = 1 << 27
-_CELLS_FOR_A_THREAD = 1 << 19
+_CELLS_FOR_A_THREAD = 1 << 21  # fewer are done before a thread has started
 
 
 @pytree

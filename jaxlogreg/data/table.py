@@ -13,6 +13,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.matrix.base import Matrix
+from jaxlogreg.matrix.dense import SENT_WITH_EACH_CALL
 from jaxlogreg.matrix.host import HostMatrix, concatenate, place, place_alike
 from jaxlogreg.threads import quiet_blas
 
@@ -111,7 +112,7 @@ class Table:
     def _beside(self, X: Matrix, form: Form, device: Any) -> Rows:
         y = self.y.astype(form.dtype) if self.y.dtype.kind == "f" else self.y
         weight, offset = (None if part is None else part.astype(form.dtype) for part in (self.weight, self.offset))
-        if device or len(self) > 4096:  # a few rows travel faster with the call that uses them
+        if device or 8 * len(self) > SENT_WITH_EACH_CALL:
             y, weight, offset = jax.device_put((y, weight, offset), device)
         return Rows(X, y, weight, offset, None, form.dtype, form.intercept, max(form.class_axis, default=1))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.solvers.driver import Run
+from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
@@ -41,28 +42,16 @@ def warn(message: str) -> None:
 
 
 def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
-    status, search = Status(int(run.watch.status)), run.search
+    status = Status(int(run.watch.status))
     if task.goal.tol < 0 and status == Status.MAX_STEPS:  # as was asked
         return []
-    with np.errstate(all="ignore"):
-        short = f"an estimated {float(search.gap / abs(search.point.value)):.1e} of the objective above the optimum"
     if status == Status.SEPARATED:
         columns = name_columns(_runaway_columns(task, run), encoding)
         return [
             f"The classes are separated by {columns}, so there is no optimum: "
             f"those coefficients grow without end. {REMEDIES[status]}"
         ]
-    problems = {
-        Status.MAX_STEPS: f"The fit did not converge in {int(search.steps):,} steps (max_steps), and is {short}.",
-        Status.STALLED: (
-            "The fit stalled before it could be shown to converge: "
-            f"{task.problem.data.dtype} rounding hides the rest of the way."
-        ),
-        Status.DIVERGED: f"The fit diverged: the objective had risen after {int(search.steps):,} steps.",
-    }
-    notes = [f"{problems[status]} {REMEDIES[status]}"] if status in problems else []
-    if status == Status.MAX_STEPS and task.goal.may_separate:
-        notes[0] += " If the classes are separated there is no optimum: add a penalty (l2)."
+    notes = [] if status == Status.CONVERGED else [_unfinished(status, task, run.search)]
     return [*notes, collinearity(run.metric.flat_columns(), encoding)] if run.metric.nullity else notes
 
 
@@ -77,6 +66,25 @@ def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
 def name_columns(flags: np.ndarray, encoding: Encoding) -> str:
     names = [name for name, flag in zip(encoding.feature_names, np.asarray(flags), strict=False) if flag]
     return f"{'column' if len(names) == 1 else 'columns'} {some_of(names)}" if names else "the intercept"
+
+
+def _unfinished(status: Status, task: Task, search: Search) -> str:
+    if status == Status.DIVERGED:
+        return f"The fit diverged: the objective had risen after {int(search.steps):,} steps. {REMEDIES[status]}"
+    if status == Status.STALLED:
+        return (
+            "The fit stalled before it could be shown to converge: "
+            f"{task.problem.data.dtype} rounding hides the rest of the way. {REMEDIES[status]}"
+        )
+    with np.errstate(all="ignore"):
+        short = float(search.gap / abs(search.point.value))
+    note = (
+        f"The fit did not converge in {int(search.steps):,} steps (max_steps), "
+        f"and is an estimated {short:.1e} of the objective above the optimum. {REMEDIES[status]}"
+    )
+    if task.goal.may_separate:
+        note += " If the classes are separated there is no optimum: add a penalty (l2)."
+    return note
 
 
 def _runaway_columns(task: Task, run: Run) -> np.ndarray:

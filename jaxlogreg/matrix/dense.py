@@ -16,6 +16,7 @@ from jaxlogreg.matrix.base import Matrix, rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
 _WORTH_SHARING = 1 << 22  # bytes; below this a copy is as good as free
+SENT_WITH_EACH_CALL = 1 << 17  # bytes; so few travel faster with the calls that use them than ahead of those
 _MEDIAN_ROWS = 63
 
 
@@ -138,6 +139,8 @@ class Borrowed(Dense):
 
 def place_dense(X: Array, device: Any, precision: Any, borrow: bool) -> Dense:
     """X on `device`, in its own dtype. With `borrow`, without a copy where that is possible."""
+    if device is None and isinstance(X, np.ndarray) and X.nbytes <= SENT_WITH_EACH_CALL:
+        return Dense(X, precision)
     borrowable = (
         borrow
         and isinstance(X, np.ndarray)

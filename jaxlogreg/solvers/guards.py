@@ -84,7 +84,7 @@ def _survey_block(block: Block, likelihood: Likelihood, vectors: Array, outlying
     quadratic, cubic = (block.weight * h * move * move).sum(0), (block.weight * h * move * move * abs(move)).sum(0)
     leverage = _leverage(block, likelihood, z, changes[2:]) if len(vectors) > 2 else 0 * cubic
     flagged = [jnp.where(flag, leverage, 0) for flag in (cubic > quadratic / 2, leverage > outlying)]
-    return _Survey(*jnp.stack([quadratic, cubic, *flagged]).sum(1))
+    return _Survey(*(by_row.sum() for by_row in (quadratic, cubic, *flagged)))
 
 
 def _leverage(block: Block, likelihood: Likelihood, z: Array, probed: Array) -> Array:

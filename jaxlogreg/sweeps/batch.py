@@ -196,9 +196,12 @@ def _solve_group(
             point.theta, run.watch.status, run.search.steps, point.value, run.history, run.metric.nullity > 0, log_p
         )
 
-    n_variants = size // len(penalties.l2)
-    over_variants = jax.vmap(member, in_axes=(None, None, 0), axis_size=n_variants)
-    return jax.vmap(over_variants, in_axes=(0, 0, None))(penalties, solvers, variants)
+    n_settings = len(penalties.l2)
+    over_variants = jax.vmap(member, in_axes=(None, None, 0), axis_size=size // n_settings)
+    if n_settings > 1:
+        return jax.vmap(over_variants, in_axes=(0, 0, None))(penalties, solvers, variants)
+    found = over_variants(*jax.tree.map(lambda leaf: leaf[0], (penalties, solvers)), variants)
+    return Members(*(np.asarray(field)[None] for field in found))
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from jaxlogreg.threads import cpu_cores
 
 _HOST_BUDGET = 1 << 30  # bytes, for all the groups that run at once
 _CPU_MEMBERS = 128  # enough for a matrix product at full speed; in a larger group more members wait for the slowest
-_WORTH_A_GROUP = 1e7  # multiplications a pass; below this the cost is Python's
+_WORTH_A_GROUP = 3e7  # multiplications a pass; below this the cost is Python's
 
 
 def lanes_of(mesh: Any) -> list[Any]:
@@ -30,19 +30,19 @@ def group_shape(
 ) -> tuple[int, int]:
     """(settings, variants) in a group."""
     device, work = lanes[0] or jax.local_devices()[0], task.problem.data.shape[0] * math.prod(task.problem.theta_shape)
+    small = lanes[0] is None and work * n_settings * n_variants < _WORTH_A_GROUP
+    n_lanes = 1 if small else len(lanes)
     if max_members is None:
         free = device_memory(device)
-        max_members = max(1, (free // 3 if free else _HOST_BUDGET // len(lanes)) // _member_bytes(task))
+        max_members = max(1, (free // 3 if free else _HOST_BUDGET // n_lanes) // _member_bytes(task))
         if device.platform == "cpu":
-            max_members = min(max_members, max(_CPU_MEMBERS, int(2 * _WORTH_A_GROUP / work)))
+            max_members = min(max_members, max(_CPU_MEMBERS, int(_WORTH_A_GROUP / work)))
     variants = _even_share(n_variants, max_members)
     settings = _even_share(n_settings, max_members // variants)
-    if lanes[0] is None and work * n_settings * n_variants < _WORTH_A_GROUP:
-        return settings, variants
     # Smaller still, so that every lane has as many groups.
-    if n_settings >= len(lanes):
-        return _even_share(n_settings, settings, len(lanes)), variants
-    return settings, _even_share(n_variants, variants, len(lanes))
+    if n_settings >= n_lanes:
+        return _even_share(n_settings, settings, n_lanes), variants
+    return settings, _even_share(n_variants, variants, n_lanes)
 
 
 def _even_share(total: int, most: int, lanes: int = 1) -> int:

@@ -104,12 +104,16 @@ def _resample(weight: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
         )
     present = np.flatnonzero(weight)
     generator = np.random.Generator(np.random.PCG64(seed).advance(int(run[0]) * len(present)))
-    weights, at_once = np.empty((len(run), len(weight))), max(1, (1 << 16) // len(weight))
+    counts, at_once = np.empty((len(run), len(present)), np.int16), max(1, (1 << 15) // len(present))
     for start in range(0, len(run), at_once):
-        part = weights[start : start + at_once]
-        drawn = present[(generator.random((len(part), len(present))) * len(present)).astype(int)]
-        drawn += len(weight) * np.arange(len(part))[:, None]
-        np.multiply(np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape), weight, out=part)
+        part = counts[start : start + at_once]
+        drawn = (generator.random(part.shape) * len(present)).astype(int)
+        drawn += len(present) * np.arange(len(part))[:, None]
+        part[:] = np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape)
+    if (weight == 1).all():
+        return counts
+    weights = np.zeros((len(run), len(weight)))
+    weights[:, present] = counts * weight[present]
     return weights
 
 
