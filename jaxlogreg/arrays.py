@@ -90,6 +90,16 @@ def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
     return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
 
 
+def lone_vectors_are_slow() -> bool:
+    """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
+    return jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 2)
+
+
+def as_a_pair(product: Callable[[Array], Array], vector: Array) -> Array:
+    """`product(vector)`, as the first of two, for where `lone_vectors_are_slow`."""
+    return jax.vmap(product)(jnp.stack([vector, vector]))[0]
+
+
 def inner(a: Array, b: Array) -> Array:
     return (a * b).sum()
 

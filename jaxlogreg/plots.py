@@ -11,7 +11,7 @@ from scipy.special import ndtri
 from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.inputs.dataset import read_labels
 from jaxlogreg.inputs.features import read_features
-from jaxlogreg.model.model import Model
+from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.model.summary import check_level, coefficient_table
 from jaxlogreg.sweeps.result import SweepResult, describe_value, fold_means
 from jaxlogreg.text import printable, unknown
@@ -113,7 +113,7 @@ def coefficient_path(result: SweepResult, ax: Axes | None = None, *, along: str 
 
 def coefficients(model: Model, ax: Axes | None = None, *, level: float = 0.95, most: int = 30) -> Axes:
     """The `most` clearest coefficients, with their intervals if the model has a posterior."""
-    ax, posterior = _axes(ax), None if isinstance(model._posterior, str) else model._posterior
+    ax, posterior = _axes(ax), posterior_if_any(model)
     table = coefficient_table(model, posterior, level)
     rows = (
         np.arange(len(table["coef"]))
@@ -184,12 +184,12 @@ def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, l
             across, up, z.argmax(1).reshape(up.shape), np.arange(len(colours) + 1) - 0.5, colors=colours, alpha=0.15
         )
     else:
-        if not isinstance(model._posterior, str):
+        if posterior := posterior_if_any(model):
             reach = ndtri((1 + level) / 2)
             ax.contourf(
                 across,
                 up,
-                (z / model._posterior.log_odds_stderr(mesh)).reshape(up.shape),
+                (z / posterior.log_odds_stderr(mesh)).reshape(up.shape),
                 [-reach, reach],
                 colors=["0.85"],
             )
@@ -212,9 +212,8 @@ def _plain(text: Any) -> str:
 
 
 def _legend(ax: Axes, artists: Any, labels: Any, **place: Any) -> Axes:
-    ax.legend(
-        list(artists), [" " + _plain(label) for label in labels], fontsize="small", **place
-    )  # a leading _ would hide it
+    shown = [" " + _plain(label) for label in labels]  # a leading _ would hide one
+    ax.legend(list(artists), shown, fontsize="small", **place)
     return ax
 
 
@@ -250,5 +249,8 @@ def _positions(ax: Axes, values: np.ndarray) -> np.ndarray:
         ax.set_xticks(range(len(labels)), labels)
         return places
     if (positive := values[values > 0]).size and positive.max() > 20 * positive.min():
-        ax.set_xscale("log") if len(positive) == len(values) else ax.set_xscale("symlog", linthresh=positive.min())
+        if len(positive) == len(values):
+            ax.set_xscale("log")
+        else:
+            ax.set_xscale("symlog", linthresh=positive.min())
     return values

@@ -169,9 +169,8 @@ class LogisticRegressionCV(_Classifier):
         grid = [{name: [value] for name, value in self._strengths(*pair).items()} for pair in pairs]
         folds = list(check_cv(self.cv, y, classifier=True).split(X, y))
         with warnings.catch_warnings():
-            warnings.filterwarnings(
-                "ignore", "The best setting is on the edge"
-            )  # by the sweep's own score, not by `scoring`
+            # That is by the sweep's own score, and the choice here is by `scoring`.
+            warnings.filterwarnings("ignore", "The best setting is on the edge")
             result = sweep(X, y, grid, cv=folds, refit=False, **keywords)
 
         classes, scores = result.classes.astype(y.dtype), self._scores(result, X, y, folds, keywords["sample_weight"])

@@ -9,8 +9,8 @@ from sklearn.model_selection import ShuffleSplit
 import jaxlogreg as jlr
 from jaxlogreg.inference.scores import roc_auc
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.sweeps.batch import Setting
 from jaxlogreg.sweeps.many import _resample
+from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.sweeps.selection import choose
 from tests.cases import flat, logistic, optimality_violation, true_gap
 

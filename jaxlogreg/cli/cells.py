@@ -34,9 +34,7 @@ class CellReader:
     decimal: str | None
     where: Callable[[int], str]
     _marks: dict[str, str] = field(default_factory=dict)  # decimal mark -> a cell that can only be read with it
-    _unsure: dict[str, Callable[[], str]] = field(
-        default_factory=dict
-    )  # mark -> a cell in which it may group thousands
+    _unsure: dict[str, Callable[[], str]] = field(default_factory=dict)  # mark -> a cell where it may group thousands
 
     def read(self, name: str, column: Any, levels: Collection[str] | None = None) -> Any:
         """Numbers, or else text, with nulls for what is missing. A column that has `levels` may mix the two."""

@@ -21,6 +21,7 @@ from jaxlogreg.fitting.finish import device_name
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.model.model import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.progress import Progress
 from jaxlogreg.text import aligned, printable
@@ -68,7 +69,7 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
         seconds[name] = time.perf_counter() - start
         stem = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"  # a name is no path
         model.save(folder / f"{stem}.safetensors")
-        posterior = None if isinstance(model._posterior, str) else model._posterior
+        posterior = posterior_if_any(model)
         writing.save_csv(coefficient_table(model, posterior, 0.95), folder / f"{stem}.csv")
         if can_plot:
             writing.save_plot(folder / f"{stem}.png", lambda plots, ax: plots.coefficients(model, ax))  # noqa: B023

@@ -9,8 +9,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxlogreg.model.model import Model
-from jaxlogreg.objective.params import Params
+from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.sweeps.result import SweepResult
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -25,7 +24,8 @@ def model_record(model: Model) -> dict[str, Any]:
             return dict(zip(names, coef.tolist(), strict=True))
         return {str(label): by_name(row) for label, row in zip(model.classes, coef, strict=True)}
 
-    stderr: Params | None = None if isinstance(model._posterior, str) else model._posterior.stderr
+    posterior = posterior_if_any(model)
+    stderr = posterior.stderr if posterior else None
     return {
         "status": model.status.name,
         "rows": stats.rows,
@@ -111,10 +111,6 @@ def _plain(value: Any) -> Any:
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return (
-        None
-        if isinstance(value, float) and not math.isfinite(value)
-        else str(value)
-        if isinstance(value, Path)
-        else value
-    )
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return str(value) if isinstance(value, Path) else value

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, on_host, pytree, static, xp
+from jaxlogreg.arrays import Array, is_traced, lone_vectors_are_slow, on_host, pytree, static, xp
 from jaxlogreg.data.block import Block, Term
 from jaxlogreg.data.sampling import Choice, choose_by_importance, choose_evenly
 from jaxlogreg.matrix.base import Matrix, rows_at
-from jaxlogreg.matrix.dense import for_one_fit
+from jaxlogreg.matrix.dense import Dense, Paired
 from jaxlogreg.threads import cpu_cores, map_in_threads
 
 _CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
@@ -82,8 +82,9 @@ class Rows:
         """The last block overlaps the one before it, so that all have one shape. Rows seen twice weigh nothing."""
         start = jnp.minimum(index * size, self.shape[0] - size)
         block = self._select(self.X.block(start, size), lambda a: rows_at(a, start, size)).whole()
-        weight = jnp.where(start + jnp.arange(size) >= index * size, block.weight, 0)
-        return replace(block, X=for_one_fit(block.X) if self.outputs == 1 else block.X, weight=weight)
+        if self.outputs == 1 and isinstance(block.X, Dense) and lone_vectors_are_slow():
+            block = replace(block, X=Paired(block.X.values, block.X.precision))
+        return replace(block, weight=jnp.where(start + jnp.arange(size) >= index * size, block.weight, 0))
 
     def _select(self, X: Matrix, pick: Callable[[Array], Array]) -> "Rows":
         y, weight, offset = jax.tree.map(pick, (self.y, self.weight, self.offset))

@@ -165,15 +165,9 @@ def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, note
         for name, values in (("l2", penalty.l2), ("l1", penalty.l1))
         if values is not None and values[:-1].any()
     ]
-    method = (
-        "Firth's estimate"
-        if firth
-        else "least squares"
-        if squared
-        else "MAP estimate"
-        if terms
-        else "maximum likelihood"
-    )
+    method = "MAP estimate" if terms else "maximum likelihood"
+    if firth or squared:
+        method = "Firth's estimate" if firth else "least squares"
     weight = math.fsum(dataset.classes.totals)
     return Statistics(
         ", ".join([method, *terms]),

@@ -59,7 +59,6 @@ class Coded:
 
     def to_array(self) -> Array:
         numbers, columns = self.numbers.values, jnp.arange(self.n_columns, dtype=np.int32)
-        array = sum(
-            (codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T
-        )  # faster than a scatter
+        # Comparing is faster than scattering.
+        array = sum((codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T)
         return array + matmul(numbers, (self.number_columns[:, None] == columns).astype(numbers.dtype))

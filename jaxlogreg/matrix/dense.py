@@ -2,7 +2,6 @@
 
 import math
 import mmap
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlogreg.arrays import Array, matmul, matmul_transposed, on_host, pytree, static, xp
-from jaxlogreg.matrix.base import Matrix, rows_at
+from jaxlogreg.arrays import Array, as_a_pair, matmul, matmul_transposed, on_host, pytree, static, xp
+from jaxlogreg.matrix.base import rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
 _WORTH_SHARING = 1 << 22  # bytes; below this a copy is as good as free
@@ -65,23 +64,13 @@ class Dense:
 
 @pytree
 class Paired(Dense):
-    """Multiplies a lone vector as the first row of two. See `for_one_fit`."""
+    """A block for one fit of two classes, where `lone_vectors_are_slow`."""
 
     def times(self, coef: Array) -> Array:
-        return _as_a_pair(super().times, coef)
+        return as_a_pair(super().times, coef) if coef.ndim == 1 else super().times(coef)
 
     def transposed_times(self, by_row: Array) -> Array:
-        return _as_a_pair(super().transposed_times, by_row)
-
-
-def _as_a_pair(product: Callable[[Array], Array], factor: Array) -> Array:
-    return product(jnp.stack([factor, factor]))[0] if factor.ndim == 1 else product(factor)
-
-
-def for_one_fit(block: Matrix) -> Matrix:
-    """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
-    slow = jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 2)
-    return Paired(block.values, block.precision) if slow and isinstance(block, Dense) else block
+        return as_a_pair(super().transposed_times, by_row) if by_row.ndim == 1 else super().transposed_times(by_row)
 
 
 @pytree
@@ -128,12 +117,8 @@ class Borrowed(Dense):
     def take(self, indices: Array) -> Dense:
         flat = on_host(self.values)
         if isinstance(flat, np.ndarray) and isinstance(indices, np.ndarray):
-            return Dense(
-                flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")[
-                    indices
-                ],
-                self.precision,
-            )
+            X = flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")
+            return Dense(X[indices], self.precision)
         return Dense(jax.vmap(lambda row: self.block(row, 1).values[0])(indices), self.precision)
 
 

@@ -67,9 +67,8 @@ def load(path: str | os.PathLike[str]) -> Model:
 
 def write_record(path: str | os.PathLike[str], kind: str, arrays: dict[str, Any], fields: dict[str, Any]) -> None:
     tensors = {name: np.array(array, np.float64, order="C") for name, array in arrays.items()}
-    tensors["fields"] = np.frombuffer(
-        json.dumps(fields).encode(), np.uint8
-    )  # the header is too small for a million names
+    text = json.dumps(fields).encode()  # the header is too small for a million names
+    tensors["fields"] = np.frombuffer(text, np.uint8)
     header = {"format": f"jaxlogreg {kind}", "version": str(VERSION), "crc32": _checksum(tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, header))
 

@@ -150,5 +150,9 @@ class Model:
         return np.concatenate(results)
 
 
+def posterior_if_any(model: Model) -> Posterior | None:
+    return None if isinstance(model._posterior, str) else model._posterior
+
+
 def _likeliest(z: np.ndarray) -> np.ndarray:
     return (z > 0).astype(int) if z.ndim == 1 else np.asarray(z.argmax(1))

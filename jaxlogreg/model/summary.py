@@ -9,7 +9,7 @@ from scipy.special import ndtr, ndtri
 
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.model import NOT_ASKED, Model
+from jaxlogreg.model.model import NOT_ASKED, Model, posterior_if_any
 from jaxlogreg.objective.params import Params, to_theta
 from jaxlogreg.text import aligned, printable
 
@@ -63,7 +63,7 @@ def summarise(
     model: Model, level: float = 0.95, most_rows: int | None = None, more: str = "summary() or table()"
 ) -> Summary:
     stats, classes = model.statistics, model.classes.tolist()
-    posterior = None if isinstance(model._posterior, str) else model._posterior
+    posterior = posterior_if_any(model)
     outcome = (
         f"{classes[1]!r} against {classes[0]!r}"
         if len(classes) == 2

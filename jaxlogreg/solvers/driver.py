@@ -50,7 +50,7 @@ def begin(task: Task, start: Start) -> tuple[Search, Array]:
     """(the search at its start, the history of it)"""
     point = task.problem.evaluate(start.theta, task.solver.autodiff)
     history = np.full(task.history[1] + 1, np.nan, task.problem.data.dtype)  # the last place takes what is not kept
-    first = _begin_jitted if task.solver.first_order else _begin_compiled
+    first = _begin_in_xla if task.solver.first_order else _begin
     return first(task.solver, task.goal, task.problem.penalty, point, start.metric, start.scale, history)
 
 
@@ -114,6 +114,7 @@ def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fr
     return Findings(reached, moving, lost_rank, fresh)
 
 
+@compiled
 def _begin(
     solver: Solver, goal: Goal, penalty: Penalty, point: Point, metric: Metric, scale: Array, history: Array
 ) -> tuple[Search, Array]:
@@ -124,7 +125,7 @@ def _begin(
     return state
 
 
-_begin_compiled, _begin_jitted = compiled(_begin), jax.jit(_begin)
+_begin_in_xla = jax.jit(_begin)  # optax is written for JAX arrays alone
 
 
 @compiled

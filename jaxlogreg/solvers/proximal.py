@@ -4,12 +4,13 @@ It is found by accelerated proximal gradient descent, with restarts. That needs 
 model's Hessian, so it serves every metric, and for a batch it is one matrix product an iteration.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, is_traced, xp
+from jaxlogreg.arrays import Array, as_a_pair, inner, is_traced, lone_vectors_are_slow, xp
 from jaxlogreg.control import select, while_loop
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.metrics.base import Metric
@@ -30,13 +31,15 @@ class _Iterate(NamedTuple):
 
 def proximal_step(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array]:
     """(step, the fall that the model expects of it). Its iterations are many and small, so they always run in XLA."""
-    found = _minimise_model(point, penalty, memory, metric)
+    found = _minimise_model(point, penalty, memory, metric, lone_vectors_are_slow() and not is_traced(point))
     step, to_zero, fall = found if is_traced(found) else map(np.asarray, found)
     return xp.where(to_zero, -point.theta, step), fall  # theta may have more digits here than it had in XLA
 
 
-@jax.jit
-def _minimise_model(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array, Array]:
+@functools.partial(jax.jit, static_argnums=4)
+def _minimise_model(
+    point: Point, penalty: Penalty, memory: Memory, metric: Metric, paired: bool
+) -> tuple[Array, Array, Array]:
     theta, gradient, l1 = point.theta, point.gradient, penalty.l1
     times, diagonal = memory.multiplier(metric), metric.diagonal / memory.scale
     most = int(np.clip(1e7 / theta.size, 50, 3000))  # iterations, which for a huge model cost more than passes
@@ -51,7 +54,7 @@ def _minimise_model(point: Point, penalty: Penalty, memory: Memory, metric: Metr
     def iterate(state: tuple[Array, _Iterate]) -> tuple[Array, _Iterate]:
         count, at = state
         step = proximal_move(at.ahead, gradient + at.bent_ahead, at.bound * diagonal)
-        bent, move = times(step), step - at.ahead
+        bent, move = as_a_pair(times, step) if paired else times(step), step - at.ahead
         size = inner(move, diagonal * move)
         overshot = inner(diagonal * move, step - at.step) < 0
         momentum = xp.where(overshot, 1, (1 + xp.sqrt(1 + 4 * at.momentum**2)) / 2)
@@ -70,8 +73,5 @@ def _minimise_model(point: Point, penalty: Penalty, memory: Memory, metric: Metr
         (np.int32(0), _Iterate(zero, zero, zero, zero, one, one, first_size)),
     )
     fall = -penalty.first_order_change(theta, last.step, gradient) - inner(last.step, last.bent) / 2
-    return (
-        last.step,
-        last.step == -theta,
-        abs(fall) * xp.where(count < most, 1, 100),
-    )  # an unfinished model understates it
+    caution = xp.where(count < most, 1, 100)  # an unfinished model understates the fall
+    return last.step, last.step == -theta, caution * abs(fall)

@@ -16,7 +16,7 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Members, Variant
+from jaxlogreg.sweeps.members import Members, Variant
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.variants import reweighted
 
@@ -85,12 +85,8 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
         if request.class_weight is None:
             return Variant(y=labels)
         factors = [class_factors(request.class_weight, np.arange(2), class_totals(y, table.weight, 2)) for y in labels]
-        return Variant(
-            *map(
-                np.stack,
-                zip(*(weigh_classes(y, table.weight, f) for y, f in zip(labels, factors, strict=True)), strict=True),
-            )
-        )
+        weighed = [weigh_classes(y, table.weight, factor) for y, factor in zip(labels, factors, strict=True)]
+        return Variant(*map(np.stack, zip(*weighed, strict=True)))
 
     members = _solve(request, table, form, targets.shape[1], variants, alike=request.init is not None)
     return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)

@@ -13,7 +13,8 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init, read_penalty
 from jaxlogreg.solvers.options import Options, check_count
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Batch, Members, Setting, Variant
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.members import Members, Setting, Variant
 from jaxlogreg.text import unknown
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogreg.fitting.diagnosis import warn
 from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Setting
+from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.text import unknown
 
 RULES = ("best", "one_se")

@@ -18,8 +18,8 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Members, Setting
 from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grids
+from jaxlogreg.sweeps.members import Members, Setting
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_fits

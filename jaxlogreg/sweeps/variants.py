@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, class_factors, class_totals, weigh_classes
-from jaxlogreg.sweeps.batch import Variant
+from jaxlogreg.sweeps.members import Variant
 
 
 def factors_within(dataset: Dataset, class_weight: Any, weight: np.ndarray) -> np.ndarray | None:
