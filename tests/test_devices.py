@@ -80,14 +80,14 @@ def test_a_sharded_array_stays_where_it_is():
 def test_a_sweep_spreads_its_members(monkeypatch):
     from jaxlogreg.sweeps import batch
 
-    used, solve_group = set(), batch._solve_group
+    used, solve_members = set(), batch.solve_members
 
     def spy(task, *args):
-        members = solve_group(task, *args)
+        members = solve_members(task, *args)
         used.update(members.theta.devices())
         return members
 
-    monkeypatch.setattr(batch, "_solve_group", spy)
+    monkeypatch.setattr(batch, "solve_members", spy)
     result = jlr.sweep(X, Y, {"l2": [1.0, 100.0]}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])
     assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in (1.0, 100.0)], atol=1e-6)
