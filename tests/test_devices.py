@@ -88,9 +88,10 @@ def test_a_sweep_spreads_its_members(monkeypatch):
         return members
 
     monkeypatch.setattr(batch, "solve_members", spy)
-    result = jlr.sweep(X, Y, {"l2": [1.0, 100.0]}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
+    strengths = [1.0, 10.0, 100.0, 1000.0]
+    result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])
-    assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in (1.0, 100.0)], atol=1e-6)
+    assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in strengths], atol=1e-6)
 
 
 def test_two_processes_with_unequal_rows_and_a_class_missing():
