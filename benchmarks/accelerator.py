@@ -25,6 +25,7 @@ def on_device(rows: int, columns: int, dtype: str = "float32") -> tuple[Any, Any
 
 def compile_and_run(run: Callable[[], Any]) -> tuple[float, float]:
     """Compile time is the first call's, less a later call's."""
+    jax.clear_caches()
     first = clocked(run)[0]
     later = best_time(run)
     return max(first - later, 0.0), later
