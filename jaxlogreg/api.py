@@ -1,6 +1,5 @@
 """The public names. All else in the package may change between releases."""
 
-from jaxlogreg.fitting.diagnosis import FitWarning
 from jaxlogreg.fitting.fit import fit, fit_gaussian
 from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
@@ -15,6 +14,7 @@ from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep
+from jaxlogreg.warning import FitWarning
 
 __all__ = [
     "FitWarning",

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import ndtri
 
+from jaxlogreg.inference.posterior import log_odds_stderr
 from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.inputs.dataset import read_labels
 from jaxlogreg.inputs.features import read_features
@@ -177,7 +178,7 @@ def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, l
     margins = 0.08 * np.ptp(points, axis=0) + 1e-9
     across, up = np.meshgrid(*np.linspace(points.min(0) - margins, points.max(0) + margins, 300).T)
     mesh = np.c_[across.ravel(), up.ravel()]
-    z = model.decision_function(mesh)
+    z = model.decision_function(mesh, offset=0)
     if z.ndim == 2:
         colours = [f"C{index}" for index in range(len(model.classes))]
         ax.contourf(
@@ -186,13 +187,8 @@ def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, l
     else:
         if posterior := posterior_if_any(model):
             reach = ndtri((1 + level) / 2)
-            ax.contourf(
-                across,
-                up,
-                (z / posterior.log_odds_stderr(mesh)).reshape(up.shape),
-                [-reach, reach],
-                colors=["0.85"],
-            )
+            in_errors = z / log_odds_stderr(posterior, mesh)
+            ax.contourf(across, up, in_errors.reshape(up.shape), [-reach, reach], colors=["0.85"])
         ax.contour(across, up, z.reshape(up.shape), [0], colors="k", linewidths=1.5)
     dots = [
         ax.scatter(points[truth == index, 0], points[truth == index, 1], s=14, color=f"C{index}", zorder=3)

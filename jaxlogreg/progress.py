@@ -9,9 +9,9 @@ _PATIENCE = 2.0  # seconds
 
 
 class Progress:
-    def __init__(self, description: str, total: float | None = None, shown: bool = True) -> None:
+    def __init__(self, description: str, total: float | None = None) -> None:
         self._description, self._total, self._done = description, total, 0.0
-        self._shown = shown and sys.stderr is not None and sys.stderr.isatty()
+        self._shown = sys.stderr is not None and sys.stderr.isatty()
         self._bar: Any = None
         self._lock = threading.Lock()
         self._timer = threading.Timer(_PATIENCE, self._start)

@@ -57,6 +57,8 @@ class _Classifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):  # typ
             "class_weight": self.class_weight,
             "fit_intercept": self.fit_intercept,
         }
+        if isinstance(self.class_weight, dict) and set(labels := np.unique(y).tolist()) <= self.class_weight.keys():
+            keywords["class_weight"] = {label: self.class_weight[label] for label in labels}  # a fold may lack a class
         if sample_weight is not None:
             keywords["sample_weight"] = (
                 np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
@@ -117,6 +119,8 @@ class LogisticRegression(_Classifier):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, keywords = self._read(X, y, sample_weight)
+        if not isinstance(self.C, str) and self.alpha != 1:
+            raise ValueError("alpha and C say the same thing (alpha = 1 / C): give only one")
         alpha = self.alpha if isinstance(self.C, str) else _inverse(self.C)
         init = getattr(self, "model_", None) if self.warm_start else None
         self.model_: Model = fit(X, y, init=init, **self._strengths(alpha, self.l1_ratio), **keywords)

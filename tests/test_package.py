@@ -9,8 +9,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "arrays", "control", "threads", "text", "files", "progress", "matrix", "data", "objective", "solvers", "inputs",
-    "inference", "model", "fitting", "sweeps", "api", "sklearn", "plots", "cli", "__main__",
+    "arrays", "control", "threads", "text", "files", "progress", "warning", "matrix", "data", "objective", "solvers",
+    "inputs", "inference", "model", "fitting", "sweeps", "api", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
 

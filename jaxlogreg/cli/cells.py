@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,45 +33,31 @@ class CellReader:
     separator: str
     decimal: str | None
     where: Callable[[int], str]
+    missing: Sequence[str] | None = None  # in place of the usual spellings
     _marks: dict[str, str] = field(default_factory=dict)  # decimal mark -> a cell that can only be read with it
     _unsure: dict[str, Callable[[], str]] = field(default_factory=dict)  # mark -> a cell where it may group thousands
 
-    def read(self, name: str, column: Any, levels: Collection[str] | None = None) -> Any:
-        """Numbers, or else text, with nulls for what is missing. A column that has `levels` may mix the two."""
-        if (
-            levels is None
-            and self.decimal != ","
-            and (self.separator != ";" or self.decimal)
-            and (plain := _plain_numbers(column))
-        ):
-            if pa.types.is_floating(plain.type):
-                self._marks.setdefault(".", name)
+    def read(self, name: str, column: Any) -> Any:
+        """Numbers, or else text, with nulls for what is missing."""
+        if (plain := self._read_plain(name, column)) is not None:
             return plain
-        text = trimmed(column)
-        text = _without(text, _MISSING, keep=levels or ())
-        numeric = pc.replace_substring(_without(text, _MISSING_NUMBER), "−", "-")
-        if self.decimal:
-            other = "." if self.decimal == "," else ","
-            grouped = pc.match_substring_regex(numeric, rf"{_grouped(other)}([{self.decimal}]\d*)?$")
-            numeric = pc.if_else(grouped, pc.replace_substring(numeric, other, ""), numeric)
-        is_number = pc.match_substring_regex(numeric, _number(self.decimal or ".,"))
-        numbers, words = pc.sum(is_number, min_count=0).as_py(), pc.sum(pc.invert(is_number), min_count=0).as_py()
-        if levels is not None:
-            as_given = levels and pc.all(pc.is_in(text.drop_null(), pa.array(list(levels)))).as_py()
-            if (
-                words
-                or as_given
-                or numeric.null_count > text.null_count
-                or pc.any(pc.match_substring_regex(text, r"^0\d|^\d{16}")).as_py()
-            ):
-                return text
-        elif words:
-            self._refuse_if_meant_as_numbers(name, numeric, is_number, numbers, words)
+        text = self._text(column)
+        numeric, is_number = self._numeric(text)
+        if not pc.all(is_number, min_count=0).as_py():
+            self._refuse_if_meant_as_numbers(name, numeric, is_number)
             return text
-        if not numbers:
+        return self._numbers(name, numeric) if numeric.null_count < len(numeric) else text
+
+    def read_levels(self, name: str, column: Any, known: Collection[str]) -> Any:
+        """A category's levels. They are numbers, and so sort as numbers, only where that loses nothing."""
+        text = self._text(column, keep=known)
+        numeric, is_number = self._numeric(text)
+        as_known = known and pc.all(pc.is_in(text.drop_null(), pa.array(list(known)))).as_py()
+        are_codes = pc.any(pc.match_substring_regex(text, r"^0\d|^\d{16}")).as_py()
+        if as_known or are_codes or numeric.null_count > text.null_count or not pc.all(is_number).as_py():
             return text
-        self._note_marks(name, numeric)
-        return _plain_numbers(pc.utf8_ltrim(pc.replace_substring(numeric, ",", "."), "+"))
+        numbers = self._numbers(name, numeric)
+        return numbers if known or pc.count_distinct(numbers) == pc.count_distinct(text) else text
 
     def check_decimal_mark(self) -> None:
         """Once every column is read."""
@@ -86,6 +72,33 @@ class CellReader:
                     f"{cell()} may be a decimal or a whole number in thousands: give --decimal . or --decimal ,"
                 )
 
+    def _read_plain(self, name: str, column: Any) -> Any:
+        """The usual column, quickly: numbers as a program writes them. None for any other."""
+        if self.missing is not None or self.decimal == "," or (self.separator == ";" and not self.decimal):
+            return None
+        plain = _plain_numbers(column)
+        if plain is None or pa.types.is_integer(plain.type):
+            return None if plain is None or pc.any(pc.match_substring(column, ".")).as_py() else plain  # as in 1.000
+        self._marks.setdefault(".", name)
+        return plain
+
+    def _text(self, column: Any, keep: Collection[str] = ()) -> Any:
+        spellings = _MISSING if self.missing is None else ["", *(str(cell).lower() for cell in self.missing)]
+        return _without(trimmed(column), spellings, keep)
+
+    def _numeric(self, text: Any) -> tuple[Any, Any]:
+        """(the cells without thousands marks, whether each is then a number)"""
+        numeric = pc.replace_substring(_without(text, _MISSING_NUMBER if self.missing is None else [""]), "−", "-")
+        if self.decimal:
+            other = "." if self.decimal == "," else ","
+            grouped = pc.match_substring_regex(numeric, rf"{_grouped(other)}([{self.decimal}]\d*)?$")
+            numeric = pc.if_else(grouped, pc.replace_substring(numeric, other, ""), numeric)
+        return numeric, pc.match_substring_regex(numeric, _number(self.decimal or ".,"))
+
+    def _numbers(self, name: str, numeric: Any) -> Any:
+        self._note_marks(name, numeric)
+        return _plain_numbers(pc.utf8_ltrim(pc.replace_substring(numeric, ",", "."), "+"))
+
     def _note_marks(self, name: str, numeric: Any) -> None:
         for mark in "" if self.decimal else ".,":
             marked, may_group = (
@@ -97,7 +110,8 @@ class CellReader:
             elif pc.any(may_group).as_py():
                 self._unsure.setdefault(mark, lambda flags=may_group: self._cell(name, numeric, flags))  # type: ignore[misc]
 
-    def _refuse_if_meant_as_numbers(self, name: str, text: Any, is_number: Any, numbers: int, words: int) -> None:
+    def _refuse_if_meant_as_numbers(self, name: str, text: Any, is_number: Any) -> None:
+        numbers, words = (pc.sum(flags, min_count=0).as_py() for flags in (is_number, pc.invert(is_number)))
         bare = pc.match_substring_regex(pc.replace_substring_regex(text, _DRESSING, ""), r"^[+-]?\d+$")
         if pc.all(bare).as_py():
             advice = "is not a plain number: remove units and spaces, or give --decimal if it groups thousands"
@@ -115,6 +129,13 @@ class CellReader:
     def _cell(self, name: str, column: Any, flags: Any) -> str:
         row = pc.index(flags, True).as_py()
         return f"{self.where(row)}, column {name!r}: {column[row].as_py()!r}"
+
+
+def as_truth_values(column: Any) -> Any:
+    """Text that is all true and false, in any case, as the booleans that other formats would hold."""
+    if not pa.types.is_string(column.type) or not 0 < len(words := pc.unique(column).drop_null()) <= 6:
+        return column
+    return column.cast(pa.bool_()) if {word.lower() for word in words.to_pylist()} <= {"true", "false"} else column
 
 
 def look_alikes(column: Any) -> list[list[str]]:

@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -39,10 +39,9 @@ def fit(given: Given) -> int:
         raise ValueError("--checkpoint is for --stream")
     else:
         loaded = load(selection)
-        with Progress("fitting"):
-            model = _named(
-                api.fit(**loaded.arguments, batch_size=given["batch_size"], seed=given["seed"], **keywords), loaded
-            )
+        with Progress("fitting"), loaded.pointing_into_file():
+            model = api.fit(**loaded.arguments, batch_size=given["batch_size"], seed=given["seed"], **keywords)
+        model = _named(model, loaded)
         dropped = loaded.dropped
     _describe_columns(model)
     if out:
@@ -56,20 +55,15 @@ def fit(given: Given) -> int:
 def sweep(given: Given) -> int:
     selection, (out, table, plot) = _selection(given), _paths(given, "out", "table", "plot")
     writing.check_can_write(out, table, image=plot)
-    axes = [(name, given[name]) for name in ("l2", "l1") if given[name]] + [
-        axis.partition("=")[::2] for axis in given["grid"] or ()
-    ]
-    grid = {name: _values(name, text) for name, text in axes} or {"l2": np.logspace(-2, 4, 13)}
+    axes: dict[str, list[str]] = {name: list(given[name]) for name in ("l2", "l1") if given[name]}
+    for name, _, values in (axis.partition("=") for axis in given["grid"] or ()):
+        axes.setdefault(name, []).append(values)
+    grid = {name: _values(name, ",".join(texts)) for name, texts in axes.items()} or {"l2": np.logspace(-2, 4, 13)}
     keywords = {name: given[name] for name in (*_SHARED, "select", "rule", "batch_size", "seed") if name not in grid}
     solver, loaded = solver_named(given["solver"], _rate(given), grid), load(selection)
-    result = api.sweep(
-        **loaded.arguments,
-        grid=grid,
-        cv=given["cv"] or None,
-        solver=solver,
-        categorical=selection.categorical or None,
-        **keywords,
-    )
+    keywords |= {"cv": given["cv"] or None, "solver": solver, "categorical": selection.categorical or None}
+    with loaded.pointing_into_file():
+        result = api.sweep(**loaded.arguments, grid=grid, **keywords)
     best = result.best and _named(result.best, loaded)
     if best and out:
         best.save(out)
@@ -92,7 +86,8 @@ def predict(given: Given) -> int:
     names = model.feature_names if encoding.columns is None else [column.name for column in encoding.columns]
     loaded = load(replace(_selection(given), features=names, known=encoding))
     X, offset = loaded.arguments["X"], loaded.arguments.get("offset")
-    probabilities = model.predict_proba(X, offset)
+    with loaded.pointing_into_file():
+        probabilities = model.predict_proba(X, offset)
     columns = {"row": np.flatnonzero(loaded.kept) + 1} if given["missing"] == "drop" else {}
     columns["prediction"] = model.predict(X, offset)
     writing.write_csv(
@@ -127,13 +122,16 @@ def _selection(given: Given) -> Selection:
         "file": Path(given["file"]),
         "features": _items(given.get("features")),
         "categorical": dict(references),
+        "na": _items(given.get("na")),
     }
     return Selection(**plain | parsed)
 
 
-def _items(text: str | None) -> list[str] | None:
-    """Separated by commas. A name that holds a comma goes in double quotes."""
-    return [item.strip() for item in next(csv.reader([text], skipinitialspace=True))] if text else None
+def _items(texts: Sequence[str] | None) -> list[str] | None:
+    """Of an option that may be repeated. They are separated by commas; one that holds a comma goes in double quotes."""
+    if not texts:
+        return None
+    return [item.strip() for text in texts for item in next(csv.reader([text], skipinitialspace=True))]
 
 
 def _paths(given: Given, *names: str) -> list[Path | None]:
@@ -160,7 +158,7 @@ def _values(name: str, text: str) -> Any:
     try:
         return [
             words[item.lower()] if item.lower() in words else int(item) if whole else float(item)
-            for item in _items(text) or ()
+            for item in _items([text]) or ()
         ]
     except ValueError:
         raise ValueError(f"the values of {name} must be numbers separated by commas, but are {text!r}") from None

@@ -16,7 +16,7 @@ Config = dict[str, Any]
 _FROM_DATA = ("X", "y", "sample_weight", "offset", "clusters", "categorical", "init", "mesh", "validation")
 _FILE: Config = {
     "file": "", "target": None, "features": None, "categorical": {}, "weight": None, "offset": None, "clusters": None,
-    "missing": "error", "separator": None, "decimal": None, "encoding": None,
+    "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
     **dict.fromkeys(
@@ -27,6 +27,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(["standardise", "check_gradient", "fit_intercept", "firth", "refit"], bool),
     **dict.fromkeys(["data", "fit", "fits", "sweep"], dict),
     "features": list,
+    "na": list,
     "categorical": list | dict,
     "solver": str | dict,
     "correlation": int | float,

@@ -20,9 +20,11 @@ File = Annotated[
 Target = Annotated[
     str | None, Option(metavar="COL", help="The column to predict. LIBSVM files and .npz files of X and y need none.")
 ]
-Features = Annotated[str | None, Option(metavar="A,B", help="The columns to predict from. By default, all the others.")]
+Features = Annotated[
+    list[str] | None, Option(metavar="A,B", help="The columns to predict from. By default, all the others.")
+]
 Categorical = Annotated[
-    str | None,
+    list[str] | None,
     Option(
         metavar="A,B=REF", help="Columns that are categories though they hold numbers; =REF sets a reference level."
     ),
@@ -32,6 +34,12 @@ Weight = Annotated[
 ]
 Offset = Annotated[str | None, Option(metavar="COL", help="A column that is added to the log odds.")]
 Missing = Annotated[Literal["error", "drop"], Option(help="What to do with a row that has a missing value.")]
+NotAvailable = Annotated[
+    list[str] | None,
+    Option(
+        "--na", metavar="A,B", help="The cells that are missing, besides empty ones; in place of NA, ? and the like."
+    ),
+]
 Separator = Annotated[
     str | None, Option(metavar="CHAR", help="Between cells, or 'tab'. Found from the header by default.")
 ]
@@ -95,6 +103,7 @@ def fit(
     class_weight: Balanced = None,
     fit_intercept: Intercept = True,
     missing: Missing = "error",
+    na: NotAvailable = None,
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
@@ -124,9 +133,11 @@ def sweep(
     features: Features = None,
     categorical: Categorical = None,
     l2: Annotated[
-        str | None, Option(metavar="A,B,...", help="Strengths to try. With no other axis: 13 from 0.01 to 10000.")
+        list[str] | None, Option(metavar="A,B,...", help="Strengths to try. With no other axis: 13 from 0.01 to 10000.")
     ] = None,
-    l1: Annotated[str | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")] = None,
+    l1: Annotated[
+        list[str] | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")
+    ] = None,
     grid: Annotated[
         list[str] | None,
         Option(metavar="NAME=A,B", help="Another axis, such as learning_rate=0.01,0.1. May be repeated."),
@@ -144,6 +155,7 @@ def sweep(
     class_weight: Balanced = None,
     fit_intercept: Intercept = True,
     missing: Missing = "error",
+    na: NotAvailable = None,
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
@@ -169,6 +181,7 @@ def predict(
     file: File,
     offset: Offset = None,
     missing: Missing = "error",
+    na: NotAvailable = None,
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,

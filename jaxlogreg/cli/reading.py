@@ -1,8 +1,10 @@
 """From a file to the arguments of a fit or of a prediction."""
 
+import re
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path
@@ -13,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
-from jaxlogreg.cli.cells import CellReader, look_alikes, trimmed
+from jaxlogreg.cli.cells import CellReader, as_truth_values, look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
@@ -37,6 +39,7 @@ class Selection:
     offset: str | None = None
     clusters: str | None = None
     missing: str = "error"
+    na: Sequence[str] | None = None  # the cells of text that are missing
     separator: str | None = None
     decimal: str | None = None
     encoding: str | None = None
@@ -53,11 +56,25 @@ class Selection:
 class Loaded:
     arguments: dict[str, Any]  # X, and what the selection's roles name
     kept: np.ndarray  # whether each of the file's rows is among them
+    where: Callable[[int], str]  # a row of the file, for a message
     names: list[str] | None = None  # for the columns of an X that cannot carry them
 
     @property
     def dropped(self) -> int:
         return len(self.kept) - int(self.kept.sum())
+
+    @contextmanager
+    def pointing_into_file(self) -> Iterator[None]:
+        """The library counts the rows that it was given, from 0. Its errors are made to name the file's."""
+
+        def in_file(row: re.Match[str]) -> str:
+            places = np.flatnonzero(self.kept)[int(row[1]) :]
+            return f"at {self.where(places[0])}" if len(places) else row[0]
+
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(re.sub(r"\bat row (\d+)", in_file, str(error))) from error
 
 
 def note(message: str) -> None:
@@ -81,7 +98,8 @@ def load(selection: Selection) -> Loaded:
     else:
         loaded = _read_text(selection)
     if not loaded.kept.any():
-        raise ValueError(f"{path} has no {'complete ' * bool(loaded.dropped)}rows")
+        cause = "complete rows: leave any empty column out of --features" if loaded.dropped else "rows"
+        raise ValueError(f"{path} has no {cause}")
     note_dropped(loaded.dropped, len(loaded.kept))
     return loaded
 
@@ -109,19 +127,26 @@ def note_dropped(dropped: int, total: int) -> None:
 def _read_text(selection: Selection) -> Loaded:
     wanted = [*selection.roles.values(), *(selection.features or ())]
     if not wanted:
-        raise ValueError("--target is needed: the column to predict")
+        raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
     text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding)
     features = _choose(text.names, selection)
-    table = _without_blank_rows(text.read())
-    cells, needed = CellReader(text.separator, selection.decimal, text.where), _needed(features, selection)
+    table = _without_blank_rows(whole := text.read())
+    if selection.known and (blank := len(whole) - len(table)):
+        note(f"Skipped {blank:,} empty row{'s' * (blank > 1)}, for which there is no prediction.")
+    cells, needed = (
+        CellReader(text.separator, selection.decimal, text.where, selection.na),
+        _needed(features, selection),
+    )
     levels: dict[str, Collection[str] | None] = dict.fromkeys([*selection.categorical, selection.clusters or ""], ())
     if selection.known:
         levels |= {column.name: column.levels for column in selection.known.columns or ()}
 
     def read(place: int) -> Any:
         name, column = text.names[place], table[place]
-        if name in needed:
-            column = cells.read(name, column, levels.get(name))
+        if name in needed and (known := levels.get(name)) is not None:
+            column = cells.read_levels(name, column, known)
+        elif name in needed:
+            column = as_truth_values(cells.read(name, column)) if name in features else cells.read(name, column)
         if pa.types.is_string(column.type) and pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py():
             text.refuse_broken_row()
         return column
@@ -166,7 +191,8 @@ def _choose(names: list[str], selection: Selection) -> list[str]:
         raise ValueError(f"--target is needed: the column to predict, among {some_of(names, 30)}")
     for name in [*selection.roles.values(), *(selection.features or ()), *selection.categorical]:
         if name not in names:
-            raise ValueError(f"in {selection.file}, {unknown('column', name, [name for name in names if name])}")
+            hint = " If the columns ran together, give --separator." * (len(names) == 1)
+            raise ValueError(f"in {selection.file}, {unknown('column', name, list(filter(None, names)))}{hint}")
     features = selection.features
     if features is None:
         unnamed = [name for name in names if not name or name.startswith(("Unnamed: ", "__index_level_"))]
@@ -199,12 +225,14 @@ def _complete_rows(table: pa.Table, features: list[str], selection: Selection, w
             raise ValueError(f"{where(row)}, column {name!r}: the value is infinite")
         gaps.append(pc.is_null(column, nan_is_null=True))
         if selection.missing != "drop" and (row := pc.index(gaps[-1], True).as_py()) >= 0:
-            raise ValueError(f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop")
+            raise ValueError(
+                f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop. "
+                "If a cell such as NA or - is a real value, list those that are not in --na"
+            )
     kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
     table = table if kept.all() else table.filter(kept)
-    return Loaded(
-        {"X": table.select(features)} | {role: np.asarray(table[name]) for role, name in selection.roles.items()}, kept
-    )
+    roles = {role: np.asarray(table[name]) for role, name in selection.roles.items()}
+    return Loaded({"X": table.select(features)} | roles, kept, where)
 
 
 def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
@@ -217,4 +245,4 @@ def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
                 kept &= ~np.isnan(part if part.ndim == 1 else abs(part) @ np.ones(part.shape[1]))
         arguments = arguments if kept.all() else {role: part[kept] for role, part in arguments.items()}
     note_dropped(int((~kept).sum()), len(kept))
-    return Loaded(arguments, kept, found.names)
+    return Loaded(arguments, kept, _by_row(0), found.names)

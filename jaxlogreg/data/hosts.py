@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 Gather: TypeAlias = Callable[[Any], list[Any]]  # this process's value -> every process's; values are JSON's
@@ -18,9 +19,15 @@ def alone(value: Any) -> list[Any]:
     return [value]
 
 
+def check_mesh(mesh: Any) -> None:
+    if not (mesh is None or isinstance(mesh, jax.sharding.Mesh)):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, as from jax.make_mesh, but is {mesh!r}")
+
+
 @contextmanager
 def among_processes(mesh: Any) -> Iterator[Gather]:
     """A `Gather` for `mesh`. Bad input in one process raises in all, where the rest would wait for ever."""
+    check_mesh(mesh)
     if mesh is None or not mesh.is_multi_process:
         yield alone
         return

@@ -1,9 +1,5 @@
 """What to tell the user about a fit that cannot be taken at face value."""
 
-import inspect
-import warnings
-from pathlib import Path
-
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
@@ -12,8 +8,6 @@ from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
-
-_PACKAGE = str(Path(__file__).parent.parent)
 
 REMEDIES = {
     Status.MAX_STEPS: (
@@ -27,18 +21,6 @@ REMEDIES = {
     Status.SEPARATED: "Add a penalty (l2=1.0), or for two classes use firth=True.",
     Status.INVALID_INPUT: "Check that each has rows with weight, and that no value is large enough to overflow.",
 }
-
-
-class FitWarning(UserWarning):
-    """A fit is not at a unique optimum, or its figures need care. The message says what to do."""
-
-
-def warn(message: str) -> None:
-    """Attributed to the first caller outside the package."""
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, FitWarning, stacklevel=level)
 
 
 def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
@@ -82,6 +64,8 @@ def _unfinished(status: Status, task: Task, search: Search) -> str:
         f"The fit did not converge in {int(search.steps):,} steps (max_steps), "
         f"and is an estimated {short:.1e} of the objective above the optimum. {REMEDIES[status]}"
     )
+    if task.goal.tol > short:
+        note += " That estimate is too small if columns are nearly alike: replace such a pair by their difference."
     if task.goal.may_separate:
         note += " If the classes are separated there is no optimum: add a penalty (l2)."
     return note
@@ -92,6 +76,6 @@ def _runaway_columns(task: Task, run: Run) -> np.ndarray:
     first = task.measure(None, task.cold_start())
     with np.errstate(all="ignore"):
         growth = np.nan_to_num(np.atleast_2d(run.metric.variances() / first.variances())[:, :-1].max(0))
-    return np.asarray(
-        (growth > max(10, np.sqrt(growth.max()))) | (run.metric.flat_columns() & ~first.flat_columns())[:-1]
-    )
+    loose = (growth > max(10, np.sqrt(growth.max()))) | (run.metric.flat_columns() & ~first.flat_columns())[:-1]
+    effect = np.atleast_2d(abs(run.search.point.theta) * np.sqrt(first.diagonal))[:, :-1].max(0)
+    return np.asarray(loose & (effect > 1e-6 * effect.max()))

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.fitting.diagnosis import collinearity, diagnose, warn
-from jaxlogreg.inference.covariance import covariance_of, exact_hessian, log_evidence
+from jaxlogreg.fitting.diagnosis import collinearity, diagnose
+from jaxlogreg.inference.covariance import covariance_of, log_evidence
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels
@@ -18,6 +18,7 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.metrics.full import exact_hessian
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
@@ -25,6 +26,7 @@ from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.warning import warn
 
 COVARIANCES = ("laplace", "sandwich", "auto")
 _MOST_UNASKED = 1000  # parameters, for which "auto" gives a covariance
@@ -92,17 +94,17 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
         )
     every, entries = task.history
     history = np.asarray(run.history, np.float64)[: steps // every + 1] if entries else None
-    statistics = _statistics(task, point, dataset, uncertainty is not None, tuple(notes))
     return Model(
-        *params,
-        dataset.classes.labels,
-        status,
-        steps,
-        float(point.value),
-        history,
-        statistics,
-        dataset.encoding,
-        posterior,
+        coef=params.coef,
+        intercept=params.intercept,
+        classes=dataset.classes.labels,
+        status=status,
+        steps=steps,
+        objective=float(point.value),
+        history=history,
+        statistics=_statistics(task, point, run, dataset, uncertainty is not None, tuple(notes)),
+        _encoding=dataset.encoding,
+        _posterior=posterior,
     )
 
 
@@ -143,10 +145,18 @@ def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list
             "The standard errors take class weights as counts of rows that were never seen: "
             "use bootstrap, or no class_weight."
         ]
+    if posterior.kind == "sandwich" and not dataset.weights_are_repeats:
+        return [
+            "The sandwich takes a row of weight 3 as three copies of it. For sampling weights, or for "
+            "the trials behind a proportion, make each row its own cluster: clusters=np.arange(len(y))."
+        ]
     return []
 
 
-def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, notes: tuple[str, ...]) -> Statistics:
+def _statistics(
+    task: Task, point: Point, run: Run, dataset: Dataset, thorough: bool, notes: tuple[str, ...]
+) -> Statistics:
+    metric, converged = run.metric, run.watch.status == Status.CONVERGED
     problem, penalty = task.problem, task.problem.penalty
     firth, squared = isinstance(problem, FirthProblem), isinstance(problem.likelihood, Squared)
     class_weights, intercept = np.asarray(task.tally.class_weights, np.float64), problem.data.intercept
@@ -159,7 +169,8 @@ def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, note
         null = float(2 * fit_null_model(task.on(None)).value)
 
     sets, width = len(class_weights) - 1, problem.data.shape[1]
-    n_coefficients = sets * width if penalty.l1 is None else int(np.count_nonzero(point.theta[..., :-1]))
+    aliased = int(metric.nullity) * (1 if metric.is_hessian else sets) if converged else 0
+    n_coefficients = sets * width - aliased if penalty.l1 is None else int(np.count_nonzero(point.theta[..., :-1]))
     terms = [
         _strength(name, values[:-1])
         for name, values in (("l2", penalty.l2), ("l1", penalty.l1))
@@ -168,19 +179,18 @@ def _statistics(task: Task, point: Point, dataset: Dataset, thorough: bool, note
     method = "MAP estimate" if terms else "maximum likelihood"
     if firth or squared:
         method = "Firth's estimate" if firth else "least squares"
-    weight = math.fsum(dataset.classes.totals)
     return Statistics(
-        ", ".join([method, *terms]),
-        dataset.n_rows,
-        weight,
-        intercept,
-        n_coefficients + sets * intercept,
-        deviance,
-        null,
-        device_name(),
-        notes,
-        dataset.table.offset is not None,
-        task.history[0],
+        estimate=", ".join([method, *terms]),
+        rows=dataset.n_rows,
+        weight=math.fsum(dataset.classes.totals),
+        intercept=intercept,
+        n_parameters=n_coefficients + sets * intercept,
+        deviance=deviance,
+        null_deviance=null,
+        device=device_name(),
+        notes=notes,
+        offset=dataset.table.offset is not None,
+        history_every=task.history[0],
     )
 
 

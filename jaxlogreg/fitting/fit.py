@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlogreg.data.hosts import among_processes
 from jaxlogreg.data.table import row_shards
-from jaxlogreg.fitting.diagnosis import name_columns, warn
+from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_name, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import check_indexes, read_dataset
@@ -23,6 +23,7 @@ from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import pose
+from jaxlogreg.warning import warn
 
 
 def fit(
@@ -87,7 +88,7 @@ def fit(
         check_indexes(X=X, clusters=clusters)
         dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather)
         table, encoding, form = dataset.weighted(), dataset.encoding, dataset.form(fit_intercept, precision)
-        penalty = read_penalty(l2, l1, prior_std, encoding.n_features)
+        penalty = read_penalty(l2, l1, prior_std, encoding)
         init = read_init(init, form.class_axis, encoding.n_features)
         uncertainty = Uncertainty.of(covariance, clusters, dataset, penalty, options)
         sharded = mesh is not None or bool(row_shards(table.X))
@@ -142,29 +143,27 @@ def fit_gaussian(
         )
         warn(notes[0])
     coef, intercept = from_theta(reported(theta, centre, Penalty(0.0), softmax=theta.ndim == 2))
-    null = null_deviance(classes.totals * (1 if classes.factors is None else classes.factors), intercept=True)
-    n_parameters = (form.n_classes - 1) * (encoding.n_features + 1)
+    class_weights = classes.totals * (1 if classes.factors is None else classes.factors)
     statistics = Statistics(
-        "Gaussian classes",
-        dataset.n_rows,
-        float(classes.totals.sum()),
-        True,
-        n_parameters,
-        2 * objective,
-        null,
-        device_name(),
-        tuple(notes),
+        estimate="Gaussian classes",
+        rows=dataset.n_rows,
+        weight=float(classes.totals.sum()),
+        intercept=True,
+        n_parameters=(form.n_classes - 1) * (encoding.n_features + 1),
+        deviance=2 * objective,
+        null_deviance=null_deviance(class_weights, intercept=True),
+        device=device_name(),
+        notes=tuple(notes),
     )
-    reason = "fit_gaussian does not maximise the logistic likelihood; use fit"
     return Model(
-        np.ascontiguousarray(coef),
-        intercept[()],
-        classes.labels,
-        Status.CONVERGED,
-        0,
-        objective,
-        None,
-        statistics,
-        encoding,
-        reason,
+        coef=np.ascontiguousarray(coef),
+        intercept=intercept[()],
+        classes=classes.labels,
+        status=Status.CONVERGED,
+        steps=0,
+        objective=objective,
+        history=None,
+        statistics=statistics,
+        _encoding=encoding,
+        _posterior="fit_gaussian does not maximise the logistic likelihood; use fit",
     )

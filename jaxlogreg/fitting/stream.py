@@ -66,7 +66,7 @@ def fit_stream(
         source = Source(chunks, y, sample_weight, categorical, progress)
         dataset = source.take_census(class_weight)
         form, n_features = dataset.form(fit_intercept, precision), dataset.encoding.n_features
-        penalty = read_penalty(l2, l1, prior_std, n_features)
+        penalty = read_penalty(l2, l1, prior_std, dataset.encoding)
         uncertainty = Uncertainty.of(covariance, None, dataset, penalty, options)
         if checkpoint is not None and Path(checkpoint).exists():
             init = _resume(checkpoint, source.fingerprint)

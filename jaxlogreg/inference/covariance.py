@@ -19,17 +19,12 @@ from jaxlogreg.solvers.problem import Point, Problem
 _CELLS_IN_CHUNK = 1 << 21
 
 
-def exact_hessian(problem: Problem, theta: Array) -> FullMetric:
-    """One blocked pass; two where columns are nearly collinear."""
-    return FullMetric.measure(problem, theta, error=1e-3)
-
-
 def covariance_of(
     problem: Problem, theta: Array, hessian: FullMetric, centre: Array, sandwich: bool, clusters: np.ndarray | None
 ) -> np.ndarray:
     """Of the parameters as they are reported. `theta` and `hessian` are for the rows x - centre."""
     # H⁻¹ = Σ d dᵀ over these directions. M is summed along them, where it is near the identity.
-    directions = sum_to_zero(np.asarray(hessian.factor.root).T.reshape(-1, *theta.shape), theta.shape[:-1])
+    directions = sum_to_zero(np.array(hessian.factor.root).T.reshape(-1, *theta.shape), theta.shape[:-1])
     directions[..., -1] *= problem.data.intercept
     root = shift_origin(directions, -centre).reshape(len(directions), -1)
     if not sandwich:

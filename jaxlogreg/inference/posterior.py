@@ -39,28 +39,30 @@ class Posterior:
         draws = np.random.default_rng(seed).standard_normal((n, len(root))) @ root.T
         return from_theta(theta + draws.reshape(n, *theta.shape))
 
-    def log_odds_stderr(self, X: HostMatrix) -> np.ndarray:
-        """(N,), for two classes."""
-        root = self._root()
-        return np.asarray(np.linalg.norm(X @ root[:-1] + root[-1], axis=1))
-
-    def mean_probabilities(self, X: HostMatrix, log_odds: np.ndarray) -> np.ndarray:
-        """(N, K): probabilities averaged over the posterior. For two classes by quadrature, else over fixed draws."""
-        if log_odds.ndim == 1:
-            spread = self.log_odds_stderr(X)
-            return np.column_stack([_mean_sigmoid(-log_odds, spread), _mean_sigmoid(log_odds, spread)])
-        total = np.zeros_like(log_odds)
-        for coef, intercept in zip(*self.sample(_PREDICTIVE_DRAWS // 2), strict=True):
-            change = X @ (coef - self.mean.coef).T + (intercept - self.mean.intercept)
-            total += softmax(log_odds + change, axis=1) + softmax(log_odds - change, axis=1)
-        return total / _PREDICTIVE_DRAWS
-
     def _root(self) -> np.ndarray:
         """Of the covariance, which may be singular, and whose units may differ by many orders."""
         units = np.sqrt(np.diag(self.covariance))
         safe = np.where(units > 0, units, 1)
         values, vectors = np.linalg.eigh(self.covariance / safe / safe[:, None])
         return np.asarray(units[:, None] * (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
+
+
+def log_odds_stderr(posterior: Posterior, X: HostMatrix) -> np.ndarray:
+    """(N,), for two classes."""
+    root = posterior._root()
+    return np.asarray(np.linalg.norm(X @ root[:-1] + root[-1], axis=1))
+
+
+def mean_probabilities(posterior: Posterior, X: HostMatrix, log_odds: np.ndarray) -> np.ndarray:
+    """(N, K): probabilities averaged over the posterior. For two classes by quadrature, else over fixed draws."""
+    if log_odds.ndim == 1:
+        spread = log_odds_stderr(posterior, X)
+        return np.column_stack([_mean_sigmoid(-log_odds, spread), _mean_sigmoid(log_odds, spread)])
+    total = np.zeros_like(log_odds)
+    for coef, intercept in zip(*posterior.sample(_PREDICTIVE_DRAWS // 2), strict=True):
+        change = X @ (coef - posterior.mean.coef).T + (intercept - posterior.mean.intercept)
+        total += softmax(log_odds + change, axis=1) + softmax(log_odds - change, axis=1)
+    return total / _PREDICTIVE_DRAWS
 
 
 def _mean_sigmoid(mean: np.ndarray, spread: np.ndarray) -> np.ndarray:

@@ -15,6 +15,7 @@ from jaxlogreg.inputs.numbers import finite_numbers
 from jaxlogreg.matrix.host import HostMatrix
 from jaxlogreg.objective.functions import arithmetic_dtype, check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.solvers.options import check_flag
 from jaxlogreg.solvers.problem import Tally
 
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
@@ -28,6 +29,13 @@ class Dataset:
     n_rows: int  # with weight, in all the processes or all of a stream
     tally: Tally | None = None  # where it is at hand, which spares the solver a pass and its compilation
 
+    @property
+    def weights_are_repeats(self) -> bool:
+        """Whether the row weights can stand for copies of their rows, as far as their sums show."""
+        if self.table.y.dtype.kind == "f":  # a proportion's weight is its trials
+            return bool(np.isclose(self.classes.totals.sum(), self.n_rows))
+        return not (self.classes.totals % 1).any()
+
     def weighted(self) -> Table:
         y, weight = weigh_classes(self.table.y, self.table.weight, self.classes.factors)
         return replace(self.table, y=y, weight=weight)
@@ -39,6 +47,7 @@ class Dataset:
             and not hasattr(jax.lax.DotAlgorithmPreset, precision)
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
+        check_flag("fit_intercept", fit_intercept)
         with jax.enable_x64(jax.default_backend() != "tpu"):
             return Form(arithmetic_dtype(self.table.X.dtype), len(self.classes.labels), bool(fit_intercept), precision)
 
@@ -52,6 +61,10 @@ def read_dataset(
     categorical: Any = None,
     gather: Gather = alone,
 ) -> Dataset:
+    if any(isinstance(part, jax.core.Tracer) for part in (X, y, sample_weight, offset)):
+        raise ValueError("this reads the data on the host, so it cannot run under jit, vmap or grad: use solve")
+    if len(getattr(X, "shape", "")) == 1 and len(getattr(y, "shape", "")) == 2:
+        raise ValueError(f"X has shape {X.shape} and y has shape {y.shape}: the features come first, then the labels")
     check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
     matrix, encoding = learn_features(X, categorical, gather)
     check_not_empty(matrix)

@@ -75,6 +75,8 @@ class Frame:
             raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")
         if pa.types.is_temporal(array.type) or pa.types.is_nested(array.type):
             raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
+        if getattr(getattr(array.type, "value_type", None), "extension_name", "") == "pandas.interval":  # from `cut`
+            return pa.DictionaryArray.from_arrays(array.indices, list(map(str, array.dictionary.to_pandas())))
         return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
     def _row(self, flags: Any) -> int:

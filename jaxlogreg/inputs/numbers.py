@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.objective.functions import penalty_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
@@ -56,8 +57,14 @@ def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.n
     return array
 
 
-def read_penalty(l2: Any, l1: Any, prior_std: Any, n_features: int) -> Penalty:
+def read_penalty(l2: Any, l1: Any, prior_std: Any, encoding: Encoding) -> Penalty:
+    n_features = encoding.n_features
+
     def strength(value: Any, name: str) -> np.ndarray:
+        if encoding.columns and hasattr(value, "keys") and all(isinstance(key, str) for key, _ in value.items()):
+            if strangers := sorted(set(encoding.feature_names) ^ set(value.keys())):
+                raise ValueError(f"{name} must name each feature and nothing else, but differs in {some_of(strangers)}")
+            value = [value[feature] for feature in encoding.feature_names]
         array = finite_numbers(value, name, negative_allowed=False)
         if array.shape not in ((), (n_features,)):
             raise ValueError(

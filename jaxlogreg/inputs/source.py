@@ -160,9 +160,9 @@ def _checksums(chunk: _Chunk) -> list[int]:
             (_bits(X.data) * (2 * X.indices.astype(np.uint64) + 1), X.indices, X.indptr), X.shape
         ).sum(1)
     elif isinstance(X, Codes):
-        by_row = _bits(X.numbers).sum(1, dtype=np.uint64) + X.codes.sum(1, dtype=np.uint64)
+        by_row = _row_sums(X.numbers) + X.codes.sum(1, dtype=np.uint64)
     else:
-        by_row = np.einsum("nd->n", _bits(X)).astype(np.uint64)
+        by_row = _row_sums(X)
     if labels.are_proportions or labels.values.dtype.kind in "biuf":
         marks = _bits((labels.codes if labels.are_proportions else labels.values[labels.codes]).astype(float))
     else:
@@ -170,6 +170,12 @@ def _checksums(chunk: _Chunk) -> list[int]:
     weights = _bits(np.ones(len(marks)) if chunk.weight is None else chunk.weight)
     # Labels and weights are tied to their rows, so that shuffling one without the others shows.
     return [int(part.sum()) for part in (by_row, (by_row + 1) * _spread(marks), (by_row + 1) * _spread(weights))]
+
+
+def _row_sums(numbers: np.ndarray) -> np.ndarray:
+    """Each column has its own odd factor, so that their order matters."""
+    bits = _bits(numbers)
+    return np.asarray(np.einsum("nd,d->n", bits, 2 * np.arange(bits.shape[1], dtype=bits.dtype) + 1), np.uint64)
 
 
 def _bits(numbers: np.ndarray) -> np.ndarray:

@@ -124,6 +124,8 @@ class Borrowed(Dense):
 
 def place_dense(X: Array, device: Any, precision: Any, borrow: bool) -> Dense:
     """X on `device`, in its own dtype. With `borrow`, without a copy where that is possible."""
+    if device is None and isinstance(X, jax.Array) and len(X.devices()) > 1:  # only `fit` works on the shards
+        X = np.asarray(X)
     if device is None and isinstance(X, np.ndarray) and X.nbytes <= SENT_WITH_EACH_CALL:
         return Dense(X, precision)
     borrowable = (

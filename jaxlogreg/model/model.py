@@ -1,5 +1,6 @@
 """A fitted model."""
 
+import functools
 import html
 import os
 from collections.abc import Callable
@@ -9,13 +10,14 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, log_expit, log_softmax, softmax
 
-from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.inference.posterior import Posterior, mean_probabilities
 from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.matrix.host import HostMatrix, slices
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.warning import warn
 
 NOT_ASKED = "it was fitted without one; pass covariance='laplace' or 'sandwich' to fit"
 
@@ -86,7 +88,7 @@ class Model:
     def predict_proba(self, X: Any, offset: Any = None, *, posterior: bool = False) -> np.ndarray:
         """(N, K). With `posterior=True` they are averaged over the posterior, and so carry its uncertainty."""
         if posterior:
-            return self._by_slices(X, offset, self.posterior.mean_probabilities)
+            return self._by_slices(X, offset, functools.partial(mean_probabilities, self.posterior))
         return self._by_slices(X, offset, lambda _, z: expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1))
 
     def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
@@ -138,6 +140,8 @@ class Model:
     ) -> np.ndarray:
         """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
         check_indexes(X=X, offset=offset)
+        if offset is None and self.statistics.offset:
+            warn("The model was fitted with an offset, and none is given: pass offset=, or offset=0 to leave it out.")
         matrix = read_features(X, self._encoding)
         offset = read_offset(offset, matrix, len(self.classes))
         results = []

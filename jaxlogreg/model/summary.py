@@ -90,6 +90,8 @@ def summarise(
         notes.insert(0, f"Standard errors: {_KINDS[posterior.kind]}.")
     elif model._posterior != NOT_ASKED:
         notes.insert(0, f"No standard errors: {model._posterior}.")
+    if len(classes) > 2:
+        notes.append("There is no baseline class: between two, the log odds ratio is their coefficients' difference.")
     return Summary("\n".join(lines + [line for note in notes for line in textwrap.wrap(printable(note), 100)]))
 
 

@@ -4,6 +4,7 @@
 
 with z = w·x + b + offset. It is a sum, not a mean, and the intercept is never penalised. Where `coef` is
 (K, D), `y` holds class indices, `offset` is (N, K), and the loss is the softmax's cross-entropy.
+Any other label gives NaN.
 """
 
 from typing import Any
@@ -54,8 +55,9 @@ def margin_loss(
     prior_std: Array | None = None,
 ) -> Array:
     """The same objective as Σ weight · ln(1 + exp(-s z)), for labels s = ±1. Any other label gives NaN."""
-    block, _, theta = _arrange(params, X, signs, sample_weight, offset, two_classes_only=True)
-    margin = jnp.where(abs(block.y) == 1, block.y, jnp.nan) * block.log_odds(theta)
+    signs = jnp.where(jnp.abs(jnp.asarray(signs)) == 1, jnp.asarray(signs), jnp.nan)
+    block, _, theta = _arrange(params, X, signs > 0, sample_weight, offset, two_classes_only=True)
+    margin = signs.astype(theta.dtype) * block.log_odds(theta)
     return (block.weight * softplus(-margin)).sum() + penalty_of(l2, l1, prior_std).value(theta[:-1])
 
 
@@ -162,6 +164,5 @@ def _arrange(
     dtype = arithmetic_dtype(jnp.promote_types(X.dtype, coef.dtype))
     theta = to_theta(Params(coef, jnp.broadcast_to(intercept, coef.shape[:-1]))).astype(dtype)
     likelihood = Softmax(len(coef)) if coef.ndim == 2 else Bernoulli()
-    if likelihood.class_axis:  # a label that is no class would otherwise count as a row with no label
-        weight = jnp.where(likelihood.indicators(y).any(0), 1 if weight is None else weight, jnp.nan)
+    weight = jnp.where(likelihood.is_label(y), 1 if weight is None else weight, jnp.nan)
     return Rows(Dense(X), y, weight, offset, dtype=dtype).whole(), likelihood, theta

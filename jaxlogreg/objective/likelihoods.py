@@ -35,6 +35,8 @@ def sigmoids(z: Array) -> tuple[Array, Array]:
 class Bernoulli:
     """Cross-entropy for two classes."""
 
+    worst_misfit: float = static(default=_WORST_MISFIT)
+
     n_classes = 2
     class_axis = ()  # the leading shape of z and of the parameters
     curvature_bound = 1 / 4
@@ -65,11 +67,14 @@ class Bernoulli:
     def tempered(self, z: Array, t: Array) -> Array:
         """The log odds at which a solver takes the curvature."""
         t = t.astype(z.dtype)
-        return jnp.clip(z, jnp.log(t) - _WORST_MISFIT, _WORST_MISFIT - jnp.log(1 - t))
+        return jnp.clip(z, jnp.log(t) - self.worst_misfit, self.worst_misfit - jnp.log(1 - t))
 
     def indicators(self, t: Array) -> Array:
         """(classes, n): the share of each row that is in each class."""
         return jnp.stack([1 - t, t])
+
+    def is_label(self, t: Array) -> Array:
+        return (t >= 0) & (t <= 1)
 
 
 @pytree
@@ -91,6 +96,7 @@ class Softmax:
     """Cross-entropy for K > 2 classes. The methods are those of `Bernoulli`."""
 
     n_classes: int = static()
+    worst_misfit: float = static(default=_WORST_MISFIT)
 
     curvature_bound = 1 / 2
 
@@ -124,10 +130,13 @@ class Softmax:
         return y, change - (y * change).sum(-2, keepdims=True)
 
     def tempered(self, z: Array, t: Array) -> Array:
-        return jnp.where(self.indicators(t), jnp.maximum(z, z.max(0) - _WORST_MISFIT), z)
+        return jnp.where(self.indicators(t), jnp.maximum(z, z.max(0) - self.worst_misfit), z)
 
     def indicators(self, t: Array) -> Array:
         return jnp.arange(self.n_classes)[:, None] == t
+
+    def is_label(self, t: Array) -> Array:
+        return (t >= 0) & (t < self.n_classes) & (t % 1 == 0)
 
 
 Likelihood: TypeAlias = Bernoulli | Softmax

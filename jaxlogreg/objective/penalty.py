@@ -22,6 +22,12 @@ class Penalty:
     def gradient(self, w: Array) -> Array:
         return self.smooth_gradient(w) + (0 if self.l1 is None else self.l1 * xp.sign(w))
 
+    def least_slope(self, w: Array, smooth_gradient: Array) -> Array:
+        """The objective's smallest subgradient, which is zero at the optimum."""
+        if self.l1 is None:
+            return smooth_gradient
+        return smooth_gradient + xp.where(w == 0, xp.clip(-smooth_gradient, -self.l1, self.l1), self.l1 * xp.sign(w))
+
     def first_order_change(self, w: Array, step: Array, smooth_gradient: Array) -> Array:
         """The objective's change from `w` to `w + step`, with its smooth part taken as linear."""
         if self.l1 is None:

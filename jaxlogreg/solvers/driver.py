@@ -81,9 +81,10 @@ def _round(task: Task, run: Run, observe: Observer | None) -> Run:
     else:
         search, history = descend(task, run.search, run.history, run.metric, observe)
     theta = search.point.theta
-    remeasure, redraw, unsure = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
+    needs = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
+    remeasure = needs.metric
     if not plan.cheap_metric:
-        remeasure = when(unsure, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
+        remeasure = when(needs.check, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
 
     def redrawn(metric: Metric) -> tuple[Data, Metric]:
         sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
@@ -93,25 +94,29 @@ def _round(task: Task, run: Run, observe: Observer | None) -> Run:
         sample, metric = run.sample, task.measure(run.sample, theta)
         if sample is not None:
             stale = metric
-            sample, metric = when(redraw, lambda: redrawn(stale), (sample, metric))
+            sample, metric = when(needs.sample, lambda: redrawn(stale), (sample, metric))
         return _aim(task.solver, goal, penalty, search, metric), sample, metric
 
     search, sample, metric = when(remeasure, remeasured, (search, run.sample, run.metric))
-    findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else redraw)
+    findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else needs.sample)
     watch = verdict(run.watch, goal, search, metric, findings, np.bool_(task.solver.first_order))
     return Run(search, history, sample, metric, watch)
 
 
 def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fresh: Array) -> Findings:
     theta, goal = search.point.theta, task.goal
-    reached, near, flat = _suspicions(goal, task.problem.penalty, search, metric)
-    moving = when(
-        near, lambda: still_moving(task.on(sample), theta, search.direction, metric, goal.may_separate), ~near
-    )
-    lost_rank = flat
-    if task.plan.careful:
-        lost_rank = when(flat, lambda: metric.nullity > task.measure(None, task.cold_start()).nullity, flat)
-    return Findings(reached, moving, lost_rank, fresh)
+    signs = _signs(goal, task.problem.penalty, search, metric)
+
+    def moves() -> Array:
+        return still_moving(task.on(sample), theta, search.direction, metric, goal.may_separate)
+
+    def has_lost_rank() -> Array:
+        return metric.nullity > task.measure(None, task.cold_start()).nullity
+
+    # Each default is a flag of the batch's shape: a fit that is not near is moving, and one that is not flat has rank.
+    moving = when(signs.near, moves, otherwise=~signs.near)
+    lost_rank = when(signs.flat, has_lost_rank, otherwise=signs.flat) if task.plan.careful else signs.flat
+    return Findings(signs.reached, moving, lost_rank, fresh)
 
 
 @compiled
@@ -139,7 +144,7 @@ def _step(
     history: Array,
     every: Array,
 ) -> tuple[Search, Array]:
-    search = solver.step(search, found, metric, penalty, goal.noise(search.point))
+    search = solver.step(search, found, metric, penalty, goal.noise(search.point, metric))
     place = xp.where(search.steps % every == 0, xp.minimum(search.steps // every, len(history) - 1), -1)
     return _pause_if_done(search, goal, penalty, metric), put(history, place, search.point.value)
 
@@ -157,19 +162,27 @@ def _aim(solver: Solver, goal: Goal, penalty: Penalty, search: Search, metric: M
     return search._replace(paused=xp.isnan(search.gap))
 
 
+class _Needs(NamedTuple):
+    metric: Array  # a fresh one,
+    sample: Array  # on fresh rows;
+    check: Array  # or else a look at whether the old metric will do
+
+
 @compiled
-def _needs(
-    goal: Goal, penalty: Penalty, search: Search, metric: Metric, watch: Watch, cheap: Array
-) -> tuple[Array, ...]:
-    """(a fresh metric, a fresh sample for it, a check on whether the old metric will do)"""
+def _needs(goal: Goal, penalty: Penalty, search: Search, metric: Metric, watch: Watch, cheap: Array) -> _Needs:
     in_trouble = ~goal.reached(search, metric, penalty) | watch.doubt
     wanted, matters = in_trouble | cheap | goal.may_separate, ~xp.isinf(search.gap) & (goal.tol >= 0)
-    return wanted & matters, in_trouble & (search.steps < goal.max_steps), ~wanted & matters
+    return _Needs(wanted & matters, in_trouble & (search.steps < goal.max_steps), ~wanted & matters)
+
+
+class _Signs(NamedTuple):
+    reached: Array  # the goal seems so,
+    near: Array  # or near enough for the guards to matter,
+    flat: Array  # and the metric has no curvature somewhere
 
 
 @compiled
-def _suspicions(goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> tuple[Array, Array, Array]:
-    """(the goal seems reached, it is near enough for the guards to matter, and the metric is flat somewhere)"""
+def _signs(goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> _Signs:
     reached = goal.reached(search, metric, penalty)
     near = reached | ((search.gap <= 1e-7 * goal.null_loss) & (goal.tol >= 0))
-    return reached, near, near & goal.may_separate & (metric.nullity > 0)
+    return _Signs(reached, near, near & goal.may_separate & (metric.nullity > 0))

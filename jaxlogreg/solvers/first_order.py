@@ -14,6 +14,7 @@ from jaxlogreg.data.sampling import Choice
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.gradient_descent import HandWrittenRule
+from jaxlogreg.solvers.guards import worst_gap
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.problem import Point, Problem
@@ -51,14 +52,17 @@ class FirstOrder:
     def init(self, point: Point, scale: Array) -> Search:
         order = jnp.arange(self.n_rows if self.batch_size else 0, dtype=np.int32)
         work = _Work(self.rule.init(from_theta(point.theta)), order, _HOPELESS * (point.value + 1))
-        return Search(point, point.theta, 0 * point.gradient, 0 * point.value, np.int32(0), np.False_, work)
+        zero = 0 * point.value
+        return Search(point, point.theta, 0 * point.gradient, zero, zero, np.int32(0), np.False_, work)
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         """The metric only says how far there is to go."""
         theta = search.point.theta
         gradient = search.point.gradient + self._implied_l2(theta.shape[-1]) * theta
         direction = -metric.solve(gradient)
-        return search._replace(direction=direction, gap=abs(inner(gradient, direction)) / 2, paused=np.False_)
+        gap = abs(inner(gradient, direction)) / 2
+        worst = worst_gap(theta, gradient, metric, self.implied_penalty(penalty))
+        return search._replace(direction=direction, gap=gap, worst_gap=worst, paused=np.False_)
 
     def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
         if self.batch_size is None:
@@ -101,7 +105,8 @@ class FirstOrder:
             value=at.value,
             value_fn=value_fn,
         )
-        trial = to_theta(params).astype(search.trial.dtype)
+        intercept = problem.data.intercept * params.intercept  # an optimiser may add noise to an absent one
+        trial = to_theta(Params(params.coef, intercept)).astype(search.trial.dtype)
         return search._replace(trial=trial, steps=search.steps + 1, work=search.work._replace(rule_state=state))
 
     def _minibatch(self, problem: Problem, step: Array, order: Array) -> tuple[Problem, Array]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxlogreg.arrays import Array, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import sigmoids
-from jaxlogreg.solvers.metrics.full import GRAM_ROWS, FullMetric
+from jaxlogreg.solvers.metrics.full import GRAM_ROWS, exact_hessian
 from jaxlogreg.solvers.problem import Point, Problem
 
 
@@ -13,7 +13,7 @@ from jaxlogreg.solvers.problem import Point, Problem
 class FirthProblem(Problem):
     def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
         plain = super().evaluate(theta)
-        factor = FullMetric.measure(self, theta, error=1e-4).factor
+        factor = exact_hessian(self, theta, error=1e-4).factor
         slope = self.data.total(_log_det_gradient, theta, factor.root * ~factor.null, least_rows=GRAM_ROWS)
         return Point(theta, plain.value - factor.log_det / 2, plain.gradient - slope / 2)
 

@@ -32,8 +32,9 @@ class Options:
             raise ValueError(f"unknown loss {self.loss!r}: use one of {LOSSES}")
         if not (self.tol is None or is_traced(self.tol) or (_is_scalar(self.tol, Real) and 0 <= self.tol < np.inf)):
             raise ValueError(f"tol must be a number that is not negative, but is {self.tol!r}")
-        check_count("max_steps", self.max_steps, least=0)
-        check_count("batch_size", self.batch_size, least=1)
+        check_count("max_steps", self.max_steps, least=0, optional=True)
+        check_count("batch_size", self.batch_size, least=1, optional=True)
+        check_flag("firth", self.firth)
         check_count("seed", self.seed, least=0)
         check_count("history", self.history, least=0)
         if self.history and is_traced(self.max_steps):
@@ -76,6 +77,13 @@ def _is_scalar(value: Any, kind: type) -> bool:
     return np.ndim(value) == 0 and isinstance(np.asarray(value).item(), kind)
 
 
-def check_count(name: str, value: Any, least: int) -> None:
-    if not (value is None or is_traced(value) or (_is_scalar(value, Integral) and least <= value < 2**31)):
+def check_count(name: str, value: Any, least: int, optional: bool = False) -> None:
+    if not (
+        (optional and value is None) or is_traced(value) or (_is_scalar(value, Integral) and least <= value < 2**31)
+    ):
         raise ValueError(f"{name} must be a whole number from {least} to 2**31 - 1, but is {value!r}")
+
+
+def check_flag(name: str, value: Any) -> None:
+    if value not in (False, True):
+        raise ValueError(f"{name} must be True or False, but is {value!r}")

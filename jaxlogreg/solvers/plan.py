@@ -20,13 +20,13 @@ _USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it cost
 
 @dataclass(frozen=True)
 class Plan:
-    metric: type[Metric]
-    sample_size: int | None  # None measures the metric on all the rows
-    memory: int  # of L-BFGS; none is Newton
-    patience: int  # steps allowed for each tenfold gain before the metric is measured again
-    cheap_metric: bool  # so it confirms every fit, and not only one that gives cause
-    pilot: bool  # start from a fit to the sample
     default_tol: float
+    memory: int = 10  # of L-BFGS; none is Newton
+    patience: int = 10  # steps allowed for each tenfold gain before the metric is measured again
+    metric: type[Metric] = FullMetric
+    sample_size: int | None = None  # None measures the metric on all the rows
+    cheap_metric: bool = True  # so it confirms every fit, and not only one that gives cause
+    pilot: bool = False  # start from a fit to the sample
     careful: bool = True  # with collinear columns
 
 
@@ -40,10 +40,10 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
     default_tol = 1e-16 if to_rounding else 1e-10
     if options.firth:  # whose Hessian is not the likelihood's, so that it needs a memory
         check_hessian_fits(n_parameters, "firth=True", "use a penalty (l2), which also keeps coefficients finite")
-        return Plan(FullMetric, None, 10, 10, True, False, default_tol)
+        return Plan(default_tol)
     if newton:
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
-        return Plan(FullMetric, None, 0, 1, True, False, default_tol)
+        return Plan(default_tol, memory=0, patience=1)
 
     metric = DiagonalMetric if runs_every_step(options) else _metric(problem)
     cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN and problem.data.is_dense
@@ -53,9 +53,14 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
     if not problem.data.in_memory:  # passes are dear, and a larger sample saves some
         size = min(n_rows, max(size, 10**7 // (n_features + 100)))
     sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
-    pilot = sampled and not options.first_order and size >= 30 * n_features
-    patience = (3 if n_parameters <= _CHEAP_HESSIAN else 10) * (2 if batched else 1)
-    return Plan(metric, size if sampled else None, 10, patience, cheap and not batched, pilot, default_tol)
+    return Plan(
+        default_tol,
+        patience=(3 if n_parameters <= _CHEAP_HESSIAN else 10) * (2 if batched else 1),
+        metric=metric,
+        sample_size=size if sampled else None,
+        cheap_metric=cheap and not batched,
+        pilot=sampled and not options.first_order and size >= 30 * n_features,
+    )
 
 
 def runs_every_step(options: Options) -> bool:
@@ -76,8 +81,8 @@ def _metric(problem: Problem) -> type[Metric]:
     penalised = not is_traced(strengths) and bool(np.all(strengths[:-1] > 0))
     widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
-    sparse_softmax = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
-    if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and (not penalised or sparse_softmax)):
+    dense_with_l1 = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
+    if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and (not penalised or dense_with_l1)):
         return FullMetric
     if problem.theta_shape[-1] > widest_gram:
         return DiagonalMetric

@@ -57,7 +57,7 @@ def _take_apart(value: Any, numbers: list[Array] | None, within: tuple[Any, ...]
     if is_number and numbers is not None:
         numbers.append(value if isinstance(value, jax.Array) else float(value))
         return None
-    # Only optax's own functions are opened: another's might read a global that changes between fits.
+    # Only optax's own functions are opened. Another's is known by its identity, and must be pure, as under `jit`.
     if (
         isinstance(value, types.FunctionType)
         and value.__globals__["__name__"].startswith("optax.")

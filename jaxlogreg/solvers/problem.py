@@ -52,11 +52,7 @@ def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> 
 
 def _tally(block: Block, likelihood: Likelihood) -> Tally:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
-    if likelihood.class_axis:
-        valid = (block.y >= 0) & (block.y < likelihood.n_classes) & (block.y % 1 == 0)
-    else:
-        valid = (block.y >= 0) & (block.y <= 1)
-    checked = jnp.where(valid & (weight >= 0), weight, jnp.nan)
+    checked = jnp.where(likelihood.is_label(block.y) & (weight >= 0), weight, jnp.nan)
     offsets = matmul(block.offset, weight) if jnp.ndim(block.offset) else np.zeros(likelihood.class_axis, weight.dtype)
     return Tally(matmul(shares, checked), matmul(weight, weight), offsets)
 

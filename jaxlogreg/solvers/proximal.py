@@ -5,13 +5,14 @@ model's Hessian, so it serves every metric, and for a batch it is one matrix pro
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, as_a_pair, inner, is_traced, lone_vectors_are_slow, xp
-from jaxlogreg.control import select, while_loop
+from jaxlogreg.control import select, when, while_loop
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
@@ -72,6 +73,29 @@ def _minimise_model(
         iterate,
         (np.int32(0), _Iterate(zero, zero, zero, zero, one, one, first_size)),
     )
-    fall = -penalty.first_order_change(theta, last.step, gradient) - inner(last.step, last.bent) / 2
-    caution = xp.where(count < most, 1, 100)  # an unfinished model understates the fall
-    return last.step, last.step == -theta, caution * abs(fall)
+
+    def fall(step: Array, bent: Array) -> Array:
+        return -penalty.first_order_change(theta, step, gradient) - inner(step, bent) / 2
+
+    def hastened() -> tuple[Array, Array]:
+        step = _with_signs_held(theta, last.step, gradient + last.bent, l1, times, diagonal)
+        found = step, fall(step, times(step))
+        return select(found[1] > so_far[1], found, so_far)
+
+    so_far, unfinished = (last.step, fall(last.step, last.bent)), count >= most
+    step, expected = when(unfinished, hastened, so_far)
+    return step, step == -theta, abs(expected) * xp.where(unfinished, 100, 1)  # an unfinished model understates it
+
+
+def _with_signs_held(
+    theta: Array, step: Array, slope: Array, l1: Array, times: Callable[[Array], Array], diagonal: Array
+) -> Array:
+    """`step`, carried on by conjugate gradients, which do not crawl where columns are alike, until a sign changes."""
+    signs = xp.sign(theta + step)
+    free = (signs != 0) | (l1 == 0)
+    move, _ = jax.scipy.sparse.linalg.cg(
+        lambda v: free * times(v), -(free * (slope + l1 * signs)), tol=0, maxiter=50, M=lambda v: v / diagonal
+    )
+    to_zero = xp.where((signs * move < 0) & (l1 > 0), -(theta + step) / move, np.inf)
+    share = xp.minimum(to_zero.min(), 1)
+    return xp.where(to_zero == share, -theta, step + share * move)

@@ -16,7 +16,7 @@ from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.derivative import as_optimum
 from jaxlogreg.solvers.driver import minimise
-from jaxlogreg.solvers.options import Options, check_count
+from jaxlogreg.solvers.options import Options, check_count, check_flag
 from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.status import Status
@@ -64,6 +64,7 @@ def solve(
     ('CONVERGED', 2.197)
     """
     check_count("n_classes", n_classes, least=2)
+    check_flag("fit_intercept", fit_intercept)
     X, y, sample_weight, offset = as_arrays(X, y, sample_weight, offset)
     class_axis = cross_entropy(n_classes).class_axis
     check_shapes(X, y, sample_weight, offset, class_axis)

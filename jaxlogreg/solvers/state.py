@@ -19,6 +19,7 @@ class Search(NamedTuple):
     trial: Array  # the theta to evaluate next
     direction: Array  # the estimated way to the optimum,
     gap: Array  # and how far the objective would fall along it
+    worst_gap: Array  # see `guards.worst_gap`
     steps: Array
     paused: Array  # the solver has done what it can with its metric
     work: Any  # the solver's own

@@ -16,3 +16,6 @@ class Status(enum.IntEnum):
     """There is no optimum: some coefficients grow without end."""
     INVALID_INPUT = 5
     """A NaN, an infinity, a negative weight or strength, or a label that is no class."""
+
+
+UNUSABLE = (Status.DIVERGED, Status.INVALID_INPUT)  # the parameters mean nothing

@@ -1,5 +1,6 @@
 """When to stop, and what to call it. The test is always on the estimated gap L - L* = gᵀH⁻¹g / 2."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from jaxlogreg.solvers.status import Status
 RUNNING = -1
 PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standard errors
 _MOST_IDLE_ROUNDS = 6
+_WORST_OVER_ASKED = 1e4  # the worst gap is seldom near the truth
 
 
 @pytree
@@ -26,9 +28,10 @@ class Goal:
     may_separate: Array  # nothing rules it out that there is no optimum
     eps: float = static()
 
-    def noise(self, point: Point) -> Array:
-        """The rounding error of an objective."""
-        return 100 * self.eps * abs(point.value)
+    def noise(self, point: Point, metric: Metric) -> Array:
+        """The rounding error of an objective: of its sum, and of log odds whose terms cancel."""
+        cancelling = 10 * self.eps * xp.sqrt((metric.diagonal * point.theta**2).sum())
+        return 100 * self.eps * abs(point.value) + xp.minimum(cancelling, 1e-9 * abs(point.value))
 
     def floor(self, point: Point, metric: Metric) -> Array:
         """The gap that rounding the parameters, the log odds and the gradient leaves."""
@@ -39,10 +42,14 @@ class Goal:
         """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
         return xp.maximum(self.floor(point, metric), 1e-14 * self.null_loss * self.may_separate)
 
+    def hides_little(self, search: Search) -> Array:
+        """Whether the fit is close even if the estimate of the gap has missed a direction."""
+        return search.worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * self.tol * abs(search.point.value))
+
     def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
         point = search.point
         asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
-        close = search.gap <= xp.maximum(asked, self.floor(point, metric))
+        close = ((search.gap <= asked) & self.hides_little(search)) | (search.gap <= self.floor(point, metric))
         close |= search.gap <= self.vanished(point, metric) * (abs(point.value) < 1e-4 * self.null_loss)
         if penalty.l1 is not None:  # a coefficient that belongs at zero must be there exactly
             close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
@@ -55,14 +62,11 @@ def set_goal(goal: Goal, tally: Tally, penalty: Penalty, has_intercept: Array) -
     total = tally.class_weights.sum()
     free = penalty.l2 == 0 if penalty.l1 is None else (penalty.l2 == 0) & (penalty.l1 == 0)
     lacks_a_class = (tally.class_weights == 0).any() & has_intercept
-    return Goal(
-        goal.tol,
-        goal.ceiling,
-        goal.max_steps,
+    return replace(
+        goal,
         null_loss=total * np.log(len(tally.class_weights)).item(),
         typical_weight=tally.squared_weights / total,
         may_separate=goal.may_separate & (free[:-1].any() | lacks_a_class),
-        eps=goal.eps,
     )
 
 
@@ -94,17 +98,19 @@ class Findings(NamedTuple):
 
 @compiled
 def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Findings, first_order: Array) -> Watch:
-    point, gap = search.point, search.gap
-    progress = (gap < watch.least_gap / 2) | (point.value < watch.last_value - goal.noise(point))
+    """The first of the outcomes that holds, or RUNNING."""
+    point, gap, noise = search.point, search.gap, goal.noise(search.point, metric)
+    progress = (gap < watch.least_gap / 2) | (point.value < watch.last_value - noise)
     idle_rounds = xp.where(progress, 0, watch.idle_rounds + 1)
     spent = idle_rounds >= _MOST_IDLE_ROUNDS  # rounding is coarser than `floor` foresaw
-    settled = found.reached | (spent & ~first_order & (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)))
-    believed = settled & ~found.moving & ~found.lost_rank
+    near_enough = (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)) & goal.hides_little(search)
+    settled = found.reached | (spent & ~first_order & near_enough)  # the gap is small,
+    believed = settled & ~found.moving & ~found.lost_rank  # and the guards find no fault with it
 
     allowed = xp.where(xp.isinf(goal.ceiling), xp.maximum(PROMISE, goal.tol * abs(point.value)), PROMISE)
     runaway = found.moving & settled & (spent | (gap <= goal.vanished(point, metric)))
     out_of_steps = search.steps >= goal.max_steps
-    risen = point.value > xp.maximum(watch.first_value, goal.null_loss) + goal.noise(point)
+    risen = point.value > xp.maximum(watch.first_value, goal.null_loss) + noise
     outcomes = {
         Status.CONVERGED: believed & (goal.floor(point, metric) <= allowed),
         Status.SEPARATED: goal.may_separate & found.fresh & ~first_order & (runaway | (settled & found.lost_rank)),
@@ -113,6 +119,10 @@ def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Fin
         Status.STALLED: believed | spent,
     }
     status = xp.select(list(outcomes.values()), [np.int32(outcome) for outcome in outcomes], np.int32(RUNNING))
-    return Watch(
-        status, settled & ~believed, idle_rounds, xp.fmin(gap, watch.least_gap), point.value, watch.first_value
+    return watch._replace(
+        status=status,
+        doubt=settled & ~believed,
+        idle_rounds=idle_rounds,
+        least_gap=xp.fmin(gap, watch.least_gap),
+        last_value=point.value,
     )

@@ -115,16 +115,14 @@ def _goal(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> Goal:
     tol, ceiling = (plan.default_tol, PROMISE / 10) if options.tol is None else (options.tol, np.inf)
     if options.first_order:
         tol = xp.where(tol == 0, -1, tol)
-    unknown = np.zeros((), dtype)
-    tol, ceiling = (xp.asarray(value, dtype=dtype) for value in (tol, ceiling))
     return Goal(
-        tol,
-        ceiling,
-        xp.asarray(max_steps, dtype=np.int32),
-        unknown,
-        unknown,
-        np.bool_(not options.firth),
-        float(np.finfo(dtype).eps),
+        tol=xp.asarray(tol, dtype=dtype),
+        ceiling=xp.asarray(ceiling, dtype=dtype),
+        max_steps=xp.asarray(max_steps, dtype=np.int32),
+        null_loss=np.zeros((), dtype),  # these two wait for `set_goal`
+        typical_weight=np.zeros((), dtype),
+        may_separate=np.bool_(not options.firth),
+        eps=float(np.finfo(dtype).eps),
     )
 
 

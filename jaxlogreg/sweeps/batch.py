@@ -4,7 +4,7 @@ import itertools
 import math
 import queue
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.state import Solver
 from jaxlogreg.solvers.task import Task, make_solver, pose
 from jaxlogreg.sweeps.groups import group_shape, lanes_of
-from jaxlogreg.sweeps.members import Members, Setting, Shared, Variant, share, solve_members
+from jaxlogreg.sweeps.members import Members, Setting, Shared, Variants, share, solve_members
 from jaxlogreg.threads import map_in_threads
 
 
@@ -29,7 +29,7 @@ class Batch:
     rows: Rows
     n_classes: int
     n_variants: int
-    variants: Callable[[np.ndarray], Variant]  # made on demand, for one group's run of indices
+    variants: Variants
     alike: bool = True  # the variants' fits lie near the fit to `rows`, so that they can start there
     init: Params | None = None
     evidence: bool = False

@@ -1,24 +1,23 @@
 """One setting on many variants of the rows: `bootstrap` and `fit_many`."""
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxlogreg.data.table import Form, Table
-from jaxlogreg.inputs.dataset import check_indexes
-from jaxlogreg.inputs.labels import class_factors, class_totals, weigh_classes
+from jaxlogreg.inputs.dataset import Dataset, check_indexes
 from jaxlogreg.inputs.numbers import describe, to_numbers
 from jaxlogreg.model.summary import check_level
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.plan import runs_every_step
-from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.members import Members, Variant
+from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.members import Members, Variant, Variants
 from jaxlogreg.sweeps.request import Request, warn_of_failures
-from jaxlogreg.sweeps.variants import reweighted
+from jaxlogreg.sweeps.resampling import resamples
+from jaxlogreg.sweeps.variants import with_class_weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +46,7 @@ class Resamples(Fits):
     def interval(self, level: float = 0.95) -> tuple[Params, Params]:
         """(low, high): percentile intervals. A separated resample counts, as the extreme value that it is."""
         check_level(level)
-        usable = ~np.isin(self.status, [Status.DIVERGED, Status.INVALID_INPUT])
+        usable = ~np.isin(self.status, UNUSABLE)
         if not usable.any():
             raise ValueError("every resample diverged or was invalid, so there is no interval")
         coef, intercept = (
@@ -67,8 +66,8 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     request = Request.of(keywords | {"seed": seed})
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset, form = request.read(X, y)
-    variants = reweighted(dataset, request.class_weight, functools.partial(_resample, dataset.table.weights(), seed))
-    members = _solve(request, dataset.weighted(), form, n_resamples, variants, alike=True)
+    variants = functools.partial(resamples, dataset.table, seed)
+    members = _solve(request, dataset, dataset.weighted(), form, n_resamples, variants, alike=True)
     return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
 
 
@@ -77,40 +76,15 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
     request = Request.of(keywords)
     check_indexes(X=X, Y=Y)
     targets = _read_targets(Y)
+    if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(targets):
+        raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
     dataset, form = request.read(X, np.full(len(targets), 0.5))
-    table = dataset.table
 
     def variants(indices: np.ndarray) -> Variant:
-        labels = np.ascontiguousarray(targets[:, indices].T, float if targets.dtype.kind == "f" else np.int8)
-        if request.class_weight is None:
-            return Variant(y=labels)
-        factors = [class_factors(request.class_weight, np.arange(2), class_totals(y, table.weight, 2)) for y in labels]
-        weighed = [weigh_classes(y, table.weight, factor) for y, factor in zip(labels, factors, strict=True)]
-        return Variant(*map(np.stack, zip(*weighed, strict=True)))
+        return Variant(y=np.ascontiguousarray(targets[:, indices].T, float if targets.dtype.kind == "f" else np.int8))
 
-    members = _solve(request, table, form, targets.shape[1], variants, alike=request.init is not None)
+    members = _solve(request, dataset, dataset.table, form, targets.shape[1], variants, alike=request.init is not None)
     return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)
-
-
-def _resample(weight: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
-    """The row weights of a run of resamples. No resample depends on the run that it is drawn in."""
-    if weight.max() > 1 and not (weight % 1).any():
-        return np.stack(
-            [np.random.default_rng([seed, i]).multinomial(int(weight.sum()), weight / weight.sum()) for i in run]
-        )
-    present = np.flatnonzero(weight)
-    generator = np.random.Generator(np.random.PCG64(seed).advance(int(run[0]) * len(present)))
-    counts, at_once = np.empty((len(run), len(present)), np.int16), max(1, (1 << 15) // len(present))
-    for start in range(0, len(run), at_once):
-        part = counts[start : start + at_once]
-        drawn = (generator.random(part.shape) * len(present)).astype(int)
-        drawn += len(present) * np.arange(len(part))[:, None]
-        part[:] = np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape)
-    if (weight == 1).all():
-        return counts
-    weights = np.zeros((len(run), len(weight)))
-    weights[:, present] = counts * weight[present]
-    return weights
 
 
 def _read_targets(Y: Any) -> np.ndarray:
@@ -129,9 +103,9 @@ def _read_targets(Y: Any) -> np.ndarray:
 
 
 def _solve(
-    request: Request, table: Table, form: Form, count: int, variants: Callable[[np.ndarray], Variant], alike: bool
+    request: Request, dataset: Dataset, table: Table, form: Form, count: int, variants: Variants, alike: bool
 ) -> Members:
-    setting = request.setting(table.X.shape[1])
+    setting, variants = request.setting(dataset.encoding), with_class_weights(dataset, request.class_weight, variants)
     with form.arithmetic():
         members = request.batch(table, form, count, variants, alike=alike).solve([setting])
     warn_of_failures(members, runs_every_step(setting.options))

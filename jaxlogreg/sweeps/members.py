@@ -4,8 +4,9 @@ A member is a setting and a variant. A setting is a penalty and a solver. A vari
 target: other weights or labels for the same X.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -13,11 +14,12 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice, choose_by_importance
-from jaxlogreg.inference.covariance import exact_hessian, log_evidence
+from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Start, minimise
 from jaxlogreg.solvers.guards import importance, importance_arguments
+from jaxlogreg.solvers.metrics.full import exact_hessian
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.state import Solver
@@ -35,6 +37,9 @@ class Variant(NamedTuple):
 
     y: Array | None = None
     weight: Array | None = None
+
+
+Variants: TypeAlias = Callable[[np.ndarray], Variant]  # made on demand, for one group's run of indices
 
 
 class Members(NamedTuple):

@@ -1,21 +1,21 @@
 """The keywords of `fit` as a batch takes them, and what is said when members fail."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-import numpy as np
-
+from jaxlogreg.data.hosts import check_mesh
 from jaxlogreg.data.table import Form, Table
-from jaxlogreg.fitting.diagnosis import REMEDIES, warn
+from jaxlogreg.fitting.diagnosis import REMEDIES
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
+from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init, read_penalty
 from jaxlogreg.solvers.options import Options, check_count
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.members import Members, Setting, Variant
+from jaxlogreg.sweeps.members import Members, Setting, Variants
 from jaxlogreg.text import unknown
+from jaxlogreg.warning import warn
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,12 @@ class Request:
     @classmethod
     def of(cls, keywords: dict[str, Any]) -> "Request":
         known = [field.name for field in fields(cls)]
+        for name in keywords.keys() & {"covariance", "clusters"}:
+            raise ValueError(f"{name} is for one fit's standard errors: use it with fit, or with the refit of sweep")
         for name in keywords.keys() - known:
             raise ValueError(unknown("keyword", name, known))
-        check_count("max_members", keywords.get("max_members"), least=1)
+        check_count("max_members", keywords.get("max_members"), least=1, optional=True)
+        check_mesh(keywords.get("mesh"))
         return cls(**keywords)
 
     def read(self, X: Any, y: Any) -> tuple[Dataset, Form]:
@@ -54,15 +57,13 @@ class Request:
         refuse_non_finite(dataset.table.X, dataset.encoding)
         return dataset, dataset.form(self.fit_intercept, self.precision)
 
-    def setting(self, n_features: int) -> Setting:
+    def setting(self, encoding: Encoding) -> Setting:
         options = Options(
             self.solver, self.loss, self.tol, self.max_steps, self.batch_size, self.seed, self.history, self.firth
         )
-        return Setting(read_penalty(self.l2, self.l1, self.prior_std, n_features), options)
+        return Setting(read_penalty(self.l2, self.l1, self.prior_std, encoding), options)
 
-    def batch(
-        self, table: Table, form: Form, n_variants: int, variants: Callable[[np.ndarray], Variant], **more: bool
-    ) -> Batch:
+    def batch(self, table: Table, form: Form, n_variants: int, variants: Variants, **more: bool) -> Batch:
         init = read_init(self.init, form.class_axis, table.X.shape[1])
         return Batch(
             table.place(form),

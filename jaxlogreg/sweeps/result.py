@@ -56,8 +56,10 @@ class SweepResult:
             if self.best_setting is None
             else ", ".join(f"{name} = {describe_value(value)}" for name, value in self.best_setting.items())
         )
+        n_settings, n_folds = self.status.shape
+        folds = f" x {n_folds:,} folds" if n_folds > 1 else ", not cross-validated"
         lines = [
-            f"{len(self.status):,} settings x {self.status.shape[1]:,} folds; chosen by {self.select}: {best}",
+            f"{n_settings:,} settings{folds}; chosen by {self.select}: {best}",
             *aligned(columns),
         ]
         hidden = len(self.status) - len(shown)

@@ -20,9 +20,8 @@ def score_fits(
 ) -> dict[str, np.ndarray]:
     """Each score, for each of `thetas`, on the rows at `indices`. All folds share `most_rows`, to compile once."""
     together = max(1, min(len(thetas), _LOG_ODDS_HELD // max(most_rows, thetas[0].size)))
-    size = min(
-        most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, rows.shape[1] if rows.is_dense else 1))
-    )
+    width = rows.shape[1] if rows.is_dense else getattr(rows.X, "longest_row", 1)  # to which sparse rows are padded
+    size = min(most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, width)))
     weight = np.ones(len(indices)) if rows.weight is None else np.asarray(rows.weight, float)[indices]
     y, binary = np.asarray(rows.y)[indices], not likelihood.class_axis
     thetas = shift_origin(thetas, np.asarray(rows.centre, float)).astype(rows.dtype)

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.fitting.diagnosis import warn
 from jaxlogreg.inference.scores import HIGHER_IS_BETTER
-from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.status import UNUSABLE
 from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.text import unknown
+from jaxlogreg.warning import warn
 
 RULES = ("best", "one_se")
 
@@ -30,7 +30,7 @@ def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: 
 
 def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], select: str, rule: str) -> int | None:
     """The index of the setting to use, from (S, F) scores. None if there is no setting whose fits can be trusted."""
-    eligible = ~np.isin(status, [Status.DIVERGED, Status.INVALID_INPUT]).any(1)
+    eligible = ~np.isin(status, UNUSABLE).any(1)
     losses = -scores if HIGHER_IS_BETTER[select] else scores
     losses = losses[:, ~np.isnan(losses[eligible]).all(0)]  # a fold that holds out one class has no ROC curve
     eligible &= np.isfinite(losses).all(1) & (losses.size > 0)

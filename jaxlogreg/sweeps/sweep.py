@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogreg.data.rows import Rows, in_dtype
 from jaxlogreg.data.table import Form, Table
-from jaxlogreg.fitting.diagnosis import warn
+from jaxlogreg.fitting.finish import Uncertainty
 from jaxlogreg.fitting.fit import fit
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
@@ -17,14 +17,15 @@ from jaxlogreg.inputs.labels import weigh_classes
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
-from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grids
-from jaxlogreg.sweeps.members import Members, Setting
+from jaxlogreg.sweeps.members import Members, Setting, Variant
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_fits
 from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
-from jaxlogreg.sweeps.variants import Folds, factors_within, reweighted
+from jaxlogreg.sweeps.variants import Folds, factors_within, with_class_weights
+from jaxlogreg.warning import warn
 
 
 def sweep(
@@ -57,37 +58,22 @@ def sweep(
     if cv is not None and validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
     request = Request.of({name: value for name, value in keywords.items() if name not in ("covariance", "clusters")})
+    check_indexes(X=X, cv=cv)
     dataset, form = request.read(X, y)
     folds = Folds.none(len(dataset.table)) if cv is None else Folds.of(cv, dataset, request.seed)
-    held_out = dataset.table if validation is None else _read_validation(validation, dataset)
+    held_out = None if validation is None else _read_validation(validation, dataset)
     check_selection(select, rule, form.n_classes, folds.count, grids[0])
 
-    def training_weight(fold: int) -> np.ndarray:
-        return dataset.table.weights() * folds.training(fold)
-
+    points = _points(grids, dataset, form)
+    axes = {name: [point[name] for point in points] for name in grids[0]}
+    settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
+    for setting in {setting.penalty.l1 is None: setting for setting in settings}.values():
+        # Now, because a refit that is refused would lose the whole sweep.
+        Uncertainty.of(keywords.get("covariance"), keywords.get("clusters"), dataset, *setting)
+    if evidence := select == "log_evidence":
+        _check_evidence(settings, form, dataset.encoding.n_features)
     with form.arithmetic():
-        path = l1_path(dataset.weighted(), form) if any(axes.get("l1") == "auto" for axes in grids) else []
-        points = [
-            point for axes in grids for point in product(axes | {"l1": path} if axes.get("l1") == "auto" else axes)
-        ]
-        axes = {name: [point[name] for point in points] for name in grids[0]}
-        settings = [
-            replace(request, **as_keywords(request, point)).setting(dataset.encoding.n_features) for point in points
-        ]
-        if evidence := select == "log_evidence":
-            _check_evidence(settings, form, dataset.encoding.n_features)
-        variants = reweighted(dataset, request.class_weight, lambda run: np.stack(list(map(training_weight, run))))
-        batch = request.batch(dataset.weighted(), form, folds.count, variants, evidence=evidence)
-        members = batch.solve(settings)
-        factors = [factors_within(dataset, request.class_weight, training_weight(fold)) for fold in range(folds.count)]
-        if validation is None:
-            scores = _scores(members, batch.rows, held_out, folds, factors, form)
-        else:
-            scores = _scores(members, held_out.place(form), held_out, Folds.none(len(held_out)), factors, form)
-    if evidence:
-        scores["log_evidence"] = np.where(
-            members.status == Status.CONVERGED, members.log_evidence.astype(float), np.nan
-        )
+        members, scores = _fit_and_score(request, settings, dataset, form, folds, held_out, evidence)
 
     warn_of_failures(members, runs_every_step(settings[0].options))
     index, best = choose(scores[select], members.status, settings, select, rule), None
@@ -98,21 +84,63 @@ def sweep(
     if refit and index is not None:
         for_one = {name: value for name, value in keywords.items() if name not in ("max_members", "mesh")}
         best = fit(X, y, **for_one | as_keywords(request, points[index]))
+    coef, intercept = from_theta(members.theta)
     return SweepResult(
-        {name: as_column(values) for name, values in axes.items()},
-        *from_theta(members.theta),
-        members.status,
-        members.steps,
-        members.objective.astype(float),
-        members.curves() if request.history else None,
-        scores,
-        select,
-        index,
-        None if index is None else points[index],
-        best,
-        dataset.classes.labels,
-        dataset.encoding.feature_names,
+        settings={name: as_column(values) for name, values in axes.items()},
+        coef=coef,
+        intercept=intercept,
+        status=members.status,
+        steps=members.steps,
+        objective=members.objective.astype(float),
+        history=members.curves() if request.history else None,
+        scores=scores,
+        select=select,
+        best_index=index,
+        best_setting=None if index is None else points[index],
+        best=best,
+        classes=dataset.classes.labels,
+        feature_names=dataset.encoding.feature_names,
     )
+
+
+def _points(grids: list[dict[str, Any]], dataset: Dataset, form: Form) -> list[dict[str, Any]]:
+    """Every combination of each grid, with "auto" spelled out."""
+    if any(axes.get("l1") == "auto" for axes in grids):
+        with form.arithmetic():
+            path = l1_path(dataset.weighted(), form)
+        grids = [axes | {"l1": path} if axes.get("l1") == "auto" else axes for axes in grids]
+    return [point for axes in grids for point in product(axes)]
+
+
+def _fit_and_score(
+    request: Request,
+    settings: list[Setting],
+    dataset: Dataset,
+    form: Form,
+    folds: Folds,
+    validation: Table | None,
+    evidence: bool,
+) -> tuple[Members, dict[str, np.ndarray]]:
+    table, class_weight = dataset.table, request.class_weight
+
+    def training_weight(fold: int) -> np.ndarray:
+        return table.weights() * folds.training(fold)
+
+    def training_sets(run: np.ndarray) -> Variant:
+        return Variant(weight=np.stack([training_weight(fold) for fold in run]))
+
+    variants = with_class_weights(dataset, class_weight, training_sets)
+    batch = request.batch(dataset.weighted(), form, folds.count, variants, evidence=evidence)
+    members = batch.solve(settings)
+    factors = [factors_within(dataset, class_weight, table.y, training_weight(fold)) for fold in range(folds.count)]
+    if validation is None:
+        scores = _scores(members, batch.rows, table, folds, factors, form)
+    else:
+        scores = _scores(members, validation.place(form), validation, Folds.none(len(validation)), factors, form)
+    if evidence:
+        converged = members.status == Status.CONVERGED
+        scores["log_evidence"] = np.where(converged, members.log_evidence.astype(float), np.nan)
+    return members, scores
 
 
 def _scores(
@@ -120,7 +148,7 @@ def _scores(
 ) -> dict[str, np.ndarray]:
     """`rows` is `table` on the device. Each fold's rows are weighted by the class weights that it was fitted with."""
     rows = rows.centred(rows.typical_row() * form.intercept)
-    failed = np.isin(members.status, [Status.DIVERGED, Status.INVALID_INPUT])
+    failed = np.isin(members.status, UNUSABLE)
     most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count))
     by_fold = []
     for fold in range(folds.count):

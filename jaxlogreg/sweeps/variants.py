@@ -1,4 +1,4 @@
-"""Folds and resamples, as row weights."""
+"""Folds, as row weights, and the class weights of any variant of the rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,33 +9,31 @@ import numpy as np
 
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, class_factors, class_totals, weigh_classes
-from jaxlogreg.sweeps.members import Variant
+from jaxlogreg.sweeps.members import Variant, Variants
 
 
-def factors_within(dataset: Dataset, class_weight: Any, weight: np.ndarray) -> np.ndarray | None:
-    """The class weights for these row weights: "balanced" counts only the rows that are fitted."""
+def factors_within(dataset: Dataset, class_weight: Any, y: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
+    """The class weights for a variant of the rows: "balanced" counts only the rows that are fitted."""
     if not isinstance(class_weight, str):
         return dataset.classes.factors
     labels = dataset.classes.labels
-    return class_factors(class_weight, labels, class_totals(dataset.table.y, weight, len(labels)))
+    return class_factors(class_weight, labels, class_totals(y, weight, len(labels)))
 
 
-def reweighted(
-    dataset: Dataset, class_weight: Any, weights_of: Callable[[np.ndarray], np.ndarray]
-) -> Callable[[np.ndarray], Variant]:
-    """The variants in which the rows have the weights `weights_of(indices)`, before class weights."""
-    own = dataset.table.y
-
+def with_class_weights(dataset: Dataset, class_weight: Any, plain: Variants) -> Variants:
     def variants(indices: np.ndarray) -> Variant:
-        weights = weights_of(indices)
-        if class_weight is None:
-            return Variant(weight=weights)
-        ys, weighted = zip(
-            *(weigh_classes(own, w, factors_within(dataset, class_weight, w)) for w in weights), strict=True
+        found, own = plain(indices), dataset.table
+        pairs = zip(
+            [own.y] * len(indices) if found.y is None else found.y,
+            [own.weights()] * len(indices) if found.weight is None else found.weight,
+            strict=True,
         )
-        return Variant(None if ys[0] is own else np.stack(ys), np.stack(weighted))
+        ys, weighted = zip(
+            *(weigh_classes(y, w, factors_within(dataset, class_weight, y, w)) for y, w in pairs), strict=True
+        )
+        return Variant(None if ys[0] is own.y else np.stack(ys), np.stack(weighted))
 
-    return variants
+    return plain if class_weight is None else variants
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,8 @@ class Folds:
             order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.table.weights() == 0))
             return cls._of_ids(np.argsort(order) % int(cv))  # dealt out in turn, class by class
         if hasattr(cv, "split") and not isinstance(cv, str):
+            if "Group" in type(cv).__name__:
+                raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
             cv = cv.split(np.empty((n_rows, 0)), y.round().astype(int))
         if not np.iterable(cv) or isinstance(cv, str):
             raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
@@ -82,8 +82,8 @@ class Folds:
         every = np.arange(n_rows)
         try:
             pairs = [(every[training], every[held_out]) for training, held_out in pairs]
-        except IndexError as error:
-            raise ValueError(f"a fold of cv does not index the {n_rows} rows: {error}") from error
+        except (IndexError, TypeError, ValueError) as error:
+            raise ValueError(f"each fold of cv must be two lists of indices into the {n_rows} rows: {error}") from error
         if not all(len(part) for pair in pairs for part in pair):
             raise ValueError("a fold of cv has no training rows, or no held-out rows")
         return cls(len(pairs), lambda fold: np.bincount(pairs[fold][0], minlength=n_rows), lambda fold: pairs[fold][1])

@@ -1,5 +1,6 @@
 """The Hessian itself, P x P."""
 
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -71,6 +72,12 @@ class FullMetric:
         shape, null = self.diagonal.shape, self.factor.null
         draws = normal_draws(3 if shape[:-1] else 7, null.shape) * xp.where(null, _NULL_EMPHASIS, 1)
         return matmul(draws, self.factor.root.T).reshape(-1, *shape)
+
+
+def exact_hessian(problem: Problem, theta: Array, error: float = 1e-3) -> FullMetric:
+    """Not tempered, as a solver's is. It takes one blocked pass; two where columns are nearly collinear."""
+    untempered = replace(problem.likelihood, worst_misfit=np.inf)
+    return FullMetric.measure(replace(problem, likelihood=untempered), theta, error)
 
 
 def _gram(block: Block, likelihood: Likelihood, theta: Array) -> Array:

@@ -1,0 +1,19 @@
+"""The one kind of warning."""
+
+import inspect
+import warnings
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class FitWarning(UserWarning):
+    """A fit is not at a unique optimum, or its figures need care. The message says what to do."""
+
+
+def warn(message: str) -> None:
+    """Attributed to the first caller outside the package."""
+    level, frame = 1, inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, FitWarning, stacklevel=level)
