@@ -124,3 +124,14 @@ def test_bad_configs(text, cause, folder):
     (folder / "bad.toml").write_text(text)
     with pytest.raises(ValueError, match=cause):
         command("run", "bad.toml")
+
+
+def test_a_repeated_option_adds_to_its_list(folder):
+    found = command("fit", "data.csv", "--target", "outcome", "--features", "a,c", "--features", "b", "--json")
+    assert list(json.loads(found)["coef"]) == ["a", "c", "b"]
+
+
+def test_an_error_names_the_line_of_the_file(folder):
+    Path("weights.csv").write_text("x,w,y\n1,1,0\n,1,1\n2,1,1\n3,-1,0\n")
+    with pytest.raises(ValueError, match="is -1 at line 5"):
+        command("fit", "weights.csv", "--target", "y", "--weight", "w", "--missing", "drop")

@@ -112,3 +112,9 @@ def test_two_processes_with_unequal_rows_and_a_class_missing():
     assert first["theta"] == second["theta"]
     assert_allclose(first["theta"], flat(jlr.fit(X, y, l2=1.0)), atol=1e-7)
     assert all("sample_weight must not be negative" in host["error"] for host in (first, second))
+
+
+def test_a_sharded_x_serves_the_fits_that_run_on_one_device():
+    rows = np.asarray(X[:200], np.float32)
+    placed = jax.device_put(rows, NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows")))
+    assert_allclose(jlr.fit_gaussian(placed, Y[:200]).coef, jlr.fit_gaussian(rows, Y[:200]).coef)

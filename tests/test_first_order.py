@@ -65,3 +65,8 @@ def test_minibatches_are_seeded_and_new_rates_compile_nothing():
     assert 0 < abs(first.coef - other_seed.coef).max() < 0.05 < abs(first.coef - other_rate.coef).max()
     assert true_gap(first, X, Y) < 0.01
     assert len(first.history) == 7
+
+
+def test_an_absent_intercept_gets_none_of_an_optimisers_noise():
+    model = jlr.fit(X, Y, fit_intercept=False, solver=optax.noisy_sgd(1e-3, key=0), tol=0, max_steps=20)
+    assert model.intercept == 0 and model.coef.all()

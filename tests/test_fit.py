@@ -177,3 +177,18 @@ def test_multiplying_by_a_pair_of_vectors_changes_no_answer(paired, monkeypatch)
     model = jlr.fit(X, y, l1=150.0)
     assert 0 < np.count_nonzero(model.coef) < 11
     assert optimality_violation(model, X, y, l1=150.0) < 1e-3
+
+
+@pytest.mark.parametrize("keywords", [{"firth": "no"}, {"fit_intercept": "False"}, {"history": None}, {"seed": None}])
+def test_a_keyword_of_the_wrong_kind_is_named(keywords):
+    with pytest.raises(ValueError, match=next(iter(keywords))):
+        jlr.fit(X, Y, **keywords)
+
+
+def test_mistakes_of_habit_are_answered():
+    with pytest.raises(ValueError, match="features come first"):
+        jlr.fit(Y, X)
+    with pytest.raises(ValueError, match="use solve"):
+        jax.jit(jlr.fit)(X, Y)
+    with pytest.warns(jlr.FitWarning, match="fitted with an offset"):
+        jlr.fit(X, Y, offset=X[:, 0]).predict(X)

@@ -72,3 +72,15 @@ def test_a_hundred_thousand_levels_stay_codes():
     model = jlr.fit(pd.DataFrame({"user": pd.Categorical(level)}), y, l2=1.0, tol=1e-15)
     one_hot = scipy.sparse.csr_array((np.ones(300_000), (np.arange(300_000), level)))[:, 1:]
     assert optimality_violation(model, one_hot, y, l2=1.0) < 1e-2
+
+
+def test_strengths_with_names_are_matched_by_name():
+    frame, strengths = pd.DataFrame(X, columns=list("abcd")), pd.Series({"d": 1e3, "c": 1.0, "b": 0.0, "a": 5.0})
+    assert_allclose(jlr.fit(frame, Y, l2=strengths).coef, jlr.fit(X, Y, l2=[5.0, 0.0, 1.0, 1e3]).coef)
+    with pytest.raises(ValueError, match="differs in 'd'"):
+        jlr.fit(frame, Y, l2=dict(strengths[1:]))
+
+
+def test_bins_are_named_as_pandas_prints_them():
+    frame = pd.DataFrame({"a": pd.cut(X[:, 0], [-9, 0, 1, 9])})
+    assert jlr.fit(frame, Y).feature_names == ["a[(0, 1]]", "a[(1, 9]]"]

@@ -1,6 +1,7 @@
 """CONVERGED means at the optimum, on data that tempts a sampled solver to stop early."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
@@ -109,3 +110,34 @@ def test_running_out_of_steps_and_of_digits():
 def test_approximate_metrics_reach_the_optimum(rows, columns, classes, l1):
     X, y = logistic(rows, columns, classes)
     assert optimality_violation(jlr.fit(X, y, l2=1.0, l1=l1, tol=1e-15), X, y, 1.0, l1) < 1e-4
+
+
+def timestamps():
+    """Starts spread over a year, and ends a minute later. Only the time between them matters."""
+    rng = np.random.default_rng(1)
+    start, length = 1.7e9 + rng.uniform(0, 3e7, 6000), rng.exponential(60, 6000)
+    return start, length, (length - 60) / 60 + rng.logistic(size=6000) > 0
+
+
+@pytest.mark.parametrize("tol", [None, 1e-6])
+def test_a_diagonal_metric_does_not_miss_the_difference_of_two_columns(tol):
+    start, length, y = timestamps()
+    frame = pd.DataFrame({"start": start, "end": start + length, "shop": (np.arange(6000) % 400).astype(str)})
+    model = jlr.fit(frame, y, l2=1.0, tol=tol)
+    assert model.converged
+    assert_allclose(model.objective, jlr.fit(frame, y, l2=1.0, solver="newton").objective, rtol=1e-6)
+    assert_allclose(model.coef[:2], [-1 / 60, 1 / 60], rtol=0.15)
+
+
+def test_l1_finds_the_difference_of_two_columns():
+    start, length, y = timestamps()
+    model = jlr.fit(np.c_[start, start + length], y, l1=1.0)
+    same = jlr.fit(np.c_[start, length], y, l1=[0.0, 2.0])  # the length's coefficient is paid for twice
+    assert model.converged
+    assert_allclose([model.coef[1], model.objective], [same.coef[1], same.objective], rtol=1e-6)
+
+
+def test_a_leaked_outcome_alone_is_blamed_for_separation():
+    X, y = logistic()
+    with pytest.warns(jlr.FitWarning, match="separated by column 'x3',"):
+        jlr.fit(np.c_[X[:, :3], y], y)

@@ -130,3 +130,34 @@ def test_names_stay_text_in_print_and_in_plots():
     for ax in (bars, boundary, curves):
         ax.figure.canvas.draw()
     plt.close("all")
+
+
+def test_a_row_that_is_fitted_very_badly_adds_no_curvature():
+    x, y = two_by_two()
+    x, y, weight = np.r_[x, [[1e6]]], np.r_[y, 0], np.r_[np.full(80, 1e5), 1]
+    model = jlr.fit(x, y, sample_weight=weight, covariance="laplace")
+    design, z = np.c_[x, np.ones(81)], model.decision_function(x)
+    hessian = (design.T * weight * expit(z) * expit(-z)) @ design
+    assert_allclose(model.posterior.covariance, np.linalg.inv(hessian), rtol=1e-6)
+
+
+def test_a_first_order_fit_has_standard_errors_too():
+    model, exact = (jlr.fit(X, Y, solver=solver, covariance="laplace") for solver in (jlr.GradientDescent(), "auto"))
+    assert_allclose(model.table()["stderr"], exact.table()["stderr"], rtol=1e-3)
+
+
+def test_the_sandwich_says_when_weights_are_not_repeats():
+    weight = np.random.default_rng(0).uniform(5, 15, 300)
+    with pytest.warns(jlr.FitWarning, match="its own cluster"):
+        jlr.fit(X, Y, sample_weight=weight, covariance="sandwich")
+    with pytest.warns(jlr.FitWarning, match="its own cluster"):
+        jlr.fit(X, 0.2 + Y / 2, sample_weight=np.full(300, 10), covariance="sandwich")
+    advised = jlr.fit(X, Y, sample_weight=weight, covariance="sandwich", clusters=np.arange(300))
+    peer = sm.GLM(Y, DESIGN, sm.families.Binomial(), var_weights=weight).fit(cov_type="HC0")
+    assert_allclose(advised.table()["stderr"], peer.bse * np.sqrt(300 / 299), rtol=1e-5)
+
+
+def test_aic_does_not_count_a_redundant_column():
+    with pytest.warns(jlr.FitWarning, match="collinear"):
+        model = jlr.fit(np.c_[X[:, :3], X[:, 0] - X[:, 1]], Y)
+    assert f"AIC {sm.Logit(Y, DESIGN[:, :4]).fit(disp=0).aic:.2f}" in model.summary()

@@ -101,3 +101,8 @@ def test_labels_do_not_broadcast_or_wrap():
     with pytest.raises(ValueError, match=r"\(40, 1\)"):
         jlr.loss(PARAMS, X, Y[:, None])
     assert np.isnan(jlr.loss(jlr.Params(np.zeros((3, 4)), np.zeros(3)), X, Y - 1))
+
+
+def test_labels_of_the_margin_loss_give_nan_in_the_cross_entropy():
+    assert np.isnan(jlr.loss(PARAMS, X, 2 * Y - 1))
+    assert np.isnan(jlr.gradient(PARAMS, X, 2 * Y - 1).coef).all()

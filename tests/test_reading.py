@@ -89,3 +89,26 @@ def test_other_formats(tmp_path):
         arguments = load(Selection(tmp_path / name, target)).arguments
         assert (arguments["X"] @ np.eye(2)).tolist() == matrix[:, :2].tolist()
         assert arguments["y"].tolist() == [1, 0]
+
+
+def test_whole_thousands_beside_decimal_commas_are_not_read_as_units(tmp_path):
+    content = "pay\tdose\tsick\n500\t0,5\t1\n1.000\t1,5\t0\n2.000\t2,5\t1\n"
+    with pytest.raises(ValueError, match=r"'1\.000' may be a decimal or"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, decimal=",").arguments["X"]["pay"].to_pylist() == [500, 1000, 2000]
+
+
+def test_codes_that_are_equal_as_numbers_stay_apart(tmp_path):
+    X = read(tmp_path, "code,sick\n250.1,1\n250.10,0\n401,1\n", categorical={"code": None}).arguments["X"]
+    assert X["code"].to_pylist() == ["250.1", "250.10", "401"]
+
+
+def test_the_spellings_of_missing_can_be_replaced(tmp_path):
+    loaded = read(tmp_path, "region,age,sick\nNA,40,+\nEU,50,-\nEU,-99,-\n", na=["-99"], missing="drop")
+    assert loaded.arguments["X"].to_pydict() == {"region": ["NA", "EU"], "age": [40, 50]}
+    assert loaded.arguments["y"].tolist() == ["+", "-"]
+
+
+def test_true_and_false_are_booleans_but_as_labels_keep_their_spelling(tmp_path):
+    arguments = read(tmp_path, "smokes,sick\nTRUE,TRUE\nfalse,FALSE\n").arguments
+    assert (arguments["X"]["smokes"].to_pylist(), arguments["y"].tolist()) == ([True, False], ["TRUE", "FALSE"])

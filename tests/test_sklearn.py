@@ -56,3 +56,10 @@ def test_cross_validated(scoring, refit):
     ours = LogisticRegressionCV(**settings).fit(X, Y == 1)
     for name in ("scores_", "coefs_paths_", "coef_", "intercept_", "C_"):
         assert_allclose(getattr(ours, name), getattr(peer, name), atol=1e-6, err_msg=name)
+
+
+def test_alpha_with_c_is_refused_and_a_weight_for_an_absent_class_is_not():
+    with pytest.raises(ValueError, match="give only one"):
+        LogisticRegression(C=1.0, alpha=100.0).fit(X, Y)
+    weighted = LogisticRegression(class_weight={0: 1, 1: 3, 2: 9}).fit(X, Y)
+    assert_allclose(weighted.coef_, LogisticRegression().fit(X, Y, sample_weight=1 + 2 * Y).coef_)

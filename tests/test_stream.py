@@ -118,3 +118,9 @@ def test_the_next_chunk_is_read_while_this_one_is_in_use():
     reader = streamed.read_ahead(items())
     assert next(reader) == 1
     assert second_read.wait(30)
+
+
+def test_columns_that_change_places_between_passes_are_noticed():
+    orders = itertools.chain([X], itertools.repeat(X[:, ::-1]))
+    with pytest.raises(ValueError, match="changed between passes"):
+        jlr.fit_stream(lambda: [(next(orders), Y)])

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
-from sklearn.model_selection import ShuffleSplit
+from sklearn.model_selection import GroupKFold, ShuffleSplit
 
 import jaxlogreg as jlr
 from jaxlogreg.data.table import Table
@@ -150,3 +150,24 @@ def test_many_targets_of_which_one_is_separated():
 def test_bad_sweeps_name_their_cause(change, cause):
     with pytest.raises(ValueError, match=cause):
         jlr.sweep(X, Y, **{"grid": {"l2": [1.0]}} | change)
+
+
+def test_the_bootstrap_resamples_the_trials_behind_proportions():
+    draws = jlr.bootstrap([[0.0], [1.0]], [0.25, 0.75], 600, sample_weight=[400, 400])
+    assert_allclose(draws.coef.std(), np.sqrt(2 / 100 + 2 / 300), rtol=0.1)  # Woolf's error of a log odds ratio
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"covariance": "laplace"}, "not valid after an l1"),
+        ({"covariance": "lapalce"}, "unknown covariance"),
+        ({"cv": GroupKFold(3)}, r"split\(X, y, groups\)"),
+        ({"cv": [[1, 2, 3], [4, 5, 6]]}, "two lists of indices"),
+        ({"mesh": 2}, "jax.sharding.Mesh"),
+    ],
+)
+def test_a_sweep_is_refused_before_any_fit(keywords, cause, monkeypatch):
+    monkeypatch.delattr("jaxlogreg.sweeps.batch.Batch.solve")
+    with pytest.raises(ValueError, match=cause):
+        jlr.sweep(X, Y, {"l1": [0.0, 1.0]}, **keywords)
