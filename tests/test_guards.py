@@ -141,3 +141,11 @@ def test_a_leaked_outcome_alone_is_blamed_for_separation():
     X, y = logistic()
     with pytest.warns(jlr.FitWarning, match="separated by column 'x3',"):
         jlr.fit(np.c_[X[:, :3], y], y)
+
+
+def test_l1_in_float32_does_not_wander_along_what_all_classes_share():
+    X, y = logistic(3000, classes=4)
+    X = (X * [1, 10, 100, 1000]).astype(np.float32)
+    model = jlr.fit(X, y, l1=1.0)
+    assert model.converged
+    assert_allclose(model.objective, jlr.fit(X.astype(float), y, l1=1.0).objective, rtol=1e-6)

@@ -116,7 +116,7 @@ def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fr
     # Each default is a flag of the batch's shape: a fit that is not near is moving, and one that is not flat has rank.
     moving = when(signs.near, moves, otherwise=~signs.near)
     lost_rank = when(signs.flat, has_lost_rank, otherwise=signs.flat) if task.plan.careful else signs.flat
-    return Findings(signs.reached, moving, lost_rank, fresh)
+    return Findings(signs.reached, signs.hides_little, moving, lost_rank, fresh)
 
 
 @compiled
@@ -179,10 +179,12 @@ class _Signs(NamedTuple):
     reached: Array  # the goal seems so,
     near: Array  # or near enough for the guards to matter,
     flat: Array  # and the metric has no curvature somewhere
+    hides_little: Array  # see `Goal.hides_little`
 
 
 @compiled
 def _signs(goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> _Signs:
     reached = goal.reached(search, metric, penalty)
     near = reached | ((search.gap <= 1e-7 * goal.null_loss) & (goal.tol >= 0))
-    return _Signs(reached, near, near & goal.may_separate & (metric.nullity > 0))
+    flat = near & goal.may_separate & (metric.nullity > 0)
+    return _Signs(reached, near, flat, goal.hides_little(search, metric, penalty))

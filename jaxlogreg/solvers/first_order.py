@@ -14,7 +14,6 @@ from jaxlogreg.data.sampling import Choice
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.gradient_descent import HandWrittenRule
-from jaxlogreg.solvers.guards import worst_gap
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.problem import Point, Problem
@@ -53,7 +52,7 @@ class FirstOrder:
         order = jnp.arange(self.n_rows if self.batch_size else 0, dtype=np.int32)
         work = _Work(self.rule.init(from_theta(point.theta)), order, _HOPELESS * (point.value + 1))
         zero = 0 * point.value
-        return Search(point, point.theta, 0 * point.gradient, zero, zero, np.int32(0), np.False_, work)
+        return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, np.int32(0), np.False_, work)
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         """The metric only says how far there is to go."""
@@ -61,8 +60,7 @@ class FirstOrder:
         gradient = search.point.gradient + self._implied_l2(theta.shape[-1]) * theta
         direction = -metric.solve(gradient)
         gap = abs(inner(gradient, direction)) / 2
-        worst = worst_gap(theta, gradient, metric, self.implied_penalty(penalty))
-        return search._replace(direction=direction, gap=gap, worst_gap=worst, paused=np.False_)
+        return search._replace(slope=gradient, direction=direction, gap=gap, paused=np.False_)
 
     def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
         if self.batch_size is None:

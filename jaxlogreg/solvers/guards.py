@@ -9,14 +9,12 @@ from jaxlogreg.arrays import Array, compiled, is_traced, xp
 from jaxlogreg.control import any_member
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.problem import Problem
 
 _OUTLYING = 15  # times the mean leverage
 _COLLAPSE = 30
-_LEAST_CURVATURE = 1e-16  # of a column's own: columns that agree to eight digits are one
 
 
 def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Data:
@@ -48,19 +46,6 @@ def curvature_collapsed(problem: Problem, theta: Array, metric: Metric) -> Array
 @compiled
 def _overstates(metric: Metric, diagonal: Array, l2: Array) -> Array:
     return ((metric.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
-
-
-def worst_gap(theta: Array, gradient: Array, metric: Metric, penalty: Penalty) -> Array:
-    """The gap if columns were so alike that only the penalty told them apart.
-
-    Steps that are scaled by a diagonal, as all are under L1, cannot see that: the difference of two timestamps has
-    a slope, and next to none of their curvature. Any other metric has seen it, and for those this is 0.
-    """
-    if penalty.l1 is None and not isinstance(metric, DiagonalMetric):
-        return xp.zeros_like(gradient.sum())
-    of_penalty = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1**2
-    least = xp.maximum(of_penalty, _LEAST_CURVATURE * metric.diagonal)
-    return (penalty.least_slope(theta, gradient) ** 2 / xp.where(least > 0, least, 1))[..., :-1].sum() / 2
 
 
 def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metric, thorough: Array) -> Array:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxlogreg.arrays import Array, inner, pytree, static, xp
 from jaxlogreg.control import select, when
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.guards import worst_gap
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.proximal import proximal_step
@@ -46,7 +45,7 @@ class LineSearch:
     def init(self, point: Point, scale: Array) -> Search:
         zero, none = 0 * point.value, np.int32(0)
         work = _Work(Memory.empty(self.memory, point.theta, scale), 1 + zero, none, np.int32(self.patience), none, zero)
-        return Search(point, point.theta, 0 * point.gradient, zero, zero, none, np.False_, work)
+        return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, none, np.False_, work)
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         work = search.work
@@ -105,5 +104,5 @@ def _turned(search: Search, metric: Metric, penalty: Penalty) -> Search:
     else:
         direction, gap = proximal_step(point, penalty, work.memory, metric)
     work = work._replace(length=xp.ones_like(work.length), rejections=np.int32(0))
-    worst = worst_gap(point.theta, point.gradient, metric, penalty)
-    return search._replace(trial=point.theta + direction, direction=direction, gap=gap, worst_gap=worst, work=work)
+    slope = penalty.least_slope(point.theta, point.gradient)
+    return search._replace(trial=point.theta + direction, slope=slope, direction=direction, gap=gap, work=work)

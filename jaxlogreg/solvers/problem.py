@@ -47,6 +47,8 @@ class Problem:
 
 @compiled
 def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
+    if gradient.ndim == 2:  # over classes it sums to zero; L1 would chase the rounding error along that flat direction
+        gradient = gradient - gradient.mean(0)
     return Point(theta, loss + penalty.value(theta), gradient + penalty.smooth_gradient(theta))
 
 

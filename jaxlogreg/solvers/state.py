@@ -17,9 +17,9 @@ from jaxlogreg.solvers.problem import Point, Problem
 class Search(NamedTuple):
     point: Point  # where the solver stands
     trial: Array  # the theta to evaluate next
+    slope: Array  # at the point, of the objective that it really minimises; see `Penalty.least_slope`
     direction: Array  # the estimated way to the optimum,
     gap: Array  # and how far the objective would fall along it
-    worst_gap: Array  # see `guards.worst_gap`
     steps: Array
     paused: Array  # the solver has done what it can with its metric
     work: Any  # the solver's own

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, compiled, pytree, static, xp
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.problem import Point, Tally
 from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.status import Status
@@ -15,6 +16,7 @@ from jaxlogreg.solvers.status import Status
 RUNNING = -1
 PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standard errors
 _MOST_IDLE_ROUNDS = 6
+_LEAST_CURVATURE = 1e-16  # of a column's own: columns that agree to eight digits are one
 _WORST_OVER_ASKED = 1e4  # the worst gap is seldom near the truth
 
 
@@ -42,14 +44,25 @@ class Goal:
         """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
         return xp.maximum(self.floor(point, metric), 1e-14 * self.null_loss * self.may_separate)
 
-    def hides_little(self, search: Search) -> Array:
-        """Whether the fit is close even if the estimate of the gap has missed a direction."""
-        return search.worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * self.tol * abs(search.point.value))
+    def hides_little(self, search: Search, metric: Metric, penalty: Penalty) -> Array:
+        """Whether the fit would be close even if columns were so alike that only the penalty told them apart.
+
+        Steps that are scaled by a diagonal, as all are under L1, cannot see that: the difference of two timestamps
+        has a slope, and next to none of their curvature.
+        """
+        if penalty.l1 is None and not isinstance(metric, DiagonalMetric):
+            return np.True_
+        of_penalty = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1**2
+        least = xp.maximum(of_penalty, _LEAST_CURVATURE * metric.diagonal)
+        beyond_rounding = xp.maximum(search.slope**2 / 2 - metric.diagonal * self.floor(search.point, metric), 0)
+        worst_gap = (beyond_rounding / xp.where(least > 0, least, 1))[..., :-1].sum()
+        return worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * self.tol * abs(search.point.value))
 
     def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
         point = search.point
         asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
-        close = ((search.gap <= asked) & self.hides_little(search)) | (search.gap <= self.floor(point, metric))
+        close = (search.gap <= asked) & self.hides_little(search, metric, penalty)
+        close |= search.gap <= self.floor(point, metric)
         close |= search.gap <= self.vanished(point, metric) * (abs(point.value) < 1e-4 * self.null_loss)
         if penalty.l1 is not None:  # a coefficient that belongs at zero must be there exactly
             close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
@@ -91,6 +104,7 @@ def start_watch(point: Point, goal: Goal, penalty: Penalty) -> Watch:
 
 class Findings(NamedTuple):
     reached: Array
+    hides_little: Array
     moving: Array  # see `guards.still_moving`
     lost_rank: Array  # the Hessian is flat in a direction in which X is not: those rows' curvature has underflowed
     fresh: Array  # the rows looked at were all of them, or a sample drawn just now
@@ -103,7 +117,7 @@ def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Fin
     progress = (gap < watch.least_gap / 2) | (point.value < watch.last_value - noise)
     idle_rounds = xp.where(progress, 0, watch.idle_rounds + 1)
     spent = idle_rounds >= _MOST_IDLE_ROUNDS  # rounding is coarser than `floor` foresaw
-    near_enough = (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)) & goal.hides_little(search)
+    near_enough = (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)) & found.hides_little
     settled = found.reached | (spent & ~first_order & near_enough)  # the gap is small,
     believed = settled & ~found.moving & ~found.lost_rank  # and the guards find no fault with it
 

@@ -62,7 +62,9 @@ class FullMetric:
         return self.factor.flat(self.diagonal.ravel()).reshape(-1, len(self.l2)).any(0)
 
     def times(self, step: Array) -> Array:
-        return matmul(step.ravel(), self.gram).reshape(step.shape) + self.l2 * step
+        classes = step.shape[:-1]
+        of_rows = matmul(sum_to_zero(step, classes).ravel(), self.gram).reshape(step.shape)
+        return sum_to_zero(of_rows, classes) + self.l2 * step
 
     def solve(self, gradient: Array) -> Array:
         root = self.factor.root
