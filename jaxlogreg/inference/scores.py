@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.arrays import Array, inner
 from jaxlogreg.objective.likelihoods import Likelihood
 
 HIGHER_IS_BETTER = {"log_loss": False, "accuracy": True, "brier": False, "roc_auc": True, "log_evidence": True}
@@ -18,7 +18,7 @@ def score_sums(likelihood: Likelihood, z: Array, y: Array, weight: Array) -> dic
     else:
         right, brier = jnp.where(z > 0, y, 1 - y), residual**2 + y * (1 - y)
     by_row = {"log_loss": likelihood.loss(z, y), "accuracy": right.astype(z.dtype), "brier": brier}
-    return dict(jax.tree.map(lambda values: matmul(values, weight), by_row))
+    return dict(jax.tree.map(lambda values: inner(values, weight), by_row))
 
 
 def roc_auc(z: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> float:

@@ -4,14 +4,14 @@ from typing import Any
 
 import jax
 
-from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.arrays import Array, inner, matmul
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 
 
 def data_loss(block: Block, likelihood: Likelihood, z: Array) -> Array:
     """Σ weight · loss(z, t)"""
-    return matmul(block.weight, likelihood.loss(z, block.y))
+    return inner(block.weight, likelihood.loss(z, block.y))  # in a batch, `matmul` is far slower
 
 
 def data_gradient(block: Block, likelihood: Likelihood, z: Array) -> Array:
