@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced
+from jaxlogreg.arrays import Array, inner, is_traced
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
@@ -58,7 +58,7 @@ def margin_loss(
     signs = jnp.where(jnp.abs(jnp.asarray(signs)) == 1, jnp.asarray(signs), jnp.nan)
     block, _, theta = _arrange(params, X, signs > 0, sample_weight, offset, two_classes_only=True)
     margin = signs.astype(theta.dtype) * block.log_odds(theta)
-    return (block.weight * softplus(-margin)).sum() + penalty_of(l2, l1, prior_std).value(theta[:-1])
+    return inner(block.weight, softplus(-margin)) + penalty_of(l2, l1, prior_std).value(theta[:-1])
 
 
 def squared_loss(
