@@ -6,7 +6,7 @@ from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.model.file import load
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.check import check_gradient
-from jaxlogreg.objective.functions import gradient, hessian, loss, margin_loss, squared_loss
+from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
@@ -36,8 +36,10 @@ __all__ = [
     "gradient",
     "hessian",
     "load",
+    "logits",
     "loss",
     "margin_loss",
+    "predict_proba",
     "solve",
     "squared_loss",
     "sweep",

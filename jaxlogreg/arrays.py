@@ -1,8 +1,7 @@
-"""Array code that is written once and runs in NumPy on concrete values and in JAX on traced ones.
+"""Array code that is written once, and runs in NumPy or in JAX as its arguments do.
 
-Passes over X always run in JAX. Between passes a solver does a little algebra on parameter-sized
-arrays, and compiling that costs seconds where running it costs microseconds. So it is written
-against `xp`, which is `numpy` for NumPy arguments and `jax.numpy` for JAX ones.
+Compiling costs seconds where a small pass, or the algebra between passes, costs microseconds. So both are
+written against `xp`, which is `jax.numpy` for JAX arguments, and `numpy` for NumPy and `Batched` ones.
 """
 
 import dataclasses
@@ -15,9 +14,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
 
-Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
+from jaxlogreg import batched
+from jaxlogreg.batched import Batched, by_member, each_member
+
+Array: TypeAlias = Any  # a NumPy array, a `Batched` one, a JAX array or a tracer
 T = TypeVar("T")
 P = ParamSpec("P")
+_NUMPY, _BATCHED, _JAX, _TRACED = range(4)
+_WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
 
 
 def static(**options: Any) -> Any:
@@ -33,31 +37,38 @@ def pytree(cls: type[T]) -> type[T]:
 
 @functools.cache
 def _kind(cls: type) -> int:
-    """0 for the host's types, 1 for JAX's arrays and 2 for its tracers. `isinstance(x, jax.Array)` is slow."""
-    return 2 if issubclass(cls, jax.core.Tracer) else int(issubclass(cls, jax.Array))
+    """`isinstance(x, jax.Array)` is slow."""
+    if issubclass(cls, jax.core.Tracer):
+        return _TRACED
+    return _JAX if issubclass(cls, jax.Array) else _BATCHED if cls is Batched else _NUMPY
+
+
+def _highest_kind(values: tuple[Any, ...]) -> int:
+    return max(map(_kind, map(type, jax.tree_util.tree_leaves(values))), default=_NUMPY)
+
+
+def in_numpy(*values: Any) -> bool:
+    """Whether they are plain values, on which Python can branch."""
+    return _highest_kind(values) == _NUMPY
 
 
 def in_jax(*values: Any) -> bool:
-    return any(map(_kind, map(type, jax.tree_util.tree_leaves(values))))
+    return _highest_kind(values) >= _JAX
 
 
 def is_traced(*values: Any) -> bool:
-    return 2 in map(_kind, map(type, jax.tree_util.tree_leaves(values)))
+    return _highest_kind(values) == _TRACED
 
 
-def on_host(array: Array) -> Array:
-    """A NumPy view of an array that lies in host memory. Any other array is returned as it is."""
-    if isinstance(array, jax.Array) and not is_traced(array):
-        devices = array.devices()
-        if len(devices) == 1 and devices.pop().platform == "cpu":
-            return np.asarray(array)
-    return array
+_PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 
 
 class _Namespace:
     def __getattr__(self, name: str) -> Callable[..., Array]:
+        functions = getattr(np, name), functools.partial(batched.apply, name), getattr(jnp, name), getattr(jnp, name)
+
         def call(*args: Any, **options: Any) -> Array:
-            return getattr(jnp if in_jax(args) else np, name)(*args, **options)
+            return functions[_NUMPY if _PLAIN.issuperset(map(type, args)) else _highest_kind(args)](*args, **options)
 
         setattr(self, name, call)
         return call
@@ -67,74 +78,100 @@ xp = _Namespace()
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """`jax.jit` for JAX arguments, and a plain call for NumPy ones."""
+    """`jax.jit` for JAX arguments, so that an eager `vmap` runs it as one program. For others, a plain call."""
     jitted = jax.jit(function)
 
     @functools.wraps(function)
     def call(*args: P.args, **options: P.kwargs) -> T:
-        if in_jax(args, options):
-            return cast(T, jitted(*args, **options))
-        with np.errstate(all="ignore"):  # as in JAX, a NaN is a value and becomes a status
-            return function(*args, **options)
+        return cast(T, (jitted if in_jax(args, options) else function)(*args, **options))
 
     return call
 
 
+def as_dtype(array: Array, dtype: Any) -> Array:
+    """Without the copy that NumPy's `astype` makes of an array that has it already."""
+    return array if array.dtype == dtype else array.astype(dtype)
+
+
+def in_dtype(tree: T, dtype: Any) -> T:
+    """With its float32 and float64 arrays in `dtype`. Narrower floats are a way of storing X, and stay."""
+
+    def convert(leaf: Array) -> Array:
+        return as_dtype(leaf, dtype) if getattr(leaf, "dtype", None) in _WIDE_FLOATS else leaf
+
+    return cast(T, jax.tree.map(convert, tree))
+
+
+def constant(tree: T) -> T:
+    """To autodiff."""
+    return cast(T, jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree))
+
+
 def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     """Every product goes through here: left alone, a GPU multiplies float32 in TF32 and a TPU in bfloat16."""
-    return jnp.matmul(a, b, precision=precision or "highest") if in_jax(a, b) else np.matmul(a, b)
+    return jnp.matmul(a, b, precision=precision or "highest") if in_jax(a, b) else a @ b
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
     """`a @ b.T`. Given that, XLA's CPU back end would write out the transpose."""
-    return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
+    if in_jax(a, b):
+        return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
+    return a @ b.T if a.ndim <= 2 else (a.reshape(-1, a.shape[-1]) @ b.T).reshape(*a.shape[:-1], len(b))
 
 
-def lone_vectors_are_slow() -> bool:
-    """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
-    return jax.default_backend() == "cpu" and jax.__version_info__ >= (0, 12, 2)
-
-
-def as_a_pair(product: Callable[[Array], Array], vector: Array) -> Array:
-    """`product(vector)`, as the first of two, for where `lone_vectors_are_slow`."""
-    return jax.vmap(product)(jnp.stack([vector, vector]))[0]
+def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
+    """Σ h x xᵀ over the rows of x, for h ≥ 0."""
+    n_rows, width = x.shape
+    if in_numpy(x, h):
+        scaled = x * np.sqrt(h)[:, None]
+        return scaled.T @ scaled  # BLAS sees the symmetry, and does half the work
+    if width <= 12:  # a batch of fits then shares the outer products, and is one matrix product
+        return matmul(h, (x[:, :, None] * x[:, None, :]).reshape(n_rows, -1), precision).reshape(width, width)
+    return matmul(x.T * h, x, precision) if in_jax(x, h) else each_member(weighted_gram, x, h)
 
 
 def inner(a: Array, b: Array) -> Array:
-    return (a * b).sum()
+    """In NumPy a dot product is the faster form, and in a batch under XLA it is far the slower."""
+    return (a * b).sum() if in_jax(a, b) or a.shape != b.shape else a.ravel() @ b.ravel()
 
 
-def put(array: Array, index: Array, value: Array) -> Array:
-    """A copy of `array` with `value` at `index`."""
+def running_max(values: Array) -> Array:
+    return jax.lax.cummax(values) if in_jax(values) else np.maximum.accumulate(values)
+
+
+def put(array: Array, index: Array, value: Array, consume: bool = False) -> Array:
+    """`array` with `value` at `index`. With `consume` the caller is done with `array`, which may be written over."""
     if in_jax(array, index, value):
         return jnp.asarray(array).at[index].set(jnp.asarray(value, array.dtype))
-    array = array.copy()
-    array[index] = value
-    return array
+    if in_numpy(array, index, value):
+        array = array if consume and array.flags.writeable else array.copy()
+        array[index] = value
+        return array
+    values = by_member(array)
+    place = (np.arange(len(values)), index.values) if type(index) is Batched else (slice(None), index)
+    return Batched(put(values, place, by_member(value), consume))
 
 
 def cholesky(matrix: Array) -> Array:
     """The lower factor, or NaN where the matrix is not positive definite."""
     if in_jax(matrix):
         return jnp.linalg.cholesky(matrix)
+    if type(matrix) is Batched:
+        return each_member(cholesky, matrix)
     factor, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
     return factor + np.nan if failed else factor
 
 
-def solve_triangular(matrix: Array, right: Array, *, lower: bool) -> Array:
-    if in_jax(matrix, right):
-        return jax.scipy.linalg.solve_triangular(matrix, right, lower=lower)
-    return scipy.linalg.lapack.dtrtrs(matrix, right, lower=lower)[0]
-
-
 def invert_lower(matrix: Array) -> Array:
     if in_jax(matrix):
-        return solve_triangular(matrix, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+        return jax.scipy.linalg.solve_triangular(matrix, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
+    if type(matrix) is Batched:
+        return each_member(invert_lower, matrix)
     return scipy.linalg.lapack.dtrtri(matrix, lower=True)[0]
 
 
 def eigh(matrix: Array) -> tuple[Array, Array]:
     """Eigenvalues in rising order, and eigenvectors as columns. NumPy would raise on NaN."""
-    linalg: Any = jnp.linalg if in_jax(matrix) else np.linalg
-    values, vectors = linalg.eigh(xp.where(xp.isfinite(matrix), matrix, 0))
+    finite = xp.where(xp.isfinite(matrix), matrix, 0)
+    values, vectors = jnp.linalg.eigh(finite) if in_jax(matrix) else each_member(np.linalg.eigh, finite)
     return values, vectors

@@ -1,7 +1,7 @@
 """Loops and branches that run in Python where their condition is known, and in XLA where it is traced.
 
-One driver therefore serves `jit`, an eager `vmap`, and data that only Python can read. In Python a
-branch that is never taken is never compiled, and what the members of a batch share stays shared.
+One driver therefore serves `jit`, `vmap`, a `Batched` batch and data that only Python can read. In Python a
+branch runs for just the members that take it, and what the members share stays shared.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,10 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, xp
+from jaxlogreg.arrays import Array, in_jax, is_traced, xp
+from jaxlogreg.batched import Batched, among, by_member, each_member
 
 T = TypeVar("T")
 
@@ -29,19 +31,16 @@ _any_member_compiled = jax.jit(_any_member)
 
 
 def any_member(flag: Array) -> Array:
-    """Whether `flag` holds for any member of the enclosing `vmap`s: one answer for the whole batch."""
-    return _any_member_compiled(flag) if is_traced(flag) else flag
-
-
-@jax.jit
-def _select_leaves(flag: Array, new: list[Array], old: list[Array]) -> list[Array]:
-    return [jnp.where(flag, a, b).astype(jnp.result_type(b)) for a, b in zip(new, old, strict=True)]
+    """Whether `flag` holds for any member of the batch, or of the enclosing `vmap`s: one answer for them all."""
+    if type(flag) is Batched:
+        return flag.values.any()
+    return _any_member_compiled(flag) if _is_unknown(flag) else flag
 
 
 def select(flag: Array, new: T, old: T) -> T:
     """`new` where `flag` holds, else `old`. A leaf that is the same object in both is left alone."""
-    if not is_traced(flag):
-        return new if flag else old
+    if not _is_unknown(flag):
+        return when(flag, lambda: new, old)
     structure: Any
     leaves, structure = jax.tree.flatten(old)
     changed = {i: leaf for i, leaf in enumerate(structure.flatten_up_to(new)) if leaf is not leaves[i]}
@@ -52,7 +51,11 @@ def select(flag: Array, new: T, old: T) -> T:
 
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` where `flag` holds. Unlike `lax.cond`, a batch skips the work if no member needs it."""
+    """`compute()` where `flag` holds. Unlike `lax.cond`, a `vmap` skips the work if no member needs it."""
+    if type(flag) is Batched:
+        return _for_some(flag.values, compute, otherwise)
+    if not _is_unknown(flag):
+        return compute() if flag else otherwise
     needed = any_member(flag)
     if is_traced(needed):
         return cast(T, jax.lax.cond(needed, lambda: select(flag, compute(), otherwise), lambda: otherwise))
@@ -60,16 +63,63 @@ def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
 
 
 def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`. In a batch, a member that has finished stands still."""
-
-    def advance_in_type(old: T) -> T:
-        return cast(T, jax.tree.map(lambda a, b: xp.asarray(a, dtype=b.dtype), advance(old), old))
-
+    """`lax.while_loop`. A member that has finished leaves a `Batched` batch, and under `vmap` stands still."""
     while True:
         flag = going(state)
         needed = any_member(flag)
-        if is_traced(needed):
-            return jax.lax.while_loop(going, advance_in_type, state)
+        if _is_unknown(needed):
+            return jax.lax.while_loop(going, lambda old: _in_type_of(old, advance(old)), state)
         if not needed:
             return state
-        state = select(flag, advance(state), state)
+        if type(flag) is Batched and flag.values.mean() <= 1 / 2:  # the rest go on without copying those that are done
+            return when(flag, lambda: while_loop(going, advance, state), state)  # noqa: B023
+        state = when(flag, lambda: advance(state), state)  # noqa: B023
+
+
+def repeat(count: int, advance: Callable[[T], T], state: T, uses: Any = ()) -> T:
+    """A loop of known length, which an accelerator runs without being asked after each turn whether to go on.
+
+    `uses` holds the arrays that `advance` reads, where they may be traced though `state` is not.
+    """
+    if count and in_jax(state, uses):
+        return cast(T, jax.lax.fori_loop(0, count, lambda _, state: _in_type_of(state, advance(state)), state))
+    for _ in range(count):
+        state = advance(state)
+    return state
+
+
+def one_at_a_time(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`, for work so large that the members of a batch must take turns at it."""
+    if is_traced(args):
+        return cast(T, jax.custom_batching.sequential_vmap(function)(*args))
+    return each_member(function, *args)
+
+
+def _in_type_of(old: T, new: T) -> T:
+    return cast(T, jax.tree.map(lambda a, b: xp.asarray(a, dtype=b.dtype), new, old))
+
+
+def _is_unknown(flag: Array) -> bool:
+    return type(flag) is not np.bool_ and is_traced(flag)
+
+
+@jax.jit
+def _select_leaves(flag: Array, new: list[Array], old: list[Array]) -> list[Array]:
+    return [jnp.where(flag, a, b).astype(jnp.result_type(b)) for a, b in zip(new, old, strict=True)]
+
+
+def _for_some(flags: np.ndarray, compute: Callable[[], T], otherwise: T) -> T:
+    places = np.flatnonzero(flags)
+    if len(places) in (0, len(flags)):
+        return compute() if len(places) else otherwise
+    structure: Any
+    leaves, structure = jax.tree.flatten(otherwise)
+    with among(places):
+        found = structure.flatten_up_to(compute())
+        changed = {i: by_member(leaf) for i, leaf in enumerate(found) if leaf is not leaves[i]}
+    for i, values in changed.items():
+        old = by_member(leaves[i])
+        merged = np.array(old, np.result_type(old, values), order="C")
+        merged[places] = values
+        leaves[i] = Batched(merged)
+    return cast(T, structure.unflatten(leaves))

@@ -1,10 +1,12 @@
 """Using the host's cores. XLA runs a loop over small blocks on one, so ranges of blocks go to threads."""
 
+import contextvars
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -23,17 +25,34 @@ def cpu_cores() -> int:
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """`[function(item) for item in items]`, under the caller's float64 setting, which JAX keeps by thread."""
+    """`[function(item) for item in items]`, in the caller's context, and under its float64 setting."""
     if workers == 1 or len(items) == 1:
         return [function(item) for item in items]
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(_as_the_caller(function), items))
+
+
+def map_overlapping(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """`map(function, items)`. The caller's thread goes on to the next item while `workers` others are in hand."""
+    run = _as_the_caller(function)
+    with ThreadPoolExecutor(workers) as pool:
+        begun: deque[Future[R]] = deque()
+        for item in items:
+            if len(begun) == workers:
+                yield begun.popleft().result()
+            begun.append(pool.submit(run, item))
+        yield from (future.result() for future in begun)
+
+
+def _as_the_caller(function: Callable[[T], R]) -> Callable[[T], R]:
+    """Python keeps context variables by thread, and JAX its float64 setting."""
+    context, x64 = contextvars.copy_context(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def run(item: T) -> R:
         with jax.enable_x64(x64):
-            return function(item)
+            return context.copy().run(function, item)
 
-    with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(run, items))
+    return run
 
 
 @contextmanager

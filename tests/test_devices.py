@@ -18,12 +18,13 @@ from jaxlogreg.data.hosts import alone
 from jaxlogreg.data.table import Form, Table
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.placement import Placement
 from tests.cases import flat, logistic, true_gap
 
 DEVICES = jax.devices("cpu")
 MESH = Mesh(DEVICES, ("data",))
 X, Y = logistic(1003)
-FORM = Form(np.dtype(np.float32), 2)
+FORM = Form(Placement(np.dtype(np.float32)), 2)
 
 
 def test_explicit_axes_and_any_number_of_rows():
@@ -78,16 +79,15 @@ def test_a_sharded_array_stays_where_it_is():
 
 
 def test_a_sweep_spreads_its_members(monkeypatch):
-    from jaxlogreg.sweeps import batch
+    from jaxlogreg.sweeps import path
 
-    used, solve_members = set(), batch.solve_members
+    used, solve_together = set(), path.solve_together
 
     def spy(task, *args):
-        members = solve_members(task, *args)
-        used.update(members.theta.devices())
-        return members
+        used.update(task.problem.data.X.values.devices())
+        return solve_together(task, *args)
 
-    monkeypatch.setattr(batch, "solve_members", spy)
+    monkeypatch.setattr(path, "solve_together", spy)
     strengths = [1.0, 10.0, 100.0, 1000.0]
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])

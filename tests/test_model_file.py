@@ -38,7 +38,7 @@ def test_saving_and_pickling_lose_nothing(tmp_path):
     [
         (lambda content: content[:-5], "cut short"),
         (lambda content: content[:-5] + b"#" + content[-4:], "damaged"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"2"'), "version 2.*upgrade"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"3"'), "version 3.*upgrade"),
         (lambda _: safetensors.numpy.save({"w": np.zeros(1)}), "not a jaxlogreg model"),
         (lambda _: pickle.dumps([1, 2, 3]), "not a jaxlogreg model"),
     ],

@@ -9,8 +9,9 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "arrays", "control", "threads", "text", "files", "progress", "warning", "matrix", "data", "objective", "solvers",
-    "inputs", "inference", "model", "fitting", "sweeps", "api", "sklearn", "plots", "cli", "__main__",
+    "batched", "arrays", "control", "programs", "threads", "placement", "text", "files", "progress", "warning",
+    "matrix", "data", "objective", "solvers", "inputs", "inference", "model", "fitting", "sweeps", "api",
+    "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
 

@@ -17,7 +17,6 @@ from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
 from jaxlogreg.cli.reading import Selection, load, note
 from jaxlogreg.cli.solvers import solver_named
-from jaxlogreg.fitting.finish import device_name
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
@@ -45,18 +44,21 @@ def run(path: Path, folder: Path | None) -> int:
         print("The analytic gradient agrees with autodiff.\n")
     if fits:
         results["fits"] = _run_fits(fits, folder, can_plot)
+    devices = {record["device"] for record in results.get("fits", {}).values()}
     if sweep:
         result = api.sweep(**sweep)
         print(result.summary(100))
         results["sweep"] = writing.sweep_record(result)
         writing.save_csv(result.table(), folder / "sweep.csv")
         if result.best:
+            devices.add(result.best.statistics.device)
             result.best.save(folder / "sweep-best.safetensors")
         if can_plot:
             writing.save_sweep_plot(folder / "sweep.png", result)
     for name, content in (("results", results), ("config", config), ("environment", _environment())):
         (folder / f"{name}.json").write_text(writing.to_json(content) + "\n", encoding="utf-8")
-    print(f"\nRan on {device_name()}. The results are in {printable(folder)}")
+    ran_on = f"Ran on {' and '.join(sorted(devices))}. " if devices else ""
+    print(f"\n{ran_on}The results are in {printable(folder)}")
     return 0
 
 
@@ -119,7 +121,7 @@ def _keywords(config: Config, data: Config) -> Config:
 def _check_gradient(data: Config) -> None:
     """At a random point, on the first rows."""
     dataset = read_dataset(data["X"], data["y"], categorical=data.get("categorical"))
-    rows, class_axis = dataset.table[:2000], dataset.form().class_axis
+    rows, class_axis = dataset.table[:2000], dataset.class_axis
     X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))
     coef = np.random.default_rng(0).standard_normal((*class_axis, X.shape[1])) / (1 + abs(X).max(0))
     api.check_gradient(api.Params(coef, np.zeros(class_axis)), X, rows.y, l2=1.0)
@@ -129,7 +131,7 @@ def _environment() -> dict[str, Any]:
     versions = {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "optax", "numpy", "scipy")}
     return {
         "versions": {"jaxlogreg": jaxlogreg.__version__, "python": platform.python_version(), **versions},
-        "device": device_name(),
+        "device": jax.local_devices()[0].device_kind,
         "backend": jax.default_backend(),
         "system": platform.platform(),
     }

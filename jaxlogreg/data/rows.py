@@ -1,153 +1,196 @@
-"""Rows on one device, added up block by block."""
+"""Rows in memory: in NumPy, or on one device."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, lone_vectors_are_slow, on_host, pytree, static, xp
-from jaxlogreg.data.block import Block, Term
+from jaxlogreg.arrays import Array, as_dtype, in_dtype, is_traced, pytree, static, xp
+from jaxlogreg.batched import is_batched
+from jaxlogreg.control import one_at_a_time
+from jaxlogreg.data import passes
+from jaxlogreg.data.block import Block, Data, Sample, Term
 from jaxlogreg.data.sampling import Choice, choose_by_importance, choose_evenly
+from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
-from jaxlogreg.matrix.dense import Dense, Paired
-from jaxlogreg.threads import cpu_cores, map_in_threads
+from jaxlogreg.matrix.coded import Coded
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.matrix.sending import is_narrowed, send, send_matrix
+from jaxlogreg.placement import Placement
+from jaxlogreg.programs import fetch, in_xla
 
-_CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
-_ACCELERATOR_BLOCK_BYTES = 1 << 27
-_CELLS_FOR_A_THREAD = 1 << 21  # fewer are done before a thread has started
+_COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
+_NARROW = 16  # columns; NumPy is slow along shorter rows
 
 
 @pytree
 class Rows:
     X: Matrix
     y: Array
-    weight: Array | None = None
-    offset: Array | None = None  # (N,) or (N, K)
-    centre: Array | None = None
-    dtype: Any = static(default=np.dtype(np.float32))
+    weight: Array | None
+    offset: Array | None  # (N,) or (N, K)
+    placement: Placement = static()
     intercept: bool = static(default=True)
-    outputs: int = static(default=1)  # log odds computed for each row: classes times the members of a batch
+    outputs: int = static(default=1)  # log odds for each row
+    origin: Array | None = None  # has been subtracted from X,
+    centre: Array | None = None  # and this is, in each block
+    variant: Variant | None = None
+    choice: Choice | None = None  # the only rows that count; they are gathered in each block
 
     in_memory = True
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.X.shape
+        return self.X.shape if self.choice is None else (len(self.choice.indices), self.X.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.placement.dtype
 
     @property
     def is_dense(self) -> bool:
-        return self.X.is_dense
+        return self.X.layout == "dense"
+
+    def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
+        return passes.total(self, term, args, gram)
+
+    def per_row(self, term: Term, *args: Any, gram: int = 0) -> Array:
+        """`term(block, *args)`, of shape (..., n), for all rows. On a device it stays there."""
+        return passes.per_row(self, term, args, gram)
+
+    def typical_row(self) -> Array:
+        row = self.compute(_typical_row, self.X, fixed=(self.dtype,))
+        return row if is_traced(row) else fetch(row) + (0 if self.origin is None else self.origin)
+
+    def about(self, centre: Array | None) -> "Rows":
+        """The same rows, less `centre`, which is subtracted in each block."""
+        if self.origin is None:
+            return replace(self, centre=centre)
+        relative = -self.origin if centre is None else centre - self.origin
+        return replace(self, centre=relative if relative.any() else None)
+
+    def centred(self, centre: Array) -> "Rows":
+        rows, X = self.about(centre), self.X
+        few_levels = isinstance(X, Coded) and X.shape[1] <= 2 * X.width
+        small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= _COPIED_BYTES
+        return rows.compacted() if self.placement.on_host and small and (self.is_dense or few_levels) else rows
+
+    def compacted(self) -> "Rows":
+        """A dense, centred copy in host memory."""
+        if self.centre is None and self.is_dense:
+            return self
+        centre = np.zeros(self.X.shape[1], self.dtype) if self.centre is None else as_dtype(self.centre, self.dtype)
+        values = np.empty(self.X.shape, self.dtype, order="F" if self.X.shape[1] <= _NARROW else "C")
+        size = max(64, (1 << 15) // max(values.shape[1], 1))
+        for start in range(0, len(values), size):
+            block = self.X.block(start, size).centred(None, self.dtype).to_array()
+            np.subtract(block, centre, out=values[start : start + size])
+        origin = centre.astype(float) + (0 if self.origin is None else self.origin)
+        return replace(self, X=Dense(values, self.placement.precision), origin=origin, centre=None)
+
+    def take_columns(self, indices: np.ndarray) -> "Rows":
+        origin, centre = (None if part is None else part[indices] for part in (self.origin, self.centre))
+        rows = replace(self, X=self.compute(_take_columns, self.X, indices), origin=origin, centre=centre)
+        return rows.compacted() if self.placement.on_host and self.is_dense else rows
+
+    def take(self, choice: Choice) -> "Rows":
+        return replace(self, choice=choice)
+
+    def preview(self, size: int) -> Sample:
+        return self._sample(choose_evenly(self.shape[0], size))
+
+    def draw(self, size: int, importance: Term, *args: Any) -> Sample:
+        return self._sample(self.choose(size, importance, *args))
+
+    def choose(self, size: int, importance: Term, *args: Any) -> Choice:
+        def choose(rows: Rows, args: Any) -> Choice:
+            choice = rows.compute(_by_importance, rows.per_row(importance, *args), fixed=(size,))
+            return choice if is_traced(choice) else fetch(choice)
+
+        return one_at_a_time(choose, self, args)
+
+    def compute(self, function: Callable[..., Any], *args: Any, fixed: tuple[Any, ...] = ()) -> Any:
+        """`function(*fixed, *args)`, where the rows are."""
+        return function(*fixed, *args) if self.placement.on_host else in_xla(function, fixed, *args)
+
+    def constants(self, *arrays: np.ndarray) -> Any:
+        """Where the rows are, in their dtype, to be used many times."""
+        arrays = in_dtype(arrays, self.dtype)
+        return arrays if self.placement.on_host else jax.device_put(arrays, self.placement.device)
 
     def whole(self) -> Block:
         """All the rows as one block."""
-        weight = jnp.ones(self.shape[0], self.dtype) if self.weight is None else self.weight.astype(self.dtype)
-        offset = 0 if self.offset is None else self.offset.astype(self.dtype).T
-        centre = None if self.centre is None else self.centre.astype(self.dtype)
-        return Block(self.X.centred(centre, self.dtype), self.y, weight, offset, int(self.intercept))
+        rows, dtype = self.gathered(), self.dtype
+        y, weight = rows.y, np.ones(len(rows.y), dtype) if rows.weight is None else as_dtype(rows.weight, dtype)
+        if rows.variant is not None:
+            y, weight = rows.variant.applied(y, weight)
+        offset = None if rows.offset is None else as_dtype(rows.offset, dtype).T
+        centre = None if self.centre is None else as_dtype(self.centre, dtype)
+        return Block(rows.X.centred(centre, dtype), y, weight, offset, int(self.intercept))
 
-    def take(self, choice: Choice) -> "Rows":
-        rows = self._select(
-            self.X.take(choice.indices), lambda a: xp.take(on_host(a), choice.indices, axis=0, mode="clip")
-        )
-        weight = choice.factor if rows.weight is None else choice.factor * rows.weight
-        rows = replace(rows, weight=weight.astype(self.dtype))
-        return rows if is_traced(rows) else jax.device_put(rows)
+    def window(self, start: Array, size: int) -> "Rows":
+        """`size` consecutive rows."""
+        if self.choice is not None:
+            return self.take(Choice(*(rows_at(part, start, size) for part in self.choice)))
+        return self._picked(self.X.block(start, size), lambda array, axis: rows_at(array, start, size, axis))
 
-    def total(self, term: Term, *args: Any, least_rows: int = 0) -> Any:
-        parts = self._in_parts(_add_blocks, term, args, least_rows)
-        return parts[0] if is_traced(parts) else add_on_host(parts)
+    def gathered(self) -> "Rows":
+        """With the chosen rows copied out."""
+        if self.choice is None:
+            return self
+        indices, factor = self.choice.indices, as_dtype(self.choice.factor, self.dtype)
+        rows = self._picked(self.X.take(indices), lambda array, axis: xp.take(array, indices, axis=axis, mode="clip"))
+        if rows.variant is not None and rows.variant.counts is not None:
+            return replace(rows, variant=replace(rows.variant, counts=factor * rows.variant.counts))
+        return replace(rows, weight=factor if rows.weight is None else factor * rows.weight)
 
-    def per_row(self, term: Term, *args: Any) -> Array:
-        """`term(block, *args)`, of shape (..., n), for all rows."""
-        parts = [on_host(part) for part in self._in_parts(_map_blocks, term, args, 0)]
-        return xp.concatenate(parts, axis=-1)[..., : self.shape[0]]
+    def in_pieces(self) -> Iterator["Rows"]:
+        """The chosen rows, copied out a part at a time."""
+        n_rows, size = self.shape[0], max(1, _COPIED_BYTES // (self.dtype.itemsize * max(self.X.width, 1)))
+        return (self.window(start, min(size, n_rows - start)).gathered() for start in range(0, n_rows, size))
 
-    def typical_row(self) -> Array:
-        return self.X.typical_row().astype(self.dtype)
+    def sent(self, placement: Placement, n_rows: int, origin: np.ndarray | None = None, **layout: Any) -> "Rows":
+        """On the placement's device, made up to `n_rows` with rows of no weight. `layout` is for `send_matrix`."""
+        weight = self.weight
+        if weight is None and n_rows > self.shape[0]:
+            weight = np.ones(self.shape[0], np.int8)
+        if origin is None and is_narrowed(self.X, placement):
+            origin = self.X.typical_row().astype(float)
+        X = send_matrix(self.X, placement, n_rows, origin, **layout)
+        y, weight, offset = jax.tree.map(lambda a: send(a, placement.device, n_rows), (self.y, weight, self.offset))
+        rows = replace(self, X=X, y=y, weight=weight, offset=offset, placement=placement)
+        return rows if origin is None else replace(rows, origin=origin).about(None)
 
-    def centred(self, centre: Array) -> "Rows":
-        return replace(self, centre=centre)
+    def _sample(self, choice: Choice) -> Sample:
+        """A lone fit on the host reads its sample many times, and so copies it out once."""
+        if self.placement.on_host and self.variant is None and not is_batched(choice):
+            rows = self.take(choice).gathered()
+            return rows.compacted() if self.is_dense else rows
+        return choice
 
-    def preview(self, size: int) -> "Rows":
-        return self.take(choose_evenly(self.shape[0], size))
-
-    def draw(self, size: int, importance: Term, *args: Any) -> "Rows":
-        return self.take(choose_by_importance(self.per_row(importance, *args), size))
-
-    def block(self, index: Array, size: int) -> Block:
-        """The last block overlaps the one before it, so that all have one shape. Rows seen twice weigh nothing."""
-        start = jnp.minimum(index * size, self.shape[0] - size)
-        block = self._select(self.X.block(start, size), lambda a: rows_at(a, start, size)).whole()
-        if self.outputs == 1 and isinstance(block.X, Dense) and lone_vectors_are_slow():
-            block = replace(block, X=Paired(block.X.values, block.X.precision))
-        return replace(block, weight=jnp.where(start + jnp.arange(size) >= index * size, block.weight, 0))
-
-    def _select(self, X: Matrix, pick: Callable[[Array], Array]) -> "Rows":
-        y, weight, offset = jax.tree.map(pick, (self.y, self.weight, self.offset))
-        return replace(self, X=X, y=y, weight=weight, offset=offset)
-
-    def _block_rows(self, least_rows: int) -> int:
-        n_rows, n_columns = self.shape
-        if jax.default_backend() != "cpu":
-            wanted = max(256, _ACCELERATOR_BLOCK_BYTES // (self.dtype.itemsize * (n_columns + 4 * self.outputs)))
-        elif self.outputs == 1:
-            wanted = (
-                min(max(_CPU_BLOCK_BYTES // (self.dtype.itemsize * max(n_columns, 1)), least_rows, 16), 2048) // 16 * 16
-            )
-        else:  # a matrix product, which wants more rows than fit in cache
-            wanted = 1024 if self.outputs <= 256 or n_columns > 32 else 256
-        return min(n_rows, self.X.block_rows(wanted))
-
-    def _in_parts(self, run: Any, term: Term, args: Any, least_rows: int) -> list[Any]:
-        """`run` over consecutive ranges of blocks: on a CPU, one range for each core."""
-        size = self._block_rows(least_rows)
-        n_blocks = -(-self.shape[0] // size)
-        args = in_dtype(args, self.dtype)
-        threaded = jax.default_backend() == "cpu" and not is_traced(self, args)
-        n_parts = (
-            min(cpu_cores(), n_blocks, 1 + self.shape[0] * self.shape[1] // _CELLS_FOR_A_THREAD) if threaded else 1
-        )
-        count = -(-n_blocks // n_parts)
-        if n_parts == 1:
-            return [run(term, size, count, self, args, 0)]
-        firsts = range(0, n_blocks, count)
-        return map_in_threads(
-            lambda first: jax.block_until_ready(run(term, size, count, self, args, first)), firsts, n_parts
-        )
+    def _picked(self, X: Matrix, pick: Callable[[Array, int], Array]) -> "Rows":
+        y, weight, offset = (None if part is None else pick(part, 0) for part in (self.y, self.weight, self.offset))
+        variant = self.variant and self.variant.picked(lambda array: pick(array, -1))
+        return Rows(X, y, weight, offset, self.placement, self.intercept, self.outputs, None, self.centre, variant)
 
 
-def in_dtype(args: Any, dtype: Any) -> Any:
-    def convert(leaf: Array) -> Array:
-        return leaf.astype(dtype) if leaf.dtype != dtype and leaf.dtype.kind == "f" else leaf
-
-    with np.errstate(over="ignore"):  # a wild trial step becomes infinite, and is rejected
-        return jax.tree.map(convert, args)
-
-
-def add_on_host(parts: list[Any]) -> Any:
-    with np.errstate(invalid="ignore"):
-        return jax.tree.map(lambda *leaves: sum(np.asarray(leaf, np.float64) for leaf in leaves), *parts)
+def rows_of(data: Data, sample: "Sample | None") -> Data:
+    """The rows of a sample of `data`. None stands for all of them."""
+    if isinstance(sample, Choice):
+        assert isinstance(data, Rows)
+        return data.take(sample)
+    return data if sample is None else sample
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _add_blocks(term: Term, size: int, count: int, rows: Rows, args: Any, first: Array) -> Any:
-    if size == rows.shape[0]:
-        return term(rows.block(0, size), *args)
-    of_block = jax.jit(lambda i: term(rows.block(first + i, size), *args))
-    zeros = jax.tree.map(lambda sum_: jnp.zeros(sum_.shape, sum_.dtype), jax.eval_shape(of_block, 0))
-    return jax.lax.fori_loop(0, count, lambda i, total: jax.tree.map(jnp.add, total, of_block(i)), zeros)
+def _typical_row(dtype: Any, X: Matrix) -> Array:
+    return X.typical_row().astype(dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _map_blocks(term: Term, size: int, count: int, rows: Rows, args: Any, first: Array) -> Array:
-    def of_block(index: Array) -> Array:
-        values = term(rows.block(index, size), *args)
-        overlap = jnp.clip((index + 1) * size - rows.shape[0], 0, size)
-        return jax.lax.dynamic_slice_in_dim(jnp.concatenate([values, values], -1), overlap, size, axis=-1)
+def _take_columns(X: Matrix, indices: Array) -> Matrix:
+    return X.take_columns(indices)
 
-    values = jnp.moveaxis(jax.lax.map(of_block, first + jnp.arange(count)), 0, -2)
-    return values.reshape(*values.shape[:-2], -1)
+
+def _by_importance(size: int, importance: Array) -> Choice:
+    return choose_by_importance(importance, size)

@@ -18,9 +18,12 @@ def choose_evenly(n_rows: int, size: int) -> Choice:
     return Choice(np.minimum(places.astype(np.int32), n_rows - 1), np.full(size, n_rows / size, np.float32))
 
 
-def choose_by_importance(importance: Array, size: int) -> Choice:
-    """Systematic sampling: a row is chosen with probability min(1, size * its share of the importance)."""
-    importance = importance + importance.mean() / 2 * (importance > 0)  # bounds the factor where it is underestimated
+def choose_by_importance(importance: Array, size: int, floor: float = 0.5) -> Choice:
+    """Systematic sampling: a row is chosen with probability min(1, size * its share of the importance).
+
+    Each row gains `floor` times the mean, which bounds the factor of one whose importance is underestimated.
+    """
+    importance = importance + floor * importance.mean() * (importance > 0)
     cumulative = xp.cumsum(importance, dtype=np.float64 if isinstance(importance, np.ndarray) else None)
     spacing = cumulative[-1] / size
     marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing

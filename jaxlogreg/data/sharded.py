@@ -1,6 +1,5 @@
 """Rows spread over devices. Each device adds up its own, and a pass exchanges only the sums."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlogreg.arrays import Array, is_traced, pytree, static
+from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static
 from jaxlogreg.data.block import Term
-from jaxlogreg.data.rows import Rows, add_on_host, in_dtype
+from jaxlogreg.data.rows import Rows, rows_of
+from jaxlogreg.placement import Placement
+from jaxlogreg.programs import fetch, in_xla
 
 _AXIS = "rows"
 _SPLIT, _SAME = PartitionSpec(_AXIS), PartitionSpec()
@@ -21,6 +22,7 @@ _SPLIT, _SAME = PartitionSpec(_AXIS), PartitionSpec()
 @pytree
 class Sharded:
     parts: Rows  # each leaf is the devices' leaves, end to end
+    origin: Array | None  # these two are as in `Rows`
     centre: Array | None
     mesh: Mesh = static()
     n_rows: int = static()  # without padding
@@ -36,11 +38,17 @@ class Sharded:
             shape = (len(devices) * len(leaves[0]), *leaves[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPLIT), list(leaves))
 
-        return cls(jax.tree.map(join, *parts), None, mesh, n_rows)
+        first = parts[0]
+        bare = (replace(part, placement=first.placement, origin=None, centre=None) for part in parts)
+        return cls(jax.tree.map(join, *bare), first.origin, first.centre, mesh, n_rows)
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.n_rows, self.parts.shape[1]
+
+    @property
+    def placement(self) -> Placement:
+        return self.parts.placement
 
     @property
     def dtype(self) -> Any:
@@ -54,15 +62,16 @@ class Sharded:
     def is_dense(self) -> bool:
         return self.parts.is_dense
 
-    def total(self, term: Term, *args: Any, least_rows: int = 0) -> Any:
-        sums = _on_each(_total, (term, least_rows), _SAME, self, in_dtype(args, self.dtype))
-        return sums if is_traced(sums) else add_on_host([sums])
+    def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
+        sums = in_xla(_on_each, (_total, (term, gram), _SAME), self, in_dtype(args, self.dtype))
+        return sums if is_traced(sums) else fetch(sums)
 
     def typical_row(self) -> Array:
-        return np.asarray(_on_each(_typical_row, (), _SAME, self, ()))
+        row = fetch(in_xla(_on_each, (_typical_row, (), _SAME), self, ()))
+        return row if self.origin is None else row + self.origin
 
     def centred(self, centre: Array) -> "Sharded":
-        return replace(self, centre=centre)
+        return replace(self, centre=centre if self.origin is None else centre - self.origin)
 
     def preview(self, size: int) -> "Sharded":
         return self._sample(size, None, ())
@@ -73,25 +82,23 @@ class Sharded:
     def _sample(self, size: int, importance: Term | None, args: Any) -> "Sharded":
         """Each device draws from its own rows, and keeps what it draws."""
         each = -(-size // self.mesh.size)
-        return replace(
-            self, parts=_on_each(_draw, (each, importance), _SPLIT, self, args), n_rows=each * self.mesh.size
-        )
+        parts = in_xla(_on_each, (_draw, (each, importance), _SPLIT), self, args)
+        return replace(self, parts=parts, n_rows=each * self.mesh.size)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _on_each(
     function: Callable[..., Any], fixed: tuple[Any, ...], layout: PartitionSpec, data: Sharded, args: Any
 ) -> Any:
     def run(rows: Rows, centre: Array, args: Any) -> Any:
-        return function(rows.centred(centre), args, *fixed)
+        return function(rows.about(centre), args, *fixed)
 
     # Without the check, autodiff inside a block gives that device's own gradient, as the analytic one does.
     sharded = jax.shard_map(run, mesh=data.mesh, in_specs=(_SPLIT, _SAME, _SAME), out_specs=layout, check_vma=False)
     return sharded(data.parts, data.centre, args)
 
 
-def _total(rows: Rows, args: Any, term: Term, least_rows: int) -> Any:
-    return jax.lax.psum(rows.total(term, *args, least_rows=least_rows), _AXIS)
+def _total(rows: Rows, args: Any, term: Term, gram: int) -> Any:
+    return jax.lax.psum(rows.total(term, *args, gram=gram), _AXIS)
 
 
 def _typical_row(rows: Rows, _: Any) -> Array:
@@ -100,4 +107,6 @@ def _typical_row(rows: Rows, _: Any) -> Array:
 
 
 def _draw(rows: Rows, args: Any, size: int, importance: Term | None) -> Rows:
-    return replace(rows.draw(size, importance, *args) if importance else rows.preview(size), centre=None)
+    sample = rows_of(rows, rows.draw(size, importance, *args) if importance else rows.preview(size))
+    assert isinstance(sample, Rows)
+    return sample.gathered().about(None)

@@ -9,10 +9,13 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Term
-from jaxlogreg.data.rows import Rows, add_on_host
-from jaxlogreg.data.sampling import choose_by_importance
+from jaxlogreg.data.passes import add_up
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.table import Form, Table
 from jaxlogreg.matrix.host import stored_width
+from jaxlogreg.placement import Placement
+from jaxlogreg.threads import map_overlapping
 
 T = TypeVar("T")
 _CELLS_IN_CHUNK = 1 << 22
@@ -22,7 +25,8 @@ _CELLS_IN_CHUNK = 1 << 22
 class Streamed:
     read: Callable[[], Iterable[Table]]  # one pass, in chunks of any size
     n_rows: int
-    reservoir: Table  # a uniform sample, weighted to stand for all the rows
+    reservoir: Table  # a uniform sample, weighted to stand for all the rows,
+    sample: Rows  # and the same, placed
     form: Form
     centre: Array | None = None
 
@@ -30,11 +34,15 @@ class Streamed:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.n_rows, self.reservoir.X.shape[1]
+        return self.n_rows, self.sample.shape[1]
+
+    @property
+    def placement(self) -> Placement:
+        return self.form.placement
 
     @property
     def dtype(self) -> Any:
-        return self.form.dtype
+        return self.placement.dtype
 
     @property
     def intercept(self) -> bool:
@@ -42,39 +50,43 @@ class Streamed:
 
     @property
     def is_dense(self) -> bool:
-        return isinstance(self.reservoir.X, np.ndarray)
+        return self.sample.is_dense
 
-    def total(self, term: Term, *args: Any, least_rows: int = 0) -> Any:
+    def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         total: list[Any] = []
-        for chunk in self._chunks():
-            total = [add_on_host([*total, self._place(chunk).total(term, *args, least_rows=least_rows)])]
+        for sums in self._map(lambda _, rows: rows.total(term, *args, gram=gram)):
+            total = [add_up([*total, sums])]
         return total[0]
 
     def typical_row(self) -> Array:
-        return self.reservoir.place(self.form).typical_row()
+        return self.sample.typical_row()
 
     def centred(self, centre: Array) -> "Streamed":
         return replace(self, centre=centre)
 
     def preview(self, size: int) -> Rows:
-        return self.reservoir.place(self.form).centred(self.centre)
+        return self.sample.about(self.centre)
 
     def draw(self, size: int, importance: Term, *args: Any) -> Rows:
         """Each chunk gives its share of the sample."""
         if len(self.reservoir) == self.n_rows:
             return self.preview(size)
-        drawn = []
-        for chunk in self._chunks():
-            scores = np.asarray(self._place(chunk).per_row(importance, *args))
-            drawn.append(chunk.take(choose_by_importance(scores, -(-size * len(chunk) // self.n_rows))))
-        return Table.joined(drawn).place(self.form).centred(self.centre)
 
-    def _chunks(self) -> Iterator[Table]:
+        def share(chunk: Table, rows: Rows) -> Table:
+            choice = rows.choose(-(-size * len(chunk) // self.n_rows), importance, *args)
+            return chunk.take(Choice(np.minimum(choice.indices, len(chunk) - 1), choice.factor))
+
+        return Table.joined(list(self._map(share))).place(self.form).about(self.centre)
+
+    def _map(self, function: Callable[[Table, Rows], T]) -> Iterator[T]:
+        """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""
         most = max(1, _CELLS_IN_CHUNK // stored_width(self.reservoir.X))
-        return read_ahead(in_chunks_of(-(-self.n_rows // -(-self.n_rows // most)), self.read()))
+        chunks = in_chunks_of(-(-self.n_rows // -(-self.n_rows // most)), self.read())
 
-    def _place(self, chunk: Table) -> Rows:
-        return chunk.place_like_others(self.form, lambda size: 1 << size.bit_length()).centred(self.centre)
+        def placed(chunk: Table) -> T:
+            return function(chunk, chunk.place_like_others(self.form).about(self.centre))
+
+        return map_overlapping(placed, chunks, 2 if self.placement.accelerated else 1)
 
 
 def in_chunks_of(size: int, tables: Iterable[Table]) -> Iterator[Table]:

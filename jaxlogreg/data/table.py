@@ -1,49 +1,45 @@
-"""Checked rows in host memory, and the ways to put them on devices."""
+"""Checked rows, and the ways to place them."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxlogreg.arrays import Array, in_dtype, xp
 from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.matrix.base import Matrix
-from jaxlogreg.matrix.dense import SENT_WITH_EACH_CALL
-from jaxlogreg.matrix.host import HostMatrix, concatenate, place, place_alike
-from jaxlogreg.threads import quiet_blas
+from jaxlogreg.matrix.csr import Csr
+from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate
+from jaxlogreg.matrix.sending import is_narrowed, shared_size
+from jaxlogreg.matrix.sparse import Sparse
+from jaxlogreg.placement import Placement
 
 
 @dataclass(frozen=True)
 class Form:
-    """How rows are to be computed with."""
+    """The kind of model, and where it is computed."""
 
-    dtype: np.dtype
+    placement: Placement
     n_classes: int
     intercept: bool = True
-    precision: Any = None
 
     @property
     def class_axis(self) -> tuple[int, ...]:
         return (self.n_classes,) if self.n_classes > 2 else ()
 
-    @contextmanager
-    def arithmetic(self) -> Iterator[None]:
-        """The scope of a fit, in which JAX computes in `dtype`. Its global configuration is left alone."""
-        with jax.enable_x64(self.dtype == np.float64), quiet_blas():
-            yield
-
 
 @dataclass(frozen=True)
 class Table:
+    """Each part is in NumPy, or on the device on which it was given."""
+
     X: HostMatrix
-    y: np.ndarray
-    weight: np.ndarray | None = None
-    offset: np.ndarray | None = None
+    y: Array
+    weight: Array | None = None
+    offset: Array | None = None
 
     def __len__(self) -> int:
         return len(self.y)
@@ -62,10 +58,10 @@ class Table:
         )
 
     def weights(self) -> np.ndarray:
-        return np.ones(len(self)) if self.weight is None else self.weight
+        return np.ones(len(self)) if self.weight is None else np.asarray(self.weight)
 
     def count_weighted(self) -> int:
-        return len(self) if self.weight is None else int(np.count_nonzero(self.weight))
+        return len(self) if self.weight is None else int(xp.count_nonzero(self.weight))
 
     def take(self, choice: Choice) -> "Table":
         rows = self[np.asarray(choice.indices)]
@@ -79,42 +75,54 @@ class Table:
         places = np.arange(start, start + size)
         return self.take(Choice(places % len(self), places < len(self)))
 
-    def padded(self) -> "Table":
-        """A few dense rows, made up to a power of two: then folds and subsets of like size compile only once."""
-        if not isinstance(self.X, np.ndarray) or len(self) > 4096 or self.X.size > 1 << 18:
-            return self
-        return self.window(0, max(512 if self.X.shape[1] <= 64 else 1, 1 << (len(self) - 1).bit_length()))
+    def place(self, form: Form, padded: bool = True) -> Rows:
+        """With `padded`, rows of no weight may follow the real ones."""
+        rows, placement = self._rows(form), form.placement
+        if placement.on_host:
+            return rows
+        placement.check_holds(self.X.nbytes if isinstance(self.X, np.ndarray) else 0)
+        return rows.sent(placement, shared_size(rows.X, placement) if padded else len(self))
 
-    def place(self, form: Form, device: Any = None) -> Rows:
-        _check_fits(self.X, device or jax.local_devices()[0])
-        return self._beside(place(self.X, device, form.precision), form, device)
-
-    def place_like_others(self, form: Form, bound: Callable[[int], int]) -> Rows:
-        """See `place_alike`."""
-        return self._beside(place_alike([self.X], [None], form.precision, bound)[0], form, None)
+    def place_like_others(self, form: Form) -> Rows:
+        """With the structure that other tables of as many rows will have, so that one compiled pass serves them all."""
+        rows = self._rows(form)
+        sizes = [1 << size.bit_length() for size in Sparse.sizes(rows.X)] if isinstance(rows.X, Csr) else None
+        return rows if form.placement.on_host else rows.sent(form.placement, len(self), sizes=sizes)
 
     def shard(self, form: Form, mesh: Any, gather: Gather) -> Sharded:
         """Equal shares of this process's rows on each of its devices in `mesh`, or wherever they are already."""
         if shards := row_shards(self.X):
             devices, size = [shard.device for shard in shards], len(self) // len(shards)
             bare = replace(self, X=None)
-            parts = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
+            tables = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
             local = devices
         else:
             devices = list(mesh.devices.flat)
             local = [device for device in devices if device.process_index == jax.process_index()]
             size = max(gather(-(-len(self) // len(local))))
-            parts = [self.window(i * size, size) for i in range(len(local))]
-        matrices = place_alike([part.X for part in parts], local, form.precision, lambda size: max(gather(size)))
-        placed = [part._beside(X, form, device) for part, X, device in zip(parts, matrices, local, strict=True)]
+            tables = [self.window(i * size, size) for i in range(len(local))]
+        parts, origin, sizes = [table._rows(form) for table in tables], None, None
+        if is_narrowed(parts[0].X, form.placement):
+            origin = np.array(gather(parts[0].X.typical_row().astype(float).tolist())[0])
+        if own := [Sparse.sizes(part.X) for part in parts if isinstance(part.X, Csr)]:
+            sizes = np.max(gather(np.max(own, axis=0).tolist()), axis=0).tolist()
+        placed = [
+            part.sent(form.placement.moved_to(device), size, origin, sizes=sizes, borrow=False)
+            for part, device in zip(parts, local, strict=True)
+        ]
         return Sharded.of(placed, devices, sum(gather(len(self))))
 
-    def _beside(self, X: Matrix, form: Form, device: Any) -> Rows:
-        y = self.y.astype(form.dtype) if self.y.dtype.kind == "f" else self.y
-        weight, offset = (None if part is None else part.astype(form.dtype) for part in (self.weight, self.offset))
-        if device or 8 * len(self) > SENT_WITH_EACH_CALL:
-            y, weight, offset = jax.device_put((y, weight, offset), device)
-        return Rows(X, y, weight, offset, None, form.dtype, form.intercept, max(form.class_axis, default=1))
+    def _rows(self, form: Form) -> Rows:
+        placement, X, beside = form.placement, self.X, (self.y, self.weight, self.offset)
+        if placement.on_host:
+            X, beside = jax.tree.map(
+                lambda part: np.asarray(part) if isinstance(part, jax.Array) else part, (X, beside)
+            )
+        elif isinstance(X, jax.Array) and X.dtype.itemsize > placement.dtype.itemsize:  # JAX would narrow it uncentred
+            X = np.asarray(X)
+        y, weight, offset = in_dtype(beside, placement.dtype)
+        outputs = max(form.class_axis, default=1)
+        return Rows(as_matrix(X, placement.precision), y, weight, offset, placement, form.intercept, outputs)
 
 
 def row_shards(X: HostMatrix) -> list[Any]:
@@ -125,16 +133,3 @@ def row_shards(X: HostMatrix) -> list[Any]:
         (shard for shard in X.addressable_shards if shard.replica_id == 0), key=lambda shard: shard.index[0].start
     )
     return shards if len(shards) > 1 else []
-
-
-def device_memory(device: Any) -> int | None:
-    """In bytes, where the device says."""
-    return (device.memory_stats() or {}).get("bytes_limit")
-
-
-def _check_fits(X: HostMatrix, device: Any) -> None:
-    limit = device_memory(device)
-    if isinstance(X, np.ndarray) and limit and X.nbytes > 0.9 * limit:
-        raise ValueError(
-            f"X takes {X.nbytes / 1e9:.1f} GB and {device} holds {limit / 1e9:.1f}: use fit_stream(X, y), or mesh="
-        )

@@ -5,9 +5,11 @@ import numpy as np
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.solvers.driver import Run
+from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.working_set import of_columns, restricted
 
 REMEDIES = {
     Status.MAX_STEPS: (
@@ -28,13 +30,15 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     if task.goal.tol < 0 and status == Status.MAX_STEPS:  # as was asked
         return []
     if status == Status.SEPARATED:
-        columns = name_columns(_runaway_columns(task, run), encoding)
+        columns = name_columns(_among_all(_runaway_columns(task, run), run, encoding), encoding)
         return [
             f"The classes are separated by {columns}, so there is no optimum: "
             f"those coefficients grow without end. {REMEDIES[status]}"
         ]
     notes = [] if status == Status.CONVERGED else [_unfinished(status, task, run.search)]
-    return [*notes, collinearity(run.metric.flat_columns(), encoding)] if run.metric.nullity else notes
+    if run.metric.nullity:
+        notes.append(collinearity(_among_all(run.metric.flat_columns(), run, encoding), encoding))
+    return notes
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
@@ -71,11 +75,21 @@ def _unfinished(status: Status, task: Task, search: Search) -> str:
     return note
 
 
+def _among_all(flags: np.ndarray, run: Run, encoding: Encoding) -> np.ndarray:
+    """From flags on the columns that the run's metric knows."""
+    if run.columns is None:
+        return flags
+    return np.isin(np.arange(encoding.n_features), run.columns[flags[: len(run.columns)]])
+
+
 def _runaway_columns(task: Task, run: Run) -> np.ndarray:
     """Those whose coefficients the data no longer hold: their variance has exploded since the start."""
+    theta = run.search.point.theta
+    if run.columns is not None:
+        task, theta = restricted(task, run.columns, Options()), of_columns(theta, run.columns)
     first = task.measure(None, task.cold_start())
     with np.errstate(all="ignore"):
         growth = np.nan_to_num(np.atleast_2d(run.metric.variances() / first.variances())[:, :-1].max(0))
     loose = (growth > max(10, np.sqrt(growth.max()))) | (run.metric.flat_columns() & ~first.flat_columns())[:-1]
-    effect = np.atleast_2d(abs(run.search.point.theta) * np.sqrt(first.diagonal))[:, :-1].max(0)
+    effect = np.atleast_2d(abs(theta) * np.sqrt(first.diagonal))[:, :-1].max(0)
     return np.asarray(loose & (effect > 1e-6 * effect.max()))

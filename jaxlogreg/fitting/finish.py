@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
 
+from jaxlogreg.data.block import Data
+from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.diagnosis import collinearity, diagnose
 from jaxlogreg.inference.covariance import covariance_of, log_evidence
 from jaxlogreg.inference.posterior import Posterior
@@ -46,7 +47,7 @@ class Uncertainty:
         """Refuses, before any work is done, what would mislead or cannot be held."""
         if clusters is not None and covariance != "sandwich":
             raise ValueError("clusters needs covariance='sandwich'")
-        n_parameters = math.prod(dataset.form().class_axis) * (dataset.encoding.n_features + 1)
+        n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
             valid = penalty.l1 is None and options.loss == "cross_entropy" and dataset.classes.factors is None
             covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
@@ -66,12 +67,12 @@ class Uncertainty:
         )
 
 
-def check_valid(run: Run, dtype: np.dtype) -> None:
+def check_valid(task: Task, run: Run) -> None:
     """For a run whose input has been found finite."""
     if run.watch.status == Status.INVALID_INPUT:
         raise ValueError(
             "the objective is not finite at the start: X, a weight, "
-            f"a strength or init is too large for {dtype}; rescale it"
+            f"a strength or init is too large for {task.problem.data.dtype}; rescale it"
         )
 
 
@@ -108,8 +109,9 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
     )
 
 
-def device_name(device: Any = None) -> str:
-    return str((device or jax.local_devices()[0]).device_kind)
+def device_names(data: Data) -> tuple[str, ...]:
+    devices = data.mesh.devices.flat if isinstance(data, Sharded) else [data.placement.device or "cpu"]
+    return tuple(map(str, devices))
 
 
 def null_deviance(class_weights: np.ndarray, intercept: bool) -> float:
@@ -187,7 +189,8 @@ def _statistics(
         n_parameters=n_coefficients + sets * intercept,
         deviance=deviance,
         null_deviance=null,
-        device=device_name(),
+        device=problem.data.placement.device_kind,
+        devices=device_names(problem.data),
         notes=notes,
         offset=dataset.table.offset is not None,
         history_every=task.history[0],

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogreg.data.hosts import among_processes
 from jaxlogreg.data.table import row_shards
 from jaxlogreg.fitting.diagnosis import name_columns
-from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_name, finish, null_deviance
+from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import check_indexes, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
@@ -17,9 +17,9 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.solvers.direct import run_task
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import pose
@@ -86,8 +86,9 @@ def fit(
     with among_processes(mesh) as gather:
         options = Options(solver, loss, tol, max_steps, batch_size, seed, history, firth)
         check_indexes(X=X, clusters=clusters)
-        dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather)
-        table, encoding, form = dataset.weighted(), dataset.encoding, dataset.form(fit_intercept, precision)
+        dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather, on_device=mesh is None)
+        table, encoding = dataset.weighted(), dataset.encoding
+        form = dataset.form(fit_intercept, precision, mesh, xla=options.first_order)
         penalty = read_penalty(l2, l1, prior_std, encoding)
         init = read_init(init, form.class_axis, encoding.n_features)
         uncertainty = Uncertainty.of(covariance, clusters, dataset, penalty, options)
@@ -97,21 +98,14 @@ def fit(
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
-    if batch_size is None and not sharded:
-        table = table.padded()
-    with form.arithmetic():
-        task = pose(
-            table.shard(form, mesh, gather) if sharded else table.place(form),
-            form.n_classes,
-            penalty,
-            options,
-            dataset.tally,
-        )
-        run = run_task(task, init)
+    with form.placement.arithmetic():
+        data = table.shard(form, mesh, gather) if sharded else table.place(form, padded=batch_size is None)
+        task = pose(data, form.n_classes, penalty, options, dataset.tally)
+        run = run_task(task, options, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):
                 refuse_non_finite(table.X, encoding)
-        check_valid(run, form.dtype)
+        check_valid(task, run)
         return finish(task, run, dataset, uncertainty)
 
 
@@ -130,7 +124,7 @@ def fit_gaussian(
     check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
     refuse_non_finite(table.X, encoding)
     likelihood, classes = cross_entropy(form.n_classes), dataset.classes
-    with form.arithmetic():
+    with form.placement.arithmetic():
         rows = table.place(form)
         rows = rows.centred(centre := rows.typical_row())
         theta, flat = gaussian_theta(rows, likelihood)
@@ -152,7 +146,8 @@ def fit_gaussian(
         n_parameters=(form.n_classes - 1) * (encoding.n_features + 1),
         deviance=2 * objective,
         null_deviance=null_deviance(class_weights, intercept=True),
-        device=device_name(),
+        device=form.placement.device_kind,
+        devices=device_names(rows),
         notes=tuple(notes),
     )
     return Model(

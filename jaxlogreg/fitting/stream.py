@@ -80,12 +80,12 @@ def fit_stream(
                 theta = shift_origin(search.point.theta, -np.asarray(task.centre, float))
                 write_record(checkpoint, "checkpoint", {"theta": theta}, {"fingerprint": source.fingerprint})
 
-        with form.arithmetic():
-            task = pose(
-                Streamed(read, source.n_rows, dataset.weighted(), form), form.n_classes, penalty, options, dataset.tally
-            )
+        with form.placement.arithmetic():
+            sample = dataset.weighted()
+            data = Streamed(read, source.n_rows, sample, sample.place(form), form)
+            task = pose(data, form.n_classes, penalty, options, dataset.tally)
             run = minimise(task, find_start(task, init), save)
-            check_valid(run, form.dtype)
+            check_valid(task, run)
             return finish(task, run, dataset, uncertainty)
 
 

@@ -1,19 +1,20 @@
 """The covariance of a fit: Laplace's H⁻¹, or the sandwich H⁻¹ M H⁻¹."""
 
 import math
-from dataclasses import replace
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, matmul, xp
+from jaxlogreg.arrays import Array, compiled, matmul, matmul_transposed, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
+from jaxlogreg.matrix.indexing import scatter_sum
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.objective.sums import outer_by_row
+from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.metrics.base import sum_to_zero
-from jaxlogreg.solvers.metrics.full import GRAM_ROWS, FullMetric
+from jaxlogreg.solvers.metrics.full import FullMetric
 from jaxlogreg.solvers.problem import Point, Problem
 
 _CELLS_IN_CHUNK = 1 << 21
@@ -29,8 +30,9 @@ def covariance_of(
     root = shift_origin(directions, -centre).reshape(len(directions), -1)
     if not sandwich:
         return np.asarray(root.T @ root)
+    directions = directions.reshape(len(directions), -1)
     if clusters is None:
-        middle = problem.data.total(_squared_scores, problem.likelihood, theta, directions, least_rows=GRAM_ROWS)
+        middle = problem.data.total(_squared_scores, problem.likelihood, theta, directions, gram=theta.size)
     else:
         middle = _squared_cluster_scores(problem, theta, directions, clusters)
     return np.asarray(root.T @ middle @ root)
@@ -47,18 +49,13 @@ def log_evidence(point: Point, hessian: FullMetric, intercept: Array) -> Array:
 
 
 def _scores(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    """(P, n): each row's gradient along each direction."""
-    along = likelihood.residual(block.log_odds(theta), block.y) * block.times(directions)
-    return along.sum(1) if likelihood.class_axis else along
+    """(n, P): each row's gradient along each direction."""
+    residual = likelihood.residual(block.log_odds(theta), block.y)
+    return matmul_transposed(outer_by_row(residual.reshape(-1, len(block.y)), block.to_array()), directions)
 
 
 def _squared_scores(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    scores = jnp.sqrt(block.weight) * _scores(block, likelihood, theta, directions)
-    return matmul(scores, scores.T)
-
-
-def _weighted_scores(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    return block.weight * _scores(block, likelihood, theta, directions)
+    return weighted_gram(_scores(block, likelihood, theta, directions), block.weight)
 
 
 def _squared_cluster_scores(problem: Problem, theta: Array, directions: Array, clusters: np.ndarray) -> np.ndarray:
@@ -66,22 +63,31 @@ def _squared_cluster_scores(problem: Problem, theta: Array, directions: Array, c
     rows = problem.data
     assert isinstance(rows, Rows)
     order = np.argsort(clusters, kind="stable").astype(np.int32)
-    if rows.weight is not None:
-        order = order[np.asarray(rows.weight)[order] > 0]
     first_rows = np.r_[True, np.diff(clusters[order]) != 0]
-    n_clusters = int(first_rows.sum())
-    if n_clusters < 2:
-        raise ValueError("clusters has only one cluster, and cluster-robust errors need many")
-    size = min(len(order), max(1, _CELLS_IN_CHUNK // theta.size))
-    middle, unfinished = np.zeros((theta.size, theta.size)), np.zeros((theta.size, 1))
+    size = min(1 << len(order).bit_length(), max(1, (_CELLS_IN_CHUNK << 3 * rows.placement.accelerated) // theta.size))
+    model = problem.likelihood, *rows.constants(theta, directions)
+    state = np.zeros((theta.size + 1, theta.size + 1), rows.dtype), np.zeros(theta.size + 1, rows.dtype)
     for start in range(0, len(order), size):
-        chunk = replace(rows, outputs=theta.size).take(
-            Choice(np.resize(order[start : start + size], size), np.ones(size))
-        )
-        begins = np.r_[True, first_rows[start : start + size]]
-        scores = np.asarray(chunk.per_row(_weighted_scores, problem.likelihood, theta, directions))[
-            :, : len(begins) - 1
-        ]
-        sums = np.add.reduceat(np.hstack([unfinished, scores]), np.flatnonzero(begins), axis=1)
-        middle, unfinished = middle + sums[:, :-1] @ sums[:, :-1].T, sums[:, -1:]
-    return (middle + unfinished @ unfinished.T) * n_clusters / (n_clusters - 1)
+        chunk = order[start : start + size]
+        places = np.cumsum(np.pad(first_rows[start : start + size], (0, size - len(chunk))), dtype=np.int32)
+        choice = Choice(np.resize(chunk, size), np.arange(size) < len(chunk))
+        state = rows.compute(_add_clusters, rows.take(choice), model, places, state)
+    sums, last = fetch(state)
+    sums = sums + np.outer(last, last)
+    if (n_clusters := round(sums[-1, -1])) < 2:
+        raise ValueError("clusters has only one cluster, and cluster-robust errors need many")
+    return np.asarray(sums[:-1, :-1] * n_clusters / (n_clusters - 1))
+
+
+def _add_clusters(rows: Rows, model: tuple[Likelihood, Array, Array], places: Array, state: Array) -> Array:
+    """`state` is (Σ u uᵀ, the u of the cluster in hand), which is that of the rows at place 0.
+
+    Each u ends in a 1 if its cluster has any weight, so that the sum counts the clusters too.
+    """
+    block, (sums, in_hand) = rows.whole(), state
+    by_row = block.weight * xp.concatenate([_scores(block, *model).T, xp.ones_like(block.weight)[None]])
+    clusters = np.arange(len(places) + 1)
+    u = scatter_sum(by_row, places, len(clusters)) + in_hand[:, None] * (clusters == 0)
+    u = xp.concatenate([u[:-1], xp.sign(u[-1:])])
+    finished = u * (clusters < places[-1])
+    return sums + matmul(finished, finished.T), u[:, places[-1]]

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.arrays import Array, matmul, weighted_gram
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, to_theta
-from jaxlogreg.objective.sums import weighted_gram
 from jaxlogreg.solvers.metrics.factor import factorise
-from jaxlogreg.solvers.metrics.full import GRAM_ROWS
 
 
 def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.ndarray]:
@@ -16,12 +14,12 @@ def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.n
 
     Returns (theta, whether each column takes part in a direction in which Σ is singular).
     """
-    sums = data.total(_class_sums, likelihood, least_rows=GRAM_ROWS)
+    sums = data.total(_class_sums, likelihood)
     totals = sums[:, -1]
     means = sums[:, :-1] / totals[:, None]
 
     def covariance(basis: Array | None) -> Array:
-        return data.total(_scatter, likelihood, means, basis, least_rows=GRAM_ROWS) / totals.sum()
+        return data.total(_scatter, likelihood, means, basis, gram=data.shape[1]) / totals.sum()
 
     pooled = covariance(None)
     factor = factorise(pooled, covariance, float(np.finfo(data.dtype).eps), error=1e-6)

@@ -8,13 +8,16 @@ import numpy as np
 
 from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.table import Form, Table
+from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features
-from jaxlogreg.inputs.labels import Classes, Labels, weigh_classes
+from jaxlogreg.inputs.labels import Classes, Labels
 from jaxlogreg.inputs.numbers import finite_numbers
-from jaxlogreg.matrix.host import HostMatrix
-from jaxlogreg.objective.functions import arithmetic_dtype, check_shapes
+from jaxlogreg.inputs.on_device import read_on_device
+from jaxlogreg.matrix.host import HostMatrix, work_of
+from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.options import check_flag
 from jaxlogreg.solvers.problem import Tally
 
@@ -40,7 +43,14 @@ class Dataset:
         y, weight = weigh_classes(self.table.y, self.table.weight, self.classes.factors)
         return replace(self.table, y=y, weight=weight)
 
-    def form(self, fit_intercept: bool = True, precision: Any = None) -> Form:
+    @property
+    def class_axis(self) -> tuple[int, ...]:
+        return cross_entropy(len(self.classes.labels)).class_axis
+
+    def form(
+        self, fit_intercept: bool = True, precision: Any = None, mesh: Any = None, xla: bool = False, members: int = 1
+    ) -> Form:
+        """With the call's placement. `xla` is for work that NumPy cannot do."""
         if (
             isinstance(precision, str)
             and precision.lower() not in PRECISIONS
@@ -48,8 +58,10 @@ class Dataset:
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
         check_flag("fit_intercept", fit_intercept)
-        with jax.enable_x64(jax.default_backend() != "tpu"):
-            return Form(arithmetic_dtype(self.table.X.dtype), len(self.classes.labels), bool(fit_intercept), precision)
+        X, outputs = self.table.X, max(self.class_axis, default=1)
+        work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
+        placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], xla)
+        return Form(placement, len(self.classes.labels), bool(fit_intercept))
 
 
 def read_dataset(
@@ -60,7 +72,9 @@ def read_dataset(
     offset: Any = None,
     categorical: Any = None,
     gather: Gather = alone,
+    on_device: bool = False,
 ) -> Dataset:
+    """With `on_device`, labels and weights that are beside X on an accelerator may stay there."""
     if any(isinstance(part, jax.core.Tracer) for part in (X, y, sample_weight, offset)):
         raise ValueError("this reads the data on the host, so it cannot run under jit, vmap or grad: use solve")
     if len(getattr(X, "shape", "")) == 1 and len(getattr(y, "shape", "")) == 2:
@@ -68,18 +82,23 @@ def read_dataset(
     check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
     matrix, encoding = learn_features(X, categorical, gather)
     check_not_empty(matrix)
-    labels, weight = read_labels(matrix, y, sample_weight)
     if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
-    classes = Classes.of((pair for totals in gather(labels.totals(weight)) for pair in totals), class_weight)
-    table = labelled(matrix, labels, weight, classes)
-    if any(gather(labels.are_proportions)):
-        table = replace(table, y=table.y.astype(float))
+    if on_device and class_weight is None and (found := read_on_device(matrix, y, sample_weight)):
+        values, totals, codes, n_rows = found
+        table, classes = Table(matrix, codes, sample_weight), Classes.of(zip(values.tolist(), totals, strict=True))
+    else:
+        labels, weight = read_labels(matrix, y, sample_weight)
+        classes = Classes.of((pair for totals in gather(labels.totals(weight)) for pair in totals), class_weight)
+        table = labelled(matrix, labels, weight, classes)
+        if any(gather(labels.are_proportions)):
+            table = replace(table, y=table.y.astype(float))
+        n_rows = sum(gather(table.count_weighted()))
     table = replace(table, offset=read_offset(offset, matrix, len(classes.labels)))
     plain = all(gather(table.weight is None and table.offset is None and classes.factors is None))
     no_offsets = np.zeros(cross_entropy(len(classes.labels)).class_axis)
     tally = Tally(classes.totals, classes.totals.sum(), no_offsets) if plain else None
-    return Dataset(table, classes, encoding, sum(gather(table.count_weighted())), tally)
+    return Dataset(table, classes, encoding, n_rows, tally)
 
 
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:

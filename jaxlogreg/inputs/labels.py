@@ -130,7 +130,7 @@ def class_factors(class_weight: Any, labels: np.ndarray, totals: np.ndarray) -> 
     if class_weight is None:
         return None
     if isinstance(class_weight, str) and class_weight == "balanced":
-        return np.asarray(totals.sum() / np.count_nonzero(totals) / np.where(totals > 0, totals, np.inf))
+        return balancing_factors(totals)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be 'balanced' or a dict keyed by label, but is {class_weight!r}")
     if unknown := [label for label in class_weight if label not in labels.tolist()]:
@@ -143,18 +143,10 @@ def class_factors(class_weight: Any, labels: np.ndarray, totals: np.ndarray) -> 
     )
 
 
-def weigh_classes(
-    y: np.ndarray, weight: np.ndarray | None, factors: np.ndarray | None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """(y, weight) with each class's rows multiplied by its factor. That changes a proportion, too."""
-    if factors is None:
-        return y, weight
-    if y.dtype.kind == "f":
-        by_row = (1 - y) * factors[0] + y * factors[1]
-        y = y * factors[1] / np.where(by_row > 0, by_row, 1)
-    else:
-        by_row = factors[y]
-    return y, by_row if weight is None else weight * by_row
+def balancing_factors(totals: np.ndarray) -> np.ndarray:
+    """The class weights that give each class present the same total, along a last axis."""
+    mean = totals.sum(-1, keepdims=True) / np.count_nonzero(totals, axis=-1, keepdims=True)
+    return np.asarray(mean / np.where(totals > 0, totals, np.inf))
 
 
 def sort_labels(labels: Iterable[Any]) -> np.ndarray:

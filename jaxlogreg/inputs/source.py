@@ -10,10 +10,11 @@ import scipy.sparse
 
 from jaxlogreg.data.streamed import read_ahead
 from jaxlogreg.data.table import Table
+from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import is_frame, learn_features, read_features, refuse_non_finite
-from jaxlogreg.inputs.labels import Classes, Labels, weigh_classes
+from jaxlogreg.inputs.labels import Classes, Labels
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.progress import Progress

@@ -1,29 +1,36 @@
 """What the rest of the package asks of a layout of X."""
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
+import numpy as np
 
 from jaxlogreg.arrays import Array
 
 
 class Matrix(Protocol):
-    """An (N, D) matrix on a device. In products the rows of X lie along the last axis."""
+    """An (N, D) matrix, in NumPy or on a device. In products the rows of X lie along the last axis."""
+
+    layout: ClassVar[str]  # "dense", "sparse" or "coded"
 
     @property
     def shape(self) -> tuple[int, int]: ...
 
     @property
-    def is_dense(self) -> bool: ...
+    def width(self) -> int:
+        """The numbers stored for an average row."""
 
     def block_rows(self, wanted: int) -> int:
-        """The size of block to use, given the one that would suit dense rows."""
+        """The size of block to use, given the one that would suit the hardware."""
 
     def block(self, start: Array, size: int) -> "Matrix":
         """`size` consecutive rows."""
 
     def take(self, indices: Array) -> "Matrix":
         """The rows at `indices`."""
+
+    def take_columns(self, indices: Array) -> "Matrix":
+        """The columns at `indices`, which rise."""
 
     def centred(self, centre: Array | None, dtype: Any) -> "Matrix":
         """X - centre, in `dtype`."""
@@ -37,6 +44,9 @@ class Matrix(Protocol):
     def transposed_times(self, by_row: Array) -> Array:
         """(..., N) -> (..., D)"""
 
+    def gram(self, h: Array) -> Array:
+        """Σ h x xᵀ, (D, D)"""
+
     def squared(self) -> "Matrix":
         """Each entry squared."""
 
@@ -44,5 +54,7 @@ class Matrix(Protocol):
         """The entries as an (N, D) array. For a block, never for all of X."""
 
 
-def rows_at(array: Array, start: Array, size: int) -> Array:
-    return jax.lax.dynamic_slice_in_dim(array, start, size, allow_negative_indices=False)
+def rows_at(array: Array, start: Array, size: int, axis: int = 0) -> Array:
+    if isinstance(start, int | np.integer):
+        return array[start : start + size] if axis == 0 else array[..., start : start + size]
+    return jax.lax.dynamic_slice_in_dim(array, start, size, axis % array.ndim, allow_negative_indices=False)

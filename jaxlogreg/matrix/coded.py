@@ -1,64 +1,84 @@
 """Numbers beside categories, which stay codes: one integer a cell, in place of a row of indicators."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul, on_host, put, pytree, static, xp
+from jaxlogreg.arrays import Array, in_jax, matmul, put, pytree, static, weighted_gram, xp
 from jaxlogreg.matrix.base import rows_at
-from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.matrix.indexing import gather, scatter_sum
+from jaxlogreg.matrix.dense import Dense, take_rows
+from jaxlogreg.matrix.indexing import gather, places_among, scatter_sum
 
 
 @pytree
 class Coded:
+    """The place D, after the last column, takes what is in no column: a reference level, or one left out."""
+
     numbers: Dense  # (N, d)
     number_columns: Array  # (d,): the column of X that each one is
-    codes: Array  # (N, C): the column of X that holds a 1, or D for a reference level
+    codes: Array  # (N, C): the column of X that holds a 1
     n_columns: int = static()
 
-    is_dense = False
+    layout: ClassVar[str] = "coded"
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.n_columns
 
+    @property
+    def width(self) -> int:
+        return self.numbers.width + int(self.codes.shape[1])
+
     def block_rows(self, wanted: int) -> int:
-        return max(1024, 2 * self.n_columns)  # each block adds into a (D,) sum
+        return max(wanted, 2 * self.n_columns)  # each block adds into a (D,) sum
 
     def block(self, start: Array, size: int) -> "Coded":
         return replace(self, numbers=self.numbers.block(start, size), codes=rows_at(self.codes, start, size))
 
     def take(self, indices: Array) -> "Coded":
-        codes = xp.take(on_host(self.codes), indices, axis=0, mode="clip")
-        return replace(self, numbers=self.numbers.take(indices), codes=codes)
+        return replace(self, numbers=self.numbers.take(indices), codes=take_rows(self.codes, indices))
+
+    def take_columns(self, indices: Array) -> "Coded":
+        places = places_among(indices, self.n_columns + 1)
+        return Coded(self.numbers, gather(places, self.number_columns), gather(places, self.codes), len(indices))
 
     def centred(self, centre: Array | None, dtype: Any) -> "Coded":
-        return replace(
-            self, numbers=self.numbers.centred(None if centre is None else centre[self.number_columns], dtype)
-        )
+        of_numbers = None if centre is None else gather(_with_a_zero(centre), self.number_columns)
+        return replace(self, numbers=self.numbers.centred(of_numbers, dtype))
 
     def typical_row(self) -> Array:
         numbers = self.numbers.typical_row()
-        return put(np.zeros(self.n_columns, numbers.dtype), on_host(self.number_columns), numbers)
+        return put(np.zeros(self.n_columns + 1, numbers.dtype), self.number_columns, numbers)[:-1]
 
     def times(self, coef: Array) -> Array:
-        with_reference = jnp.concatenate([coef, jnp.zeros_like(coef[..., :1])], axis=-1)
-        levels = sum(gather(with_reference, column) for column in self.codes.T)
-        return self.numbers.times(coef[..., self.number_columns]) + levels
+        coef = _with_a_zero(coef)
+        return sum(
+            (gather(coef, codes) for codes in self.codes.T), self.numbers.times(gather(coef, self.number_columns))
+        )
 
     def transposed_times(self, by_row: Array) -> Array:
-        by_cell = jnp.broadcast_to(by_row[..., None], (*by_row.shape, self.codes.shape[1]))
-        levels = scatter_sum(by_cell, self.codes, self.n_columns + 1)[..., :-1]
-        return levels.at[..., self.number_columns].set(self.numbers.transposed_times(by_row))
+        size = self.n_columns + 1
+        by_cell = xp.broadcast_to(by_row[..., None], (*by_row.shape, self.codes.shape[1]))
+        of_numbers = scatter_sum(self.numbers.transposed_times(by_row), self.number_columns, size)
+        return (scatter_sum(by_cell, self.codes, size) + of_numbers)[..., :-1]
+
+    def gram(self, h: Array) -> Array:
+        return weighted_gram(self.to_array(), h, self.numbers.precision)
 
     def squared(self) -> "Coded":
         return replace(self, numbers=self.numbers.squared())
 
     def to_array(self) -> Array:
-        numbers, columns = self.numbers.values, jnp.arange(self.n_columns, dtype=np.int32)
-        # Comparing is faster than scattering.
-        array = sum((codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T)
-        return array + matmul(numbers, (self.number_columns[:, None] == columns).astype(numbers.dtype))
+        numbers, columns = self.numbers.values, np.arange(self.n_columns, dtype=np.int32)
+        if in_jax(self):  # where comparing is faster than scattering
+            array = sum((codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T)
+            return array + matmul(numbers, (self.number_columns[:, None] == columns).astype(numbers.dtype))
+        array = np.zeros((len(numbers), self.n_columns + 1), numbers.dtype)
+        np.put_along_axis(array, self.codes, 1, axis=1)
+        array[:, self.number_columns] = numbers
+        return array[:, :-1]
+
+
+def _with_a_zero(by_column: Array) -> Array:
+    return xp.concatenate([by_column, xp.zeros_like(by_column[..., :1])], axis=-1)

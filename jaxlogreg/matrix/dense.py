@@ -1,21 +1,20 @@
 """Dense X, which on a CPU is read where NumPy left it."""
 
-import math
 import mmap
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlogreg.arrays import Array, as_a_pair, matmul, matmul_transposed, on_host, pytree, static, xp
+from jaxlogreg.arrays import Array, as_dtype, matmul, matmul_transposed, pytree, static, weighted_gram, xp
 from jaxlogreg.matrix.base import rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
-_WORTH_SHARING = 1 << 22  # bytes; below this a copy is as good as free
-SENT_WITH_EACH_CALL = 1 << 17  # bytes; so few travel faster with the calls that use them than ahead of those
+_WORTH_SHARING = 1 << 20  # bytes; below this a copy is as good as free
 _MEDIAN_ROWS = 63
 
 
@@ -24,36 +23,52 @@ class Dense:
     values: Array
     precision: Any = static(default=None)
 
-    is_dense = True
+    layout: ClassVar[str] = "dense"
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1]
 
+    @property
+    def width(self) -> int:
+        return self.shape[1]
+
     def block_rows(self, wanted: int) -> int:
         return wanted
 
     def block(self, start: Array, size: int) -> "Dense":
-        return Dense(rows_at(self.to_array(), start, size), self.precision)
+        return Dense(rows_at(self.values, start, size), self.precision)
 
     def take(self, indices: Array) -> "Dense":
-        return Dense(xp.take(on_host(self.values), indices, axis=0, mode="clip"), self.precision)
+        return Dense(take_rows(self.values, indices), self.precision)
+
+    def take_columns(self, indices: Array) -> "Dense":
+        return Dense(xp.take(self.block(0, self.shape[0]).values, indices, axis=1, mode="clip"), self.precision)
 
     def centred(self, centre: Array | None, dtype: Any) -> "Dense":
-        values = self.values.astype(dtype)
-        return Dense(values if centre is None else values - centre, self.precision)
+        values = self.values
+        if centre is None:
+            return Dense(as_dtype(values, dtype), self.precision)
+        if values.dtype.kind in "iu" and values.itemsize >= np.dtype(dtype).itemsize == 4:
+            low = values & 255  # the rest fits a float32 exactly, so a Unix time keeps its seconds
+            return Dense((values - low).astype(dtype) - centre + low.astype(dtype), self.precision)
+        return Dense(as_dtype(values, dtype) - centre, self.precision)
 
     def typical_row(self) -> Array:
         """The median of rows spread over X. A mean would be ruined by one outlier."""
         n_rows = self.shape[0]
-        rows = self.take(np.linspace(0, n_rows - 1, min(n_rows, _MEDIAN_ROWS)).astype(int)).values
-        return xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)[len(rows) // 2]
+        count = min(n_rows, _MEDIAN_ROWS)
+        rows = self.take(np.arange(count) * (n_rows - 1) // max(count - 1, 1)).values
+        return xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)[count // 2]
 
     def times(self, coef: Array) -> Array:
         return matmul_transposed(coef, self.values, self.precision)
 
     def transposed_times(self, by_row: Array) -> Array:
         return matmul(by_row, self.values, self.precision)
+
+    def gram(self, h: Array) -> Array:
+        return weighted_gram(self.values, h, self.precision)
 
     def squared(self) -> "Dense":
         return replace(self, values=self.values**2)
@@ -62,15 +77,26 @@ class Dense:
         return self.values
 
 
+def take_rows(array: Array, indices: Array) -> Array:
+    """NumPy's `take` would first copy an array that is not in row order."""
+    if isinstance(array, np.ndarray) and isinstance(indices, np.ndarray) and not array.flags.c_contiguous:
+        return array[indices]
+    return xp.take(array, indices, axis=0, mode="clip")
+
+
 @pytree
 class Paired(Dense):
-    """A block for one fit of two classes, where `lone_vectors_are_slow`."""
+    """A block for one fit of two classes, where `Placement.lone_vectors_are_slow`."""
 
     def times(self, coef: Array) -> Array:
-        return as_a_pair(super().times, coef) if coef.ndim == 1 else super().times(coef)
+        return _as_a_pair(super().times, coef)
 
     def transposed_times(self, by_row: Array) -> Array:
-        return as_a_pair(super().transposed_times, by_row) if by_row.ndim == 1 else super().transposed_times(by_row)
+        return _as_a_pair(super().transposed_times, by_row)
+
+
+def _as_a_pair(product: Callable[[Array], Array], vectors: Array) -> Array:
+    return product(jnp.stack([vectors, vectors]))[0] if vectors.ndim == 1 else product(vectors)
 
 
 @pytree
@@ -86,6 +112,16 @@ class Borrowed(Dense):
     size: tuple[int, int] = static(default=(0, 0))
     by_column: bool = static(default=False)
 
+    @staticmethod
+    def suits(X: np.ndarray) -> bool:
+        return bool(
+            (X.flags.c_contiguous or X.flags.f_contiguous)
+            and X.flags.aligned
+            and X.nbytes >= _WORTH_SHARING
+            and X.size < 2**31 - _ALIGNMENT  # flat positions are int32
+            and X.dtype == jax.dtypes.canonicalize_dtype(X.dtype)
+        )
+
     @classmethod
     def of(cls, X: np.ndarray, device: Any, precision: Any) -> "Borrowed":
         item = X.itemsize
@@ -94,13 +130,8 @@ class Borrowed(Dense):
         boundary = as_strided(flat, (skip + 1,), (-item,))[skip:]
         room = -(X.ctypes.data + X.nbytes) % mmap.PAGESIZE // item
         buffer = as_strided(boundary, (X.size + min(_ALIGNMENT // item, skip + room),), (item,)).view(X.dtype)
-        return cls(
-            jax.device_put(buffer, device),
-            precision,
-            np.int32(skip),
-            (X.shape[0], X.shape[1]),
-            not X.flags.c_contiguous,
-        )
+        size = X.shape[0], X.shape[1]
+        return cls(jax.device_put(buffer, device), precision, np.int32(skip), size, not X.flags.c_contiguous)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -115,27 +146,4 @@ class Borrowed(Dense):
         return Dense(flat.reshape(size, n_columns), self.precision)
 
     def take(self, indices: Array) -> Dense:
-        flat = on_host(self.values)
-        if isinstance(flat, np.ndarray) and isinstance(indices, np.ndarray):
-            X = flat[int(self.skip) :][: math.prod(self.size)].reshape(self.size, order="F" if self.by_column else "C")
-            return Dense(X[indices], self.precision)
         return Dense(jax.vmap(lambda row: self.block(row, 1).values[0])(indices), self.precision)
-
-
-def place_dense(X: Array, device: Any, precision: Any, borrow: bool) -> Dense:
-    """X on `device`, in its own dtype. With `borrow`, without a copy where that is possible."""
-    if device is None and isinstance(X, jax.Array) and len(X.devices()) > 1:  # only `fit` works on the shards
-        X = np.asarray(X)
-    if device is None and isinstance(X, np.ndarray) and X.nbytes <= SENT_WITH_EACH_CALL:
-        return Dense(X, precision)
-    borrowable = (
-        borrow
-        and isinstance(X, np.ndarray)
-        and (device.platform if device else jax.default_backend()) == "cpu"
-        and (X.flags.c_contiguous or X.flags.f_contiguous)
-        and X.flags.aligned
-        and X.nbytes >= _WORTH_SHARING
-        and X.size < 2**31 - _ALIGNMENT  # flat positions are int32
-        and X.dtype == jax.dtypes.canonicalize_dtype(X.dtype)
-    )
-    return Borrowed.of(X, device, precision) if borrowable else Dense(jax.device_put(X, device), precision)

@@ -1,17 +1,20 @@
-"""X before it is placed on a device: a NumPy or JAX array, a CSR array, or `Codes`. Each takes `X[rows]`."""
+"""X as it was given: a NumPy or JAX array, a CSR array, or `Codes`. Each takes `X[rows]`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.coded import Coded
-from jaxlogreg.matrix.dense import place_dense
-from jaxlogreg.matrix.sparse import Sparse
+from jaxlogreg.matrix.csr import Csr
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.placement import Work
+from jaxlogreg.programs import fetch, in_xla
 
 HostMatrix: TypeAlias = Any
 _CELLS_IN_SLICE = 1 << 20
@@ -44,31 +47,19 @@ class Codes:
         )
 
 
-def place(X: HostMatrix, device: Any = None, precision: Any = None, borrow: bool = True) -> Matrix:
-    """X on a device. See `place_dense`."""
+def as_matrix(X: HostMatrix, precision: Any = None) -> Matrix:
+    """In the layout that computes with it. Nothing is copied, or sent to a device."""
     if scipy.sparse.issparse(X):
-        return Sparse.of(X, device, borrow)
+        return Csr.of(X)
     if isinstance(X, Codes):
-        columns, codes = jax.device_put((X.number_columns, X.codes), device)
-        return Coded(place_dense(X.numbers, device, precision, borrow), columns, codes, X.n_columns)
-    return place_dense(X, device, precision, borrow)
+        return Coded(Dense(X.numbers, precision), X.number_columns, X.codes, X.n_columns)
+    return Dense(X, precision)
 
 
-def place_alike(
-    parts: Sequence[HostMatrix], devices: Sequence[Any], precision: Any, bound: Callable[[int], int]
-) -> list[Matrix]:
-    """Parts with as many rows each, placed with one structure, so that one compiled pass serves them all.
-
-    `bound` raises a size to one that suits the parts that are placed elsewhere, or later.
-    """
-    borrow = devices[0] is None  # a borrowed buffer cannot be a shard
-    if not scipy.sparse.issparse(parts[0]):
-        return [place(part, device, precision, borrow) for part, device in zip(parts, devices, strict=True)]
-    n_entries = bound(max(int(part.nnz) for part in parts))
-    placed = [Sparse.of(part, device, borrow, n_entries) for part, device in zip(parts, devices, strict=True)]
-    longest_row = bound(max(part.longest_row for part in placed))
-    in_block = min(bound(max(part.entries_in_block for part in placed)), max(n_entries, 1))
-    return [replace(part, longest_row=longest_row, entries_in_block=in_block) for part in placed]
+def work_of(X: HostMatrix) -> Work:
+    """Of one fit of two classes."""
+    matrix = as_matrix(X)
+    return Work(X.shape[0], matrix.width, layout=matrix.layout)
 
 
 def concatenate(parts: Sequence[HostMatrix]) -> HostMatrix:
@@ -99,6 +90,10 @@ def slices(X: HostMatrix) -> Iterator[tuple[int, HostMatrix]]:
 
 def first_non_finite(X: HostMatrix) -> tuple[int, int, float] | None:
     """(row, column, value) of the first NaN or infinity."""
+    if isinstance(X, jax.Array):
+        with jax.enable_x64(X.dtype.itemsize == 8):
+            row, column, value = fetch(in_xla(_first_on_device, (), X))
+        return None if np.isfinite(value) else (int(row), int(column), float(value))
     for start, part in slices(X):
         if scipy.sparse.issparse(part):
             entries = part.tocoo()
@@ -110,3 +105,11 @@ def first_non_finite(X: HostMatrix) -> tuple[int, int, float] | None:
             row, column = np.argwhere(~finite)[0]
             return start + int(row), int(columns[column]), float(numbers[row, column])
     return None
+
+
+def _first_on_device(X: Any) -> tuple[Any, Any, Any]:
+    """The value is 0 if all are finite."""
+    row = jnp.argmin(jnp.isfinite(X).all(1))
+    values = jnp.where((jnp.arange(len(X)) == row)[:, None], X, 0).sum(0)  # a sharded X cannot be indexed
+    column = jnp.argmin(jnp.isfinite(values))
+    return row, column, values.sum(where=~jnp.isfinite(values))

@@ -17,7 +17,7 @@ from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
-VERSION = 1
+VERSIONS = {"model": 2, "checkpoint": 1}  # a model of version 1 does not list its devices
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> Model:
         fields["steps"],
         fields["objective"],
         arrays.get("history"),
-        Statistics(**fields["statistics"] | {"notes": tuple(fields["statistics"]["notes"])}),
+        Statistics(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields["statistics"].items()}),
         Encoding(fields["encoding"]["n_features"], columns),
         posterior,
     )
@@ -69,7 +69,7 @@ def write_record(path: str | os.PathLike[str], kind: str, arrays: dict[str, Any]
     tensors = {name: np.array(array, np.float64, order="C") for name, array in arrays.items()}
     text = json.dumps(fields).encode()  # the header is too small for a million names
     tensors["fields"] = np.frombuffer(text, np.uint8)
-    header = {"format": f"jaxlogreg {kind}", "version": str(VERSION), "crc32": _checksum(tensors)}
+    header = {"format": f"jaxlogreg {kind}", "version": str(VERSIONS[kind]), "crc32": _checksum(tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, header))
 
 
@@ -80,10 +80,10 @@ def read_record(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, np.n
             header = file.metadata() or {}
             if header.get("format") != f"jaxlogreg {kind}":
                 raise ValueError(f"{path} is a safetensors file, but not a jaxlogreg {kind}")
-            if header.get("version") != str(VERSION):
+            if header.get("version") not in map(str, range(1, VERSIONS[kind] + 1)):
                 raise ValueError(
                     f"{path} has format version {header.get('version')}, "
-                    f"newer than this release's {VERSION}: upgrade jaxlogreg"
+                    f"newer than this release's {VERSIONS[kind]}: upgrade jaxlogreg"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:

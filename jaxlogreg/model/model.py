@@ -15,6 +15,7 @@ from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.matrix.host import HostMatrix, slices
+from jaxlogreg.model.on_device import log_odds_on_device
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.warning import warn
@@ -33,10 +34,11 @@ class Statistics:
     n_parameters: int  # free, and under L1 nonzero
     deviance: float | None  # -2 ln likelihood
     null_deviance: float | None  # of the intercept alone
-    device: str
+    device: str  # its kind
     notes: tuple[str, ...] = ()  # the warnings of the fit
     offset: bool = False  # whether it had offsets
     history_every: int = 1
+    devices: tuple[str, ...] = ()  # each that ran the fit; "cpu" where NumPy did it all
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -88,7 +90,7 @@ class Model:
     def predict_proba(self, X: Any, offset: Any = None, *, posterior: bool = False) -> np.ndarray:
         """(N, K). With `posterior=True` they are averaged over the posterior, and so carry its uncertainty."""
         if posterior:
-            return self._by_slices(X, offset, functools.partial(mean_probabilities, self.posterior))
+            return self._by_slices(X, offset, functools.partial(mean_probabilities, self.posterior), needs_rows=True)
         return self._by_slices(X, offset, lambda _, z: expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1))
 
     def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
@@ -136,7 +138,7 @@ class Model:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
     def _by_slices(
-        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray]
+        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray], needs_rows: bool = False
     ) -> np.ndarray:
         """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
         check_indexes(X=X, offset=offset)
@@ -144,6 +146,10 @@ class Model:
             warn("The model was fitted with an offset, and none is given: pass offset=, or offset=0 to leave it out.")
         matrix = read_features(X, self._encoding)
         offset = read_offset(offset, matrix, len(self.classes))
+        if not needs_rows and (z := log_odds_on_device(matrix, self.params)) is not None:
+            if not np.isfinite(z).all():
+                refuse_non_finite(matrix, self._encoding)
+            return of_log_odds(matrix, z if offset is None else z + offset)
         results = []
         for start, rows in slices(matrix):
             with np.errstate(invalid="ignore"):

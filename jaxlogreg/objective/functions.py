@@ -9,18 +9,18 @@ Any other label gives NaN.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, is_traced
+from jaxlogreg.arrays import Array, inner, is_traced, matmul_transposed
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.objective.likelihoods import Bernoulli, Likelihood, Softmax, Squared, softplus
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sums import data_gradient, data_hessian, data_loss
+from jaxlogreg.objective.sums import data_hessian, data_loss, loss_and_gradient
+from jaxlogreg.placement import Placement, arithmetic_dtype
 
 
 def loss(
@@ -90,7 +90,7 @@ def gradient(
 ) -> Params:
     """The gradient of `loss`, by hand: Σ weight (σ(z) - t) x + l2 w + l1 sign(w)."""
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset)
-    coef, intercept = from_theta(data_gradient(block, likelihood, block.log_odds(theta)))
+    coef, intercept = from_theta(loss_and_gradient(block, likelihood, theta)[1])
     return Params(coef + penalty_of(l2, l1, prior_std).gradient(theta[..., :-1]), intercept)
 
 
@@ -116,6 +116,28 @@ def hessian(
     )
 
 
+def logits(params: Params, X: Array, offset: Array | None = None) -> Array:
+    """The log odds, (N,), or (N, K) for K > 2 classes, on X's device.
+
+    >>> logits(Params(jnp.ones(1), 0.5), [[1.0], [2.0]]).tolist()
+    [1.5, 2.5]
+    """
+    X, offset, coef, intercept = as_arrays(X, offset, *params)
+    dtype = _check_against(coef, X, None, None, offset)
+    z = matmul_transposed(X.astype(dtype), jnp.atleast_2d(coef).astype(dtype)).reshape(len(X), *coef.shape[:-1])
+    return z + intercept.astype(dtype) + (0 if offset is None else offset.astype(dtype))
+
+
+def predict_proba(params: Params, X: Array, offset: Array | None = None) -> Array:
+    """The probability of each class, (N, K), on X's device.
+
+    >>> predict_proba(Params(jnp.ones(1), 0.0), [[0.0]]).tolist()
+    [[0.5, 0.5]]
+    """
+    z = logits(params, X, offset).T
+    return (Softmax(len(z)) if z.ndim == 2 else Bernoulli()).probabilities(z).T
+
+
 def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:
     """The keywords as a `Penalty`, which has no L1 part where l1 is known to be zero."""
     l2, l1, prior_std = (np.asarray(s, float) if isinstance(s, list | tuple) else s for s in (l2, l1, prior_std))
@@ -124,12 +146,6 @@ def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:
             raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
         l2 = l2 + 1 / prior_std**2
     return Penalty(l2, l1 if is_traced(l1) or np.any(l1) else None)
-
-
-def arithmetic_dtype(stored: Any) -> np.dtype:
-    """float32 for float32 and 16-bit floats; otherwise the widest float that JAX allows at present."""
-    narrow = jnp.issubdtype(stored, jnp.floating) and np.dtype(stored).itemsize <= 4
-    return np.dtype(np.float32 if narrow else jax.dtypes.canonicalize_dtype(np.float64))
 
 
 def check_shapes(X: Any, y: Array, weight: Array | None, offset: Array | None, class_axis: tuple[int, ...]) -> None:
@@ -158,11 +174,16 @@ def _arrange(
     X, y, weight, offset, coef, intercept = as_arrays(X, y, weight, offset, *params)
     if coef.ndim == 2 and two_classes_only:
         raise ValueError(f"this loss is for two classes, so coef must have shape (D,), but it has shape {coef.shape}")
-    check_shapes(X, y, weight, offset, coef.shape[:-1])
-    if coef.ndim not in (1, 2) or coef.shape[-1] != X.shape[1]:
-        raise ValueError(f"X has {X.shape[1]} columns, but coef has shape {coef.shape}")
-    dtype = arithmetic_dtype(jnp.promote_types(X.dtype, coef.dtype))
+    dtype = _check_against(coef, X, y, weight, offset)
     theta = to_theta(Params(coef, jnp.broadcast_to(intercept, coef.shape[:-1]))).astype(dtype)
     likelihood = Softmax(len(coef)) if coef.ndim == 2 else Bernoulli()
     weight = jnp.where(likelihood.is_label(y), 1 if weight is None else weight, jnp.nan)
-    return Rows(Dense(X), y, weight, offset, dtype=dtype).whole(), likelihood, theta
+    return Rows(Dense(X), y, weight, offset, Placement(dtype)).whole(), likelihood, theta
+
+
+def _check_against(coef: Array, X: Array, y: Array | None, weight: Array | None, offset: Array | None) -> np.dtype:
+    """Returns the dtype of the arithmetic."""
+    check_shapes(X, y, weight, offset, coef.shape[:-1])
+    if coef.ndim not in (1, 2) or coef.shape[-1] != X.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} columns, but coef has shape {coef.shape}")
+    return arithmetic_dtype(jnp.promote_types(X.dtype, coef.dtype))

@@ -6,33 +6,55 @@ Nothing is computed from a rounded probability, so every value is right at any l
 
 from typing import TypeAlias
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, static
+from jaxlogreg.arrays import Array, constant, pytree, static, xp
 
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
 # that, a badly fitted row has a slope and no curvature, and Newton's step is infinite.
 _WORST_MISFIT = 14.0
 
 
-def _exp_minus_abs(z: Array) -> Array:
-    return jnp.exp(jnp.where(z > 0, -z, z))  # abs would give autodiff a wrong slope at 0, where fits start
+def _folded(z: Array) -> tuple[Array, Array, Array]:
+    """(1 where z > 0 and else 0, the other sign than z's, exp(-|z|))
+
+    `abs` would give autodiff a wrong slope at 0, where fits start, and NumPy's `where` is slower than `exp`.
+    """
+    step = (z > 0).astype(z.dtype)
+    flip = 1 - 2 * step
+    return step, flip, xp.exp(flip * z)
 
 
 def softplus(z: Array) -> Array:
     """ln(1 + exp(z))"""
-    return jnp.where(z > 0, z, 0) + jnp.log1p(_exp_minus_abs(z))
+    return xp.where(z > 0, z, 0) + xp.log1p(_folded(z)[2])
 
 
 def sigmoids(z: Array) -> tuple[Array, Array]:
     """σ(z) and σ(-z), each to full relative precision."""
-    small = _exp_minus_abs(z)
-    return jnp.where(z > 0, 1, small) / (1 + small), jnp.where(z > 0, small, 1) / (1 + small)
+    step, _, small = _folded(z)
+    return (step + (1 - step) * small) / (1 + small), (1 - step + step * small) / (1 + small)
+
+
+def softmax(z: Array) -> Array:
+    odds = xp.exp(z - constant(z.max(0)))
+    return odds / odds.sum(0)
+
+
+class _Pointwise:
+    def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
+        raise NotImplementedError
+
+    def loss(self, z: Array, t: Array) -> Array:
+        return self.loss_and_residual(z, t)[0]
+
+    def residual(self, z: Array, t: Array) -> Array:
+        """The derivative of the loss in z."""
+        return self.loss_and_residual(z, t)[1]
 
 
 @pytree
-class Bernoulli:
+class Bernoulli(_Pointwise):
     """Cross-entropy for two classes."""
 
     worst_misfit: float = static(default=_WORST_MISFIT)
@@ -41,20 +63,20 @@ class Bernoulli:
     class_axis = ()  # the leading shape of z and of the parameters
     curvature_bound = 1 / 4
 
-    def loss(self, z: Array, t: Array) -> Array:
-        """t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), with the logarithm that the two share taken once."""
-        t = t.astype(z.dtype)
-        return jnp.where(z > 0, (1 - t) * z, -t * z) + jnp.log1p(_exp_minus_abs(z))
+    def probabilities(self, z: Array) -> Array:
+        """(classes, n)"""
+        return xp.stack(sigmoids(z)[::-1])
 
-    def residual(self, z: Array, t: Array) -> Array:
-        """y - t"""
-        t, (y, not_y) = t.astype(z.dtype), sigmoids(z)
-        return (1 - t) * y - t * not_y
+    def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
+        """t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and y - t."""
+        step, flip, small = _folded(z)
+        missed = step - t.astype(z.dtype)
+        return missed * z + xp.log1p(small), missed + flip * small / (1 + small)
 
     def curvature(self, z: Array) -> Array:
-        """σ(z) σ(-z)"""
-        y, not_y = sigmoids(z)
-        return y * not_y
+        """σ(z) σ(-z), which is even and so has no slope at 0 for `abs` to spoil."""
+        small = xp.exp(-abs(z))
+        return small / (1 + small) ** 2
 
     def own_curvature(self, z: Array) -> Array:
         """The second derivative in each class's own log odds."""
@@ -66,12 +88,15 @@ class Bernoulli:
 
     def tempered(self, z: Array, t: Array) -> Array:
         """The log odds at which a solver takes the curvature."""
+        if t.dtype.kind != "f":
+            sign = 2 * t.astype(z.dtype) - 1
+            return sign * xp.maximum(sign * z, -self.worst_misfit)
         t = t.astype(z.dtype)
-        return jnp.clip(z, jnp.log(t) - self.worst_misfit, self.worst_misfit - jnp.log(1 - t))
+        return xp.clip(z, xp.log(t) - self.worst_misfit, self.worst_misfit - xp.log(1 - t))
 
     def indicators(self, t: Array) -> Array:
         """(classes, n): the share of each row that is in each class."""
-        return jnp.stack([1 - t, t])
+        return xp.stack([1 - t, t])
 
     def is_label(self, t: Array) -> Array:
         return (t >= 0) & (t <= 1)
@@ -81,18 +106,16 @@ class Bernoulli:
 class Squared(Bernoulli):
     """(t - y)². It is not convex, so its curvature here is Gauss and Newton's."""
 
-    def loss(self, z: Array, t: Array) -> Array:
-        return super().residual(z, t) ** 2
-
-    def residual(self, z: Array, t: Array) -> Array:
-        return 2 * super().residual(z, t) * super().curvature(z)
+    def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
+        _, error = super().loss_and_residual(z, t)
+        return error**2, 2 * error * super().curvature(z)
 
     def curvature(self, z: Array) -> Array:
         return 2 * super().curvature(z) ** 2
 
 
 @pytree
-class Softmax:
+class Softmax(_Pointwise):
     """Cross-entropy for K > 2 classes. The methods are those of `Bernoulli`."""
 
     n_classes: int = static()
@@ -104,36 +127,31 @@ class Softmax:
     def class_axis(self) -> tuple[int, ...]:
         return (self.n_classes,)
 
-    def loss(self, z: Array, t: Array) -> Array:
-        """ln Σ exp(z) - z_t"""
-        own, below = self.indicators(t), z - jax.lax.stop_gradient(z.max(0))
-        return jnp.log1p((jnp.exp(below) - own).sum(0)) - jnp.where(own, below, 0).sum(0)
+    def probabilities(self, z: Array) -> Array:
+        return softmax(z)
 
-    def residual(self, z: Array, t: Array) -> Array:
-        own = self.indicators(t)
-        others = jnp.where(own, 0, jax.nn.softmax(z, axis=0))
-        return jnp.where(own, -others.sum(0), others)
-
-    def curvature(self, z: Array) -> Array:
-        """diag(y) - y yᵀ, (K, K, n)"""
-        y = jax.nn.softmax(z, axis=0)
-        return jnp.where(jnp.eye(self.n_classes, dtype=bool)[..., None], self.own_curvature(z), -y[:, None] * y)
+    def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
+        """ln Σ exp(z) - z_t, and y - t."""
+        own, below = self.indicators(t), z - constant(z.max(0))
+        z_own, others = xp.where(own, below, 0).sum(0), xp.where(own, 0, xp.exp(below))
+        rest = others.sum(0)
+        return xp.log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
 
     def own_curvature(self, z: Array) -> Array:
-        y = jax.nn.softmax(z, axis=0)
+        y = softmax(z)
         likely = y > 0.75  # at most one class, for which 1 - y would cancel
-        return y * jnp.where(likely, jnp.where(likely, 0, y).sum(0), 1 - y)
+        return y * xp.where(likely, xp.where(likely, 0, y).sum(0), 1 - y)
 
     def spread(self, z: Array, change: Array) -> tuple[Array, Array]:
-        y = jax.nn.softmax(z, axis=0)
-        change = change - jnp.where(y > 0.75, change, 0).sum(-2, keepdims=True)  # or the next line would cancel
+        y = softmax(z)
+        change = change - xp.where(y > 0.75, change, 0).sum(-2, keepdims=True)  # or the next line would cancel
         return y, change - (y * change).sum(-2, keepdims=True)
 
     def tempered(self, z: Array, t: Array) -> Array:
-        return jnp.where(self.indicators(t), jnp.maximum(z, z.max(0) - self.worst_misfit), z)
+        return xp.where(self.indicators(t), xp.maximum(z, z.max(0) - self.worst_misfit), z)
 
     def indicators(self, t: Array) -> Array:
-        return jnp.arange(self.n_classes)[:, None] == t
+        return t == np.arange(self.n_classes, dtype=np.int8 if self.n_classes < 128 else np.int32)[:, None]
 
     def is_label(self, t: Array) -> Array:
         return (t >= 0) & (t < self.n_classes) & (t % 1 == 0)

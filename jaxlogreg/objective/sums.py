@@ -1,38 +1,22 @@
 """The objective's sums over a block of rows with log odds z, and their derivatives, written by hand."""
 
-from typing import Any
-
 import jax
+import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul
+from jaxlogreg.arrays import Array, inner, matmul, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 
 
 def data_loss(block: Block, likelihood: Likelihood, z: Array) -> Array:
     """Σ weight · loss(z, t)"""
-    return inner(block.weight, likelihood.loss(z, block.y))  # in a batch, `matmul` is far slower
-
-
-def data_gradient(block: Block, likelihood: Likelihood, z: Array) -> Array:
-    """Σ weight (y - t) x"""
-    return block.transposed_times(block.weight * likelihood.residual(z, block.y))
-
-
-def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
-    """Σ weight σ(z) σ(-z) x xᵀ, (P, P), in the order of `theta.ravel()`."""
-    x, h = block.to_array(), block.weight * likelihood.curvature(z)
-    precision = getattr(block.X, "precision", None)
-    if not likelihood.class_axis:
-        return weighted_gram(x, h, precision)
-    by_class_pair = jax.lax.map(jax.vmap(lambda h: weighted_gram(x, h, precision)), h)
-    size = len(h) * x.shape[1]
-    return by_class_pair.transpose(0, 2, 1, 3).reshape(size, size)
+    return inner(block.weight, likelihood.loss(z, block.y))
 
 
 def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    z = block.log_odds(theta)
-    return data_loss(block, likelihood, z), data_gradient(block, likelihood, z)
+    """Σ weight · loss(z, t) and Σ weight (y - t) x: a pass. A fused kernel would replace this function."""
+    loss, residual = likelihood.loss_and_residual(block.log_odds(theta), block.y)
+    return inner(block.weight, loss), block.transposed_times(block.weight * residual)
 
 
 def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
@@ -40,9 +24,19 @@ def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Arra
     return value, gradient
 
 
-def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
-    """Σ h x xᵀ"""
-    n_rows, width = x.shape
-    if width <= 12:  # a batch of fits then shares the outer products, and is one matrix product
-        return matmul(h, (x[:, :, None] * x[:, None, :]).reshape(n_rows, -1), precision).reshape(width, width)
-    return matmul(x.T * h, x, precision)
+def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
+    """Σ weight σ(z) σ(-z) x xᵀ, or Σ weight (diag(y) - y yᵀ) ⊗ x xᵀ. It is (P, P), in the order of `theta.ravel()`."""
+    own = block.weight * likelihood.own_curvature(z)
+    if not likelihood.class_axis:
+        return block.gram(own)
+    x, precision = block.to_array(), getattr(block.X, "precision", None)
+    n_classes, width = len(z), x.shape[1]
+    between = weighted_gram(outer_by_row(likelihood.probabilities(z), x), block.weight, precision)
+    within = matmul(outer_by_row(own, x).T, x, precision).reshape(n_classes, width, 1, width)
+    same_class = np.eye(n_classes, dtype=bool)[:, None, :, None]
+    return xp.where(same_class, within, -between.reshape(n_classes, width, n_classes, width)).reshape(between.shape)
+
+
+def outer_by_row(by_class: Array, x: Array) -> Array:
+    """(K, n) and (n, D) -> (n, K D)"""
+    return (by_class.T[:, :, None] * x[:, None, :]).reshape(len(x), -1)

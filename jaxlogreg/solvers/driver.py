@@ -5,17 +5,20 @@ or slows down. Then the metric is measured afresh, and the guards decide whether
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, is_traced, put, xp
-from jaxlogreg.control import when, while_loop
-from jaxlogreg.data.block import Data
+from jaxlogreg.arrays import Array, compiled, in_dtype, is_traced, put, xp
+from jaxlogreg.control import any_member, when, while_loop
+from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.guards import curvature_collapsed, draw_sample, still_moving
 from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.metrics.by_class import ClassBlocksMetric
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.state import Search, Solver
 from jaxlogreg.solvers.stopping import RUNNING, Findings, Goal, Watch, start_watch, verdict
@@ -27,31 +30,41 @@ _STALE_MARGIN = 0.6  # aim inside the tolerance, so that a fresh metric seldom d
 
 class Start(NamedTuple):
     theta: Array
-    sample: Data | None  # None stands for all the rows
+    sample: "Sample | None"  # None stands for all the rows
     metric: Metric
     scale: Array = np.float32(1)  # see `Solver.init`
+    point: Point | None = None  # at theta, if it is known
+    after: "Run | None" = None  # whose count of steps and history go on
 
 
 class Run(NamedTuple):
     search: Search
     history: Array
-    sample: Data | None
+    sample: "Sample | None"
     metric: Metric
     watch: Watch
+    columns: np.ndarray | None = None  # the only ones that the metric knows: see `working_set`
 
 
 def minimise(task: Task, start: Start, observe: Observer | None = None) -> Run:
+    if task.solver.first_order:
+        return _minimise_in_xla(task, start)
     search, history = begin(task, start)
     run = Run(search, history, start.sample, start.metric, start_watch(search.point, task.goal, task.implied_penalty))
-    return while_loop(lambda run: run.watch.status == RUNNING, lambda run: _round(task, run, observe), run)
+    if task.plan.by_class and not is_traced(run):
+        run = _by_class_if_slow(task, run, observe)
+    return _in_rounds(task, run, observe)
 
 
 def begin(task: Task, start: Start) -> tuple[Search, Array]:
     """(the search at its start, the history of it)"""
-    point = task.problem.evaluate(start.theta, task.solver.autodiff)
-    history = np.full(task.history[1] + 1, np.nan, task.problem.data.dtype)  # the last place takes what is not kept
-    first = _begin_in_xla if task.solver.first_order else _begin
-    return first(task.solver, task.goal, task.problem.penalty, point, start.metric, start.scale, history)
+    point = start.point or task.problem.evaluate(start.theta, task.solver.autodiff)
+    history = np.full(task.history[1] + 1, np.nan, point.value.dtype)  # the last place takes what is not kept
+    search, history = _begin(task.solver, task.goal, task.problem.penalty, point, start.metric, start.scale, history)
+    if start.after is None:
+        return search, history
+    steps = start.after.search.steps
+    return search._replace(steps=steps, paused=search.paused | (steps >= task.goal.max_steps)), start.after.history
 
 
 def descend(
@@ -71,26 +84,64 @@ def descend(
     return while_loop(lambda state: ~state[0].paused, step, (search, history))
 
 
-_descend_in_xla = jax.jit(descend)  # for steps so many and so small that Python would be the cost
-
-
-def _round(task: Task, run: Run, observe: Observer | None) -> Run:
-    plan, goal, penalty = task.plan, task.goal, task.problem.penalty
-    if task.solver.first_order:
-        search, history = _descend_in_xla(task, run.search, run.history, run.metric)
-    else:
+def _in_rounds(task: Task, run: Run, observe: Observer | None) -> Run:
+    def one_round(run: Run) -> Run:
         search, history = descend(task, run.search, run.history, run.metric, observe)
+        return _review(task, run._replace(search=search, history=history))
+
+    return while_loop(lambda run: run.watch.status == RUNNING, one_round, run)
+
+
+def _minimise_in_xla(task: Task, start: Start) -> Run:
+    """For steps so many and so small that Python would be the cost. The rule's state never leaves the device."""
+    dtype = task.problem.data.dtype
+    search, history = in_xla(begin, (), *in_dtype((task, start._replace(sample=None)), dtype))
+    traced = is_traced(search)
+    watch = start_watch(search.point if traced else fetch(search.point), task.goal, task.implied_penalty)
+    run = Run(search, history, start.sample, start.metric, watch)
+    if traced:
+        return _in_rounds(task, run, None)
+    work, run = search.work, run._replace(search=fetch(search._replace(work=None)), history=None)
+    while any_member(running := run.watch.status == RUNNING):
+        search = in_dtype(run.search._replace(paused=run.search.paused | ~running), dtype)._replace(work=work)
+        search, history = in_xla(descend, (), in_dtype(task, dtype), search, history, in_dtype(run.metric, dtype))
+        work, run = search.work, run._replace(search=fetch(search._replace(work=None)))
+        run = when(running, lambda: _review(task, run), run)  # noqa: B023
+    return run._replace(history=fetch(history))
+
+
+def _by_class_if_slow(task: Task, run: Run, observe: Observer | None) -> Run:
+    """The fits that slow down before they arrive are finished with a block for each class."""
+    goal, penalty, running = task.goal, task.problem.penalty, run.watch.status == RUNNING
+    state = run.search, run.history
+    search, history = when(running, lambda: descend(task, *state, run.metric, observe), state)
+    run = run._replace(search=search, history=history)
+
+    def by_class() -> Run:
+        finer = replace(task, plan=replace(task.plan, metric=ClassBlocksMetric, sample_size=None))
+        metric = finer.measure(None, search.point.theta)
+        start = Start(search.point.theta, None, metric, point=search.point, after=run)
+        found = _in_rounds(finer, Run(*begin(finer, start), None, metric, run.watch), observe)
+        return found._replace(sample=run.sample, metric=run.metric)
+
+    slow = running & ~goal.reached(search, run.metric, penalty) & (search.steps < goal.max_steps) & ~goal.may_separate
+    return when(slow & (search.gap > 1e3 * goal.floor(search.point, run.metric)), by_class, run)
+
+
+def _review(task: Task, run: Run) -> Run:
+    """Of a search that has paused: a fresh metric if that is called for, and a verdict."""
+    plan, goal, penalty, search = task.plan, task.goal, task.problem.penalty, run.search
     theta = search.point.theta
     needs = _needs(goal, penalty, search, run.metric, run.watch, np.bool_(plan.cheap_metric))
     remeasure = needs.metric
     if not plan.cheap_metric:
         remeasure = when(needs.check, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
 
-    def redrawn(metric: Metric) -> tuple[Data, Metric]:
+    def redrawn(metric: Metric) -> tuple[Sample, Metric]:
         sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
         return sample, task.measure(sample, theta)
 
-    def remeasured() -> tuple[Search, Data | None, Metric]:
+    def remeasured() -> tuple[Search, "Sample | None", Metric]:
         sample, metric = run.sample, task.measure(run.sample, theta)
         if sample is not None:
             stale = metric
@@ -100,10 +151,10 @@ def _round(task: Task, run: Run, observe: Observer | None) -> Run:
     search, sample, metric = when(remeasure, remeasured, (search, run.sample, run.metric))
     findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else needs.sample)
     watch = verdict(run.watch, goal, search, metric, findings, np.bool_(task.solver.first_order))
-    return Run(search, history, sample, metric, watch)
+    return Run(search, run.history, sample, metric, watch)
 
 
-def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fresh: Array) -> Findings:
+def _inspect(task: Task, search: Search, sample: "Sample | None", metric: Metric, fresh: Array) -> Findings:
     theta, goal = search.point.theta, task.goal
     signs = _signs(goal, task.problem.penalty, search, metric)
 
@@ -115,7 +166,7 @@ def _inspect(task: Task, search: Search, sample: Data | None, metric: Metric, fr
 
     # Each default is a flag of the batch's shape: a fit that is not near is moving, and one that is not flat has rank.
     moving = when(signs.near, moves, otherwise=~signs.near)
-    lost_rank = when(signs.flat, has_lost_rank, otherwise=signs.flat) if task.plan.careful else signs.flat
+    lost_rank = when(signs.flat, has_lost_rank, otherwise=signs.flat)
     return Findings(signs.reached, signs.hides_little, moving, lost_rank, fresh)
 
 
@@ -128,9 +179,6 @@ def _begin(
     if is_traced(state):  # give each member of a batch its own copy now, or its step would compile twice
         return cast(tuple[Search, Array], jax.tree.map(lambda leaf: xp.where(state[0].paused, leaf, leaf), state))
     return state
-
-
-_begin_in_xla = jax.jit(_begin)  # optax is written for JAX arrays alone
 
 
 @compiled

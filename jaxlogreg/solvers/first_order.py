@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, pytree, static
+from jaxlogreg.arrays import Array, inner, is_traced, pytree, static
 from jaxlogreg.control import select, when
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.gradient_descent import HandWrittenRule
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.optax_rule import OptaxRule
@@ -32,6 +33,7 @@ class _Work(NamedTuple):
 class FirstOrder:
     rule: HandWrittenRule | OptaxRule
     seed: Array
+    implied_l2: Array  # by the rule's weight decay
     n_rows: int = static()
     batch_size: int | None = static()
     stride: int = static()  # minibatch steps between evaluations on all the rows
@@ -43,7 +45,9 @@ class FirstOrder:
         return self.rule.autodiff
 
     def suited_to(self, problem: Problem) -> "FirstOrder":
-        return replace(self, rule=_suit(self.rule, problem, self.batch_size))
+        found = in_xla(_suit, (self.batch_size,), self.rule, problem)
+        rule, implied_l2 = found if is_traced(found) else fetch(found)
+        return replace(self, rule=rule, implied_l2=implied_l2)
 
     def implied_penalty(self, penalty: Penalty) -> Penalty:
         return Penalty(penalty.l2 + self._implied_l2(len(penalty.l2)))
@@ -52,7 +56,9 @@ class FirstOrder:
         order = jnp.arange(self.n_rows if self.batch_size else 0, dtype=np.int32)
         work = _Work(self.rule.init(from_theta(point.theta)), order, _HOPELESS * (point.value + 1))
         zero = 0 * point.value
-        return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, np.int32(0), np.False_, work)
+        return Search(
+            point, point.theta, point.gradient, 0 * point.gradient, zero, 1 + zero, np.int32(0), np.False_, work
+        )
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         """The metric only says how far there is to go."""
@@ -83,7 +89,7 @@ class FirstOrder:
         return select(found.value < search.work.ceiling, self.aim(search._replace(point=found), metric, penalty), lost)
 
     def _implied_l2(self, size: int) -> Array:
-        return self.rule.implied_l2() * (np.arange(size) < size - 1)
+        return self.implied_l2 * (np.arange(size) < size - 1)
 
     def _updated(self, search: Search, problem: Problem, at: Point) -> Search:
         @jax.custom_jvp  # differentiating a blocked pass would store every block
@@ -121,4 +127,6 @@ class FirstOrder:
         return replace(problem, data=problem.data.take(Choice(indices, factor))), order
 
 
-_suit = jax.jit(lambda rule, problem, batch_size: rule.suited_to(problem, batch_size), static_argnums=2)
+def _suit(batch_size: int | None, rule: HandWrittenRule | OptaxRule, problem: Problem) -> tuple[Any, Array]:
+    rule = rule.suited_to(problem, batch_size)
+    return rule, jnp.asarray(rule.implied_l2(), problem.data.dtype)

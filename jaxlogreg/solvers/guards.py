@@ -2,12 +2,11 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, compiled, is_traced, xp
 from jaxlogreg.control import any_member
-from jaxlogreg.data.block import Block, Data
+from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
@@ -17,7 +16,7 @@ _OUTLYING = 15  # times the mean leverage
 _COLLAPSE = 30
 
 
-def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Data:
+def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Sample:
     return problem.data.draw(size, importance, *importance_arguments(problem, theta, metric))
 
 
@@ -28,7 +27,7 @@ def importance_arguments(problem: Problem, theta: Array, metric: Metric) -> tupl
 def importance(block: Block, likelihood: Likelihood, vectors: Array) -> Array:
     """`vectors` is theta, then the probes. No true leverage is above 1, however badly the metric knows a row."""
     changes = block.times(vectors)
-    return jnp.fmin(_leverage(block, likelihood, changes[0] + block.offset, changes[1:]), 1)
+    return xp.fmin(_leverage(block, likelihood, block.offset_by(changes[0]), changes[1:]), 1)
 
 
 def is_representative(sample: Problem, theta: Array, metric: Metric) -> Array:
@@ -56,8 +55,7 @@ def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metri
     their δ stays near 1 and they keep their leverage, so a `thorough` test asks that such rows have stopped too.
     """
     asked = any_member(thorough)
-    # Probes that are not needed still save a compilation, and cost little on one fit's dense rows.
-    probed = is_traced(asked) or asked or (problem.data.is_dense and not is_traced(theta))
+    probed = is_traced(asked) or asked
     survey = _survey(problem, theta, direction, metric if probed else None)
     return _too_far(survey, problem.penalty.l2, direction, thorough)
 
@@ -70,7 +68,7 @@ class _Survey(NamedTuple):
 
 
 def _survey(problem: Problem, theta: Array, direction: Array, metric: Metric | None) -> _Survey:
-    """One compiled pass serves both guards."""
+    """One pass serves both guards."""
     outlying = np.float32(_OUTLYING * 2 * theta.size / problem.data.shape[0])
     return _Survey(
         *problem.data.total(_survey_block, problem.likelihood, _with_probes(metric, theta, direction), outlying)
@@ -79,11 +77,14 @@ def _survey(problem: Problem, theta: Array, direction: Array, metric: Metric | N
 
 def _survey_block(block: Block, likelihood: Likelihood, vectors: Array, outlying: Array) -> _Survey:
     changes = block.times(vectors)
-    z = changes[0] + block.offset
+    z = block.offset_by(changes[0])
     h, move = likelihood.spread(z, changes[1])
-    quadratic, cubic = (block.weight * h * move * move).sum(0), (block.weight * h * move * move * abs(move)).sum(0)
-    leverage = _leverage(block, likelihood, z, changes[2:]) if len(vectors) > 2 else 0 * cubic
-    flagged = [jnp.where(flag, leverage, 0) for flag in (cubic > quadratic / 2, leverage > outlying)]
+    by_class = block.weight * h * move * move
+    quadratic, cubic = by_class.sum(0), (by_class * abs(move)).sum(0)
+    if len(vectors) == 2:
+        return _Survey(quadratic.sum(), cubic.sum(), 0 * outlying, 0 * outlying)
+    leverage = _leverage(block, likelihood, z, changes[2:])
+    flagged = [xp.where(flag, leverage, 0) for flag in (cubic > quadratic / 2, leverage > outlying)]
     return _Survey(*(by_row.sum() for by_row in (quadratic, cubic, *flagged)))
 
 

@@ -5,8 +5,9 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from jaxlogreg.arrays import Array, inner, pytree, static, xp
-from jaxlogreg.control import select, when
+from jaxlogreg.control import when
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.audit import Audit
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.proximal import proximal_step
@@ -24,6 +25,7 @@ class _Work(NamedTuple):
     patience: Array  # steps in which the gap must fall tenfold,
     waited: Array  # those taken,
     mark: Array  # and the gap before them
+    audit: Audit
 
 
 @pytree
@@ -44,20 +46,30 @@ class LineSearch:
 
     def init(self, point: Point, scale: Array) -> Search:
         zero, none = 0 * point.value, np.int32(0)
-        work = _Work(Memory.empty(self.memory, point.theta, scale), 1 + zero, none, np.int32(self.patience), none, zero)
-        return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, none, np.False_, work)
+        work = _Work(
+            Memory.empty(self.memory, point.gradient, scale),
+            1 + zero,
+            none,
+            np.int32(self.patience),
+            none,
+            zero,
+            Audit(zero, zero, 1 + zero),
+        )
+        return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, 1 + zero, none, np.False_, work)
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         work = search.work
         begun = search.steps > 0
         # The memory knows nothing that a Hessian does not, and much that a rougher metric does not.
         forget = begun & (metric.is_hessian | (work.rejections > 0))
-        memory = select(forget, Memory.empty(self.memory, search.trial, 1), work.memory)
+        memory = when(forget, lambda: Memory.empty(self.memory, search.point.gradient, 1), work.memory)
         patience = (
             work.patience if metric.is_hessian else xp.where(begun, xp.minimum(2 * work.patience, 200), work.patience)
         )
         search = _turned(search._replace(work=work._replace(memory=memory, patience=patience)), metric, penalty)
-        return search._replace(paused=np.False_, work=search.work._replace(waited=np.int32(0), mark=search.gap))
+        audit = work.audit.with_fresh(metric, search.gap, begun)
+        work = search.work._replace(waited=np.int32(0), mark=search.gap, audit=audit)
+        return search._replace(understatement=audit.factor, paused=np.False_, work=work)
 
     def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
         return search
@@ -71,28 +83,33 @@ class LineSearch:
         by_slopes = promised + inner(found.gradient - here.gradient, step) / 2
         change = xp.where(abs(change) <= noise, by_slopes, change)
 
-        shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), 0.1), 0.5)  # to a parabola's minimum
-        shorter = search._replace(
-            trial=here.theta + shrink * step,
-            paused=work.rejections + 1 >= _MOST_REJECTIONS,
-            work=work._replace(length=shrink * work.length, rejections=work.rejections + 1),
-        )
         accepted = (change <= _SUFFICIENT * promised) & xp.isfinite(found.gradient).all()
-        return when(accepted, lambda: self._moved(search, found, metric, penalty), shorter)._replace(
-            steps=search.steps + 1
-        )
 
-    def _moved(self, search: Search, found: Point, metric: Metric, penalty: Penalty) -> Search:
+        def shorter() -> Search:
+            shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), 0.1), 0.5)  # to a parabola's minimum
+            return search._replace(
+                trial=here.theta + shrink * step,
+                paused=work.rejections + 1 >= _MOST_REJECTIONS,
+                work=work._replace(length=shrink * work.length, rejections=work.rejections + 1),
+            )
+
+        moved = when(
+            accepted, lambda: self._moved(search, found, -change, metric, penalty), when(~accepted, shorter, search)
+        )
+        return moved._replace(steps=search.steps + 1)
+
+    def _moved(self, search: Search, found: Point, fall: Array, metric: Metric, penalty: Penalty) -> Search:
         if not self.memory:
             return search._replace(point=found, paused=np.True_)
         here, work = search.point, search.work
         memory = work.memory.after(found.theta - here.theta, found.gradient - here.gradient, metric, penalty.l1 is None)
         search = _turned(search._replace(point=found, work=work._replace(memory=memory)), metric, penalty)
         due = work.waited + 1 >= work.patience
+        audit = work.audit.after(fall, search.gap)
         waiting = search.work._replace(
-            waited=xp.where(due, 0, work.waited + 1), mark=xp.where(due, search.gap, work.mark)
+            waited=xp.where(due, 0, work.waited + 1), mark=xp.where(due, search.gap, work.mark), audit=audit
         )
-        return search._replace(paused=due & ~(search.gap < work.mark / 10), work=waiting)
+        return search._replace(understatement=audit.factor, paused=due & ~(search.gap < work.mark / 10), work=waiting)
 
 
 def _turned(search: Search, metric: Metric, penalty: Penalty) -> Search:

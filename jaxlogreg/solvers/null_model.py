@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
@@ -17,5 +15,4 @@ def fit_null_model(problem: Problem) -> Point:
     """With offsets the intercept has no closed form. An L1 penalty that nothing overcomes holds the rest at zero."""
     task = pose(problem.data, problem.likelihood.n_classes, Penalty(0.0, 1e30), Options("lbfgs", tol=1e-20))
     task = replace(task, plan=replace(task.plan, metric=DiagonalMetric, sample_size=None))
-    with np.errstate(over="ignore"):
-        return minimise(task, find_start(task)).search.point
+    return minimise(task, find_start(task)).search.point

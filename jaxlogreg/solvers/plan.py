@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from jaxlogreg.arrays import is_traced
+from jaxlogreg.batched import is_batched
+from jaxlogreg.control import any_member
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.metrics.full import FullMetric
@@ -27,11 +28,12 @@ class Plan:
     sample_size: int | None = None  # None measures the metric on all the rows
     cheap_metric: bool = True  # so it confirms every fit, and not only one that gives cause
     pilot: bool = False  # start from a fit to the sample
-    careful: bool = True  # with collinear columns
+    by_class: bool = False  # if the metric proves slow, give each class its own block
 
 
 def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan:
     (n_rows, n_features), n_parameters = problem.data.shape, math.prod(problem.theta_shape)
+    batched = batched or is_batched(problem)
     small = n_rows <= 50_000 and (n_rows + n_parameters) * n_parameters**2 <= 1e9
     newton = options.solver == "newton" or (
         options.solver == "auto" and small and not batched and problem.data.in_memory
@@ -60,6 +62,7 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         sample_size=size if sampled else None,
         cheap_metric=cheap and not batched,
         pilot=sampled and not options.first_order and size >= 30 * n_features,
+        by_class=metric is KroneckerMetric and _blocks_fit(problem),
     )
 
 
@@ -78,7 +81,7 @@ def check_hessian_fits(n_parameters: int, asked: str, way_out: str) -> None:
 def _metric(problem: Problem) -> type[Metric]:
     n_parameters, penalty = math.prod(problem.theta_shape), problem.penalty
     strengths = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1
-    penalised = not is_traced(strengths) and bool(np.all(strengths[:-1] > 0))
+    penalised = not is_traced(strengths) and not any_member((strengths[:-1] <= 0).any())
     widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
     dense_with_l1 = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
@@ -87,6 +90,13 @@ def _metric(problem: Problem) -> type[Metric]:
     if problem.theta_shape[-1] > widest_gram:
         return DiagonalMetric
     return KroneckerMetric if problem.likelihood.class_axis else FullMetric
+
+
+def _blocks_fit(problem: Problem) -> bool:
+    """They draw their rows from memory, by a curvature for each row and class."""
+    data, (n_classes, width) = problem.data, problem.theta_shape
+    n_bytes = n_classes * (32 * width**2 + data.dtype.itemsize * data.shape[0])
+    return isinstance(data, Rows) and n_bytes <= data.placement.budget
 
 
 def _sample_size(n_rows: int, width: int) -> int:

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, matmul, pytree, xp
+from jaxlogreg.arrays import Array, compiled, inner, matmul, pytree, xp
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
@@ -41,8 +40,9 @@ class Problem:
         sums = self.data.total(loss_and_autodiff_gradient if autodiff else loss_and_gradient, self.likelihood, theta)
         return _penalised(self.penalty, theta, *sums)
 
-    def tally(self) -> Tally:
-        return Tally(*self.data.total(_tally, self.likelihood, least_rows=2048))
+
+def tally_of(data: Data, likelihood: Likelihood) -> Tally:
+    return Tally(*data.total(_tally, likelihood))
 
 
 @compiled
@@ -54,9 +54,9 @@ def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> 
 
 def _tally(block: Block, likelihood: Likelihood) -> Tally:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
-    checked = jnp.where(likelihood.is_label(block.y) & (weight >= 0), weight, jnp.nan)
-    offsets = matmul(block.offset, weight) if jnp.ndim(block.offset) else np.zeros(likelihood.class_axis, weight.dtype)
-    return Tally(matmul(shares, checked), matmul(weight, weight), offsets)
+    checked = xp.where(likelihood.is_label(block.y) & (weight >= 0), weight, np.nan)
+    offsets = np.zeros(likelihood.class_axis, weight.dtype) if block.offset is None else matmul(block.offset, weight)
+    return Tally(matmul(shares, checked), inner(weight, weight), offsets)
 
 
 @compiled

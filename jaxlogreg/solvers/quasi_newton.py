@@ -1,70 +1,89 @@
 """L-BFGS: a metric, corrected by the last few steps and the changes in the gradient along them."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul, put, solve_triangular, xp
-from jaxlogreg.control import select, while_loop
+from jaxlogreg.arrays import Array, inner, matmul, put, xp
+from jaxlogreg.control import repeat, when
 from jaxlogreg.solvers.metrics.base import Metric
 
 
 class Memory(NamedTuple):
-    steps: Array  # (m, P), oldest first, and zero until filled
+    """In the compact form of Byrd, Nocedal and Schnabel (1994). The newest pair takes the place of the oldest."""
+
+    steps: Array  # (m, P), zero until filled
     changes: Array  # (m, P); each pair is scaled so that step · change = 1
+    inverse: Array  # (m, m), of the triangle that holds each step's products with its own and later changes
+    count: Array  # of all the pairs that there have been
     scale: Array  # the inverse Hessian, before corrections, is scale M⁻¹
 
     @classmethod
     def empty(cls, size: int, theta: Array, scale: Array) -> "Memory":
-        zeros = xp.broadcast_to(0 * theta.ravel()[0], (size, theta.size))
-        return cls(zeros, zeros, xp.asarray(scale, dtype=theta.dtype))
+        steps, changes, inverse = (np.zeros((size, width), theta.dtype) for width in (theta.size, theta.size, size))
+        return cls(steps, changes, inverse, np.int32(0), xp.asarray(scale, dtype=theta.dtype))
 
     def after(self, step: Array, change: Array, metric: Metric, smooth: bool) -> "Memory":
+        """It may write over this memory."""
         curvature = inner(step, change)
         if metric.is_hessian and not smooth:  # its inverse says little about the few coefficients that L1 lets move
             scale = inner(step, metric.times(step)) / curvature
         else:
             felt = change if smooth else change * (step != 0)
             scale = curvature / inner(felt, metric.solve(felt))
-        steps, changes = (
-            xp.concatenate([old[1:], new.reshape(1, -1) / xp.sqrt(curvature)])
-            for old, new in ((self.steps, step), (self.changes, change))
-        )
-        return select((curvature > 0) & xp.isfinite(scale), Memory(steps, changes, xp.clip(scale, 0.01, 1e4)), self)
+
+        def with_the_pair() -> Memory:
+            place, unit = self.count % len(self.steps), 1 / xp.sqrt(curvature)
+            new_step, new_change = unit * step.ravel(), unit * change.ravel()
+            is_new = (place == np.arange(len(self.steps))).astype(step.dtype)
+            inverse = self.inverse * (1 - is_new) * (1 - is_new[:, None])  # the oldest is the first row and column
+            column = is_new - matmul(inverse, matmul(self.steps, new_change))
+            steps, changes = put(self.steps, place, new_step, True), put(self.changes, place, new_change, True)
+            return Memory(steps, changes, inverse + column[:, None] * is_new, self.count + 1, xp.clip(scale, 0.01, 1e4))
+
+        return when((curvature > 0) & xp.isfinite(scale), with_the_pair, self)
 
     def solve(self, metric: Metric, gradient: Array) -> Array:
-        """B⁻¹ gradient: the two loops of L-BFGS, written as two triangular systems."""
+        """B⁻¹ gradient"""
         if not len(self.steps):
             return metric.solve(gradient)
-        steps, changes, flat = self.steps, self.changes, gradient.ravel()
-        triangle = xp.triu(matmul(steps, changes.T), 1) + np.eye(len(steps), dtype=flat.dtype)
-        first = solve_triangular(triangle, matmul(steps, flat), lower=False)
-        rest = self.scale * metric.solve((flat - matmul(first, changes)).reshape(gradient.shape)).ravel()
-        second = solve_triangular(triangle.T, first - matmul(changes, rest), lower=True)
-        return (rest + matmul(second, steps)).reshape(gradient.shape)
+        flat = gradient.ravel()
+        first = matmul(self.inverse, matmul(self.steps, flat))
+        rest = self.scale * metric.solve((flat - matmul(first, self.changes)).reshape(gradient.shape)).ravel()
+        second = matmul(first - matmul(self.changes, rest), self.inverse)
+        return (rest + matmul(second, self.steps)).reshape(gradient.shape)
 
-    def multiplier(self, metric: Metric) -> Callable[[Array], Array]:
-        """step -> B step. Each pair adds its change's outer product, and removes what B said of its step."""
+    def curvature(self, metric: Metric) -> "Curvature":
+        """B itself. Each pair adds its change's outer product, and removes what B said of its step."""
         size, shape = len(self.steps), metric.diagonal.shape
-
-        def times(step: Array, added: Array, removed: Array) -> Array:
-            flat = step.ravel()
-            correction = matmul(matmul(added, flat), added) - matmul(matmul(removed, flat), removed)
-            return metric.times(step) / self.scale + correction.reshape(shape)
+        held = xp.minimum(self.count, size)
 
         def add_pair(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             i, added, removed = state
-            step = xp.take(self.steps, i, axis=0)
-            said = times(step.reshape(shape), added, removed).ravel()
+            step, change = (xp.take(part, (self.count - held + i) % size, axis=0) for part in self[:2])
+            said = Curvature(metric, self.scale, added, removed).times(step.reshape(shape)).ravel()
             curvature = inner(step, said)
-            usable = curvature > 0
-            change, said = xp.take(self.changes, i, axis=0), said / xp.sqrt(xp.where(usable, curvature, 1))
+            usable = (curvature > 0) & (i < held)
+            said = said / xp.sqrt(xp.where(usable, curvature, 1))
             return i + 1, put(added, i, usable * change), put(removed, i, usable * said)
 
-        if not size:
-            return metric.times
-        _, added, removed = while_loop(
-            lambda state: state[0] < size, add_pair, (np.int32(0), 0 * self.steps, 0 * self.steps)
-        )
-        return lambda step: times(step, added, removed)
+        most = int(held) if isinstance(held, np.integer) else size
+        none = np.zeros((most, self.steps.shape[1]), self.steps.dtype)
+        _, added, removed = repeat(most, add_pair, (np.int32(0), none, none), (self, metric))
+        return Curvature(metric, self.scale, added, removed)
+
+
+class Curvature(NamedTuple):
+    """B = M / scale + addedᵀ added - removedᵀ removed"""
+
+    metric: Metric
+    scale: Array
+    added: Array
+    removed: Array
+
+    def times(self, step: Array) -> Array:
+        product, flat = self.metric.times(step) / self.scale, step.ravel()
+        if not len(self.added):
+            return product
+        correction = matmul(matmul(self.added, flat), self.added) - matmul(matmul(self.removed, flat), self.removed)
+        return product + correction.reshape(step.shape)

@@ -3,17 +3,17 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, xp
-from jaxlogreg.data.rows import Rows, in_dtype
+from jaxlogreg.arrays import Array, constant, in_dtype, xp
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.objective.functions import arithmetic_dtype, as_arrays, check_shapes, penalty_of
+from jaxlogreg.objective.functions import as_arrays, check_shapes, penalty_of
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.derivative import as_optimum
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options, check_count, check_flag
@@ -32,6 +32,7 @@ class Solution(NamedTuple):
     history: Array | None  # the objective at the start and after each (k-th) step; NaN after the last
 
 
+@np.errstate(all="ignore")  # called eagerly, its algebra is NumPy's
 def solve(
     X: Array,
     y: Array,
@@ -68,15 +69,14 @@ def solve(
     X, y, sample_weight, offset = as_arrays(X, y, sample_weight, offset)
     class_axis = cross_entropy(n_classes).class_axis
     check_shapes(X, y, sample_weight, offset, class_axis)
-    dtype, n_features = arithmetic_dtype(X.dtype), X.shape[1]
-    rows = Rows(
-        Dense(X, precision), y, sample_weight, offset, None, dtype, fit_intercept, class_axis[0] if class_axis else 1
-    )
+    placement = Placement.of_pure_call(X, precision)
+    dtype, n_features = placement.dtype, X.shape[1]
+    rows = Rows(Dense(X, precision), y, sample_weight, offset, placement, fit_intercept, max(class_axis, default=1))
     penalty = penalty_of(l2, l1, prior_std)
 
-    solver, tol, init = _constant(solver), _constant(tol), _constant(init)
+    solver, tol, init = constant(solver), constant(tol), constant(init)
     task = pose(
-        _constant(rows), n_classes, _constant(penalty), Options(solver, loss, tol, max_steps, batch_size, seed, history)
+        constant(rows), n_classes, constant(penalty), Options(solver, loss, tol, max_steps, batch_size, seed, history)
     )
     run = minimise(task, find_start(task, init))
 
@@ -102,7 +102,3 @@ def reported(theta: Array, centre: Array, penalty: Penalty, softmax: bool) -> Ar
     if not softmax:
         return theta
     return theta - xp.where(True if penalty.l1 is None else penalty.l1 == 0, theta.mean(-2, keepdims=True), 0)
-
-
-def _constant(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree)

@@ -20,6 +20,7 @@ class Search(NamedTuple):
     slope: Array  # at the point, of the objective that it really minimises; see `Penalty.least_slope`
     direction: Array  # the estimated way to the optimum,
     gap: Array  # and how far the objective would fall along it
+    understatement: Array  # how many times larger the true gap may be
     steps: Array
     paused: Array  # the solver has done what it can with its metric
     work: Any  # the solver's own

@@ -61,7 +61,7 @@ class Goal:
     def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
         point = search.point
         asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
-        close = (search.gap <= asked) & self.hides_little(search, metric, penalty)
+        close = (search.understatement * search.gap <= asked) & self.hides_little(search, metric, penalty)
         close |= search.gap <= self.floor(point, metric)
         close |= search.gap <= self.vanished(point, metric) * (abs(point.value) < 1e-4 * self.null_loss)
         if penalty.l1 is not None:  # a coefficient that belongs at zero must be there exactly

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import Array, compiled, pytree, static, xp
-from jaxlogreg.data.block import Data
+from jaxlogreg.data.block import Data, Sample
+from jaxlogreg.data.rows import rows_of
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.first_order import FirstOrder
@@ -18,7 +19,7 @@ from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import Plan, make_plan
 from jaxlogreg.solvers.portable import Portable
-from jaxlogreg.solvers.problem import Problem, Tally, base_rates
+from jaxlogreg.solvers.problem import Problem, Tally, base_rates, tally_of
 from jaxlogreg.solvers.state import Solver
 from jaxlogreg.solvers.stopping import PROMISE, Goal, set_goal
 
@@ -36,12 +37,12 @@ class Task:
     plan: Plan = static()
     history: tuple[int, int] = static()  # (steps between entries, entries)
 
-    def on(self, sample: Data | None) -> Problem:
+    def on(self, sample: "Sample | None") -> Problem:
         """The problem whose curvature the solver meets, on a sample of the rows or on all."""
-        return Problem(self.problem.data if sample is None else sample, self.problem.likelihood, self.implied_penalty)
+        return Problem(rows_of(self.problem.data, sample), self.problem.likelihood, self.implied_penalty)
 
-    def measure(self, sample: Data | None, theta: Array, sums: Any = None) -> Metric:
-        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR if self.plan.careful else np.inf, sums)
+    def measure(self, sample: "Sample | None", theta: Array, sums: Any = None) -> Metric:
+        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR, sums)
 
     def cold_start(self) -> Array:
         zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
@@ -78,7 +79,7 @@ def assemble(
     tally: Tally | None = None,
 ) -> Task:
     """The part of posing that each member of a batch does for itself."""
-    solver, tally = solver.suited_to(problem), tally or problem.tally()
+    solver, tally = solver.suited_to(problem), tally or tally_of(problem.data, problem.likelihood)
     implied = _implied_penalty(solver, problem.penalty)
     goal = set_goal(goal, tally, implied, np.bool_(problem.data.intercept))
     return Task(problem, solver, goal, tally, implied, centre, plan, history)
@@ -98,7 +99,7 @@ def make_solver(options: Options, plan: Plan, n_rows: int) -> Solver:
         rule = OptaxRule.of(solver)
     batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
     stride = (int(options.history) or n_rows // batch_size) if batch_size else 1
-    return FirstOrder(rule, xp.asarray(options.seed, dtype=np.int32), n_rows, batch_size, stride)
+    return FirstOrder(rule, xp.asarray(options.seed, dtype=np.int32), np.float32(0), n_rows, batch_size, stride)
 
 
 def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.data.table import Form, Table
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.task import pose
+from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.request import Request
 from jaxlogreg.text import unknown
 
@@ -56,17 +56,19 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"grid[{name!r}] is empty")
         else:
             axes[name] = listed
-    if (
-        count := math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())
-    ) > MOST_SETTINGS:
+    if (count := count_settings(axes)) > MOST_SETTINGS:
         raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return axes
 
 
-def l1_path(table: Table, form: Form) -> list[float]:
+def count_settings(axes: dict[str, Any]) -> int:
+    return math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())
+
+
+def l1_path(batch: Batch) -> list[float]:
     """Down from the strength at which the first coefficient enters: the largest slope of the null model."""
-    problem = pose(table.place(form), form.n_classes, Penalty(0.0), Options("lbfgs")).problem
-    entry = np.abs(fit_null_model(problem).gradient[..., :-1]).max() * (1 + np.sqrt(np.finfo(form.dtype).eps))
+    problem = pose(batch.rows, batch.n_classes, Penalty(0.0), Options("lbfgs"), batch.tally).problem
+    entry = np.abs(fit_null_model(problem).gradient[..., :-1]).max() * (1 + np.sqrt(np.finfo(batch.rows.dtype).eps))
     return list(map(float, entry * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)))
 
 

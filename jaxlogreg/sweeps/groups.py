@@ -3,61 +3,67 @@
 import math
 from typing import Any
 
-import jax
-
-from jaxlogreg.data.table import device_memory
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
-from jaxlogreg.solvers.metrics.full import GRAM_ROWS, FullMetric
+from jaxlogreg.solvers.metrics.full import FullMetric
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.threads import cpu_cores
 
-_HOST_BUDGET = 1 << 30  # bytes, for all the groups that run at once
-_CPU_MEMBERS = 128  # enough for a matrix product at full speed; in a larger group more members wait for the slowest
-_WORTH_A_GROUP = 3e7  # multiplications a pass; below this the cost is Python's
+_OUTPUTS_ON_A_CPU = 64  # log odds for each row: enough for a matrix product at full speed,
+_OUTPUTS_ON_AN_ACCELERATOR = 256  # and beyond that a start from the last stage is worth more
+_FIRST_ORDER_ON_A_CPU = 128  # members, all of which wait for the slowest
+_WORTH_A_LANE = 3e7  # multiplications a pass
 
 
-def lanes_of(mesh: Any) -> list[Any]:
-    """A device for each group that may run at one time. None is the default device."""
-    if mesh is None:
-        return [None] * (min(cpu_cores(), 8) if jax.default_backend() == "cpu" else 1)
-    if mesh.is_multi_process:
-        raise ValueError("a batch spreads over the devices of one process, and this mesh spans several")
-    return list(mesh.devices.flat)
+def lanes_of(task: Task, mesh: Any, n_members: int) -> list[Any]:
+    """A device for each walk that may run at one time. On a CPU, a first-order run has only one core."""
+    if mesh is not None:
+        return list(mesh.devices.flat)
+    placement = task.problem.data.placement
+    work = task.problem.data.shape[0] * math.prod(task.problem.theta_shape) * n_members
+    on_one_core = task.solver.first_order and not placement.accelerated and work >= _WORTH_A_LANE
+    return [placement.device] * (min(cpu_cores(), 8) if on_one_core else 1)
 
 
-def group_shape(
-    task: Task, n_settings: int, n_variants: int, lanes: list[Any], max_members: int | None
+def stage_shape(
+    task: Task, n_settings: int, n_variants: int, n_lanes: int, most: int | None, most_variants: int
 ) -> tuple[int, int]:
-    """(settings, variants) in a group."""
-    device, work = lanes[0] or jax.local_devices()[0], task.problem.data.shape[0] * math.prod(task.problem.theta_shape)
-    small = lanes[0] is None and work * n_settings * n_variants < _WORTH_A_GROUP
-    n_lanes = 1 if small else len(lanes)
-    if max_members is None:
-        free = device_memory(device)
-        max_members = max(1, (free // 3 if free else _HOST_BUDGET // n_lanes) // _member_bytes(task))
-        if device.platform == "cpu":
-            max_members = min(max_members, max(_CPU_MEMBERS, int(_WORTH_A_GROUP / work)))
-    variants = _even_share(n_variants, max_members)
-    settings = _even_share(n_settings, max_members // variants)
-    # Smaller still, so that every lane has as many groups.
-    if n_settings >= n_lanes:
-        return _even_share(n_settings, settings, n_lanes), variants
-    return settings, _even_share(n_variants, variants, n_lanes)
+    """(settings, variants) that are solved together."""
+    rows = task.problem.data
+    assert isinstance(rows, Rows)
+    placement = rows.placement
+    sharing = 1 if placement.accelerated else n_lanes
+    most = most or max(1, placement.budget // (sharing * _member_bytes(task)))
+    if task.solver.first_order:
+        wanted = most = most if placement.accelerated else min(most, _FIRST_ORDER_ON_A_CPU)
+    elif placement.accelerated:
+        wanted = _OUTPUTS_ON_AN_ACCELERATOR // rows.outputs
+    else:
+        wanted = _OUTPUTS_ON_A_CPU // rows.outputs if task.problem.penalty.l1 is None else _l1_width(task)
+    variants = _even_share(n_variants, min(most, most_variants), n_lanes if n_settings < n_lanes else 1)
+    return _even_share(n_settings, max(1, min(wanted, most) // variants), n_lanes), variants
 
 
-def _even_share(total: int, most: int, lanes: int = 1) -> int:
+def _l1_width(task: Task) -> int:
+    import os
+
+    return int(os.environ.get("W", 4))
+
+
+def _even_share(total: int, most: int, lanes: int) -> int:
     return math.ceil(total / (lanes * math.ceil(total / (most * lanes))))
 
 
 def _member_bytes(task: Task) -> int:
     """What one member holds at its peak, if it has to draw its own sample and measure its own metric."""
-    data, plan, shape = task.problem.data, task.plan, task.problem.theta_shape
-    n_rows, width, n_parameters, outputs = data.shape[0], shape[-1], math.prod(shape), math.prod(shape[:-1])
-    block = min(n_rows, GRAM_ROWS if jax.default_backend() == "cpu" else n_rows)
-    cells = n_parameters * (6 * plan.memory + 30) + 2 * n_rows + 20 * block * outputs + 3 * task.history[1]
-    cells += 2 * getattr(getattr(data, "X", None), "entries_in_block", 0) * outputs  # a sparse block's products
+    plan, shape = task.plan, task.problem.theta_shape
+    width, n_parameters, outputs = shape[-1], math.prod(shape), math.prod(shape[:-1])
+    cells = n_parameters * (4 * plan.memory + 30) + 3 * task.history[1] + 2 * (plan.sample_size or 0)
     if plan.metric is not DiagonalMetric:
-        cells += 6 * (n_parameters**2 if plan.metric is FullMetric else width**2 + outputs**2) + block * width
-    if plan.sample_size:
-        cells += plan.sample_size * width + 2 * n_rows
-    return int(cells * data.dtype.itemsize)
+        cells += 6 * (n_parameters**2 if plan.metric is FullMetric else width**2 + outputs**2)
+    if plan.by_class:
+        cells += 4 * outputs * width**2
+    if task.solver.first_order:  # a shuffled order, and a minibatch
+        batch_size = getattr(task.solver, "batch_size", None)
+        cells += 2 * task.problem.data.shape[0] + batch_size * (width + 4 * outputs) if batch_size else 4096 * outputs
+    return 8 * cells

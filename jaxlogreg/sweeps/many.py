@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.data.table import Form, Table
+from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.dataset import Dataset, check_indexes
 from jaxlogreg.inputs.numbers import describe, to_numbers
 from jaxlogreg.model.summary import check_level
@@ -14,10 +14,10 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.members import Members, Variant, Variants
+from jaxlogreg.sweeps.members import Members
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.resampling import resamples
-from jaxlogreg.sweeps.variants import with_class_weights
+from jaxlogreg.sweeps.variants import Variants
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +65,9 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     check_count("n_resamples", n_resamples, least=1)
     request = Request.of(keywords | {"seed": seed})
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
-    dataset, form = request.read(X, y)
-    variants = functools.partial(resamples, dataset.table, seed)
-    members = _solve(request, dataset, dataset.weighted(), form, n_resamples, variants, alike=True)
+    dataset = request.read(X, y)
+    variants = Variants(n_resamples, functools.partial(resamples, dataset.table, seed), row_bytes=16)
+    members = _solve(request, dataset, variants, alike=True)
     return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
 
 
@@ -78,12 +78,16 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
     targets = _read_targets(Y)
     if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset, form = request.read(X, np.full(len(targets), 0.5))
+    dataset = request.read(X, np.full(len(targets), 0.5))
 
-    def variants(indices: np.ndarray) -> Variant:
-        return Variant(y=np.ascontiguousarray(targets[:, indices].T, float if targets.dtype.kind == "f" else np.int8))
+    def labels(run: np.ndarray) -> Variant:
+        table = np.ascontiguousarray(
+            targets[:, run[0] : run[-1] + 1].T, float if targets.dtype.kind == "f" else np.int8
+        )
+        return Variant(np.arange(len(run), dtype=np.int32), labels=table)
 
-    members = _solve(request, dataset, dataset.table, form, targets.shape[1], variants, alike=request.init is not None)
+    variants = Variants(targets.shape[1], labels, row_bytes=8 if targets.dtype.kind == "f" else 1)
+    members = _solve(request, dataset, variants, alike=False)
     return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)
 
 
@@ -102,12 +106,10 @@ def _read_targets(Y: Any) -> np.ndarray:
     return targets if targets.dtype.kind in "biuf" else targets.astype(float)
 
 
-def _solve(
-    request: Request, dataset: Dataset, table: Table, form: Form, count: int, variants: Variants, alike: bool
-) -> Members:
-    setting, variants = request.setting(dataset.encoding), with_class_weights(dataset, request.class_weight, variants)
-    with form.arithmetic():
-        members = request.batch(table, form, count, variants, alike=alike).solve([setting])
+def _solve(request: Request, dataset: Dataset, variants: Variants, alike: bool) -> Members:
+    setting, form = request.setting(dataset.encoding), request.form(dataset, variants.count)
+    with form.placement.arithmetic():
+        members = request.batch(dataset, form, variants, request.batch_size is not None, alike=alike).solve([setting])
     warn_of_failures(members, runs_every_step(setting.options))
     return Members(*(field[0] for field in members))
 

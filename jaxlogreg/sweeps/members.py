@@ -1,45 +1,31 @@
-"""The members of a batch: what they share, and the one `vmap` that solves a group of them.
+"""The members of a batch, and a stage of them solved together.
 
 A member is a setting and a variant. A setting is a penalty and a solver. A variant is a fold, a resample or a
 target: other weights or labels for the same X.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array
+from jaxlogreg.arrays import Array, xp
+from jaxlogreg.batched import Batched, is_batched, shared_if_equal
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.sampling import Choice, choose_by_importance
-from jaxlogreg.inference.covariance import log_evidence
-from jaxlogreg.objective.params import Params
+from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.driver import Start, minimise
-from jaxlogreg.solvers.guards import importance, importance_arguments
-from jaxlogreg.solvers.metrics.full import exact_hessian
+from jaxlogreg.solvers.driver import Run, Start, minimise
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.start import find_start
-from jaxlogreg.solvers.state import Solver
-from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import Task, assemble
+from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.start import sample_and_sums, start_at
+from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
 
 
 class Setting(NamedTuple):
     penalty: Penalty
     options: Options
-
-
-class Variant(NamedTuple):
-    """What replaces the rows' own labels and weights; for a range of variants, along a first axis."""
-
-    y: Array | None = None
-    weight: Array | None = None
-
-
-Variants: TypeAlias = Callable[[np.ndarray], Variant]  # made on demand, for one group's run of indices
 
 
 class Members(NamedTuple):
@@ -59,68 +45,48 @@ class Members(NamedTuple):
         return kept[..., : (~np.isnan(kept)).sum(-1).max()]
 
 
-class Shared(NamedTuple):
-    theta: Array
-    sample: Any  # the rows on which the first Hessian is measured
-    sums: Any  # on those rows
-    choice: Choice | None  # the rows on which a member measures its own
-    start_there: Array
+class Pool(NamedTuple):
+    """All the rows, as no variant has changed them."""
+
+    variant: Variant
+    tally: Tally
 
 
-def share(template: Task, anchor: Task, init: Params | None, alike: bool) -> Shared:
-    """One rough fit to all the rows, `anchor`, gives every member a start, a Hessian and a sample."""
-    if not alike:
-        anchor = replace(anchor, plan=replace(anchor.plan, pilot=False))
-    start = find_start(anchor, init)
-    if alike and not anchor.solver.first_order:
-        run = minimise(anchor, start)
-        on_its_way = run.watch.status == Status.MAX_STEPS and not anchor.goal.may_separate
-        if on_its_way or run.watch.status == Status.CONVERGED:
-            start = Start(run.search.point.theta, run.sample, run.metric)
-    choice = None
-    if size := template.plan.sample_size:
-        arguments = importance_arguments(anchor.problem, start.theta, start.metric)
-        assert isinstance(anchor.problem.data, Rows)
-        choice = choose_by_importance(anchor.problem.data.per_row(importance, *arguments), size)
-    sample = anchor.problem.data if start.sample is None else start.sample
-    sums = template.plan.metric.sums(template.on(sample), start.theta)
-    return Shared(start.theta, sample, sums, choice, np.bool_(alike))
+def solve_together(task: Task, options: Options, pool: Pool, theta: Array, gradient: Array | None = None) -> Run:
+    """From `theta`. For `gradient` see `minimise_in_working_sets`."""
+
+    def start(task: Task, theta: Array) -> Start:
+        return _start_together(task, theta, pool) if is_batched(task, theta) else start_at(task, theta)
+
+    if suits_working_sets(task):
+        return minimise_in_working_sets(task, options, theta, start, gradient)
+    return minimise(task, start(task, theta))
 
 
-def solve_members(
-    template: Task, shared: Shared, penalties: Penalty, solvers: Solver, variants: Variant, size: int, evidence: bool
-) -> Members:
-    """Every setting with every variant: `size` members in all."""
-    rows = template.problem.data
+def _start_together(task: Task, theta: Array, pool: Pool) -> Start:
+    """The members share a sample, and the sums of their first metric: those of all the rows, at their mean theta."""
+    rows, penalty = task.problem.data, task.implied_penalty
     assert isinstance(rows, Rows)
-    rows = replace(rows, outputs=rows.outputs * size)
-
-    def member(penalty: Penalty, solver: Solver, variant: Variant) -> Members:
-        own = replace(rows, **{name: value for name, value in variant._asdict().items() if value is not None})
-        problem = replace(template.problem, data=own, penalty=penalty)
-        task = assemble(problem, solver, template.goal, template.centre, template.plan, template.history)
-        theta = shared.theta if shared.start_there else task.cold_start()
-        sample = None if shared.choice is None else own.take(shared.choice)
-        scale = _curvature_ratio(template.tally.class_weights, task.tally.class_weights)
-        run = minimise(task, Start(theta, sample, task.measure(shared.sample, shared.theta, shared.sums), scale))
-        point = run.search.point
-        log_p = np.nan
-        if evidence:
-            log_p = log_evidence(point, exact_hessian(problem, point.theta), np.bool_(own.intercept))
-        return Members(
-            point.theta, run.watch.status, run.search.steps, point.value, run.history, run.metric.nullity > 0, log_p
-        )
-
-    n_settings = len(penalties.l2)
-    over_variants = jax.vmap(member, in_axes=(None, None, 0), axis_size=size // n_settings)
-    if n_settings > 1:
-        return jax.vmap(over_variants, in_axes=(0, 0, None))(penalties, solvers, variants)
-    penalty, solver = jax.tree.map(lambda leaf: leaf[0], (penalties, solvers))  # a `vmap` over one only costs time
-    return Members(*(np.asarray(field)[None] for field in over_variants(penalty, solver, variants)))
+    pooled = replace(
+        task,
+        problem=replace(task.problem, data=replace(rows, variant=pool.variant)),
+        implied_penalty=_over_members(np.min, penalty),
+        tally=pool.tally,
+    )
+    own_labels = rows.variant is not None and rows.variant.labels is not None and rows.variant.counts is None
+    typical = pooled.cold_start() if own_labels else _over_members(np.mean, theta)
+    sample, sums, metric = sample_and_sums(pooled, typical)
+    # A metric asks only where L1 is, and not how strong. So the members of a path can share its factors too.
+    seen = shared_if_equal(replace(penalty, l1=None if penalty.l1 is None else xp.sign(penalty.l1)))
+    if is_batched(seen):
+        metric = replace(pooled, implied_penalty=seen).measure(sample, typical, sums)
+    shared, own = ((tally.class_weights * (1 - _shares(tally))).sum() for tally in (pool.tally, task.tally))
+    return Start(theta, sample, metric, scale=xp.where(own > 0, shared / own, 1))  # of curvatures, at the base rates
 
 
-@jax.jit
-def _curvature_ratio(shared: Array, own: Array) -> Array:
-    """Of two sets of rows, each at its base rates."""
-    shared, own = ((weights * (1 - weights / weights.sum())).sum() for weights in (shared, own))
-    return jax.numpy.where(own > 0, shared / own, 1)
+def _shares(tally: Tally) -> Array:
+    return tally.class_weights / tally.class_weights.sum()
+
+
+def _over_members(reduce: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: reduce(leaf.values, axis=0) if type(leaf) is Batched else leaf, tree)

@@ -1,10 +1,13 @@
 """The keywords of `fit` as a batch takes them, and what is said when members fail."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
+
 from jaxlogreg.data.hosts import check_mesh
-from jaxlogreg.data.table import Form, Table
+from jaxlogreg.data.table import Form
+from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.diagnosis import REMEDIES
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.encoding import Encoding
@@ -13,7 +16,8 @@ from jaxlogreg.inputs.numbers import read_init, read_penalty
 from jaxlogreg.solvers.options import Options, check_count
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.members import Members, Setting, Variants
+from jaxlogreg.sweeps.members import Members, Setting
+from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
 
@@ -50,12 +54,17 @@ class Request:
             raise ValueError(unknown("keyword", name, known))
         check_count("max_members", keywords.get("max_members"), least=1, optional=True)
         check_mesh(keywords.get("mesh"))
+        if keywords.get("mesh") is not None and keywords["mesh"].is_multi_process:
+            raise ValueError("a batch spreads over the devices of one process, and this mesh spans several")
         return cls(**keywords)
 
-    def read(self, X: Any, y: Any) -> tuple[Dataset, Form]:
+    def read(self, X: Any, y: Any) -> Dataset:
         dataset = read_dataset(X, y, self.sample_weight, self.class_weight, self.offset, self.categorical)
         refuse_non_finite(dataset.table.X, dataset.encoding)
-        return dataset, dataset.form(self.fit_intercept, self.precision)
+        return dataset
+
+    def form(self, dataset: Dataset, members: int) -> Form:
+        return dataset.form(self.fit_intercept, self.precision, self.mesh, not isinstance(self.solver, str), members)
 
     def setting(self, encoding: Encoding) -> Setting:
         options = Options(
@@ -63,14 +72,17 @@ class Request:
         )
         return Setting(read_penalty(self.l2, self.l1, self.prior_std, encoding), options)
 
-    def batch(self, table: Table, form: Form, n_variants: int, variants: Variants, **more: bool) -> Batch:
-        init = read_init(self.init, form.class_axis, table.X.shape[1])
+    def batch(self, dataset: Dataset, form: Form, variants: Variants, minibatches: bool, **more: bool) -> Batch:
+        """This places the rows. Minibatches are drawn from them all, and so allow no padding."""
+        rows = dataset.table.place(form, padded=not minibatches)
+        if dataset.classes.factors is not None:
+            rows = replace(rows, variant=Variant(np.int32(0), factors=dataset.classes.factors))
         return Batch(
-            table.place(form),
+            rows.centred(rows.typical_row()) if form.intercept and isinstance(self.solver, str) else rows,
             form.n_classes,
-            n_variants,
-            variants,
-            init=init,
+            replace(variants, balanced=isinstance(self.class_weight, str)),
+            dataset.tally,
+            init=read_init(self.init, form.class_axis, dataset.encoding.n_features),
             max_members=self.max_members,
             mesh=self.mesh,
             **more,

@@ -3,18 +3,18 @@
 import numpy as np
 
 from jaxlogreg.data.table import Table
-from jaxlogreg.sweeps.members import Variant
+from jaxlogreg.data.variant import Variant
 
 
 def resamples(table: Table, seed: int, run: np.ndarray) -> Variant:
-    weight = table.weights()
+    weight, index = table.weights(), np.arange(len(run), dtype=np.int32)
     if weight.max() <= 1 or (weight % 1).any():
-        return Variant(weight=_of_rows(weight, seed, run))
+        return Variant(index, counts=_of_rows(weight, seed, run))
     if table.y.dtype.kind != "f":
-        return Variant(weight=_of_counts(weight, seed, run))
+        return Variant(index, counts=_of_counts(weight, seed, run))
     drawn = _of_counts(np.r_[weight * table.y, weight * (1 - table.y)], seed, run)
     successes, failures = np.split(drawn, 2, axis=1)
-    return Variant(successes / np.maximum(successes + failures, 1), successes + failures)
+    return Variant(index, counts=successes + failures, labels=successes / np.maximum(successes + failures, 1))
 
 
 def _of_counts(counts: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:

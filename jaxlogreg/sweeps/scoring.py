@@ -1,53 +1,46 @@
-"""Scoring many fits on one set of rows."""
+"""Scoring many fits on one set of rows, where the rows are."""
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array
+from jaxlogreg.arrays import Array, in_jax, xp
+from jaxlogreg.batched import Batched, batch_of
+from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.sampling import Choice
 from jaxlogreg.inference.scores import roc_auc, score_sums
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.programs import fetch
 from jaxlogreg.threads import cpu_cores, map_in_threads
 
-_CELLS_IN_CHUNK = 1 << 20
-_LOG_ODDS_HELD = 1 << 25  # the ROC curve needs all of a fit's at once
+_BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
-def score_fits(
-    rows: Rows, likelihood: Likelihood, thetas: np.ndarray, indices: np.ndarray, most_rows: int
-) -> dict[str, np.ndarray]:
-    """Each score, for each of `thetas`, on the rows at `indices`. All folds share `most_rows`, to compile once."""
-    together = max(1, min(len(thetas), _LOG_ODDS_HELD // max(most_rows, thetas[0].size)))
-    width = rows.shape[1] if rows.is_dense else getattr(rows.X, "longest_row", 1)  # to which sparse rows are padded
-    size = min(most_rows, max(256, _CELLS_IN_CHUNK // max(together * rows.outputs, width)))
-    weight = np.ones(len(indices)) if rows.weight is None else np.asarray(rows.weight, float)[indices]
-    y, binary = np.asarray(rows.y)[indices], not likelihood.class_axis
-    thetas = shift_origin(thetas, np.asarray(rows.centre, float)).astype(rows.dtype)
-    scores: dict[str, list[Array]] = {}
-    for first in range(0, len(thetas), together):
-        group, parts = jax.device_put(thetas[first : first + together]), []
-        for start in range(0, len(indices), size):
-            chunk = indices[start : start + size].astype(np.int32)
-            parts.append(
-                _score(rows.take(Choice(np.resize(chunk, size), np.arange(size) < len(chunk))), likelihood, group)
-            )
-        for name in parts[0][0]:
-            with np.errstate(invalid="ignore"):  # rows of no weight have no score
-                scores.setdefault(name, []).extend(
-                    np.sum([sums[name] for sums, _ in parts], axis=0, dtype=float) / weight.sum()
-                )
-        if binary:
-            log_odds = np.concatenate([z for _, z in parts], axis=1)[:, : len(indices)]
-            positive, negative = weight * y, weight * (1 - y)
-            areas = map_in_threads(lambda z: roc_auc(z, positive, negative), list(log_odds), cpu_cores())  # noqa: B023
-            scores.setdefault("roc_auc", []).extend(areas)
-    return {name: np.array(values) for name, values in scores.items()}
+def score_fits(rows: Rows, likelihood: Likelihood, thetas: np.ndarray) -> dict[str, np.ndarray]:
+    """Each score, for each of `thetas`. Rows of no weight have none."""
+    with batch_of(len(thetas)):
+        sums, weight = rows.total(_sums, likelihood, Batched(thetas))
+        scores = {name: (sums[name] / weight).values for name in ("log_loss", "accuracy", "brier")}
+    if likelihood.class_axis:
+        return scores
+    together = min(len(thetas), max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0])))
+    if not rows.placement.on_host:  # each size compiles
+        together = 1 << (together.bit_length() - 1)
+    groups = np.resize(thetas, (-(-len(thetas) // together), together, thetas.shape[-1]))
+    areas = [rows.compute(_areas, rows.per_row(_weights_and_log_odds, group)) for group in groups]
+    return scores | {"roc_auc": np.concatenate(fetch(areas))[: len(thetas)]}
 
 
-@jax.jit
-def _score(rows: Rows, likelihood: Likelihood, thetas: Array) -> tuple[dict[str, Array], Array | None]:
-    block = rows.whole()
-    z = block.log_odds(thetas)
-    return jax.vmap(lambda z: score_sums(likelihood, z, block.y, block.weight))(z), None if likelihood.class_axis else z
+def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[dict[str, Array], Array]:
+    return score_sums(likelihood, block.log_odds(theta), block.y, block.weight), block.weight.sum()
+
+
+def _weights_and_log_odds(block: Block, thetas: Array) -> Array:
+    y = block.y.astype(block.weight.dtype)
+    return xp.concatenate([block.weight * xp.stack([y, 1 - y]), block.log_odds(thetas)])
+
+
+def _areas(by_row: Array) -> Array:
+    if in_jax(by_row):
+        return jax.vmap(roc_auc, (0, None, None))(by_row[2:], *by_row[:2])
+    weights, workers = by_row[:2].astype(float), cpu_cores() if by_row.shape[1] > 10_000 else 1
+    return np.array(map_in_threads(lambda z: roc_auc(z, *weights), list(by_row[2:]), workers))

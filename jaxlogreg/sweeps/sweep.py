@@ -4,27 +4,31 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxlogreg.data.rows import Rows, in_dtype
+from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.table import Form, Table
-from jaxlogreg.fitting.finish import Uncertainty
-from jaxlogreg.fitting.fit import fit
+from jaxlogreg.data.variant import Variant
+from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
-from jaxlogreg.inputs.labels import weigh_classes
+from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import cross_entropy
-from jaxlogreg.objective.params import from_theta
+from jaxlogreg.objective.params import from_theta, shift_origin
+from jaxlogreg.placement import rounded_up
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
+from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.grid import as_column, as_keywords, l1_path, product, read_grids
-from jaxlogreg.sweeps.members import Members, Setting, Variant
+from jaxlogreg.solvers.task import pose
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.folds import Folds
+from jaxlogreg.sweeps.grid import as_column, as_keywords, count_settings, l1_path, product, read_grids
+from jaxlogreg.sweeps.members import Members, Setting
 from jaxlogreg.sweeps.request import Request, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_fits
 from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
-from jaxlogreg.sweeps.variants import Folds, factors_within, with_class_weights
+from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.warning import warn
 
 
@@ -59,22 +63,28 @@ def sweep(
         raise ValueError("cv and validation both choose the held-out rows: give only one")
     request = Request.of({name: value for name, value in keywords.items() if name not in ("covariance", "clusters")})
     check_indexes(X=X, cv=cv)
-    dataset, form = request.read(X, y)
-    folds = Folds.none(len(dataset.table)) if cv is None else Folds.of(cv, dataset, request.seed)
+    dataset = request.read(X, y)
+    folds = Folds(Variants(), None) if cv is None else Folds.of(cv, dataset, request.seed)
     held_out = None if validation is None else _read_validation(validation, dataset)
-    check_selection(select, rule, form.n_classes, folds.count, grids[0])
+    check_selection(select, rule, len(dataset.classes.labels), folds.count, grids[0])
 
-    points = _points(grids, dataset, form)
+    form = request.form(dataset, sum(map(count_settings, grids)) * folds.count)
+    with form.placement.arithmetic():
+        minibatches = request.batch_size is not None or "batch_size" in grids[0]
+        batch = request.batch(
+            dataset, form, folds.training, minibatches, evidence=(evidence := select == "log_evidence")
+        )
+        points = _points(grids, batch)
+        settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
+        asked = keywords.get("covariance"), keywords.get("clusters"), dataset
+        for setting in {setting.penalty.l1 is None: setting for setting in settings}.values():
+            Uncertainty.of(*asked, *setting)  # now, because a refit that is refused would lose the whole sweep
+        if evidence:
+            _check_evidence(settings, form, dataset.encoding.n_features)
+        members = batch.solve(settings)
+        scores = _scores(members, batch, folds, held_out, form)
+
     axes = {name: [point[name] for point in points] for name in grids[0]}
-    settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
-    for setting in {setting.penalty.l1 is None: setting for setting in settings}.values():
-        # Now, because a refit that is refused would lose the whole sweep.
-        Uncertainty.of(keywords.get("covariance"), keywords.get("clusters"), dataset, *setting)
-    if evidence := select == "log_evidence":
-        _check_evidence(settings, form, dataset.encoding.n_features)
-    with form.arithmetic():
-        members, scores = _fit_and_score(request, settings, dataset, form, folds, held_out, evidence)
-
     warn_of_failures(members, runs_every_step(settings[0].options))
     index, best = choose(scores[select], members.status, settings, select, rule), None
     if index is None:
@@ -82,8 +92,8 @@ def sweep(
     elif cv is not None or validation is not None or evidence or settings[0].options.first_order:
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
-        for_one = {name: value for name, value in keywords.items() if name not in ("max_members", "mesh")}
-        best = fit(X, y, **for_one | as_keywords(request, points[index]))
+        with form.placement.arithmetic():
+            best = _refit(batch, settings[index], dataset, Uncertainty.of(*asked, *settings[index]))
     coef, intercept = from_theta(members.theta)
     return SweepResult(
         settings={name: as_column(values) for name, values in axes.items()},
@@ -103,68 +113,47 @@ def sweep(
     )
 
 
-def _points(grids: list[dict[str, Any]], dataset: Dataset, form: Form) -> list[dict[str, Any]]:
+def _points(grids: list[dict[str, Any]], batch: Batch) -> list[dict[str, Any]]:
     """Every combination of each grid, with "auto" spelled out."""
     if any(axes.get("l1") == "auto" for axes in grids):
-        with form.arithmetic():
-            path = l1_path(dataset.weighted(), form)
+        path = l1_path(batch)
         grids = [axes | {"l1": path} if axes.get("l1") == "auto" else axes for axes in grids]
     return [point for axes in grids for point in product(axes)]
 
 
-def _fit_and_score(
-    request: Request,
-    settings: list[Setting],
-    dataset: Dataset,
-    form: Form,
-    folds: Folds,
-    validation: Table | None,
-    evidence: bool,
-) -> tuple[Members, dict[str, np.ndarray]]:
-    table, class_weight = dataset.table, request.class_weight
-
-    def training_weight(fold: int) -> np.ndarray:
-        return table.weights() * folds.training(fold)
-
-    def training_sets(run: np.ndarray) -> Variant:
-        return Variant(weight=np.stack([training_weight(fold) for fold in run]))
-
-    variants = with_class_weights(dataset, class_weight, training_sets)
-    batch = request.batch(dataset.weighted(), form, folds.count, variants, evidence=evidence)
-    members = batch.solve(settings)
-    factors = [factors_within(dataset, class_weight, table.y, training_weight(fold)) for fold in range(folds.count)]
-    if validation is None:
-        scores = _scores(members, batch.rows, table, folds, factors, form)
-    else:
-        scores = _scores(members, validation.place(form), validation, Folds.none(len(validation)), factors, form)
-    if evidence:
-        converged = members.status == Status.CONVERGED
-        scores["log_evidence"] = np.where(converged, members.log_evidence.astype(float), np.nan)
-    return members, scores
+def _refit(batch: Batch, setting: Setting, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
+    """As `fit` would, on the rows that are placed already."""
+    task = pose(batch.rows, batch.n_classes, *setting, batch.tally)
+    run = run_task(task, setting.options, batch.init)
+    check_valid(task, run)
+    return finish(task, run, dataset, uncertainty)
 
 
 def _scores(
-    members: Members, rows: Rows, table: Table, folds: Folds, factors: list[Any], form: Form
+    members: Members, batch: Batch, folds: Folds, validation: Table | None, form: Form
 ) -> dict[str, np.ndarray]:
-    """`rows` is `table` on the device. Each fold's rows are weighted by the class weights that it was fitted with."""
-    rows = rows.centred(rows.typical_row() * form.intercept)
-    failed = np.isin(members.status, UNUSABLE)
-    most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count))
+    """Each fold's rows are weighted by the class weights that it was fitted with."""
+    rows = batch.rows if validation is None else validation.place(form)
+    centre = rows.typical_row() * form.intercept
+    rows, likelihood = rows.about(centre), cross_entropy(form.n_classes)
+    thetas = shift_origin(np.nan_to_num(members.theta), centre)
+    most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count)) if folds.held_out else 0
     by_fold = []
     for fold in range(folds.count):
-        y, weight = jax.device_put(in_dtype(weigh_classes(table.y, table.weight, factors[fold]), form.dtype))
-        thetas = np.nan_to_num(members.theta[:, fold])
-        by_fold.append(
-            score_fits(
-                replace(rows, y=y, weight=weight),
-                cross_entropy(form.n_classes),
-                thetas,
-                folds.held_out(fold),
-                most_rows,
-            )
-        )
-    names = [name for name in ("log_loss", "accuracy", "brier", "roc_auc") if name in by_fold[0]]
-    return {name: np.where(failed, np.nan, np.stack([scores[name] for scores in by_fold], axis=1)) for name in names}
+        factors = batch.variants.class_factors(fold, batch.rows, likelihood)
+        scored = replace(rows, variant=None if factors is None else Variant(np.int32(0), factors=factors))
+        if folds.held_out:
+            indices = folds.held_out(fold).astype(np.int32)
+            size = len(indices) if rows.placement.on_host else rounded_up(most_rows)
+            scored = scored.take(Choice(*scored.constants(np.resize(indices, size), np.arange(size) < len(indices))))
+        by_fold.append(score_fits(scored, likelihood, thetas[:, fold]))
+    failed = np.isin(members.status, UNUSABLE)
+    scores = {
+        name: np.where(failed, np.nan, np.stack([of_fold[name] for of_fold in by_fold], 1)) for name in by_fold[0]
+    }
+    if batch.evidence:
+        scores["log_evidence"] = np.where(members.status == Status.CONVERGED, members.log_evidence, np.nan)
+    return scores
 
 
 def _read_validation(validation: Any, dataset: Dataset) -> Table:

@@ -1,89 +1,54 @@
-"""Folds, as row weights, and the class weights of any variant of the rows."""
+"""The variants of a batch's rows, made for a run of them at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Integral
-from typing import Any
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
-from jaxlogreg.inputs.dataset import Dataset
-from jaxlogreg.inputs.labels import Labels, class_factors, class_totals, weigh_classes
-from jaxlogreg.sweeps.members import Variant, Variants
-
-
-def factors_within(dataset: Dataset, class_weight: Any, y: np.ndarray, weight: np.ndarray) -> np.ndarray | None:
-    """The class weights for a variant of the rows: "balanced" counts only the rows that are fitted."""
-    if not isinstance(class_weight, str):
-        return dataset.classes.factors
-    labels = dataset.classes.labels
-    return class_factors(class_weight, labels, class_totals(y, weight, len(labels)))
-
-
-def with_class_weights(dataset: Dataset, class_weight: Any, plain: Variants) -> Variants:
-    def variants(indices: np.ndarray) -> Variant:
-        found, own = plain(indices), dataset.table
-        pairs = zip(
-            [own.y] * len(indices) if found.y is None else found.y,
-            [own.weights()] * len(indices) if found.weight is None else found.weight,
-            strict=True,
-        )
-        ys, weighted = zip(
-            *(weigh_classes(y, w, factors_within(dataset, class_weight, y, w)) for y, w in pairs), strict=True
-        )
-        return Variant(None if ys[0] is own.y else np.stack(ys), np.stack(weighted))
-
-    return plain if class_weight is None else variants
+from jaxlogreg.batched import Batched, batch_of, by_member
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.labels import balancing_factors
+from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.solvers.problem import Tally, tally_of
+from jaxlogreg.solvers.task import Task
 
 
 @dataclass(frozen=True)
-class Folds:
-    count: int
-    training: Callable[[int], np.ndarray]  # how many times each row is in a fold's training set
-    held_out: Callable[[int], np.ndarray]  # the indices of the rows that it is scored on
+class Variants:
+    count: int = 1
+    make: Callable[[np.ndarray], Variant] | None = None  # for consecutive indices; None is the rows as they are
+    row_bytes: int = 0  # in the tables that it makes, for each variant
+    balanced: bool = False  # class weights, which each variant works out from the rows that it fits
 
-    @classmethod
-    def none(cls, n_rows: int) -> "Folds":
-        return cls(1, lambda _: np.ones(n_rows), lambda _: np.arange(n_rows))
+    def most_at_once(self, rows: Rows) -> int:
+        return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
 
-    @classmethod
-    def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
-        """From a number of stratified folds, each row's fold, a splitter, or (training, held-out) pairs of indices."""
-        y, n_rows = dataset.table.y, len(dataset.table)
-        if isinstance(cv, Integral):
-            if not 2 <= int(cv) <= dataset.n_rows:
-                raise ValueError(
-                    f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
-                )
-            order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.table.weights() == 0))
-            return cls._of_ids(np.argsort(order) % int(cv))  # dealt out in turn, class by class
-        if hasattr(cv, "split") and not isinstance(cv, str):
-            if "Group" in type(cv).__name__:
-                raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
-            cv = cv.split(np.empty((n_rows, 0)), y.round().astype(int))
-        if not np.iterable(cv) or isinstance(cv, str):
-            raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
-        cv = cv if hasattr(cv, "shape") else list(cv)
-        if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
-            return cls._of_pairs(cv, n_rows)
-        labels = Labels.of(cv, "cv")
-        if len(labels.codes) != n_rows:
-            raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
-        if labels.are_proportions or len(labels.values) < 2:
-            raise ValueError("cv must name two or more folds, by whole numbers or by text")
-        return cls._of_ids(labels.codes)
+    def placed(self, run: np.ndarray, task: Task) -> tuple[Variant | None, Tally]:
+        """Where the task's rows are, with their class weights. See `Path`."""
+        rows, likelihood = task.problem.data, task.problem.likelihood
+        assert isinstance(rows, Rows)
+        if self.make is None:
+            return None, Tally(*(np.asarray(part)[None] for part in task.tally))
+        variants = self._weighted(run, rows, likelihood)
+        return variants, _tallies(rows, likelihood, variants)
 
-    @classmethod
-    def _of_ids(cls, ids: np.ndarray) -> "Folds":
-        return cls(int(ids.max()) + 1, lambda fold: ids != fold, lambda fold: np.flatnonzero(ids == fold))
+    def class_factors(self, index: int, rows: Rows, likelihood: Likelihood) -> np.ndarray | None:
+        if self.balanced and self.make:
+            return np.asarray(self._weighted(np.array([index]), rows, likelihood).factors)[0]
+        return rows.variant and rows.variant.factors
 
-    @classmethod
-    def _of_pairs(cls, pairs: list[Any], n_rows: int) -> "Folds":
-        every = np.arange(n_rows)
-        try:
-            pairs = [(every[training], every[held_out]) for training, held_out in pairs]
-        except (IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"each fold of cv must be two lists of indices into the {n_rows} rows: {error}") from error
-        if not all(len(part) for pair in pairs for part in pair):
-            raise ValueError("a fold of cv has no training rows, or no held-out rows")
-        return cls(len(pairs), lambda fold: np.bincount(pairs[fold][0], minlength=n_rows), lambda fold: pairs[fold][1])
+    def _weighted(self, run: np.ndarray, rows: Rows, likelihood: Likelihood) -> Variant:
+        assert self.make is not None
+        variants = self.make(run).sent(rows.placement, rows.shape[0])
+        if self.balanced:
+            return replace(variants, factors=balancing_factors(_tallies(rows, likelihood, variants).class_weights))
+        return replace(variants, factors=np.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
+
+
+def _tallies(rows: Rows, likelihood: Likelihood, variants: Variant) -> Tally:
+    with batch_of(len(variants.index)):
+        index, factors = jax.tree.map(Batched, (variants.index, variants.factors))
+        rows = replace(rows, variant=replace(variants, index=index, factors=factors), centre=None)
+        return Tally(*map(by_member, tally_of(rows, likelihood)))

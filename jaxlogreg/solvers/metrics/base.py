@@ -1,5 +1,6 @@
 """What solvers ask of a metric M ≈ H."""
 
+import functools
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -52,5 +53,6 @@ def sum_to_zero(theta: Array, class_axis: tuple[int, ...]) -> Array:
     return theta - theta.mean(-2, keepdims=True) if class_axis else theta
 
 
+@functools.lru_cache(4)
 def normal_draws(count: int, shape: tuple[int, ...]) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((count, *shape), np.float32)

@@ -38,7 +38,7 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
         basis, log_det = _rough_basis(hessian, least)
         return _corrected(hessian, basis, log_det, in_basis(basis), least)
 
-    return quick if error == np.inf else when(doubtful, carefully, quick)
+    return when(doubtful, carefully, quick)
 
 
 def ridge(penalty: Penalty, diagonal: Array) -> Array:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, compiled, matmul, pytree, xp
@@ -15,7 +14,6 @@ from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
 from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
 from jaxlogreg.solvers.problem import Problem
 
-GRAM_ROWS = 1024  # a block's sum is P x P, so it must hold enough rows to be worth adding in
 _NULL_EMPHASIS = 30  # a direction that a sample missed altogether is the one to look for
 
 
@@ -31,7 +29,7 @@ class FullMetric:
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> Any:
-        return problem.data.total(_gram, problem.likelihood, theta, least_rows=GRAM_ROWS)
+        return problem.data.total(_gram, problem.likelihood, theta, gram=theta.size)
 
     @classmethod
     def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "FullMetric":
@@ -41,7 +39,7 @@ class FullMetric:
 
         def in_basis(basis: Array) -> Array:
             directions = _as_thetas(basis, theta)
-            of_rows = data.total(_gram_along, likelihood, theta, directions, least_rows=GRAM_ROWS)
+            of_rows = data.total(_gram_along, likelihood, theta, directions, gram=theta.size)
             return _plus_penalty_along(of_rows, directions, added, gauge)
 
         factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error)
@@ -66,6 +64,15 @@ class FullMetric:
         of_rows = matmul(sum_to_zero(step, classes).ravel(), self.gram).reshape(step.shape)
         return sum_to_zero(of_rows, classes) + self.l2 * step
 
+    def to_array(self) -> Array:
+        """The matrix by which `times` multiplies."""
+        shape, gram = self.diagonal.shape, self.gram
+        if shape[:-1]:
+            by_class = gram.reshape(*shape, *shape)
+            by_class = by_class - by_class.mean(0)
+            gram = (by_class - by_class.mean(2, keepdims=True)).reshape(gram.shape)
+        return gram + xp.diag(xp.broadcast_to(self.l2, shape).ravel()) if self.l2.any() else gram
+
     def solve(self, gradient: Array) -> Array:
         root = self.factor.root
         return sum_to_zero(matmul(root, matmul(gradient.ravel(), root)).reshape(gradient.shape), gradient.shape[:-1])
@@ -88,7 +95,7 @@ def _gram(block: Block, likelihood: Likelihood, theta: Array) -> Array:
 
 def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
     h, change = likelihood.spread(likelihood.tempered(block.log_odds(theta), block.y), block.times(directions))
-    rows = (jnp.sqrt(block.weight * h) * change).reshape(len(directions), -1)
+    rows = (xp.sqrt(block.weight * h) * change).reshape(len(directions), -1)
     return matmul(rows, rows.T)
 
 

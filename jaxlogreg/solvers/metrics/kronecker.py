@@ -2,18 +2,14 @@
 
 from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, eigh, matmul, pytree, xp
+from jaxlogreg.arrays import Array, compiled, eigh, matmul, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sums import weighted_gram
 from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
 from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
-from jaxlogreg.solvers.metrics.full import GRAM_ROWS
 from jaxlogreg.solvers.problem import Problem
 
 
@@ -31,7 +27,7 @@ class KroneckerMetric:
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> Any:
-        return problem.data.total(_sums, problem.likelihood, theta, least_rows=GRAM_ROWS)
+        return problem.data.total(_sums, problem.likelihood, theta, gram=theta.shape[-1])
 
     @classmethod
     def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "KroneckerMetric":
@@ -40,7 +36,7 @@ class KroneckerMetric:
         hessian, added = _with_penalty(features, problem.penalty)
 
         def in_basis(basis: Array) -> Array:
-            of_rows = data.total(_features_along, likelihood, theta, basis, least_rows=GRAM_ROWS)
+            of_rows = data.total(_features_along, likelihood, theta, basis, gram=theta.shape[-1])
             return of_rows + matmul(basis.T * added, basis)
 
         factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error)
@@ -81,13 +77,13 @@ def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Arr
     """(probabilities, each class's own curvature, each row's weighted mean curvature)"""
     z = likelihood.tempered(block.log_odds(theta), block.y)
     own = likelihood.own_curvature(z)
-    return jax.nn.softmax(z, axis=0), own, block.weight * own.sum(0) / (len(z) - 1)
+    return likelihood.probabilities(z), own, block.weight * own.sum(0) / (len(z) - 1)
 
 
 def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
     y, own, mean = _curvatures(block, likelihood, theta)
-    classes = jnp.where(jnp.eye(len(y), dtype=bool), matmul(own, block.weight), -weighted_gram(y.T, block.weight))
-    return classes, weighted_gram(block.to_array(), mean)
+    classes = xp.where(np.eye(len(y), dtype=bool), matmul(own, block.weight), -weighted_gram(y.T, block.weight))
+    return classes, block.gram(mean)
 
 
 def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: Array) -> Array:

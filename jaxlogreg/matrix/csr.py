@@ -1,0 +1,103 @@
+"""Sparse X in host memory, where SciPy's products are faster than XLA's."""
+
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.sparse
+
+from jaxlogreg.arrays import Array, as_dtype, pytree, static
+from jaxlogreg.batched import Batched, each_member
+
+_DENSE_ENOUGH = 0.1  # for BLAS to sum a Gram matrix sooner
+
+
+@pytree
+class Csr:
+    """SciPy's three arrays, of which a block is a view. SciPy's own slice would be a copy."""
+
+    values: Array
+    columns: Array
+    starts: Array  # (N + 1,): where each row's entries begin
+    n_columns: int = static()
+
+    layout: ClassVar[str] = "sparse"
+
+    @classmethod
+    def of(cls, X: Any) -> "Csr":
+        return cls(X.data[: X.nnz], X.indices[: X.nnz], X.indptr, int(X.shape[1]))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.starts) - 1, self.n_columns
+
+    @property
+    def width(self) -> int:
+        return -(-len(self.values) // max(self.shape[0], 1))
+
+    def block_rows(self, wanted: int) -> int:
+        return max(wanted, 32 * self.n_columns // max(self.width, 1))  # each block transposes theta, and adds into one
+
+    def block(self, start: Array, size: int) -> "Csr":
+        starts = self.starts[start : start + size + 1]
+        entries = slice(starts[0], starts[-1])
+        return Csr(self.values[entries], self.columns[entries], starts - starts[0], self.n_columns)
+
+    def take(self, indices: Array) -> "Csr":
+        return Csr.of(self._in_scipy()[indices])
+
+    def take_columns(self, indices: Array) -> "Csr":
+        return Csr.of(self._in_scipy()[:, indices])
+
+    def centred(self, centre: Array | None, dtype: Any) -> "Csr":
+        return replace(self, values=as_dtype(self.values, dtype))
+
+    def typical_row(self) -> Array:
+        return np.zeros(self.n_columns, np.float32)
+
+    def times(self, coef: Array) -> Array:
+        return _along_the_last_axis(self._in_scipy(), coef)
+
+    def transposed_times(self, by_row: Array) -> Array:
+        return _along_the_last_axis(self._in_scipy(transposed=True), by_row)
+
+    def gram(self, h: Array) -> Array:
+        if type(h) is Batched:
+            return each_member(self.gram, h)
+        scaled = replace(self, values=self.values * np.repeat(np.sqrt(h), np.diff(self.starts)))
+        if self.width > _DENSE_ENOUGH * self.n_columns:
+            dense = scaled.to_array()
+            return dense.T @ dense
+        return (scaled._in_scipy(transposed=True).tocsr() @ scaled._in_scipy()).toarray()
+
+    def squared(self) -> "Csr":
+        return replace(self, values=self.values**2)
+
+    def to_array(self) -> Array:
+        return self._in_scipy().toarray()
+
+    def _in_scipy(self, transposed: bool = False) -> Any:
+        """Filled in by hand, since the constructor copies a view that is under half of its array."""
+        kind, shape = (scipy.sparse.csc_array, self.shape[::-1]) if transposed else (scipy.sparse.csr_array, self.shape)
+        matrix = kind(shape, dtype=self.values.dtype)
+        matrix.data, matrix.indices, matrix.indptr = self.values, self.columns, self.starts
+        return matrix
+
+
+def _along_the_last_axis(matrix: Any, vectors: Array) -> Array:
+    if type(vectors) is Batched:
+        return Batched(_along_the_last_axis(matrix, vectors.values))
+    if vectors.ndim == 1:
+        return matrix @ vectors
+    product = matrix @ _transposed(vectors.reshape(-1, vectors.shape[-1]))
+    return _transposed(product).reshape(*vectors.shape[:-1], -1)
+
+
+def _transposed(array: np.ndarray) -> np.ndarray:
+    """A copy in row order, made in strips that stay in cache."""
+    if len(array) <= array.shape[1]:
+        return np.ascontiguousarray(array.T)
+    result = np.empty(array.shape[::-1], array.dtype)
+    for start in range(0, len(array), 1024):
+        result[:, start : start + 1024] = array[start : start + 1024].T
+    return result

@@ -1,0 +1,33 @@
+"""Predictions for an X that is on an accelerator, and stays there."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array
+from jaxlogreg.data.block import Block
+from jaxlogreg.data.table import Form, Table, row_shards
+from jaxlogreg.matrix.host import work_of
+from jaxlogreg.objective.params import Params, shift_origin, to_theta
+from jaxlogreg.placement import Placement
+from jaxlogreg.programs import fetch
+
+
+def log_odds_on_device(X: Any, params: Params) -> np.ndarray | None:
+    """In the device's widest float, about a typical row. None if X is in host memory."""
+    if not (isinstance(X, jax.Array) and len(X) and Placement.choose(X, work_of(X)).accelerated):
+        return None
+    return np.concatenate([_of_part(part, params) for part in [shard.data for shard in row_shards(X)] or [X]])
+
+
+def _of_part(X: Array, params: Params) -> np.ndarray:
+    form = Form(Placement.choose(X, work_of(X)).widest(), len(params.coef) if params.coef.ndim == 2 else 2)
+    with form.placement.arithmetic():
+        rows = Table(X, jax.numpy.zeros(len(X), np.int8)).place(form, padded=False)
+        centre = rows.typical_row()
+        return np.asarray(fetch(rows.about(centre).per_row(_times, shift_origin(to_theta(params), centre))).T)
+
+
+def _times(block: Block, theta: Array) -> Array:
+    return block.times(theta)

@@ -1,0 +1,200 @@
+"""Where a call's work runs, in what dtype, and in blocks of what size. Nothing else asks about the hardware."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxlogreg.threads import cpu_cores, quiet_blas
+
+HOST_BUDGET = 1 << 30  # bytes beside X
+ACCELERATOR_BLOCK_BYTES = 1 << 27
+WORTH_COMPILING = 0.008  # seconds that XLA must save on each pass
+_CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
+_NUMPY_BLOCK_BYTES = 1 << 20  # larger, since each block costs some calls of Python
+_NUMPY_BLOCK_OUTPUTS = 1 << 15
+_WORTH_A_THREAD = 0.001  # seconds
+_GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
+
+
+class Hardware(NamedTuple):
+    platform: str  # "cpu", "gpu" or "tpu"
+    memory: int | None  # in bytes, where the device says
+
+
+def describe(device: Any) -> Hardware:
+    """The tests replace this, to take an accelerator's branches on a CPU."""
+    return Hardware(device.platform, (device.memory_stats() or {}).get("bytes_limit"))
+
+
+class Work(NamedTuple):
+    """The size of a pass."""
+
+    rows: int
+    width: int  # the numbers stored for a row
+    outputs: int = 1  # the log odds computed for a row, for each member
+    members: int = 1
+    gram: int = 0  # the length of the vector that each row adds to a Gram matrix
+    layout: str = "dense"  # or "sparse", or "coded"
+
+    def lost_in_numpy(self) -> float:
+        """Rough seconds over XLA's, on a CPU: NumPy does not fuse operations, and centres a block in a step apart."""
+        if self.layout == "sparse" or self.gram > 12:  # SciPy's and BLAS's products are the faster
+            return 0.0
+        outputs = self.outputs * self.members
+        return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else 4 * outputs))
+
+    def seconds(self) -> float:
+        """Roughly, in NumPy on one core."""
+        products = self.outputs * self.width * (0.05 if self.layout == "dense" else 2) + 0.02 * self.gram**2
+        return 1e-9 * self.rows * (self.members * (20 * self.outputs + products) + 0.6 * self.width)
+
+
+class Blocking(NamedTuple):
+    """How a pass is cut up."""
+
+    in_numpy: bool
+    rows: int  # in a block
+    members: int  # at once
+    threads: int
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Decided once for a call, and handed down with the rows."""
+
+    dtype: np.dtype  # of the arithmetic, whatever X is stored in
+    precision: Any = None  # of the products with X
+    device: Any = None  # None is NumPy alone
+    hardware: Hardware = Hardware("cpu", None)
+    on_host: bool = True  # X stays a NumPy array, and a pass that would not repay compiling runs in NumPy
+    traced: bool = False
+    small: bool = False  # not worth the milliseconds that it takes to find BLAS's threads
+
+    @classmethod
+    def choose(cls, X: Any, work: Work, precision: Any = None, device: Any = None, xla: bool = False) -> "Placement":
+        """On `device`, or where X is, or on JAX's default device; or in NumPy, if the work is small and `xla` is false.
+
+        Small work does not even start JAX's back end, which on an accelerator takes seconds.
+        """
+        device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
+        free = device is None and not xla
+        if free and work.seconds() < WORTH_COMPILING:
+            return cls(_arithmetic_dtype(X.dtype, True), precision, small=True)
+        device = device or jax.local_devices()[0]
+        hardware = describe(device)
+        dtype = _arithmetic_dtype(X.dtype, hardware.platform != "tpu")
+        return cls(dtype, precision, device, hardware, on_host=free and hardware.platform == "cpu")
+
+    @classmethod
+    def of_pure_call(cls, X: Any, precision: Any = None) -> "Placement":
+        """JAX has placed X already, and its own setting decides the dtype."""
+        traced = isinstance(X, jax.core.Tracer)
+        device = (_default_device() or jax.local_devices()[0]) if traced else _device_of(X)
+        return cls(arithmetic_dtype(X.dtype), precision, device, describe(device), on_host=False, traced=True)
+
+    def moved_to(self, device: Any) -> "Placement":
+        return replace(self, device=device, on_host=False)
+
+    def widest(self) -> "Placement":
+        return replace(self, dtype=np.dtype(np.float32 if self.hardware.platform == "tpu" else np.float64))
+
+    @property
+    def accelerated(self) -> bool:
+        return self.hardware.platform != "cpu"
+
+    @property
+    def budget(self) -> int:
+        """The bytes that a call may hold beside X."""
+        return self.hardware.memory // 4 if self.accelerated and self.hardware.memory else HOST_BUDGET
+
+    @property
+    def lone_vectors_are_slow(self) -> bool:
+        """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
+        return not self.accelerated and jax.__version_info__ >= (0, 12, 2)
+
+    @property
+    def device_kind(self) -> str:
+        return "cpu" if self.device is None else str(self.device.device_kind)
+
+    @contextmanager
+    def arithmetic(self) -> Iterator[None]:
+        """The scope of a call, which leaves JAX's configuration alone. As in JAX, a NaN is a value and no warning."""
+        with (
+            jax.enable_x64(self.dtype == np.float64),
+            nullcontext() if self.on_host else jax.default_device(self.device),
+            nullcontext() if self.small else quiet_blas(),
+            np.errstate(all="ignore"),
+        ):
+            yield
+
+    def check_holds(self, n_bytes: int) -> None:
+        if self.accelerated and (memory := self.hardware.memory) and n_bytes > 0.9 * memory:
+            raise ValueError(
+                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} holds {memory / 1e9:.1f}: "
+                "use fit_stream(X, y), or mesh="
+            )
+
+    def blocking(self, work: Work) -> Blocking:
+        if self.accelerated:
+            members = _group_size(work, min(self.budget // 8, 8 * ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize)
+            return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
+        threads = 1 if self.small else min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
+        in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < WORTH_COMPILING)
+        row_bytes = self.dtype.itemsize * max(work.width, 1)
+        if in_numpy:
+            members = min(work.members, max(1, 128 // work.outputs), max(1, (1 << 22) // (work.gram**2 + 1)))
+            rows = max(256, min(_NUMPY_BLOCK_BYTES // row_bytes, _NUMPY_BLOCK_OUTPUTS // (members * work.outputs)))
+        else:
+            members = _group_size(work, 1 << 22)
+            outputs = members * work.outputs
+            rows = min(max(_CPU_BLOCK_BYTES // row_bytes, 16), 2048) // 16 * 16
+            if outputs > 1:  # a matrix product, which wants more rows than fit in cache
+                rows = 1024 if outputs < 256 or work.width > 32 else 256
+        rows = max(rows, min(2 * work.gram, 4096), 1024) if work.gram else rows  # enough to be worth adding in
+        most = (1 << 23) // (members * (work.outputs + work.gram))
+        return Blocking(in_numpy, max(16, min(rows, most)), members, threads)
+
+    def _accelerator_rows(self, work: Work) -> int:
+        products = 0 if work.layout == "dense" else work.width * work.outputs  # one for each entry
+        own, cells = 4 * work.outputs + 2 * work.gram + products, ACCELERATOR_BLOCK_BYTES // self.dtype.itemsize
+        rows = cells // (work.width + work.members * own)
+        if self.traced:  # a `vmap` around the call, which cannot be seen from here, would multiply what a member holds
+            rows = min(rows, max(8192, cells // (work.width + 16 * own)))
+        return max(16, rows)
+
+
+def arithmetic_dtype(stored: Any) -> np.dtype:
+    """float32 for float32 and 16-bit floats; otherwise the widest float that JAX allows at present."""
+    return _arithmetic_dtype(stored, jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
+
+
+def rounded_up(n_rows: int) -> int:
+    """One of a few sizes, so that data of like size share programs: at most a sixteenth more, where that matters."""
+    step = 1 << max(9, (n_rows - 1).bit_length() - (0 if n_rows <= 4096 else 5))
+    return -(-n_rows // step) * step
+
+
+def _arithmetic_dtype(stored: Any, has_float64: bool) -> np.dtype:
+    narrow = np.dtype(stored).itemsize <= 4 and jnp.issubdtype(stored, jnp.floating)
+    return np.dtype(np.float64 if has_float64 and not narrow else np.float32)
+
+
+def _group_size(work: Work, cells: int) -> int:
+    """The largest that is nearly filled, and whose sums and shortest block fit in `cells`."""
+    most = min(1.25 * work.members, 1024 / work.outputs, cells / (work.gram**2 + 1024 * work.gram + 1))
+    return next((size for size in _GROUP_SIZES if size <= most), 4 if most > 2 else 1)
+
+
+def _default_device() -> Any:
+    """The one named by `jax.default_device`, if any."""
+    named = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices(backend=named)[0] if isinstance(named, str) else named
+
+
+def _device_of(X: Any) -> Any:
+    return min(X.sharding.addressable_devices, key=lambda device: device.id)

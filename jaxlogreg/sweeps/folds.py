@@ -1,0 +1,75 @@
+"""The folds of a cross-validation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.arrays import put
+from jaxlogreg.data.table import Table
+from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.dataset import Dataset
+from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.sweeps.variants import Variants
+
+
+@dataclass(frozen=True)
+class Folds:
+    training: Variants
+    held_out: Callable[[int], np.ndarray] | None  # the indices of the rows that a fold is scored on; None is all
+
+    @property
+    def count(self) -> int:
+        return self.training.count
+
+    @classmethod
+    def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
+        """From a number of stratified folds, each row's fold, a splitter, or (training, held-out) pairs of indices."""
+        y, n_rows = dataset.table.y, len(dataset.table)
+        if isinstance(cv, Integral):
+            if not 2 <= int(cv) <= dataset.n_rows:
+                raise ValueError(
+                    f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
+                )
+            order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.table.weights() == 0))
+            return cls._of_ids(put(order, order, np.arange(n_rows) % int(cv)))  # dealt out in turn, class by class
+        if hasattr(cv, "split") and not isinstance(cv, str):
+            if "Group" in type(cv).__name__:
+                raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
+            cv = cv.split(np.empty((n_rows, 0)), y.round().astype(int))
+        if not np.iterable(cv) or isinstance(cv, str):
+            raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
+        cv = cv if hasattr(cv, "shape") else list(cv)
+        if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
+            return cls._of_pairs(cv, dataset.table)
+        labels = Labels.of(cv, "cv")
+        if len(labels.codes) != n_rows:
+            raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
+        if labels.are_proportions or len(labels.values) < 2:
+            raise ValueError("cv must name two or more folds, by whole numbers or by text")
+        return cls._of_ids(labels.codes)
+
+    @classmethod
+    def _of_ids(cls, ids: np.ndarray) -> "Folds":
+        count = int(ids.max()) + 1
+        ids = ids.astype(np.int8 if count < 128 else np.int32)
+        training = Variants(count, lambda run: Variant(run.astype(ids.dtype), folds=ids))
+        return cls(training, lambda fold: np.flatnonzero(ids == fold))
+
+    @classmethod
+    def _of_pairs(cls, pairs: list[Any], table: Table) -> "Folds":
+        every = np.arange(n_rows := len(table))
+        try:
+            pairs = [(every[training], every[held_out]) for training, held_out in pairs]
+        except (IndexError, TypeError, ValueError) as error:
+            raise ValueError(f"each fold of cv must be two lists of indices into the {n_rows} rows: {error}") from error
+        if not all(len(part) for pair in pairs for part in pair):
+            raise ValueError("a fold of cv has no training rows, or no held-out rows")
+
+        def training(run: np.ndarray) -> Variant:
+            times = np.stack([np.bincount(pairs[fold][0], minlength=n_rows) for fold in run])
+            return Variant(np.arange(len(run), dtype=np.int32), counts=times * table.weights())
+
+        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1])
