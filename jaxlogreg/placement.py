@@ -73,7 +73,6 @@ class Placement:
     hardware: Hardware = Hardware("cpu", None)
     on_host: bool = True  # X stays a NumPy array, and a pass that would not repay compiling runs in NumPy
     traced: bool = False
-    small: bool = False  # not worth the milliseconds that it takes to find BLAS's threads
 
     @classmethod
     def choose(cls, X: Any, work: Work, precision: Any = None, device: Any = None, xla: bool = False) -> "Placement":
@@ -84,7 +83,7 @@ class Placement:
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
         free = device is None and not xla
         if free and work.seconds() < WORTH_COMPILING:
-            return cls(_arithmetic_dtype(X.dtype, True), precision, small=True)
+            return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or jax.local_devices()[0]
         hardware = describe(device)
         dtype = _arithmetic_dtype(X.dtype, hardware.platform != "tpu")
@@ -127,7 +126,7 @@ class Placement:
         with (
             jax.enable_x64(self.dtype == np.float64),
             nullcontext() if self.on_host else jax.default_device(self.device),
-            nullcontext() if self.small else quiet_blas(),
+            quiet_blas(),
             np.errstate(all="ignore"),
         ):
             yield
@@ -143,7 +142,7 @@ class Placement:
         if self.accelerated:
             members = _group_size(work, min(self.budget // 8, 8 * ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize)
             return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
-        threads = 1 if self.small else min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
+        threads = min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
         in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < WORTH_COMPILING)
         row_bytes = self.dtype.itemsize * max(work.width, 1)
         if in_numpy:

@@ -1,7 +1,6 @@
 """Using the host's cores. XLA runs a loop over small blocks on one, so ranges of blocks go to threads."""
 
 import contextvars
-import functools
 import os
 import threading
 from collections import deque
@@ -11,11 +10,13 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import jax
+import scipy.linalg  # noqa: F401 (it brings a BLAS of its own)
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_BLAS = ThreadpoolController().select(user_api="blas")
 _lock = threading.Lock()
 _blas_limits: list[Any] = []  # one for each fit in progress
 
@@ -59,14 +60,9 @@ def _as_the_caller(function: Callable[[T], R]) -> Callable[[T], R]:
 def quiet_blas() -> Iterator[None]:
     """One thread for NumPy's algebra. Its idle threads spin, and would halve the speed of the next pass."""
     with _lock:
-        _blas_limits.append(_controller().limit(limits=1, user_api="blas"))
+        _blas_limits.append(_BLAS.limit(limits=1))
     try:
         yield
     finally:
         with _lock:  # last in, first out, in whatever order concurrent fits end
             _blas_limits.pop().restore_original_limits()
-
-
-@functools.cache
-def _controller() -> Any:
-    return ThreadpoolController()

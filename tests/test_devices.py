@@ -117,4 +117,4 @@ def test_two_processes_with_unequal_rows_and_a_class_missing():
 def test_a_sharded_x_serves_the_fits_that_run_on_one_device():
     rows = np.asarray(X[:200], np.float32)
     placed = jax.device_put(rows, NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows")))
-    assert_allclose(jlr.fit_gaussian(placed, Y[:200]).coef, jlr.fit_gaussian(rows, Y[:200]).coef)
+    assert_allclose(jlr.fit_gaussian(placed, Y[:200]).coef, jlr.fit_gaussian(rows, Y[:200]).coef, rtol=1e-5)

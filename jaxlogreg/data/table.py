@@ -77,7 +77,12 @@ class Table:
 
     def place(self, form: Form, padded: bool = True) -> Rows:
         """With `padded`, rows of no weight may follow the real ones."""
-        rows, placement = self._rows(form), form.placement
+        X, placement = self.X, form.placement
+        if shards := row_shards(X):
+            X = xp.concatenate([jax.device_put(shard.data, placement.device) for shard in shards])
+        elif isinstance(X, jax.Array) and len(X.devices()) > 1:
+            X = np.asarray(X)
+        rows = replace(self, X=X)._rows(form)
         if placement.on_host:
             return rows
         placement.check_holds(self.X.nbytes if isinstance(self.X, np.ndarray) else 0)
