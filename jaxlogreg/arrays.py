@@ -6,8 +6,8 @@ written against `xp`, which is `jax.numpy` for JAX arguments, and `numpy` for Nu
 
 import dataclasses
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias, TypeVar, cast, dataclass_transform
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,8 @@ from jaxlogreg.batched import Batched, by_member, each_member
 
 Array: TypeAlias = Any  # a NumPy array, a `Batched` one, a JAX array or a tracer
 T = TypeVar("T")
-P = ParamSpec("P")
 _NUMPY, _BATCHED, _JAX, _TRACED = range(4)
+_PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
 
 
@@ -43,7 +43,9 @@ def _kind(cls: type) -> int:
     return _JAX if issubclass(cls, jax.Array) else _BATCHED if cls is Batched else _NUMPY
 
 
-def _highest_kind(values: tuple[Any, ...]) -> int:
+def _highest_kind(values: Sequence[Any]) -> int:
+    if _PLAIN.issuperset(map(type, values)):
+        return _NUMPY
     return max(map(_kind, map(type, jax.tree_util.tree_leaves(values))), default=_NUMPY)
 
 
@@ -60,32 +62,20 @@ def is_traced(*values: Any) -> bool:
     return _highest_kind(values) == _TRACED
 
 
-_PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
-
-
 class _Namespace:
     def __getattr__(self, name: str) -> Callable[..., Array]:
         functions = getattr(np, name), functools.partial(batched.apply, name), getattr(jnp, name), getattr(jnp, name)
 
         def call(*args: Any, **options: Any) -> Array:
-            return functions[_NUMPY if _PLAIN.issuperset(map(type, args)) else _highest_kind(args)](*args, **options)
+            if _PLAIN.issuperset(map(type, args)):
+                return functions[_NUMPY](*args, **options)
+            return functions[_highest_kind(args[0] if type(args[0]) is list else args)](*args, **options)
 
         setattr(self, name, call)
         return call
 
 
 xp = _Namespace()
-
-
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
-    """`jax.jit` for JAX arguments, so that an eager `vmap` runs it as one program. For others, a plain call."""
-    jitted = jax.jit(function)
-
-    @functools.wraps(function)
-    def call(*args: P.args, **options: P.kwargs) -> T:
-        return cast(T, (jitted if in_jax(args, options) else function)(*args, **options))
-
-    return call
 
 
 def as_dtype(array: Array, dtype: Any) -> Array:
@@ -97,7 +87,7 @@ def in_dtype(tree: T, dtype: Any) -> T:
     """With its float32 and float64 arrays in `dtype`. Narrower floats are a way of storing X, and stay."""
 
     def convert(leaf: Array) -> Array:
-        return as_dtype(leaf, dtype) if getattr(leaf, "dtype", None) in _WIDE_FLOATS else leaf
+        return leaf.astype(dtype) if (own := getattr(leaf, "dtype", None)) in _WIDE_FLOATS and own != dtype else leaf
 
     return cast(T, jax.tree.map(convert, tree))
 
@@ -109,7 +99,9 @@ def constant(tree: T) -> T:
 
 def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     """Every product goes through here: left alone, a GPU multiplies float32 in TF32 and a TPU in bfloat16."""
-    return jnp.matmul(a, b, precision=precision or "highest") if in_jax(a, b) else a @ b
+    if type(a) is type(b) is np.ndarray or not in_jax(a, b):
+        return a @ b
+    return jnp.matmul(a, b, precision=precision or "highest")
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:

@@ -27,49 +27,38 @@ def _reduce_members(_size: int, _batched: Any, flags: Array) -> tuple[Array, boo
     return _any_member(flags.any()), False
 
 
-_any_member_compiled = jax.jit(_any_member)
-
-
 def any_member(flag: Array) -> Array:
     """Whether `flag` holds for any member of the batch, or of the enclosing `vmap`s: one answer for them all."""
     if type(flag) is Batched:
         return flag.values.any()
-    return _any_member_compiled(flag) if _is_unknown(flag) else flag
+    return _any_member(flag) if _is_unknown(flag) else flag
 
 
 def select(flag: Array, new: T, old: T) -> T:
     """`new` where `flag` holds, else `old`. A leaf that is the same object in both is left alone."""
     if not _is_unknown(flag):
         return when(flag, lambda: new, old)
-    structure: Any
-    leaves, structure = jax.tree.flatten(old)
-    changed = {i: leaf for i, leaf in enumerate(structure.flatten_up_to(new)) if leaf is not leaves[i]}
-    chosen = _select_leaves(flag, list(changed.values()), [leaves[i] for i in changed])
-    for i, leaf in zip(changed, chosen, strict=True):
-        leaves[i] = leaf
-    return cast(T, structure.unflatten(leaves))
+    return cast(T, jax.tree.map(lambda a, b: b if a is b else jnp.where(flag, a, b).astype(jnp.result_type(b)), new, old))
 
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where `flag` holds. Unlike `lax.cond`, a `vmap` skips the work if no member needs it."""
+    if type(flag) is np.bool_:
+        return compute() if flag else otherwise
     if type(flag) is Batched:
         return _for_some(flag.values, compute, otherwise)
     if not _is_unknown(flag):
         return compute() if flag else otherwise
-    needed = any_member(flag)
-    if is_traced(needed):
-        return cast(T, jax.lax.cond(needed, lambda: select(flag, compute(), otherwise), lambda: otherwise))
-    return select(flag, compute(), otherwise) if needed else otherwise
+    return cast(T, jax.lax.cond(any_member(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise))
 
 
 def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
     """`lax.while_loop`. A member that has finished leaves a `Batched` batch, and under `vmap` stands still."""
     while True:
         flag = going(state)
-        needed = any_member(flag)
-        if _is_unknown(needed):
+        if _is_unknown(flag):
             return jax.lax.while_loop(going, lambda old: _in_type_of(old, advance(old)), state)
-        if not needed:
+        if not any_member(flag):
             return state
         if type(flag) is Batched and flag.values.mean() <= 1 / 2:  # the rest go on without copying those that are done
             return when(flag, lambda: while_loop(going, advance, state), state)  # noqa: B023
@@ -101,11 +90,6 @@ def _in_type_of(old: T, new: T) -> T:
 
 def _is_unknown(flag: Array) -> bool:
     return type(flag) is not np.bool_ and is_traced(flag)
-
-
-@jax.jit
-def _select_leaves(flag: Array, new: list[Array], old: list[Array]) -> list[Array]:
-    return [jnp.where(flag, a, b).astype(jnp.result_type(b)) for a, b in zip(new, old, strict=True)]
 
 
 def _for_some(flags: np.ndarray, compute: Callable[[], T], otherwise: T) -> T:

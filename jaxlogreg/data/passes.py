@@ -20,11 +20,14 @@ from jaxlogreg.threads import map_in_threads
 if TYPE_CHECKING:
     from jaxlogreg.data.rows import Rows
 
+LONE_CELLS = 1 << 19  # see `Rows.lone_block`
 Span = tuple[int, int]  # rows from the first up to the second
 
 
 def total(rows: "Rows", term: Term, args: Any, gram: int) -> Any:
     """See `Data.total`. On a device all the parts are started, and then the host waits once."""
+    if (block := rows.lone_block) and gram * len(block.y) <= LONE_CELLS and Batched not in map(type, args):
+        return term(block, *args) if rows.dtype == float else fetch(term(block, *in_dtype(args, rows.dtype)))
     args = in_dtype(args, rows.dtype)
     if rows.placement.on_host and rows.choice is not None:
         return _of_chosen(rows, term, args, gram)

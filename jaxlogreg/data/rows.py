@@ -1,5 +1,6 @@
 """Rows in memory: in NumPy, or on one device."""
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_dtype, in_dtype, is_traced, pytree, static, xp
+from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_numpy, is_traced, pytree, static, xp
 from jaxlogreg.batched import is_batched
 from jaxlogreg.control import one_at_a_time
 from jaxlogreg.data import passes
@@ -52,6 +53,12 @@ class Rows:
     @property
     def is_dense(self) -> bool:
         return self.X.layout == "dense"
+
+    @functools.cached_property
+    def lone_block(self) -> Block | None:
+        """Host rows so few that cutting them up would cost more than a pass."""
+        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= passes.LONE_CELLS
+        return self.whole() if self.placement.on_host and few and not is_batched(self.variant, self.choice) else None
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         return passes.total(self, term, args, gram)
@@ -164,11 +171,11 @@ class Rows:
         return rows if origin is None else replace(rows, origin=origin).about(None)
 
     def _sample(self, choice: Choice) -> Sample:
-        """A lone fit on the host reads its sample many times, and so copies it out once."""
+        """A lone fit on the host reads its sample many times, and so copies it out once. To a device it goes once."""
         if self.placement.on_host and self.variant is None and not is_batched(choice):
             rows = self.take(choice).gathered()
             return rows.compacted() if self.is_dense else rows
-        return choice
+        return choice if self.placement.traced or not in_numpy(choice) else Choice(*self.constants(*choice))
 
     def _picked(self, X: Matrix, pick: Callable[[Array, int], Array]) -> "Rows":
         y, weight, offset = (None if part is None else pick(part, 0) for part in (self.y, self.weight, self.offset))

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, matmul, matmul_transposed, weighted_gram, xp
+from jaxlogreg.arrays import Array, matmul, matmul_transposed, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
@@ -38,7 +38,6 @@ def covariance_of(
     return np.asarray(root.T @ middle @ root)
 
 
-@compiled
 def log_evidence(point: Point, hessian: FullMetric, intercept: Array) -> Array:
     """-L + (D/2) ln(l2 / 2π) + (P/2) ln 2π - ½ ln det H. A softmax has K - 1 such sets of parameters."""
     theta, l2, log_det = point.theta, hessian.l2, hessian.factor.log_det

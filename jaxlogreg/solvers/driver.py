@@ -6,12 +6,11 @@ or slows down. Then the metric is measured afresh, and the guards decide whether
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, in_dtype, is_traced, put, xp
+from jaxlogreg.arrays import Array, in_dtype, is_traced, put, xp
 from jaxlogreg.control import any_member, when, while_loop
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.penalty import Penalty
@@ -20,8 +19,8 @@ from jaxlogreg.solvers.guards import curvature_collapsed, draw_sample, still_mov
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.by_class import ClassBlocksMetric
 from jaxlogreg.solvers.problem import Point
-from jaxlogreg.solvers.state import Search, Solver
-from jaxlogreg.solvers.stopping import RUNNING, Findings, Goal, Watch, start_watch, verdict
+from jaxlogreg.solvers.state import Search
+from jaxlogreg.solvers.stopping import RUNNING, Findings, Goal, Watch, headway, start_watch, verdict
 from jaxlogreg.solvers.task import Task
 
 Observer = Callable[[Search], None]  # called after each step of a solver that is not first-order
@@ -60,9 +59,10 @@ def begin(task: Task, start: Start) -> tuple[Search, Array]:
     """(the search at its start, the history of it)"""
     point = start.point or task.problem.evaluate(start.theta, task.solver.autodiff)
     history = np.full(task.history[1] + 1, np.nan, point.value.dtype)  # the last place takes what is not kept
-    search, history = _begin(task.solver, task.goal, task.problem.penalty, point, start.metric, start.scale, history)
+    search = task.solver.aim(task.solver.init(point, start.scale), start.metric, task.problem.penalty)
+    search = _pause_if_done(task, search, start.metric)
     if start.after is None:
-        return search, history
+        return search, put(history, 0, point.value)
     steps = start.after.search.steps
     return search._replace(steps=steps, paused=search.paused | (steps >= task.goal.max_steps)), start.after.history
 
@@ -71,15 +71,18 @@ def descend(
     task: Task, search: Search, history: Array, metric: Metric, observe: Observer | None = None
 ) -> tuple[Search, Array]:
     """Step until the solver pauses."""
-    problem, solver, goal = task.problem, task.solver, task.goal
+    problem, solver, goal, every = task.problem, task.solver, task.goal, task.history[0]
 
     def step(state: tuple[Search, Array]) -> tuple[Search, Array]:
-        search = solver.propose(state[0], problem, goal.max_steps)
+        search, history = solver.propose(state[0], problem, goal.max_steps), state[1]
         found = problem.evaluate(search.trial, solver.autodiff)
-        state = _step(solver, goal, problem.penalty, metric, search, found, state[1], np.int32(task.history[0]))
+        search = solver.step(search, found, metric, problem.penalty, goal.noise(search.point, metric))
+        if len(history) > 1:
+            place = xp.where(search.steps % every == 0, xp.minimum(search.steps // every, len(history) - 1), -1)
+            history = put(history, place, search.point.value)
         if observe:
-            observe(state[0])
-        return state
+            observe(search)
+        return search if search.paused is np.True_ else _pause_if_done(task, search, metric), history
 
     return while_loop(lambda state: ~state[0].paused, step, (search, history))
 
@@ -146,9 +149,12 @@ def _review(task: Task, run: Run) -> Run:
         if sample is not None:
             stale = metric
             sample, metric = when(needs.sample, lambda: redrawn(stale), (sample, metric))
-        return _aim(task.solver, goal, penalty, search, metric), sample, metric
+        aimed = task.solver.aim(search, metric, penalty)
+        return aimed._replace(paused=xp.isnan(aimed.gap)), sample, metric
 
     search, sample, metric = when(remeasure, remeasured, (search, run.sample, run.metric))
+    if (watch := headway(run.watch, goal, search)) and not task.solver.first_order:
+        return Run(search, run.history, sample, metric, watch)
     findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else needs.sample)
     watch = verdict(run.watch, goal, search, metric, findings, np.bool_(task.solver.first_order))
     return Run(search, run.history, sample, metric, watch)
@@ -170,44 +176,9 @@ def _inspect(task: Task, search: Search, sample: "Sample | None", metric: Metric
     return Findings(signs.reached, signs.hides_little, moving, lost_rank, fresh)
 
 
-@compiled
-def _begin(
-    solver: Solver, goal: Goal, penalty: Penalty, point: Point, metric: Metric, scale: Array, history: Array
-) -> tuple[Search, Array]:
-    search = solver.aim(solver.init(point, scale), metric, penalty)
-    state = _pause_if_done(search, goal, penalty, metric), put(history, 0, point.value)
-    if is_traced(state):  # give each member of a batch its own copy now, or its step would compile twice
-        return cast(tuple[Search, Array], jax.tree.map(lambda leaf: xp.where(state[0].paused, leaf, leaf), state))
-    return state
-
-
-@compiled
-def _step(
-    solver: Solver,
-    goal: Goal,
-    penalty: Penalty,
-    metric: Metric,
-    search: Search,
-    found: Point,
-    history: Array,
-    every: Array,
-) -> tuple[Search, Array]:
-    search = solver.step(search, found, metric, penalty, goal.noise(search.point, metric))
-    place = xp.where(search.steps % every == 0, xp.minimum(search.steps // every, len(history) - 1), -1)
-    return _pause_if_done(search, goal, penalty, metric), put(history, place, search.point.value)
-
-
-def _pause_if_done(search: Search, goal: Goal, penalty: Penalty, metric: Metric) -> Search:
-    done = (
-        goal.reached(search, metric, penalty, _STALE_MARGIN) | (search.steps >= goal.max_steps) | xp.isnan(search.gap)
-    )
-    return search._replace(paused=search.paused | done)
-
-
-@compiled
-def _aim(solver: Solver, goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> Search:
-    search = solver.aim(search, metric, penalty)
-    return search._replace(paused=xp.isnan(search.gap))
+def _pause_if_done(task: Task, search: Search, metric: Metric) -> Search:
+    reached = task.goal.reached(search, metric, task.problem.penalty, _STALE_MARGIN)
+    return search._replace(paused=search.paused | reached | (search.steps >= task.goal.max_steps) | xp.isnan(search.gap))
 
 
 class _Needs(NamedTuple):
@@ -216,7 +187,6 @@ class _Needs(NamedTuple):
     check: Array  # or else a look at whether the old metric will do
 
 
-@compiled
 def _needs(goal: Goal, penalty: Penalty, search: Search, metric: Metric, watch: Watch, cheap: Array) -> _Needs:
     in_trouble = ~goal.reached(search, metric, penalty) | watch.doubt
     wanted, matters = in_trouble | cheap | goal.may_separate, ~xp.isinf(search.gap) & (goal.tol >= 0)
@@ -230,7 +200,6 @@ class _Signs(NamedTuple):
     hides_little: Array  # see `Goal.hides_little`
 
 
-@compiled
 def _signs(goal: Goal, penalty: Penalty, search: Search, metric: Metric) -> _Signs:
     reached = goal.reached(search, metric, penalty)
     near = reached | ((search.gap <= 1e-7 * goal.null_loss) & (goal.tol >= 0))

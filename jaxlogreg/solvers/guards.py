@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, is_traced, xp
+from jaxlogreg.arrays import Array, is_traced, xp
 from jaxlogreg.control import any_member
 from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.objective.likelihoods import Likelihood
@@ -42,7 +42,6 @@ def curvature_collapsed(problem: Problem, theta: Array, metric: Metric) -> Array
     return _overstates(metric, diagonal, problem.penalty.l2)
 
 
-@compiled
 def _overstates(metric: Metric, diagonal: Array, l2: Array) -> Array:
     return ((metric.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
 
@@ -95,12 +94,10 @@ def _leverage(block: Block, likelihood: Likelihood, z: Array, probed: Array) -> 
     return block.weight * ((h * spread * spread).sum(-2) + pull * pull).mean(0)
 
 
-@compiled
 def _with_probes(metric: Metric | None, *vectors: Array) -> Array:
     return xp.stack(vectors) if metric is None else xp.concatenate([xp.stack(vectors), metric.probes()])
 
 
-@compiled
 def _too_far(survey: _Survey, l2: Array, direction: Array, thorough: Array) -> Array:
     nearly_quadratic = survey.cubic <= (survey.quadratic + (l2 * direction**2).sum()) / 10
     return ~nearly_quadratic | (thorough & (survey.moving_leverage > 0.05))

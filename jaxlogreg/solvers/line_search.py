@@ -59,6 +59,8 @@ class LineSearch:
 
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         work = search.work
+        if not self.memory:
+            return _turned(search._replace(paused=np.False_), metric, penalty)
         begun = search.steps > 0
         # The memory knows nothing that a Hessian does not, and much that a rougher metric does not.
         forget = begun & (metric.is_hessian | (work.rejections > 0))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, inner, matmul, pytree, xp
+from jaxlogreg.arrays import Array, inner, matmul, pytree, xp
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
@@ -45,7 +45,6 @@ def tally_of(data: Data, likelihood: Likelihood) -> Tally:
     return Tally(*data.total(_tally, likelihood))
 
 
-@compiled
 def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
     if gradient.ndim == 2:  # over classes it sums to zero; L1 would chase the rounding error along that flat direction
         gradient = gradient - gradient.mean(0)
@@ -59,7 +58,6 @@ def _tally(block: Block, likelihood: Likelihood) -> Tally:
     return Tally(matmul(shares, checked), inner(weight, weight), offsets)
 
 
-@compiled
 def base_rates(tally: Tally, zeros: Array) -> Array:
     """The theta that predicts each class at its overall rate: where a second-order solver starts."""
     total = tally.class_weights.sum()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, in_jax, inner, xp
+from jaxlogreg.arrays import Array, in_jax, inner, xp
 from jaxlogreg.batched import count_present, each_member, is_batched
 from jaxlogreg.control import repeat, select, when, while_loop
 from jaxlogreg.objective.penalty import Penalty
@@ -35,7 +35,6 @@ class _Iterate(NamedTuple):
     move: Array  # the last move's squared size
 
 
-@compiled
 def proximal_step(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array]:
     """(step, the fall that the model expects of it)"""
     model = point, penalty, memory, metric

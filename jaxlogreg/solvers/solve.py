@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, constant, in_dtype, xp
+from jaxlogreg.arrays import Array, constant, in_dtype, is_traced, xp
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.objective.functions import as_arrays, check_shapes, penalty_of
@@ -14,14 +14,15 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.placement import Placement
+from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.derivative import as_optimum
-from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.driver import Run, minimise
 from jaxlogreg.solvers.options import Options, check_count, check_flag
 from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.stopping import PROMISE
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import Task, pose
 
 
 class Solution(NamedTuple):
@@ -74,11 +75,11 @@ def solve(
     rows = Rows(Dense(X, precision), y, sample_weight, offset, placement, fit_intercept, max(class_axis, default=1))
     penalty = penalty_of(l2, l1, prior_std)
 
-    solver, tol, init = constant(solver), constant(tol), constant(init)
+    solver, tol, init = constant(solver), _on_host(constant(tol)), constant(init)
     task = pose(
-        constant(rows), n_classes, constant(penalty), Options(solver, loss, tol, max_steps, batch_size, seed, history)
+        constant(rows), n_classes, _on_host(constant(penalty)), Options(solver, loss, tol, max_steps, batch_size, seed, history)
     )
-    run = minimise(task, find_start(task, init))
+    run = in_xla(_minimise, (), task, init) if is_traced(task, init) else _minimise(task, fetch(init))
 
     # The same problem again, this time with derivatives flowing into it.
     implied = task.implied_penalty.l2 - task.problem.penalty.l2
@@ -94,6 +95,15 @@ def solve(
     status = jnp.where(too_coarse, np.int32(Status.STALLED), run.watch.status)
     kept = jnp.asarray(run.history[:-1]) if history else None
     return Solution(from_theta(theta), status, jnp.asarray(run.search.steps), jnp.asarray(objective), kept)
+
+
+def _minimise(task: Task, init: Params | None) -> Run:
+    return minimise(task, find_start(task, init))
+
+
+def _on_host(tree: Any) -> Any:
+    """A call that is not traced does its algebra in NumPy."""
+    return tree if is_traced(tree) else fetch(tree)
 
 
 def reported(theta: Array, centre: Array, penalty: Penalty, softmax: bool) -> Array:

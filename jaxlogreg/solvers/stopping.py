@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, pytree, static, xp
+from jaxlogreg.arrays import Array, in_numpy, pytree, static, xp
+from jaxlogreg.control import select
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
@@ -61,15 +62,15 @@ class Goal:
     def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
         point = search.point
         asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
-        close = (search.understatement * search.gap <= asked) & self.hides_little(search, metric, penalty)
-        close |= search.gap <= self.floor(point, metric)
-        close |= search.gap <= self.vanished(point, metric) * (abs(point.value) < 1e-4 * self.null_loss)
-        if penalty.l1 is not None:  # a coefficient that belongs at zero must be there exactly
+        floor, tiny = self.floor(point, metric), abs(point.value) < 1e-4 * self.null_loss
+        close = search.understatement * search.gap <= asked
+        close = close if close is np.False_ else close & self.hides_little(search, metric, penalty)
+        close |= (search.gap <= floor) | (tiny & (search.gap <= 1e-14 * self.null_loss * self.may_separate))
+        if penalty.l1 is not None and close is not np.False_:  # a coefficient that belongs at zero must be there exactly
             close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
         return close & (self.tol >= 0)
 
 
-@compiled
 def set_goal(goal: Goal, tally: Tally, penalty: Penalty, has_intercept: Array) -> Goal:
     """`goal`, with what depends on the data filled in."""
     total = tally.class_weights.sum()
@@ -94,12 +95,21 @@ class Watch(NamedTuple):
     first_value: Array
 
 
-@compiled
 def start_watch(point: Point, goal: Goal, penalty: Penalty) -> Watch:
     valid = xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & (goal.null_loss > 0)
     valid &= (penalty.l2 >= 0).all() & (True if penalty.l1 is None else (penalty.l1 >= 0).all())
-    status = xp.where(valid, RUNNING, int(Status.INVALID_INPUT)).astype(np.int32)
+    status = select(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
     return Watch(status, np.False_, np.int32(0), np.inf + 0 * point.value, point.value, point.value)
+
+
+def headway(watch: Watch, goal: Goal, search: Search) -> Watch | None:
+    """The next watch, if Python can see that the fit is falling fast and has far to go. That spares a `verdict`."""
+    value, gap = search.point.value, search.gap
+    if in_numpy(value, gap, watch.last_value, goal.null_loss, goal.tol, goal.max_steps):
+        far = max(1e-7 * goal.null_loss, goal.tol * abs(value))
+        if search.steps < goal.max_steps and gap > far and watch.last_value - value > 1e-5 * goal.null_loss:
+            return Watch(watch.status, np.False_, np.int32(0), min(gap, watch.least_gap), value, watch.first_value)
+    return None
 
 
 class Findings(NamedTuple):
@@ -110,7 +120,6 @@ class Findings(NamedTuple):
     fresh: Array  # the rows looked at were all of them, or a sample drawn just now
 
 
-@compiled
 def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Findings, first_order: Array) -> Watch:
     """The first of the outcomes that holds, or RUNNING."""
     point, gap, noise = search.point, search.gap, goal.noise(search.point, metric)
@@ -132,7 +141,9 @@ def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Fin
         Status.MAX_STEPS: out_of_steps,
         Status.STALLED: believed | spent,
     }
-    status = xp.select(list(outcomes.values()), [np.int32(outcome) for outcome in outcomes], np.int32(RUNNING))
+    status = np.int32(RUNNING)
+    for outcome, holds in reversed(outcomes.items()):
+        status = select(holds, np.int32(outcome), status)
     return watch._replace(
         status=status,
         doubt=settled & ~believed,

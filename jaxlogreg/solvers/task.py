@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, pytree, static, xp
+from jaxlogreg.arrays import Array, pytree, static, xp
 from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.data.rows import rows_of
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy
@@ -80,7 +80,7 @@ def assemble(
 ) -> Task:
     """The part of posing that each member of a batch does for itself."""
     solver, tally = solver.suited_to(problem), tally or tally_of(problem.data, problem.likelihood)
-    implied = _implied_penalty(solver, problem.penalty)
+    implied = solver.implied_penalty(problem.penalty)
     goal = set_goal(goal, tally, implied, np.bool_(problem.data.intercept))
     return Task(problem, solver, goal, tally, implied, centre, plan, history)
 
@@ -125,8 +125,3 @@ def _goal(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> Goal:
         may_separate=np.bool_(not options.firth),
         eps=float(np.finfo(dtype).eps),
     )
-
-
-@compiled
-def _implied_penalty(solver: Solver, penalty: Penalty) -> Penalty:
-    return solver.implied_penalty(penalty)

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, pytree, xp
+from jaxlogreg.arrays import Array, pytree, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, from_theta, shift_origin, to_theta
@@ -68,7 +68,6 @@ def _moments(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array,
     return block.constant * block.X.transposed_times(h), replace(block, X=block.X.squared()).transposed_times(h)
 
 
-@compiled
 def _about_the_mean(first: Array, second: Array, penalty: Penalty, eps: Array) -> DiagonalMetric:
     squares, total = from_theta(second)
     mean = first / xp.where(total > 0, total, 1)[..., None]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, cholesky, compiled, eigh, invert_lower, matmul, xp
+from jaxlogreg.arrays import Array, cholesky, eigh, invert_lower, matmul, xp
 from jaxlogreg.control import when
 from jaxlogreg.objective.penalty import Penalty
 
@@ -55,7 +55,6 @@ def _equilibrated(hessian: Array) -> tuple[Array, Array]:
     return hessian / units / units[:, None], units
 
 
-@compiled
 def _by_cholesky(hessian: Array, most_inflation: Array) -> tuple[Factor, Array]:
     scaled, units = _equilibrated(hessian)
     lower = cholesky(scaled)
@@ -65,7 +64,6 @@ def _by_cholesky(hessian: Array, most_inflation: Array) -> tuple[Factor, Array]:
     return Factor((inverse / units).T, np.zeros(len(units), bool), log_det, inflation), ~(inflation < most_inflation)
 
 
-@compiled
 def _rough_basis(hessian: Array, least: Array) -> tuple[Array, Array]:
     scaled, units = _equilibrated(hessian)
     values, vectors = eigh(scaled)
@@ -73,7 +71,6 @@ def _rough_basis(hessian: Array, least: Array) -> tuple[Array, Array]:
     return vectors / xp.sqrt(values) / units[:, None], xp.log(values).sum() + 2 * xp.log(units).sum()
 
 
-@compiled
 def _corrected(hessian: Array, basis: Array, log_det: Array, in_basis: Array, least: Array) -> Factor:
     values, vectors = eigh(in_basis)
     null = values < least

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, matmul, pytree, xp
+from jaxlogreg.arrays import Array, matmul, pytree, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
@@ -99,12 +99,10 @@ def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: 
     return matmul(rows, rows.T)
 
 
-@compiled
 def _as_thetas(basis: Array, theta: Array) -> Array:
     return basis.T.reshape(-1, *theta.shape)
 
 
-@compiled
 def _with_penalty(gram: Array, penalty: Penalty, theta: Array) -> tuple[Array, Array, Array, Array]:
     of_rows = xp.diagonal(gram).reshape(theta.shape)
     added = ridge(penalty, of_rows)
@@ -115,7 +113,6 @@ def _with_penalty(gram: Array, penalty: Penalty, theta: Array) -> tuple[Array, A
     return hessian, of_rows + penalty.l2, added, gauge
 
 
-@compiled
 def _plus_penalty_along(of_rows: Array, directions: Array, added: Array, gauge: Array) -> Array:
     rows = (xp.sqrt(added) * directions).reshape(len(directions), -1)
     if added.ndim == 2:

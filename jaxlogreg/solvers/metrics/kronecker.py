@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, compiled, eigh, matmul, pytree, weighted_gram, xp
+from jaxlogreg.arrays import Array, eigh, matmul, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
@@ -90,13 +90,11 @@ def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: A
     return weighted_gram(block.times(basis.T).T, _curvatures(block, likelihood, theta)[2])
 
 
-@compiled
 def _with_penalty(features: Array, penalty: Penalty) -> tuple[Array, Array]:
     added = ridge(penalty, xp.diagonal(features))
     return features + xp.diag(added), added
 
 
-@compiled
 def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, factor: Factor) -> KroneckerMetric:
     n_classes, root = len(classes), factor.root
     classes = classes * (n_classes - 1) / xp.trace(classes)
