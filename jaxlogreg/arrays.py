@@ -127,6 +127,14 @@ def inner(a: Array, b: Array) -> Array:
     return (a * b).sum() if in_jax(a, b) or a.shape != b.shape else a.ravel() @ b.ravel()
 
 
+def log1p(x: Array) -> Array:
+    """For x > -1/2. On most CPUs NumPy's own takes several times as long as its `log`."""
+    if in_jax(x):
+        return jnp.log1p(x)
+    rounded = 1 + x
+    return xp.log(rounded) + (x - (rounded - 1)) / rounded
+
+
 def running_max(values: Array) -> Array:
     return jax.lax.cummax(values) if in_jax(values) else np.maximum.accumulate(values)
 

@@ -15,8 +15,8 @@ HOST_BUDGET = 1 << 30  # bytes beside X
 ACCELERATOR_BLOCK_BYTES = 1 << 27
 WORTH_COMPILING = 0.008  # seconds that XLA must save on each pass
 _CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
-_NUMPY_BLOCK_BYTES = 1 << 20  # larger, since each block costs some calls of Python
-_NUMPY_BLOCK_OUTPUTS = 1 << 15
+_NUMPY_BLOCK_BYTES = 1 << 22  # larger, since each block costs some calls of Python
+_NUMPY_BLOCK_OUTPUTS = 1 << 16
 _WORTH_A_THREAD = 0.001  # seconds
 _GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
 

@@ -68,8 +68,10 @@ class Rows:
         return passes.per_row(self, term, args, gram)
 
     def typical_row(self) -> Array:
+        if self.origin is not None or self.centre is not None:  # they have been centred on one
+            return sum(part for part in (self.origin, self.centre) if part is not None)
         row = self.compute(_typical_row, self.X, fixed=(self.dtype,))
-        return row if is_traced(row) else fetch(row) + (0 if self.origin is None else self.origin)
+        return row if is_traced(row) else fetch(row)
 
     def about(self, centre: Array | None) -> "Rows":
         """The same rows, less `centre`, which is subtracted in each block."""

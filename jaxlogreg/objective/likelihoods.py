@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, constant, pytree, static, xp
+from jaxlogreg.arrays import Array, constant, log1p, pytree, static, xp
 
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
 # that, a badly fitted row has a slope and no curvature, and Newton's step is infinite.
@@ -27,7 +27,7 @@ def _folded(z: Array) -> tuple[Array, Array, Array]:
 
 def softplus(z: Array) -> Array:
     """ln(1 + exp(z))"""
-    return xp.where(z > 0, z, 0) + xp.log1p(_folded(z)[2])
+    return xp.where(z > 0, z, 0) + log1p(_folded(z)[2])
 
 
 def sigmoids(z: Array) -> tuple[Array, Array]:
@@ -71,7 +71,7 @@ class Bernoulli(_Pointwise):
         """t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and y - t."""
         step, flip, small = _folded(z)
         missed = step - t.astype(z.dtype)
-        return missed * z + xp.log1p(small), missed + flip * small / (1 + small)
+        return missed * z + log1p(small), missed + flip * small / (1 + small)
 
     def curvature(self, z: Array) -> Array:
         """σ(z) σ(-z), which is even and so has no slope at 0 for `abs` to spoil."""
@@ -135,7 +135,7 @@ class Softmax(_Pointwise):
         own, below = self.indicators(t), z - constant(z.max(0))
         z_own, others = xp.where(own, below, 0).sum(0), xp.where(own, 0, xp.exp(below))
         rest = others.sum(0)
-        return xp.log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
+        return log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
 
     def own_curvature(self, z: Array) -> Array:
         y = softmax(z)
