@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint bench
+.PHONY: test demo lint bench qualify
 
 test: .venv/dev
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -17,6 +17,10 @@ lint: .venv/dev
 bench: .venv/dev
 	$(BIN)/python -m pip install -q -e '.[bench]'
 	$(BIN)/python -m benchmarks.peers configs/benchmarks/peers.toml
+
+# It installs nothing, so that it runs with no network: in .venv if there is one, or else in PYTHON's environment.
+qualify:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.qualify configs/benchmarks/qualify.toml
 
 .venv/dev: pyproject.toml
 	$(PYTHON) -m venv .venv

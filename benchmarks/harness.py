@@ -1,6 +1,7 @@
 """What the benchmarks share: their arguments, their clock and their tables."""
 
 import argparse
+import multiprocessing
 import os
 import time
 import tomllib
@@ -10,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-
-from jaxlogreg.text import aligned
 
 GAP = 1e-6  # every contender must come this near the optimum, as a share of the objective
 
@@ -25,11 +24,12 @@ def chosen_sections(description: str | None) -> dict[str, Any]:
     if strangers := set(arguments.sections) - config.keys():
         parser.error(f"{arguments.config} has no {sorted(strangers)}; it has {list(config)}")
     warnings.simplefilter("ignore")  # peers complain of the loose tolerances that are tried first
-    print(
-        f"{jax.devices()[0].device_kind} x {jax.device_count()}, {os.cpu_count()} cores, JAX {jax.__version__}",
-        flush=True,
-    )
+    print(apart(machine), flush=True)  # so that this process leaves the device to those that measure
     return {name: config[name] for name in arguments.sections or config}
+
+
+def machine() -> str:
+    return f"{jax.devices()[0].device_kind} x {jax.device_count()}, {os.cpu_count()} cores, JAX {jax.__version__}"
 
 
 def clocked(run: Callable[[], Any]) -> tuple[float, Any]:
@@ -46,6 +46,12 @@ def best_time(run: Callable[[], Any], budget: float = 4.0) -> float:
     return min(times)
 
 
+def apart(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    """In a fresh process."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args, keywords)
+
+
 def time_to_accuracy(run: Callable[[Any], Any], tolerances: Iterable[Any], gap: Callable[[Any], float]) -> float:
     """At the loosest tolerance that reaches `GAP`, without compilation. Infinite if none does."""
     for tolerance in tolerances:
@@ -55,8 +61,9 @@ def time_to_accuracy(run: Callable[[Any], Any], tolerances: Iterable[Any], gap: 
     return float("inf")
 
 
-def print_table(title: str, rows: list[dict[str, Any]]) -> None:
+def markdown(title: str, rows: list[dict[str, Any]]) -> str:
     def cell(value: Any) -> str:
-        return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+        return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)
 
-    print(f"\n{title}", *aligned({name: [cell(row[name]) for row in rows] for name in rows[0]}), sep="\n", flush=True)
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
+    return "\n".join(["", title, "", *(f"| {' | '.join(line)} |" for line in lines)])

@@ -1,9 +1,8 @@
 """Time and peak memory as problems grow. Each measurement has a process of its own. It needs Linux."""
 
-import multiprocessing
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 
 import jaxlogreg as jlr
 from benchmarks import workloads
-from benchmarks.harness import best_time, chosen_sections, clocked, print_table
+from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
 
 
 def gigabytes(field: str) -> float:
@@ -69,12 +68,7 @@ def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
 
 
 def probe(classes: int, rows: int, columns: int, strengths: int) -> dict[str, Any]:
-    """A linear probe: embeddings that scatter about a centre for each class."""
-    random = np.random.default_rng(0)
-    y = np.arange(rows) % classes
-    X = 0.15 * random.standard_normal((classes, columns), np.float32)[y] + random.standard_normal(
-        (rows, columns), np.float32
-    )
+    X, y = workloads.embeddings(rows, columns, classes)
     seconds, result = clocked(lambda: jlr.sweep(X, y, {"l2": np.geomspace(10, 1e4, strengths)}, refit=False))
     converged = int((result.status == jlr.Status.CONVERGED).sum())
     return {
@@ -86,13 +80,8 @@ def probe(classes: int, rows: int, columns: int, strengths: int) -> dict[str, An
     }
 
 
-def apart(measure: Callable[..., Any], size: int, settings: dict[str, Any]) -> Any:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(measure, (size,), settings)
-
-
 if __name__ == "__main__":
     sections = {section.__name__: section for section in (in_memory, stream, devices, probe)}
     for name, settings in chosen_sections(__doc__).items():
         sizes = settings.pop("sizes")
-        print_table(name, [apart(sections[name], size, settings) for size in sizes])
+        print(markdown(name, [apart(sections[name], size, **settings) for size in sizes]), flush=True)

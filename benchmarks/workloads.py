@@ -41,16 +41,15 @@ def words(rows: int, columns: int, per_row: int) -> tuple[Any, Any]:
     return X, labels_for(X, 2, random)
 
 
-def categories(rows: int, levels: list[int]) -> tuple[Any, Any, Any]:
-    """(a frame of two numbers and some categories with rare levels, the same as a matrix, the labels)"""
-    import pandas as pd
+def embeddings(rows: int, columns: int, classes: int) -> tuple[Any, Any]:
+    """For a linear probe: rows that scatter about a centre for each class."""
+    random, y = np.random.default_rng(0), np.arange(rows) % classes
+    centres = 0.15 * random.standard_normal((classes, columns), np.float32)
+    return centres[y] + random.standard_normal((rows, columns), np.float32), y
 
-    random = np.random.default_rng(0)
-    frame = pd.DataFrame(random.standard_normal((rows, 2)), columns=["a", "b"])
-    for index, count in enumerate(levels):
-        frame[f"c{index}"] = pd.Categorical((count * random.random(rows) ** 3).astype(int))
-    X = np.ascontiguousarray(pd.get_dummies(frame, drop_first=True).to_numpy(float))
-    return frame, X, labels_for(X, 2, random)
+
+def synthetic(**description: Any) -> tuple[Any, Any]:
+    return (words if "per_row" in description else dense)(**description)
 
 
 def objective(X: Any, y: np.ndarray, coef: Any, intercept: Any, l2: float = 1.0, l1: float = 0.0) -> float:

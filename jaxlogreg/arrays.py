@@ -15,7 +15,7 @@ import numpy as np
 import scipy.linalg
 
 from jaxlogreg import batched
-from jaxlogreg.batched import Batched, by_member, each_member
+from jaxlogreg.batched import Batched, as_rows, by_member, each_member
 
 Array: TypeAlias = Any  # a NumPy array, a `Batched` one, a JAX array or a tracer
 T = TypeVar("T")
@@ -108,7 +108,7 @@ def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
     """`a @ b.T`. Given that, XLA's CPU back end would write out the transpose."""
     if in_jax(a, b):
         return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
-    return a @ b.T if a.ndim <= 2 else (a.reshape(-1, a.shape[-1]) @ b.T).reshape(*a.shape[:-1], len(b))
+    return a @ b.T if a.ndim <= 2 else (as_rows(a) @ b.T).reshape(*a.shape[:-1], len(b))
 
 
 def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:

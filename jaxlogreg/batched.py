@@ -176,11 +176,16 @@ def _aligned(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
+def as_rows(array: Any) -> Any:
+    """With its leading axes as one. `reshape(-1, 0)` would raise, for a frame that has no numbers."""
+    return array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
 def _matmul(a: Any, b: Any) -> Batched:
     """Where one side is shared, all the members make one matrix product."""
     if type(b) is not Batched and b.ndim <= 2:
         values = a.values
-        return Batched((values.reshape(-1, values.shape[-1]) @ b).reshape(*values.shape[:-1], *b.shape[1:]))
+        return Batched((as_rows(values) @ b).reshape(*values.shape[:-1], *b.shape[1:]))
     if type(a) is not Batched and a.ndim <= 2 and b.ndim == 1:
         return Batched(b.values @ a.T)
     product = np.matmul(*_aligned([a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b]))

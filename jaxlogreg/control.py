@@ -38,7 +38,9 @@ def select(flag: Array, new: T, old: T) -> T:
     """`new` where `flag` holds, else `old`. A leaf that is the same object in both is left alone."""
     if not _is_unknown(flag):
         return when(flag, lambda: new, old)
-    return cast(T, jax.tree.map(lambda a, b: b if a is b else jnp.where(flag, a, b).astype(jnp.result_type(b)), new, old))
+    return cast(
+        T, jax.tree.map(lambda a, b: b if a is b else jnp.where(flag, a, b).astype(jnp.result_type(b)), new, old)
+    )
 
 
 def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:

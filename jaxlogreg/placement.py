@@ -26,6 +26,9 @@ class Hardware(NamedTuple):
     memory: int | None  # in bytes, where the device says
 
 
+_HOST = Hardware("cpu", None)
+
+
 def describe(device: Any) -> Hardware:
     """The tests replace this, to take an accelerator's branches on a CPU."""
     return Hardware(device.platform, (device.memory_stats() or {}).get("bytes_limit"))
@@ -70,7 +73,7 @@ class Placement:
     dtype: np.dtype  # of the arithmetic, whatever X is stored in
     precision: Any = None  # of the products with X
     device: Any = None  # None is NumPy alone
-    hardware: Hardware = Hardware("cpu", None)
+    hardware: Hardware = _HOST
     on_host: bool = True  # X stays a NumPy array, and a pass that would not repay compiling runs in NumPy
     traced: bool = False
 

@@ -21,7 +21,9 @@ from tests.cases import flat, logistic
 
 X, Y = logistic(2000)
 Y3 = logistic(2000, classes=3)[1]
-FRAME = pd.DataFrame({"x": X[:, 0], "side": np.where(X[:, 1] > 0, "l", "r"), "band": X[:, 2].round().clip(-1, 1).astype(str)})
+FRAME = pd.DataFrame(
+    {"x": X[:, 0], "side": np.where(X[:, 1] > 0, "l", "r"), "band": X[:, 2].round().clip(-1, 1).astype(str)}
+)
 LAYOUTS = {"dense": X.astype(np.float32), "sparse": scipy.sparse.csr_array(X * (X > 0)), "coded": FRAME}
 platforms = pytest.mark.parametrize("platform", ["gpu", "tpu"])
 pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge")
@@ -29,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge"
 
 @pytest.fixture
 def lowered(monkeypatch):
-    """Every program that the test runs is also lowered for its platform, where each product must state its precision."""
+    """Every program that the test runs is lowered for its platform too, where each product must state its precision."""
     seen, program_for = {}, programs._program
 
     def recording(*key):
@@ -60,7 +62,11 @@ def lowered(monkeypatch):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_sweep_its_refit_its_errors_and_its_file(platform, layout, lowered, tmp_path):
     def run():
-        keywords = {"covariance": "sandwich", "clusters": np.arange(2000) % 40, "sample_weight": 1 + np.arange(2000) % 3}
+        keywords = {
+            "covariance": "sandwich",
+            "clusters": np.arange(2000) % 40,
+            "sample_weight": 1 + np.arange(2000) % 3,
+        }
         return jlr.sweep(LAYOUTS[layout], Y, {"l2": [1.0, 100.0]}, cv=2, **keywords)
 
     expected = run()
@@ -100,7 +106,9 @@ def test_a_unix_time_loses_no_digits(platform, dtype, span):
 @pytest.mark.parametrize("layout", ["dense", "sparse", "coded"])
 def test_an_l1_path_in_working_sets(layout):
     wide, y = logistic(300, 200)
-    frame = pd.DataFrame({"x": wide[:, 0], **{name: np.arange(300) * prime % 90 for name, prime in (("a", 1), ("b", 7))}})
+    frame = pd.DataFrame(
+        {"x": wide[:, 0], **{name: np.arange(300) * prime % 90 for name, prime in (("a", 1), ("b", 7))}}
+    )
     wide = {"dense": wide, "sparse": scipy.sparse.csr_array(wide * (wide > 1)), "coded": frame}[layout]
     keywords = {"categorical": ["a", "b"]} if layout == "coded" else {}
     grid = {"l1": [2.0, 1.5] if layout == "coded" else [18.0, 14.0]}
@@ -155,7 +163,9 @@ def test_the_pure_solver_lowers_at_full_precision(platform):
 
     shapes = jax.ShapeDtypeStruct((100_000, 32), jnp.bfloat16), jax.ShapeDtypeStruct((100_000,), np.int32)
     with pretended(platform):
-        text = jax.export.export(jax.jit(run), platforms=[{"gpu": "cuda"}.get(platform, platform)])(*shapes).mlir_module()
+        text = jax.export.export(jax.jit(run), platforms=[{"gpu": "cuda"}.get(platform, platform)])(
+            *shapes
+        ).mlir_module()
     products = re.findall(r"stablehlo.dot_general.*", text)
     assert products
     assert all("HIGHEST" in line for line in products)

@@ -14,9 +14,11 @@ from tests.cases import LN9
 VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
 
 
-def test_a_version_1_file_opens_whole():
+@pytest.mark.parametrize(("version", "devices"), [(1, ()), (2, ("cpu",))])
+def test_a_file_of_each_version_opens_whole(version, devices):
     """Of the 2 x 2 table with 10 and 30 positives in 40, whose standard error is a closed form."""
-    model = jlr.load(VERSION_1)
+    model = jlr.load(VERSION_1.with_stem(f"version-{version}"))
+    assert model.statistics.devices == devices
     assert (model.classes.tolist(), model.feature_names, model.converged) == (["no", "sí"], ["arm[treated]"], True)
     assert_allclose(model.coef, [LN9])
     assert_allclose(model.posterior.stderr.coef, [np.sqrt(2 / 10 + 2 / 30)])

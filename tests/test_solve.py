@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import softmax
 
 import jaxlogreg as jlr
 from tests.cases import LN9, logistic, two_by_two
@@ -37,13 +38,11 @@ def test_derivatives_of_the_optimum_equal_finite_differences(classes):
             assert_allclose((slopes[name] * nudge).sum(), difference, rtol=1e-3, err_msg=name)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_the_sampled_solver_lowers_for_accelerators_at_full_precision(platform):
-    shapes = jax.ShapeDtypeStruct((100_000, 32), jnp.bfloat16), jax.ShapeDtypeStruct((100_000,), np.int32)
-    text = jax.export.export(jax.jit(lambda X, y: jlr.solve(X, y, l2=1.0).params.coef), platforms=[platform])(
-        *shapes
-    ).mlir_module()
-    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert products
-    assert all("HIGHEST" in line for line in products)
-    assert "f64>" not in text
+@pytest.mark.parametrize("classes", [2, 3])
+def test_pure_predictions(classes):
+    X, y = logistic(classes=classes)
+    model, offset = jlr.fit(X, y), X[:, 0] if classes == 2 else X[:, :3]
+    z = X @ model.coef.T + model.intercept + offset
+    assert_allclose(jax.jit(jlr.logits)(model.params, X, offset), z, atol=1e-5)
+    expected = softmax(np.c_[0 * z, z] if classes == 2 else z, axis=1)
+    assert_allclose(jax.jit(jlr.predict_proba)(model.params, X, offset), expected, atol=1e-6)

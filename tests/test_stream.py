@@ -1,5 +1,7 @@
 import itertools
+import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg.data import streamed
-from tests.cases import flat, logistic, true_gap
+from jaxlogreg.data.table import Table
+from tests.accelerators import pretended
+from tests.cases import LN9, flat, logistic, true_gap, two_by_two
 
 X, Y = logistic()
 
@@ -89,6 +93,26 @@ def test_resuming_after_being_killed(tmp_path):
     assert_allclose(flat(resumed), flat(whole), atol=1e-7)
     with pytest.raises(ValueError, match="other data"):
         jlr.fit_stream(2 * X, Y, checkpoint=tmp_path / "state")
+
+
+def test_a_version_1_checkpoint_resumes(tmp_path):
+    shutil.copy(Path(__file__).parent / "data" / "checkpoint-1.safetensors", tmp_path / "state")
+    resumed = jlr.fit_stream(*two_by_two(), checkpoint=tmp_path / "state")
+    assert resumed.steps < jlr.fit_stream(*two_by_two()).steps
+    assert_allclose(resumed.coef, [LN9])
+
+
+def test_one_chunk_is_sent_while_the_last_is_computed_with(monkeypatch):
+    monkeypatch.setattr(streamed, "_CELLS_IN_CHUNK", 600)
+    both, place = threading.Barrier(2, timeout=30), Table.place_like_others
+
+    def when_both_are_in_hand(chunk, form):
+        both.wait()
+        return place(chunk, form)
+
+    monkeypatch.setattr(Table, "place_like_others", when_both_are_in_hand)
+    with pretended("gpu"):
+        assert true_gap(jlr.fit_stream(X, Y), X, Y) < 1e-12
 
 
 def test_bad_sources():

@@ -107,7 +107,8 @@ def test_the_one_standard_error_rule():
 
 def test_roc_auc_with_ties():
     z = X[:, 0].round()
-    assert_allclose(roc_auc(z, Y * 1.0, 1.0 - Y), metrics.roc_auc_score(Y, z))
+    for weight in (np.ones(300), np.arange(300) % 3):
+        assert_allclose(roc_auc(weight * Y, weight * (1 - Y))(z), metrics.roc_auc_score(Y, z, sample_weight=weight))
 
 
 def test_resamples_are_fits_whose_spread_is_the_sandwich():

@@ -33,12 +33,15 @@ def total(rows: "Rows", term: Term, args: Any, gram: int) -> Any:
         return _of_chosen(rows, term, args, gram)
     batched = is_batched(args, rows.variant, rows.choice)
     work = _work(rows, args, gram, count_present() if batched else 1)
-    if not batched:
-        blocking = _blocking(rows, work)
-        spans = _spans(rows, args, blocking)
-        parts = map_in_threads(lambda span: _add_span(rows, term, args, blocking, span), spans, len(spans))
-        return parts[0] if is_traced(parts) else add_up(fetch(parts))
+    if batched:
+        return _of_members(rows, term, args, work)
+    blocking = _blocking(rows, work)
+    spans = _spans(rows, args, blocking)
+    parts = map_in_threads(lambda span: _add_span(rows, term, args, blocking, span), spans, len(spans))
+    return parts[0] if is_traced(parts) else add_up(fetch(parts))
 
+
+def _of_members(rows: "Rows", term: Term, args: Any, work: Work) -> Any:
     groups = _groups(rows, work)
 
     def add(job: tuple[tuple[np.ndarray, Blocking], Span]) -> Any:
@@ -68,7 +71,9 @@ def per_row(rows: "Rows", term: Term, args: Any, gram: int) -> Array:
         if blocking.in_numpy:
             return [term(block, *args) for block in _blocks(rows, blocking.rows, span)]
         window, (first, stop) = _window(rows, blocking.rows, span)
-        found = in_xla(_map_blocks, (term, min(blocking.rows, window.shape[0])), window, args, np.int32([first, stop]))
+        found = in_xla(
+            _map_blocks, (term, min(blocking.rows, window.shape[0])), window, args, np.array([first, stop], np.int32)
+        )
         return [(Batched(np.asarray(found.values)) if type(found) is Batched else np.asarray(found))[..., first:stop]]
 
     spans = _spans(rows, args, blocking)
@@ -133,7 +138,7 @@ def _add_span(rows: "Rows", term: Term, args: Any, blocking: Blocking, span: Spa
     if rows.placement.on_host:
         rows, span = _window(rows, blocking.rows, span)
     size, alone = min(blocking.rows, rows.shape[0]), blocking.members == rows.outputs == 1
-    sums = in_xla(_add_blocks, (term, size, alone), rows, args, None if whole else np.int32(span))
+    sums = in_xla(_add_blocks, (term, size, alone), rows, args, None if whole else np.array(span, np.int32))
     return sums if rows.placement.accelerated or is_traced(sums) else fetch(sums)  # so each thread runs its own
 
 
@@ -189,7 +194,7 @@ def _map_blocks(term: Term, size: int, rows: "Rows", args: Any, span: Array | No
 
 def _bounds(rows: "Rows", size: int, span: Array | None) -> tuple[Array, Array, Array]:
     """(first row, stop, blocks). With no span they are constants, and an accelerator need not report on each block."""
-    first, stop = np.int32([0, rows.shape[0]]) if span is None else span
+    first, stop = np.array([0, rows.shape[0]], np.int32) if span is None else span
     return first, stop, -(-(stop - first) // np.int32(size))
 
 

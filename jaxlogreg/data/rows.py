@@ -19,7 +19,7 @@ from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.sending import is_narrowed, send, send_matrix
-from jaxlogreg.placement import Placement
+from jaxlogreg.placement import Placement, Work
 from jaxlogreg.programs import fetch, in_xla
 
 _COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
@@ -53,6 +53,11 @@ class Rows:
     @property
     def is_dense(self) -> bool:
         return self.X.layout == "dense"
+
+    @property
+    def work(self) -> Work:
+        """Of one fit's pass."""
+        return Work(self.shape[0], self.X.width, self.outputs, layout=self.X.layout)
 
     @functools.cached_property
     def lone_block(self) -> Block | None:

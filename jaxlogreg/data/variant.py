@@ -40,7 +40,8 @@ class Variant:
             )
 
         parts = in_dtype((self.folds, self.counts, self.labels), placement.dtype)
-        return Variant(self.index, *(parts if placement.on_host else jax.tree.map(send, parts)), self.factors)
+        folds, counts, labels = parts if placement.on_host else jax.tree.map(send, parts)
+        return replace(self, folds=folds, counts=counts, labels=labels)
 
     def applied(self, y: Array, weight: Array) -> tuple[Array, Array]:
         own = self.picked(lambda part: part)

@@ -77,16 +77,16 @@ def _unfinished(status: Status, task: Task, search: Search) -> str:
 
 def _among_all(flags: np.ndarray, run: Run, encoding: Encoding) -> np.ndarray:
     """From flags on the columns that the run's metric knows."""
-    if run.columns is None:
+    if run.within is None:
         return flags
-    return np.isin(np.arange(encoding.n_features), run.columns[flags[: len(run.columns)]])
+    return np.isin(np.arange(encoding.n_features), run.within.columns[flags[: len(run.within.columns)]])
 
 
 def _runaway_columns(task: Task, run: Run) -> np.ndarray:
     """Those whose coefficients the data no longer hold: their variance has exploded since the start."""
     theta = run.search.point.theta
-    if run.columns is not None:
-        task, theta = restricted(task, run.columns, Options()), of_columns(theta, run.columns)
+    if run.within is not None:
+        task, theta = restricted(task, run.within, Options()), of_columns(theta, run.within.columns)
     first = task.measure(None, task.cold_start())
     with np.errstate(all="ignore"):
         growth = np.nan_to_num(np.atleast_2d(run.metric.variances() / first.variances())[:, :-1].max(0))

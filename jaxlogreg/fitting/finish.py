@@ -17,6 +17,7 @@ from jaxlogreg.model.model import NOT_ASKED, Model, Statistics
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.metrics.full import exact_hessian
@@ -78,7 +79,7 @@ def check_valid(task: Task, run: Run) -> None:
 
 def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
     """`dataset.table` may be only a part of the rows."""
-    point = Point(*(np.asarray(part, np.float64) for part in run.search.point))
+    point = fetch(run.search.point)
     status, steps = Status(int(run.watch.status)), int(run.search.steps)
     params = from_theta(reported(point.theta, task.centre, task.problem.penalty, softmax=point.theta.ndim == 2))
     params = Params(np.ascontiguousarray(params.coef), params.intercept[()])

@@ -48,7 +48,7 @@ def load(path: str | os.PathLike[str]) -> Model:
     params, posterior = Params(arrays["coef"], arrays["intercept"][()]), fields["posterior"]
     if not isinstance(posterior, str):
         posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
-    columns = fields["encoding"]["columns"]
+    columns, statistics = fields["encoding"]["columns"], fields["statistics"]
     if columns is not None:
         columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
     return Model(
@@ -59,7 +59,7 @@ def load(path: str | os.PathLike[str]) -> Model:
         fields["steps"],
         fields["objective"],
         arrays.get("history"),
-        Statistics(**{name: tuple(v) if isinstance(v, list) else v for name, v in fields["statistics"].items()}),
+        Statistics(**statistics | {name: tuple(statistics.get(name, ())) for name in ("notes", "devices")}),
         Encoding(fields["encoding"]["n_features"], columns),
         posterior,
     )
@@ -80,7 +80,7 @@ def read_record(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, np.n
             header = file.metadata() or {}
             if header.get("format") != f"jaxlogreg {kind}":
                 raise ValueError(f"{path} is a safetensors file, but not a jaxlogreg {kind}")
-            if header.get("version") not in map(str, range(1, VERSIONS[kind] + 1)):
+            if header.get("version", "") not in map(str, range(1, VERSIONS[kind] + 1)):
                 raise ValueError(
                     f"{path} has format version {header.get('version')}, "
                     f"newer than this release's {VERSIONS[kind]}: upgrade jaxlogreg"

@@ -23,7 +23,7 @@ def minimise_by_signs(matrix: np.ndarray, gradient: np.ndarray, theta: np.ndarra
         if settled and not len(entering):
             return step
         signs = np.sign(at)
-        if len(entering) > (most := max(_LEAST_ENTERING, np.count_nonzero(signs))):
+        if len(entering) > (most := max(_LEAST_ENTERING, int(np.count_nonzero(signs)))):
             entering = entering[np.argpartition(-excess[entering], most)[:most]]
         signs[entering] = -np.sign(slope[entering])
         while True:

@@ -7,7 +7,7 @@ from jaxlogreg.solvers.metrics.base import Metric
 
 _UNTRIED = 100  # what a metric that is no Hessian is suspected of, until it has a record
 _MOST = 1e3
-_DECAY = 0.4  # an old factor falls as the estimate does, to this power
+_DECAY = 0.15  # an old factor falls as the estimate does, to this power
 
 
 class Audit(NamedTuple):

@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, is_traced, put, xp
 from jaxlogreg.control import any_member, when, while_loop
-from jaxlogreg.data.block import Sample
+from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.guards import curvature_collapsed, draw_sample, still_moving
+from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.metrics.by_class import ClassBlocksMetric
 from jaxlogreg.solvers.problem import Point
@@ -27,12 +28,18 @@ Observer = Callable[[Search], None]  # called after each step of a solver that i
 _STALE_MARGIN = 0.6  # aim inside the tolerance, so that a fresh metric seldom disagrees
 
 
+class WorkingSet(NamedTuple):
+    columns: np.ndarray
+    data: Data  # on those columns
+
+
 class Start(NamedTuple):
     theta: Array
     sample: "Sample | None"  # None stands for all the rows
     metric: Metric
     scale: Array = np.float32(1)  # see `Solver.init`
     point: Point | None = None  # at theta, if it is known
+    pair: tuple[Array, Array] | None = None  # an earlier step, and the change in the gradient along it
     after: "Run | None" = None  # whose count of steps and history go on
 
 
@@ -42,7 +49,7 @@ class Run(NamedTuple):
     sample: "Sample | None"
     metric: Metric
     watch: Watch
-    columns: np.ndarray | None = None  # the only ones that the metric knows: see `working_set`
+    within: WorkingSet | None = None  # the only columns that the metric knows: see `working_set`
 
 
 def minimise(task: Task, start: Start, observe: Observer | None = None) -> Run:
@@ -59,7 +66,10 @@ def begin(task: Task, start: Start) -> tuple[Search, Array]:
     """(the search at its start, the history of it)"""
     point = start.point or task.problem.evaluate(start.theta, task.solver.autodiff)
     history = np.full(task.history[1] + 1, np.nan, point.value.dtype)  # the last place takes what is not kept
-    search = task.solver.aim(task.solver.init(point, start.scale), start.metric, task.problem.penalty)
+    search = task.solver.init(point, start.scale)
+    if start.pair and isinstance(task.solver, LineSearch):
+        search = task.solver.taught(search, *start.pair, start.metric, task.problem.penalty)
+    search = task.solver.aim(search, start.metric, task.problem.penalty)
     search = _pause_if_done(task, search, start.metric)
     if start.after is None:
         return search, put(history, 0, point.value)
@@ -178,7 +188,9 @@ def _inspect(task: Task, search: Search, sample: "Sample | None", metric: Metric
 
 def _pause_if_done(task: Task, search: Search, metric: Metric) -> Search:
     reached = task.goal.reached(search, metric, task.problem.penalty, _STALE_MARGIN)
-    return search._replace(paused=search.paused | reached | (search.steps >= task.goal.max_steps) | xp.isnan(search.gap))
+    return search._replace(
+        paused=search.paused | reached | (search.steps >= task.goal.max_steps) | xp.isnan(search.gap)
+    )
 
 
 class _Needs(NamedTuple):

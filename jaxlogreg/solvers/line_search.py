@@ -57,6 +57,13 @@ class LineSearch:
         )
         return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, 1 + zero, none, np.False_, work)
 
+    def taught(self, search: Search, step: Array, change: Array, metric: Metric, penalty: Penalty) -> Search:
+        """Of the change in the gradient along a step."""
+        if not self.memory:
+            return search
+        memory = search.work.memory.after(step, change, metric, penalty.l1 is None)
+        return search._replace(work=search.work._replace(memory=memory))
+
     def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
         work = search.work
         if not self.memory:
@@ -104,8 +111,8 @@ class LineSearch:
         if not self.memory:
             return search._replace(point=found, paused=np.True_)
         here, work = search.point, search.work
-        memory = work.memory.after(found.theta - here.theta, found.gradient - here.gradient, metric, penalty.l1 is None)
-        search = _turned(search._replace(point=found, work=work._replace(memory=memory)), metric, penalty)
+        search = self.taught(search, found.theta - here.theta, found.gradient - here.gradient, metric, penalty)
+        search = _turned(search._replace(point=found), metric, penalty)
         due = work.waited + 1 >= work.patience
         audit = work.audit.after(fall, search.gap)
         waiting = search.work._replace(

@@ -28,13 +28,13 @@ class Plan:
     sample_size: int | None = None  # None measures the metric on all the rows
     cheap_metric: bool = True  # so it confirms every fit, and not only one that gives cause
     pilot: bool = False  # start from a fit to the sample
+    batched: bool = False  # one of many fits, side by side or along a path
     by_class: bool = False  # if the metric proves slow, give each class its own block
 
 
 def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan:
     (n_rows, n_features), n_parameters = problem.data.shape, math.prod(problem.theta_shape)
-    batched = batched or is_batched(problem)
-    small = n_rows <= 50_000 and (n_rows + n_parameters) * n_parameters**2 <= 1e9
+    batched, small = batched or is_batched(problem), is_small(problem)
     newton = options.solver == "newton" or (
         options.solver == "auto" and small and not batched and problem.data.in_memory
     )
@@ -45,7 +45,7 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         return Plan(default_tol)
     if newton:
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
-        return Plan(default_tol, memory=0, patience=1)
+        return Plan(default_tol, memory=0, patience=1, batched=batched)
 
     metric = DiagonalMetric if runs_every_step(options) else _metric(problem)
     cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN and problem.data.is_dense
@@ -62,8 +62,15 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         sample_size=size if sampled else None,
         cheap_metric=cheap and not batched,
         pilot=sampled and not options.first_order and size >= 30 * n_features,
+        batched=batched,
         by_class=metric is KroneckerMetric and _blocks_fit(problem),
     )
+
+
+def is_small(problem: Problem) -> bool:
+    """So that a Hessian at every step costs little."""
+    n_rows, n_parameters = problem.data.shape[0], math.prod(problem.theta_shape)
+    return n_rows <= 50_000 and (n_rows + n_parameters) * n_parameters**2 <= 1e9
 
 
 def runs_every_step(options: Options) -> bool:

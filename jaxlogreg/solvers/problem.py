@@ -15,6 +15,7 @@ class Point(NamedTuple):
     theta: Array
     value: Array  # of the whole objective
     gradient: Array  # of its smooth part
+    beyond: Array | None = None  # the same on all the columns, where theta is on a working set of them
 
 
 class Tally(NamedTuple):
@@ -38,14 +39,14 @@ class Problem:
     def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
         """One pass over the rows."""
         sums = self.data.total(loss_and_autodiff_gradient if autodiff else loss_and_gradient, self.likelihood, theta)
-        return _penalised(self.penalty, theta, *sums)
+        return penalised(self.penalty, theta, *sums)
 
 
 def tally_of(data: Data, likelihood: Likelihood) -> Tally:
     return Tally(*data.total(_tally, likelihood))
 
 
-def _penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
+def penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
     if gradient.ndim == 2:  # over classes it sums to zero; L1 would chase the rounding error along that flat direction
         gradient = gradient - gradient.mean(0)
     return Point(theta, loss + penalty.value(theta), gradient + penalty.smooth_gradient(theta))

@@ -54,7 +54,7 @@ def _by_signs(point: Point, penalty: Penalty, memory: Memory, metric: FullMetric
     matrix, shape = metric.to_array() / scale, point.theta.shape
     if len(added):
         matrix += np.r_[added, removed].T @ np.r_[added, -removed]
-    theta, l1 = point.theta.ravel().astype(float), np.broadcast_to(penalty.l1, shape).ravel()
+    theta, l1 = point.theta.ravel().astype(float), xp.broadcast_to(penalty.l1, shape).ravel()
     step = minimise_by_signs(matrix, point.gradient.ravel(), theta, l1)
     return step.reshape(shape), abs(_fall(point, penalty, step.reshape(shape), (matrix @ step).reshape(shape)))
 

@@ -77,7 +77,10 @@ def solve(
 
     solver, tol, init = constant(solver), _on_host(constant(tol)), constant(init)
     task = pose(
-        constant(rows), n_classes, _on_host(constant(penalty)), Options(solver, loss, tol, max_steps, batch_size, seed, history)
+        constant(rows),
+        n_classes,
+        _on_host(constant(penalty)),
+        Options(solver, loss, tol, max_steps, batch_size, seed, history),
     )
     run = in_xla(_minimise, (), task, init) if is_traced(task, init) else _minimise(task, fetch(init))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,27 +10,38 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
-from jaxlogreg.solvers.driver import Start, begin, descend
+from jaxlogreg.solvers.driver import Start, WorkingSet, begin, descend
 from jaxlogreg.solvers.guards import draw_sample, is_representative
 from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.metrics.base import Metric, sum_to_zero
+from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.task import Task
 
 _PILOT_STEPS = 12  # few, because a sample can be separated where the data are not
 
 
+class Lead(NamedTuple):
+    """Where to start, and what an earlier fit has left that may save work."""
+
+    theta: Array
+    point: Point | None = None  # these two are as in `Start`
+    pair: tuple[Array, Array] | None = None
+    sample: "Sample | None" = None
+    within: WorkingSet | None = None
+
+
 def find_start(task: Task, init: Params | None = None) -> Start:
     theta, cold = initial_theta(task, init)
-    start = start_at(task, theta)
+    start = start_at(task, Lead(theta))
     return when(cold, lambda: _pilot(task, start), start) if task.plan.pilot else start
 
 
-def start_at(task: Task, theta: Array) -> Start:
-    sample, _, metric = sample_and_sums(task, theta)
-    return Start(theta, sample, metric)
+def start_at(task: Task, lead: Lead) -> Start:
+    sample, _, metric = sample_and_sums(task, lead.theta, lead.sample)
+    return Start(lead.theta, sample, metric, point=lead.point, pair=lead.pair)
 
 
-def sample_and_sums(task: Task, theta: Array) -> tuple["Sample | None", Any, Metric]:
+def sample_and_sums(task: Task, theta: Array, tried: "Sample | None") -> tuple["Sample | None", Any, Metric]:
     """(rows on which to measure a metric, its sums on them, the metric)"""
 
     def measured(sample: "Sample | None") -> tuple["Sample | None", Any, Metric]:
@@ -39,6 +50,8 @@ def sample_and_sums(task: Task, theta: Array) -> tuple["Sample | None", Any, Met
 
     if not (size := task.plan.sample_size):
         return measured(None)
+    if tried is not None:
+        return measured(tried)
     preview, _, metric = uniform = measured(task.problem.data.preview(size))
     weights = task.tally.class_weights
     adequate = is_representative(task.on(preview), theta, metric) & (weights.min() * size > 20 * weights.sum())

@@ -66,7 +66,9 @@ class Goal:
         close = search.understatement * search.gap <= asked
         close = close if close is np.False_ else close & self.hides_little(search, metric, penalty)
         close |= (search.gap <= floor) | (tiny & (search.gap <= 1e-14 * self.null_loss * self.may_separate))
-        if penalty.l1 is not None and close is not np.False_:  # a coefficient that belongs at zero must be there exactly
+        if (
+            penalty.l1 is not None and close is not np.False_
+        ):  # a coefficient that belongs at zero must be there exactly
             close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
         return close & (self.tol >= 0)
 

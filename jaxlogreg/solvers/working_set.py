@@ -8,18 +8,32 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, xp
+from jaxlogreg.arrays import Array, pytree, xp
 from jaxlogreg.batched import Batched
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.driver import Run, Start, minimise
+from jaxlogreg.solvers.driver import Run, Start, WorkingSet, minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import make_plan
+from jaxlogreg.solvers.problem import Point, Problem
+from jaxlogreg.solvers.start import Lead
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task, make_solver
 
 _LEAST_COLUMNS = 128  # of X; with fewer, a set saves nothing
 _LEAST_GROWTH = 32
+
+
+@pytree
+class _Watching(Problem):
+    """For a set whose pass would save little. It passes over all the columns, and so checks them as it goes."""
+
+    whole: Problem
+    columns: Array
+
+    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
+        found = self.whole.evaluate(_spread(theta, self.columns, self.whole.data.shape[1]))
+        return Point(theta, found.value, of_columns(found.gradient, self.columns), found.gradient)
 
 
 def suits_working_sets(task: Task) -> bool:
@@ -29,45 +43,49 @@ def suits_working_sets(task: Task) -> bool:
     return task.problem.penalty.l1 is not None and isinstance(data, Rows) and wide
 
 
-def minimise_in_working_sets(
-    task: Task, options: Options, theta: Array, start_at: Callable[[Task, Array], Start], gradient: Array | None = None
-) -> Run:
-    """`gradient` is that at `theta`, or at a fit near it, if one is known. The run's metric is of the last set."""
+def minimise_in_working_sets(task: Task, options: Options, lead: Lead, start_at: Callable[[Task, Lead], Start]) -> Run:
+    """The run's point is on all the columns, and its metric on those of the last set."""
     l1, n_columns = task.problem.penalty.l1, task.problem.data.shape[1]
-    gradient = task.problem.evaluate(theta).gradient if gradient is None else gradient
-    held, run = _of_any(((theta != 0) | (l1 == 0))[..., :-1]), None
+    point = lead.point or task.problem.evaluate(lead.theta)
+    held, pull, run = _of_any(((point.theta != 0) | (l1 == 0))[..., :-1]), _pull(point.gradient, l1), None
     while True:
-        columns = _choose(task, held, _of_any(_pull(gradient, l1)), _of_any((theta != 0)[..., :-1]))
-        if columns is None:
-            return minimise(task, start_at(task, theta)._replace(after=run))
-        part = restricted(task, columns, options)
-        run = minimise(part, start_at(part, of_columns(theta, columns))._replace(after=run))
-        theta = _spread(run.search.point.theta, columns, n_columns)
-        point = task.problem.evaluate(theta)
-        held, gradient = np.isin(np.arange(n_columns), columns), point.gradient
-        settled = (run.watch.status == Status.CONVERGED) | (run.watch.status == Status.STALLED)
-        valid = xp.isfinite(gradient).all()
-        if not _of_any((_pull(gradient, l1) > 1) & ~held & settled & valid).any():
-            status = xp.where(valid, run.watch.status, np.int32(Status.INVALID_INPUT))
-            search = run.search._replace(point=point._replace(value=run.search.point.value))
-            return run._replace(search=search, watch=run.watch._replace(status=status), columns=columns)
+        within = _choose(task, held, _of_any(pull), _of_any((point.theta != 0)[..., :-1]), lead.within)
+        sample = lead.sample if within is lead.within else None
+        if within is None:
+            return minimise(task, start_at(task, Lead(point.theta, point, lead.pair, sample))._replace(after=run))
+        part, columns = restricted(task, within, options), within.columns
+        theta, gradient = of_columns(point.theta, columns), of_columns(point.gradient, columns)
+        known = Point(theta, point.value, gradient, point.gradient if isinstance(part.problem, _Watching) else None)
+        pair = lead.pair and (of_columns(lead.pair[0], columns), of_columns(lead.pair[1], columns))
+        run = minimise(part, start_at(part, Lead(theta, known, pair, sample))._replace(after=run))
+
+        found, status = run.search.point, run.watch.status
+        theta = _spread(found.theta, columns, n_columns)
+        gradient = task.problem.evaluate(theta).gradient if found.beyond is None else found.beyond
+        point, pull, held = Point(theta, found.value, gradient), _pull(gradient, l1), np.zeros(n_columns, bool)
+        held[columns] = True
+        if not _of_any((pull > 1) & ~held & ((status == Status.CONVERGED) | (status == Status.STALLED))).any():
+            status = xp.where(xp.isfinite(gradient).all(), status, np.int32(Status.INVALID_INPUT))
+            watch = run.watch._replace(status=status)
+            return run._replace(search=run.search._replace(point=point), watch=watch, within=within)
 
 
-def restricted(task: Task, columns: np.ndarray, options: Options) -> Task:
+def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
     """With every other coefficient held at zero."""
-    rows, penalty = task.problem.data, task.problem.penalty
-    assert isinstance(rows, Rows)
-    penalty = Penalty(of_columns(penalty.l2, columns), of_columns(penalty.l1, columns))
-    problem = replace(task.problem, data=rows.take_columns(columns), penalty=penalty)
-    plan = make_plan(problem, options)
+    whole, (columns, part) = task.problem, within
+    assert isinstance(whole.data, Rows) and isinstance(part, Rows)
+    rows = part if part.variant is whole.data.variant else replace(part, variant=whole.data.variant)
+    penalty = Penalty(of_columns(whole.penalty.l2, columns), of_columns(whole.penalty.l1, columns))
+    problem = Problem(rows, whole.likelihood, penalty)
+    if rows.work.seconds() > whole.data.work.seconds() / 2:
+        problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
+    plan = make_plan(problem, options, task.plan.batched)
     solver = make_solver(options, plan, rows.shape[0])
-    return replace(
-        task, problem=problem, solver=solver, implied_penalty=penalty, centre=task.centre[columns], plan=plan
-    )
+    return Task(problem, solver, task.goal, task.tally, penalty, task.centre[columns], plan, task.history)
 
 
 def of_columns(theta: Array, columns: np.ndarray) -> Array:
-    return xp.take(theta, np.append(columns, theta.shape[-1] - 1), axis=-1)
+    return xp.concatenate([theta[..., columns], theta[..., -1:]], axis=-1)
 
 
 def _spread(theta: Array, columns: np.ndarray, n_columns: int) -> Array:
@@ -75,7 +93,7 @@ def _spread(theta: Array, columns: np.ndarray, n_columns: int) -> Array:
     if type(theta) is Batched:
         return Batched(_spread(theta.values, columns, n_columns))
     whole = np.zeros((*theta.shape[:-1], n_columns + 1))
-    whole[..., np.append(columns, n_columns)] = theta
+    whole[..., columns], whole[..., -1] = theta[..., :-1], theta[..., -1]
     return whole
 
 
@@ -90,15 +108,23 @@ def _of_any(by_column: Array) -> np.ndarray:
     return values if values.ndim == 1 else np.fmax.reduce(values.reshape(-1, values.shape[-1]))
 
 
-def _choose(task: Task, held: np.ndarray, pull: np.ndarray, nonzero: np.ndarray) -> np.ndarray | None:
-    """The columns held, and those most pulled. None if that would save nothing, or not fit in memory."""
-    data = task.problem.data
-    (n_rows, n_columns), count = data.shape, int(held.sum())
+def _choose(
+    task: Task, held: np.ndarray, pull: np.ndarray, nonzero: np.ndarray, last: WorkingSet | None
+) -> WorkingSet | None:
+    """The columns held, the likely ones and some to spare. None if that would save nothing, or not fit in memory."""
+    rows = task.problem.data
+    assert isinstance(rows, Rows)
+    (n_rows, n_columns), count = rows.shape, int(np.count_nonzero(held))
     eased = np.fmax.reduce(pull[nonzero & np.isfinite(pull)], initial=1)  # the last strength over this one
+    likely = held | (pull > 2 - eased)
+    if last is not None and likely[last.columns].sum() == likely.sum():
+        return last
     most = max(_LEAST_GROWTH, count, min(n_columns // 50, n_rows // 2))
-    size = count + int(np.clip(np.count_nonzero(~held & (pull > 2 - eased)), _LEAST_GROWTH // 4, most))
-    if not data.placement.on_host:  # each size compiles
+    spare = _LEAST_GROWTH // 4 if rows.work.seconds() < 1e-3 else _LEAST_GROWTH + count // 2  # a new set is then dear
+    size = int(count + min(likely.sum() - count + spare, most))
+    if not rows.placement.on_host:  # each size compiles
         size = max(64, 1 << (size - 1).bit_length())
-    if size > n_columns / 2 or data.is_dense * n_rows * size * data.dtype.itemsize > data.placement.budget / 2:
+    if size > n_columns / 2 or rows.is_dense * n_rows * size * rows.dtype.itemsize > rows.placement.budget / 2:
         return None
-    return np.sort(np.argpartition(np.where(held, -np.inf, -pull), size)[:size]).astype(np.int32)
+    columns = np.sort(np.argpartition(np.where(held, -np.inf, -pull), size)[:size]).astype(np.int32)
+    return WorkingSet(columns, rows.take_columns(columns))

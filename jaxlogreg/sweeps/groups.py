@@ -7,6 +7,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.metrics.full import FullMetric
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.working_set import suits_working_sets
 from jaxlogreg.threads import cpu_cores
 
 _OUTPUTS_ON_A_CPU = 64  # log odds for each row: enough for a matrix product at full speed,
@@ -39,15 +40,11 @@ def stage_shape(
     elif placement.accelerated:
         wanted = _OUTPUTS_ON_AN_ACCELERATOR // rows.outputs
     else:
-        wanted = _OUTPUTS_ON_A_CPU // rows.outputs if task.problem.penalty.l1 is None else _l1_width(task)
+        # Only dense products gain from company. Where a working set is most of the gain, neighbours only widen it.
+        alone = suits_working_sets(task) and not (rows.is_dense and rows.shape[0] > rows.shape[1])
+        wanted = 1 if alone else _OUTPUTS_ON_A_CPU // rows.outputs
     variants = _even_share(n_variants, min(most, most_variants), n_lanes if n_settings < n_lanes else 1)
     return _even_share(n_settings, max(1, min(wanted, most) // variants), n_lanes), variants
-
-
-def _l1_width(task: Task) -> int:
-    import os
-
-    return int(os.environ.get("W", 4))
 
 
 def _even_share(total: int, most: int, lanes: int) -> int:

@@ -18,7 +18,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run, Start, minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.problem import Tally
-from jaxlogreg.solvers.start import sample_and_sums, start_at
+from jaxlogreg.solvers.start import Lead, sample_and_sums, start_at
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
 
@@ -52,18 +52,16 @@ class Pool(NamedTuple):
     tally: Tally
 
 
-def solve_together(task: Task, options: Options, pool: Pool, theta: Array, gradient: Array | None = None) -> Run:
-    """From `theta`. For `gradient` see `minimise_in_working_sets`."""
-
-    def start(task: Task, theta: Array) -> Start:
-        return _start_together(task, theta, pool) if is_batched(task, theta) else start_at(task, theta)
+def solve_together(task: Task, options: Options, pool: Pool, lead: Lead) -> Run:
+    def start(task: Task, lead: Lead) -> Start:
+        return _start_together(task, lead, pool) if is_batched(lead.theta) else start_at(task, lead)
 
     if suits_working_sets(task):
-        return minimise_in_working_sets(task, options, theta, start, gradient)
-    return minimise(task, start(task, theta))
+        return minimise_in_working_sets(task, options, lead, start)
+    return minimise(task, start(task, lead))
 
 
-def _start_together(task: Task, theta: Array, pool: Pool) -> Start:
+def _start_together(task: Task, lead: Lead, pool: Pool) -> Start:
     """The members share a sample, and the sums of their first metric: those of all the rows, at their mean theta."""
     rows, penalty = task.problem.data, task.implied_penalty
     assert isinstance(rows, Rows)
@@ -74,14 +72,15 @@ def _start_together(task: Task, theta: Array, pool: Pool) -> Start:
         tally=pool.tally,
     )
     own_labels = rows.variant is not None and rows.variant.labels is not None and rows.variant.counts is None
-    typical = pooled.cold_start() if own_labels else _over_members(np.mean, theta)
-    sample, sums, metric = sample_and_sums(pooled, typical)
+    typical = pooled.cold_start() if own_labels else _over_members(np.mean, lead.theta)
+    sample, sums, metric = sample_and_sums(pooled, typical, lead.sample)
     # A metric asks only where L1 is, and not how strong. So the members of a path can share its factors too.
     seen = shared_if_equal(replace(penalty, l1=None if penalty.l1 is None else xp.sign(penalty.l1)))
     if is_batched(seen):
         metric = replace(pooled, implied_penalty=seen).measure(sample, typical, sums)
     shared, own = ((tally.class_weights * (1 - _shares(tally))).sum() for tally in (pool.tally, task.tally))
-    return Start(theta, sample, metric, scale=xp.where(own > 0, shared / own, 1))  # of curvatures, at the base rates
+    scale = xp.where(own > 0, shared / own, 1)  # of curvatures, at the base rates
+    return Start(lead.theta, sample, metric, scale, lead.point, lead.pair)
 
 
 def _shares(tally: Tally) -> Array:

@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.batched import Batched, batch_of, by_member, stacked
-from jaxlogreg.control import select
+from jaxlogreg.batched import Batched, batch_of, by_member, is_batched, stacked
+from jaxlogreg.control import select, when
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run
+from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.metrics.full import exact_hessian
-from jaxlogreg.solvers.plan import make_plan
-from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.plan import is_small, make_plan
+from jaxlogreg.solvers.problem import Tally, penalised
+from jaxlogreg.solvers.start import Lead
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task, assemble, make_solver
 from jaxlogreg.sweeps.members import Members, Pool, Setting, solve_together
@@ -25,11 +27,17 @@ from jaxlogreg.sweeps.members import Members, Pool, Setting, solve_together
 
 def walking_order(penalties: Sequence[Penalty]) -> np.ndarray:
     """From the strongest L1 penalty to the weakest, for each L2 penalty in turn, and back again for the next."""
-    l1, l2 = (
-        np.array([np.mean(getattr(p, name) if p.l1 is not None else p.l2) for p in penalties]) for name in ("l1", "l2")
-    )
+    l1, l2 = np.array([(0 if each.l1 is None else np.mean(each.l1), np.mean(each.l2)) for each in penalties]).T
     turn = np.unique(-l2, return_inverse=True)[1]
     return np.lexsort((np.where(turn % 2, l1, -l1), turn))
+
+
+class _Visited(NamedTuple):
+    """A theta, with the loss and gradient of the rows alone. From those, any setting's point there costs no pass."""
+
+    theta: Array
+    loss: Array
+    gradient: Array
 
 
 @dataclass(frozen=True)
@@ -44,21 +52,20 @@ class Path:
 
     def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Members]:
         """`theta` is where every member of the first stage starts. None is each one's own base rates."""
-        n_variants, gradient = len(self.tallies.class_weights), None
-        thetas = None if theta is None else np.broadcast_to(theta, (n_variants, *theta.shape))
+        trail: list[_Visited] = []  # the last two settings' ends, each with a row for each variant
+        run = None
         for settings in stages:
-            found, gradients = self._solve(settings, thetas, gradient)
+            found, ends, run = self._solve(settings, theta, trail, run)
             yield found
             if not self.template.solver.first_order:  # whose run is itself what is asked for
-                sound = (found.status[-1] == Status.CONVERGED).reshape(
-                    -1, *[1] * len(self.template.problem.theta_shape)
-                )
-                thetas, gradient = np.where(sound, found.theta[-1], np.nan), gradients[-1] if sound.all() else None
+                trail = [*trail, *(_Visited(*parts) for parts in zip(*ends, strict=True))][-2:]
+                sound = found.status[-1] == Status.CONVERGED
+                trail[-1] = trail[-1]._replace(loss=np.where(sound, trail[-1].loss, np.nan))
 
     def _solve(
-        self, settings: Sequence[Setting], thetas: Array | None, gradient: Array | None
-    ) -> tuple[Members, Array]:
-        """Every setting with every variant, and their gradients. A NaN in `thetas` asks for a cold start."""
+        self, settings: Sequence[Setting], theta: Array | None, trail: list[_Visited], last: Run | None
+    ) -> tuple[Members, _Visited, Run]:
+        """Every setting with every variant."""
         shape = len(settings), len(self.tallies.class_weights)
         count = size = shape[0] * shape[1]
         if self.template.solver.first_order:  # each size compiles, so a few serve, filled out with repeats
@@ -71,25 +78,32 @@ class Path:
 
         with batch_of(size):
             task = self._task(settings, down, of_variants)
-            theta = task.cold_start()
-            if thetas is not None:
-                theta = select(xp.isnan(warm := of_variants(thetas)).any(), theta, warm)
-            theta = Batched(np.array(by_member(theta))) if size > 1 else theta
-            run = solve_together(task, settings[0].options, self.pool, theta, of_variants(gradient))
-            found = self._members(task, run), run.search.point.gradient
-            return jax.tree.map(lambda part: by_member(part)[:count].reshape(*shape, *np.shape(part)), found)
+            lead = _lead(task, of_variants(trail)) if trail else Lead(task.cold_start() if theta is None else theta)
+            if size > 1:
+                lead = lead._replace(theta=Batched(np.array(by_member(lead.theta))))
+                lead = lead._replace(point=lead.point and lead.point._replace(theta=lead.theta))
+            if last is not None:
+                lead = lead._replace(sample=None if is_batched(last.sample) else last.sample, within=last.within)
+            run = solve_together(task, settings[0].options, self.pool, lead)
+            point, penalty = run.search.point, task.problem.penalty
+            gradient = point.gradient - penalty.smooth_gradient(point.theta)
+            found = self._members(task, run), _Visited(point.theta, point.value - penalty.value(point.theta), gradient)
+            members, ends = jax.tree.map(lambda part: by_member(part)[:count].reshape(*shape, *np.shape(part)), found)
+        return members, ends, run
 
     def _task(self, settings: Sequence[Setting], down: np.ndarray, of_variants: Any) -> Task:
         template, rows = self.template, self.template.problem.data
         assert isinstance(rows, Rows)
-        if self.variants is not None:
+        if self.variants is None:
+            rows = replace(rows, variant=self.pool.variant)
+        else:
             index, factors = of_variants((self.variants.index, self.variants.factors))
             rows = replace(rows, variant=replace(self.variants, index=index, factors=factors))
         if template.solver.first_order:  # its passes are traced, and cannot see how many members there are
             rows = replace(rows, outputs=rows.outputs * len(down))
         penalties = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty, _ in settings]
         problem = replace(template.problem, data=rows, penalty=stacked(penalties, down))
-        plan = make_plan(problem, settings[0].options, batched=len(down) > 1)
+        plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
         solver = stacked([make_solver(options, plan, rows.shape[0]) for _, options in settings], down)
         return assemble(
             problem, solver, template.goal, template.centre, plan, template.history, of_variants(self.tallies)
@@ -101,3 +115,16 @@ class Path:
             log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
         status, collinear = run.watch.status, run.metric.nullity > 0
         return Members(point.theta, status, run.search.steps, point.value, run.history, collinear, log_p)
+
+
+def _lead(task: Task, trail: list[_Visited]) -> Lead:
+    """From the last end, with the step to it as a first lesson. A variant that failed there starts cold."""
+    problem, last = task.problem, trail[-1]
+    failed = xp.isnan(last.loss)
+    if isinstance(problem, FirthProblem):  # whose penalty is not simply added
+        return Lead(select(failed, task.cold_start(), last.theta))
+    point = when(failed, lambda: problem.evaluate(task.cold_start()), penalised(problem.penalty, *last))
+    if len(trail) == 1:
+        return Lead(point.theta, point)
+    step = (last.theta - trail[0].theta) * ~failed
+    return Lead(point.theta, point, (step, last.gradient - trail[0].gradient + problem.penalty.smooth_gradient(step)))

@@ -17,30 +17,34 @@ _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights besid
 
 def score_fits(rows: Rows, likelihood: Likelihood, thetas: np.ndarray) -> dict[str, np.ndarray]:
     """Each score, for each of `thetas`. Rows of no weight have none."""
-    with batch_of(len(thetas)):
-        sums, weight = rows.total(_sums, likelihood, Batched(thetas))
-        scores = {name: (sums[name] / weight).values for name in ("log_loss", "accuracy", "brier")}
-    if likelihood.class_axis:
-        return scores
+    if likelihood.class_axis:  # whose log odds are too many to hold, and need not be ranked
+        with batch_of(len(thetas)):
+            sums, weight = rows.total(_sums, likelihood, Batched(thetas))
+            return {name: (total / weight).values for name, total in sums.items()}
     together = min(len(thetas), max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0])))
     if not rows.placement.on_host:  # each size compiles
         together = 1 << (together.bit_length() - 1)
     groups = np.resize(thetas, (-(-len(thetas) // together), together, thetas.shape[-1]))
-    areas = [rows.compute(_areas, rows.per_row(_weights_and_log_odds, group)) for group in groups]
-    return scores | {"roc_auc": np.concatenate(fetch(areas))[: len(thetas)]}
+    found = fetch([rows.compute(_of_two_classes, likelihood, rows.per_row(_by_row, group)) for group in groups])
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(thetas)], *found)
 
 
 def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[dict[str, Array], Array]:
     return score_sums(likelihood, block.log_odds(theta), block.y, block.weight), block.weight.sum()
 
 
-def _weights_and_log_odds(block: Block, thetas: Array) -> Array:
-    y = block.y.astype(block.weight.dtype)
-    return xp.concatenate([block.weight * xp.stack([y, 1 - y]), block.log_odds(thetas)])
+def _by_row(block: Block, thetas: Array) -> Array:
+    return xp.concatenate([xp.stack([block.y.astype(block.weight.dtype), block.weight]), block.log_odds(thetas)])
 
 
-def _areas(by_row: Array) -> Array:
+def _of_two_classes(likelihood: Likelihood, by_row: Array) -> dict[str, Array]:
+    y, weight, log_odds = by_row[0], by_row[1], by_row[2:]
+    area, shares = roc_auc(weight * y, weight * (1 - y)), weight / weight.sum()
+
+    def scores(z: Array) -> dict[str, Array]:
+        return score_sums(likelihood, z, y, shares) | {"roc_auc": area(z)}
+
     if in_jax(by_row):
-        return jax.vmap(roc_auc, (0, None, None))(by_row[2:], *by_row[:2])
-    weights, workers = by_row[:2].astype(float), cpu_cores() if by_row.shape[1] > 10_000 else 1
-    return np.array(map_in_threads(lambda z: roc_auc(z, *weights), list(by_row[2:]), workers))
+        return jax.vmap(scores)(log_odds)
+    found = map_in_threads(scores, list(log_odds), cpu_cores() if len(y) > 10_000 else 1)
+    return jax.tree.map(lambda *parts: np.array(parts), *found)

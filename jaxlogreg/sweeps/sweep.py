@@ -10,6 +10,7 @@ from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.table import Form, Table
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
+from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.model.model import Model
@@ -20,6 +21,7 @@ from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.working_set import of_columns
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_column, as_keywords, count_settings, l1_path, product, read_grids
@@ -137,6 +139,9 @@ def _scores(
     centre = rows.typical_row() * form.intercept
     rows, likelihood = rows.about(centre), cross_entropy(form.n_classes)
     thetas = shift_origin(np.nan_to_num(members.theta), centre)
+    used = np.flatnonzero(thetas.reshape(-1, thetas.shape[-1]).any(0)[:-1]).astype(np.int32)
+    if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
+        rows, thetas = rows.take_columns(used), of_columns(thetas, used)
     most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count)) if folds.held_out else 0
     by_fold = []
     for fold in range(folds.count):
@@ -149,7 +154,9 @@ def _scores(
         by_fold.append(score_fits(scored, likelihood, thetas[:, fold]))
     failed = np.isin(members.status, UNUSABLE)
     scores = {
-        name: np.where(failed, np.nan, np.stack([of_fold[name] for of_fold in by_fold], 1)) for name in by_fold[0]
+        name: np.where(failed, np.nan, np.stack([of_fold[name] for of_fold in by_fold], 1))
+        for name in HIGHER_IS_BETTER
+        if name in by_fold[0]
     }
     if batch.evidence:
         scores["log_evidence"] = np.where(members.status == Status.CONVERGED, members.log_evidence, np.nan)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import jax
 import numpy as np
 
+from jaxlogreg.arrays import xp
 from jaxlogreg.batched import Batched, batch_of, by_member
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
@@ -37,14 +38,14 @@ class Variants:
     def class_factors(self, index: int, rows: Rows, likelihood: Likelihood) -> np.ndarray | None:
         if self.balanced and self.make:
             return np.asarray(self._weighted(np.array([index]), rows, likelihood).factors)[0]
-        return rows.variant and rows.variant.factors
+        return rows.variant.factors if rows.variant else None
 
     def _weighted(self, run: np.ndarray, rows: Rows, likelihood: Likelihood) -> Variant:
         assert self.make is not None
         variants = self.make(run).sent(rows.placement, rows.shape[0])
         if self.balanced:
             return replace(variants, factors=balancing_factors(_tallies(rows, likelihood, variants).class_weights))
-        return replace(variants, factors=np.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
+        return replace(variants, factors=xp.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
 
 
 def _tallies(rows: Rows, likelihood: Likelihood, variants: Variant) -> Tally:
