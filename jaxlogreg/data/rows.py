@@ -74,7 +74,7 @@ class Rows:
 
     def typical_row(self) -> Array:
         if self.origin is not None or self.centre is not None:  # they have been centred on one
-            return sum(part for part in (self.origin, self.centre) if part is not None)
+            return self.centre if self.origin is None else self.origin
         row = self.compute(_typical_row, self.X, fixed=(self.dtype,))
         return row if is_traced(row) else fetch(row)
 
