@@ -187,9 +187,10 @@ def _arithmetic_dtype(stored: Any, has_float64: bool) -> np.dtype:
 
 
 def _group_size(work: Work, cells: int) -> int:
-    """The largest that is nearly filled, and whose sums and shortest block fit in `cells`."""
-    most = min(1.25 * work.members, 1024 / work.outputs, cells / (work.gram**2 + 1024 * work.gram + 1))
-    return next((size for size in _GROUP_SIZES if size <= most), 4 if most > 2 else 1)
+    """The largest that wastes little, and whose sums and shortest block fit in `cells`."""
+    filled_out = min(3 * work.members, 1.25 * work.members + 32 / work.outputs)  # a small group is bound by memory
+    most = min(filled_out, 1024 / work.outputs, cells / (work.gram**2 + 1024 * work.gram + 1))
+    return next((size for size in _GROUP_SIZES if size <= most), 4 if min(most, work.members + 1) > 2 else 1)
 
 
 def _default_device() -> Any:

@@ -121,7 +121,7 @@ def _groups(rows: "Rows", work: Work) -> list[tuple[np.ndarray, Blocking]]:
 def _spans(rows: "Rows", args: Any, blocking: Blocking, n_groups: int = 1) -> list[Span]:
     """One range of whole blocks for each thread."""
     n_rows = rows.shape[0]
-    if blocking.threads == 1 or is_traced(rows, args) or (blocking.in_numpy and n_groups >= 4 * blocking.threads):
+    if blocking.threads == 1 or is_traced(rows, args) or n_groups >= 2 * blocking.threads:
         return [(0, n_rows)]
     length = -(-n_rows // (blocking.rows * blocking.threads)) * blocking.rows
     return [(first, min(first + length, n_rows)) for first in range(0, n_rows, length)]

@@ -57,6 +57,7 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
     sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
     return Plan(
         default_tol,
+        memory=4 if batched and n_parameters <= 32 else 10,  # for thousands of tiny members, the memory is the work
         patience=(3 if n_parameters <= _CHEAP_HESSIAN else 10) * (2 if batched else 1),
         metric=metric,
         sample_size=size if sampled else None,

@@ -1,5 +1,7 @@
 """Scoring many fits on one set of rows, where the rows are."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 
@@ -22,7 +24,9 @@ def score_fits(rows: Rows, likelihood: Likelihood, thetas: np.ndarray) -> dict[s
             sums, weight = rows.total(_sums, likelihood, Batched(thetas))
             return {name: (total / weight).values for name, total in sums.items()}
     together = min(len(thetas), max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0])))
-    if not rows.placement.on_host:  # each size compiles
+    if rows.placement.on_host:  # a bare matrix product gains nothing from compiling
+        rows = replace(rows, placement=replace(rows.placement, device=None))
+    else:  # each size compiles
         together = 1 << (together.bit_length() - 1)
     groups = np.resize(thetas, (-(-len(thetas) // together), together, thetas.shape[-1]))
     found = fetch([rows.compute(_of_two_classes, likelihood, rows.per_row(_by_row, group)) for group in groups])
