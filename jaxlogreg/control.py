@@ -27,6 +27,17 @@ def _reduce_members(_size: int, _batched: Any, flags: Array) -> tuple[Array, boo
     return _any_member(flags.any()), False
 
 
+@jax.custom_batching.custom_vmap
+def _within_branch(flag: Array) -> Array:
+    """A branch's own flag, which is true unless a `vmap` has brought other members along."""
+    return jnp.ones_like(flag)
+
+
+@_within_branch.def_vmap
+def _by_member(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
+    return flags, True
+
+
 def any_member(flag: Array) -> Array:
     """Whether `flag` holds for any member of the batch, or of the enclosing `vmap`s: one answer for them all."""
     if type(flag) is Batched:
@@ -51,7 +62,11 @@ def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
         return _for_some(flag.values, compute, otherwise)
     if not _is_unknown(flag):
         return compute() if flag else otherwise
-    return cast(T, jax.lax.cond(any_member(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise))
+
+    def branch() -> T:
+        return select(_within_branch(flag), compute(), otherwise)
+
+    return cast(T, jax.lax.cond(any_member(flag), branch, lambda: otherwise))
 
 
 def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:

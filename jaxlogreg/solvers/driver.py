@@ -150,15 +150,11 @@ def _review(task: Task, run: Run) -> Run:
     if not plan.cheap_metric:
         remeasure = when(needs.check, lambda: curvature_collapsed(task.on(run.sample), theta, run.metric), remeasure)
 
-    def redrawn(metric: Metric) -> tuple[Sample, Metric]:
-        sample = draw_sample(task.on(None), theta, metric, plan.sample_size or 0)
-        return sample, task.measure(sample, theta)
-
     def remeasured() -> tuple[Search, "Sample | None", Metric]:
-        sample, metric = run.sample, task.measure(run.sample, theta)
-        if sample is not None:
-            stale = metric
-            sample, metric = when(needs.sample, lambda: redrawn(stale), (sample, metric))
+        if run.sample is None:
+            sample, metric = None, task.measure(None, theta)
+        else:
+            sample, metric = _measure_on_sample(task, theta, run.sample, run.metric, redraw=needs.sample)
         aimed = task.solver.aim(search, metric, penalty)
         return aimed._replace(paused=xp.isnan(aimed.gap)), sample, metric
 
@@ -168,6 +164,17 @@ def _review(task: Task, run: Run) -> Run:
     findings = _inspect(task, search, sample, metric, fresh=np.True_ if sample is None else needs.sample)
     watch = verdict(run.watch, goal, search, metric, findings, np.bool_(task.solver.first_order))
     return Run(search, run.history, sample, metric, watch)
+
+
+def _measure_on_sample(task: Task, theta: Array, sample: Sample, old: Metric, redraw: Array) -> tuple[Sample, Metric]:
+    """With `redraw`, a second turn measures on rows drawn by the first metric. As a loop, it is compiled once."""
+
+    def turn(state: tuple[Array, Sample, Metric]) -> tuple[Array, Sample, Metric]:
+        count, sample, metric = state
+        sample = when(count > 0, lambda: draw_sample(task.on(None), theta, metric, task.plan.sample_size or 0), sample)
+        return count + 1, sample, task.measure(sample, theta)
+
+    return while_loop(lambda state: (state[0] == 0) | ((state[0] == 1) & redraw), turn, (np.int32(0), sample, old))[1:]
 
 
 def _inspect(task: Task, search: Search, sample: "Sample | None", metric: Metric, fresh: Array) -> Findings:
