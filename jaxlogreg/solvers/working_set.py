@@ -3,6 +3,7 @@
 The likely ones are those of the sequential strong rule (Tibshirani et al. 2012). A batch shares one set.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -37,9 +38,10 @@ class _Watching(Problem):
 
 
 def suits_working_sets(task: Task) -> bool:
-    """Not for tall data, whose fit takes about as few passes as the checks would."""
+    """Not for tall dense data, whose fit takes about as few passes as the checks would."""
     data = task.problem.data
-    wide = data.shape[1] > _LEAST_COLUMNS and not task.plan.pilot
+    tall = data.is_dense and data.shape[0] >= 20 * math.prod(task.problem.theta_shape)
+    wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot)
     return task.problem.penalty.l1 is not None and isinstance(data, Rows) and wide
 
 

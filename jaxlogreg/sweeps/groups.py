@@ -12,6 +12,7 @@ from jaxlogreg.threads import cpu_cores
 
 _OUTPUTS_ON_A_CPU = 64  # log odds for each row: enough for a matrix product at full speed,
 _OUTPUTS_ON_AN_ACCELERATOR = 256  # and beyond that a start from the last stage is worth more
+_OUTPUTS_UNDER_L1 = 16  # on a CPU, where such a start also has most of the signs right
 _FIRST_ORDER_ON_A_CPU = 128  # members, all of which wait for the slowest
 _WORTH_A_LANE = 3e7  # multiplications a pass
 
@@ -39,10 +40,10 @@ def stage_shape(
         wanted = most = most if placement.accelerated else min(most, _FIRST_ORDER_ON_A_CPU)
     elif placement.accelerated:
         wanted = _OUTPUTS_ON_AN_ACCELERATOR // rows.outputs
+    elif suits_working_sets(task):  # which a neighbouring strength would only widen
+        wanted = 1
     else:
-        # Only dense products gain from company. Where a working set is most of the gain, neighbours only widen it.
-        alone = suits_working_sets(task) and not (rows.is_dense and rows.shape[0] > rows.shape[1])
-        wanted = 1 if alone else _OUTPUTS_ON_A_CPU // rows.outputs
+        wanted = (_OUTPUTS_ON_A_CPU if task.problem.penalty.l1 is None else _OUTPUTS_UNDER_L1) // rows.outputs
     variants = _even_share(n_variants, min(most, most_variants), n_lanes if n_settings < n_lanes else 1)
     return _even_share(n_settings, max(1, min(wanted, most) // variants), n_lanes), variants
 
