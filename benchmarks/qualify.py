@@ -43,7 +43,7 @@ def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     """The loss and its gradient, with X counted once, beside a plain sum of X. A CPU has one size of block."""
     X, y = placed(*workloads.dense(rows, columns))
     add_up, dataset = jax.jit(jnp.sum), read_dataset(X, y, on_device=True)
-    plain, data, table = best_time(lambda: add_up(X)), dataset.table.place(dataset.form()), []
+    plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec()), []
     data = replace(data, centre=data.typical_row())
     for megabytes in block_megabytes if data.placement.accelerated else [None]:
         with mock.patch.object(placement, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):

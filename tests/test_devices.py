@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg.data.hosts import alone
-from jaxlogreg.data.table import Form, Table
+from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.placement import Placement
@@ -24,7 +24,7 @@ from tests.cases import flat, logistic, true_gap
 DEVICES = jax.devices("cpu")
 MESH = Mesh(DEVICES, ("data",))
 X, Y = logistic(1003)
-FORM = Form(Placement(np.dtype(np.float32)), 2)
+SPEC = ModelSpec(Placement(np.dtype(np.float32)), 2)
 
 
 def test_explicit_axes_and_any_number_of_rows():
@@ -50,7 +50,7 @@ def test_sparse_and_coded_rows(matrix):
 
 
 def test_each_device_holds_its_share_and_a_pass_exchanges_only_sums():
-    data = Table(X.astype(np.float32), Y).shard(FORM, MESH, alone)
+    data = Observations(X.astype(np.float32), Y).shard(SPEC, MESH, alone)
     assert {shard.device: shard.data.shape for shard in data.parts.X.values.addressable_shards} == dict.fromkeys(
         DEVICES, (251, 4)
     )
@@ -69,7 +69,7 @@ def test_a_sharded_array_stays_where_it_is():
     placed = jax.device_put(
         X[:1000].astype(np.float32), NamedSharding(Mesh(DEVICES[::-1], ("data",)), PartitionSpec("data"))
     )
-    held = Table(placed, Y[:1000]).shard(FORM, None, alone).parts.X.values
+    held = Observations(placed, Y[:1000]).shard(SPEC, None, alone).parts.X.values
     before, after = (
         {shard.device: shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards}
         for array in (placed, held)

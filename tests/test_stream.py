@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg.data import streamed
-from jaxlogreg.data.table import Table
+from jaxlogreg.data.observations import Observations
 from tests.accelerators import pretended
 from tests.cases import LN9, flat, logistic, true_gap, two_by_two
 
@@ -104,13 +104,13 @@ def test_a_version_1_checkpoint_resumes(tmp_path):
 
 def test_one_chunk_is_sent_while_the_last_is_computed_with(monkeypatch):
     monkeypatch.setattr(streamed, "_CELLS_IN_CHUNK", 600)
-    both, place = threading.Barrier(2, timeout=30), Table.place_like_others
+    both, place = threading.Barrier(2, timeout=30), Observations.place_like_others
 
-    def when_both_are_in_hand(chunk, form):
+    def when_both_are_in_hand(chunk, spec):
         both.wait()
-        return place(chunk, form)
+        return place(chunk, spec)
 
-    monkeypatch.setattr(Table, "place_like_others", when_both_are_in_hand)
+    monkeypatch.setattr(Observations, "place_like_others", when_both_are_in_hand)
     with pretended("gpu"):
         assert true_gap(jlr.fit_stream(X, Y), X, Y) < 1e-12
 

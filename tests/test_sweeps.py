@@ -7,7 +7,7 @@ from sklearn import metrics
 from sklearn.model_selection import GroupKFold, ShuffleSplit
 
 import jaxlogreg as jlr
-from jaxlogreg.data.table import Table
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.inference.scores import roc_auc
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.sweeps.members import Setting
@@ -115,7 +115,7 @@ def test_resamples_are_fits_whose_spread_is_the_sandwich():
     draws, table = jlr.bootstrap(X, Y, n_resamples=600, seed=3), jlr.fit(X, Y, covariance="sandwich").table()
     low, high = draws.interval()
     assert_allclose(draws.coef.std(0), table["stderr"][1:], rtol=0.2)
-    counts = resamples(Table(X, Y), 3, np.array([77])).counts[0]
+    counts = resamples(Observations(X, Y), 3, np.array([77])).counts[0]
     assert counts.sum() == 300
     assert_allclose(draws.coef[77], jlr.fit(X, Y, sample_weight=counts).coef, atol=1e-4)
     assert_allclose((draws.coef > high.coef).mean(0), 0.025)

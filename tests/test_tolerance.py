@@ -1,4 +1,4 @@
-"""CONVERGED means a true gap within three times `tol`, whatever the metric. SciPy finds the true optimum."""
+"""CONVERGED means a true gap within three times `tol`, whatever the preconditioner. SciPy finds the true optimum."""
 
 import functools
 
@@ -27,14 +27,14 @@ def heavy_tailed(n_rows):
     return np.cumsum(X**3, axis=1), y
 
 
-CASES = {  # name: (X, y, l2, l1, the metric that finishes it)
-    "a sample's Hessian": (*heavy_tailed(60_000), 1.0, 0.0, "FullMetric"),
-    "many classes": (*logistic(3000, 40, classes=8), 1.0, 0.0, "KroneckerMetric"),
-    "classes on their own rows": (PIXELS / 16, DIGITS, 0.01, 0.0, "ClassBlocksMetric"),
-    "sparse": (*words(2000, 1000, 2), 0.03, 0.0, "DiagonalMetric"),
-    "sparse, with classes": (*words(2000, 500, 4), 0.1, 0.0, "DiagonalMetric"),
-    "sparse, with L1": (*words(2000, 1000, 2), 0.01, 0.1, "DiagonalMetric"),
-    "dense, with L1": (PIXELS / 16, DIGITS % 2, 0.0, 0.1, "FullMetric"),
+CASES = {  # name: (X, y, l2, l1, the preconditioner that finishes it)
+    "a sample's Hessian": (*heavy_tailed(60_000), 1.0, 0.0, "Hessian"),
+    "many classes": (*logistic(3000, 40, classes=8), 1.0, 0.0, "Kronecker"),
+    "classes on their own rows": (PIXELS / 16, DIGITS, 0.01, 0.0, "ClassBlocks"),
+    "sparse": (*words(2000, 1000, 2), 0.03, 0.0, "Diagonal"),
+    "sparse, with classes": (*words(2000, 500, 4), 0.1, 0.0, "Diagonal"),
+    "sparse, with L1": (*words(2000, 1000, 2), 0.01, 0.1, "Diagonal"),
+    "dense, with L1": (PIXELS / 16, DIGITS % 2, 0.0, 0.1, "Hessian"),
 }
 
 
@@ -69,13 +69,15 @@ def least(name):
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_single_fit(name, monkeypatch):
-    X, y, l2, l1, metric = CASES[name]
+    X, y, l2, l1, preconditioner = CASES[name]
     optimum, measure, used = least(name), Task.measure, []
-    monkeypatch.setattr(Task, "measure", lambda task, *args: used.append(task.plan.metric) or measure(task, *args))
+    monkeypatch.setattr(
+        Task, "measure", lambda task, *args: used.append(task.plan.preconditioner) or measure(task, *args)
+    )
     for tol in (1e-3, 1e-4, 1e-6, 1e-8):
         model = jlr.fit(X, y, l2, l1, solver="lbfgs", tol=tol)
         assert objective(flat(model), X, y, l2, l1) / optimum - 1 <= 3 * tol
-    assert used[-1].__name__ == metric
+    assert used[-1].__name__ == preconditioner
 
 
 @pytest.mark.parametrize("name", CASES)

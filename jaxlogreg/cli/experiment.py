@@ -121,7 +121,7 @@ def _keywords(config: Config, data: Config) -> Config:
 def _check_gradient(data: Config) -> None:
     """At a random point, on the first rows."""
     dataset = read_dataset(data["X"], data["y"], categorical=data.get("categorical"))
-    rows, class_axis = dataset.table[:2000], dataset.class_axis
+    rows, class_axis = dataset.observations[:2000], dataset.class_axis
     X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))
     coef = np.random.default_rng(0).standard_normal((*class_axis, X.shape[1])) / (1 + abs(X).max(0))
     api.check_gradient(api.Params(coef, np.zeros(class_axis)), X, rows.y, l2=1.0)

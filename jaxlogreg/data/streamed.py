@@ -9,10 +9,10 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Term
+from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.passes import add_up
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
-from jaxlogreg.data.table import Form, Table
 from jaxlogreg.matrix.host import stored_width
 from jaxlogreg.placement import Placement
 from jaxlogreg.threads import map_overlapping
@@ -23,11 +23,11 @@ _CELLS_IN_CHUNK = 1 << 22
 
 @dataclass(frozen=True)
 class Streamed:
-    read: Callable[[], Iterable[Table]]  # one pass, in chunks of any size
+    read: Callable[[], Iterable[Observations]]  # one pass, in chunks of any size
     n_rows: int
-    reservoir: Table  # a uniform sample, weighted to stand for all the rows,
+    reservoir: Observations  # a uniform sample, weighted to stand for all the rows,
     sample: Rows  # and the same, placed
-    form: Form
+    spec: ModelSpec
     centre: Array | None = None
 
     in_memory = False
@@ -38,7 +38,7 @@ class Streamed:
 
     @property
     def placement(self) -> Placement:
-        return self.form.placement
+        return self.spec.placement
 
     @property
     def dtype(self) -> Any:
@@ -46,7 +46,7 @@ class Streamed:
 
     @property
     def intercept(self) -> bool:
-        return self.form.intercept
+        return self.spec.intercept
 
     @property
     def is_dense(self) -> bool:
@@ -72,39 +72,39 @@ class Streamed:
         if len(self.reservoir) == self.n_rows:
             return self.preview(size)
 
-        def share(chunk: Table, rows: Rows) -> Table:
+        def share(chunk: Observations, rows: Rows) -> Observations:
             choice = rows.choose(-(-size * len(chunk) // self.n_rows), importance, *args)
             return chunk.take(Choice(np.minimum(choice.indices, len(chunk) - 1), choice.factor))
 
-        return Table.joined(list(self._map(share))).place(self.form).about(self.centre)
+        return Observations.joined(list(self._map(share))).place(self.spec).about(self.centre)
 
-    def _map(self, function: Callable[[Table, Rows], T]) -> Iterator[T]:
+    def _map(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
         """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""
         most = max(1, _CELLS_IN_CHUNK // stored_width(self.reservoir.X))
         chunks = in_chunks_of(-(-self.n_rows // -(-self.n_rows // most)), self.read())
 
-        def placed(chunk: Table) -> T:
-            return function(chunk, chunk.place_like_others(self.form).about(self.centre))
+        def placed(chunk: Observations) -> T:
+            return function(chunk, chunk.place_like_others(self.spec).about(self.centre))
 
         return map_overlapping(placed, chunks, 2 if self.placement.accelerated else 1)
 
 
-def in_chunks_of(size: int, tables: Iterable[Table]) -> Iterator[Table]:
+def in_chunks_of(size: int, parts: Iterable[Observations]) -> Iterator[Observations]:
     """Chunks of one size, which compile once. Rows are copied as they come: a source may reuse its buffer."""
-    held: list[Table] = []
+    held: list[Observations] = []
     room = size
-    for table in tables:
+    for observations in parts:
         start = 0
-        while start < len(table):
-            piece = table[start : start + room]
+        while start < len(observations):
+            piece = observations[start : start + room]
             start, room = start + len(piece), room - len(piece)
             if room:
-                held.append(Table.joined([piece]))
+                held.append(Observations.joined([piece]))
             else:
-                yield Table.joined([*held, piece])
+                yield Observations.joined([*held, piece])
                 held, room = [], size
     if held:
-        yield Table.joined(held).window(0, size)
+        yield Observations.joined(held).window(0, size)
 
 
 def read_ahead(items: Iterable[T]) -> Iterator[T]:

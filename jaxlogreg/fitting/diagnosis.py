@@ -27,7 +27,7 @@ REMEDIES = {
 
 def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     status = Status(int(run.watch.status))
-    if task.goal.tol < 0 and status == Status.MAX_STEPS:  # as was asked
+    if task.stopping.tol < 0 and status == Status.MAX_STEPS:  # as was asked
         return []
     if status == Status.SEPARATED:
         columns = name_columns(_among_all(_runaway_columns(task, run), run, encoding), encoding)
@@ -36,8 +36,8 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
             f"those coefficients grow without end. {REMEDIES[status]}"
         ]
     notes = [] if status == Status.CONVERGED else [_unfinished(status, task, run.search)]
-    if run.metric.nullity:
-        notes.append(collinearity(_among_all(run.metric.flat_columns(), run, encoding), encoding))
+    if run.preconditioner.nullity:
+        notes.append(collinearity(_among_all(run.preconditioner.flat_columns(), run, encoding), encoding))
     return notes
 
 
@@ -68,15 +68,15 @@ def _unfinished(status: Status, task: Task, search: Search) -> str:
         f"The fit did not converge in {int(search.steps):,} steps (max_steps), "
         f"and is an estimated {short:.1e} of the objective above the optimum. {REMEDIES[status]}"
     )
-    if task.goal.tol > short:
+    if task.stopping.tol > short:
         note += " That estimate is too small if columns are nearly alike: replace such a pair by their difference."
-    if task.goal.may_separate:
+    if task.stopping.may_separate:
         note += " If the classes are separated there is no optimum: add a penalty (l2)."
     return note
 
 
 def _among_all(flags: np.ndarray, run: Run, encoding: Encoding) -> np.ndarray:
-    """From flags on the columns that the run's metric knows."""
+    """From flags on the columns that the run's preconditioner knows."""
     if run.within is None:
         return flags
     return np.isin(np.arange(encoding.n_features), run.within.columns[flags[: len(run.within.columns)]])
@@ -89,7 +89,7 @@ def _runaway_columns(task: Task, run: Run) -> np.ndarray:
         task, theta = restricted(task, run.within, Options()), of_columns(theta, run.within.columns)
     first = task.measure(None, task.cold_start())
     with np.errstate(all="ignore"):
-        growth = np.nan_to_num(np.atleast_2d(run.metric.variances() / first.variances())[:, :-1].max(0))
-    loose = (growth > max(10, np.sqrt(growth.max()))) | (run.metric.flat_columns() & ~first.flat_columns())[:-1]
+        growth = np.nan_to_num(np.atleast_2d(run.preconditioner.variances() / first.variances())[:, :-1].max(0))
+    loose = (growth > max(10, np.sqrt(growth.max()))) | (run.preconditioner.flat_columns() & ~first.flat_columns())[:-1]
     effect = np.atleast_2d(abs(theta) * np.sqrt(first.diagonal))[:, :-1].max(0)
     return np.asarray(loose & (effect > 1e-6 * effect.max()))

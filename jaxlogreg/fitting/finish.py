@@ -20,10 +20,10 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.metrics.full import exact_hessian
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.preconditioners.full import exact_hessian
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
@@ -64,7 +64,9 @@ class Uncertainty:
             raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
         return (
-            cls(covariance, None) if clusters is None else cls("cluster", _read_clusters(clusters, len(dataset.table)))
+            cls(covariance, None)
+            if clusters is None
+            else cls("cluster", _read_clusters(clusters, len(dataset.observations)))
         )
 
 
@@ -78,7 +80,7 @@ def check_valid(task: Task, run: Run) -> None:
 
 
 def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
-    """`dataset.table` may be only a part of the rows."""
+    """`dataset.observations` may be only a part of the rows."""
     point = fetch(run.search.point)
     status, steps = Status(int(run.watch.status)), int(run.search.steps)
     params = from_theta(reported(point.theta, task.centre, task.problem.penalty, softmax=point.theta.ndim == 2))
@@ -159,20 +161,20 @@ def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list
 def _statistics(
     task: Task, point: Point, run: Run, dataset: Dataset, thorough: bool, notes: tuple[str, ...]
 ) -> Statistics:
-    metric, converged = run.metric, run.watch.status == Status.CONVERGED
+    preconditioner, converged = run.preconditioner, run.watch.status == Status.CONVERGED
     problem, penalty = task.problem, task.problem.penalty
     firth, squared = isinstance(problem, FirthProblem), isinstance(problem.likelihood, Squared)
-    class_weights, intercept = np.asarray(task.tally.class_weights, np.float64), problem.data.intercept
+    class_weights, intercept = np.asarray(task.totals.class_weights, np.float64), problem.data.intercept
     value = task.on(None).evaluate(point.theta).value if firth else point.value
     deviance = None if squared else float(2 * (value - penalty.value(point.theta)))
     null = None
-    if not squared and dataset.table.offset is None:
+    if not squared and dataset.observations.offset is None:
         null = null_deviance(class_weights, intercept)
     elif thorough:  # with offsets it takes a fit of its own
         null = float(2 * fit_null_model(task.on(None)).value)
 
     sets, width = len(class_weights) - 1, problem.data.shape[1]
-    aliased = int(metric.nullity) * (1 if metric.is_hessian else sets) if converged else 0
+    aliased = int(preconditioner.nullity) * (1 if preconditioner.is_hessian else sets) if converged else 0
     n_coefficients = sets * width - aliased if penalty.l1 is None else int(np.count_nonzero(point.theta[..., :-1]))
     terms = [
         _strength(name, values[:-1])
@@ -193,7 +195,7 @@ def _statistics(
         device=problem.data.placement.device_kind,
         devices=device_names(problem.data),
         notes=notes,
-        offset=dataset.table.offset is not None,
+        offset=dataset.observations.offset is not None,
         history_every=task.history[0],
     )
 

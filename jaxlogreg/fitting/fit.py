@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.data.hosts import among_processes
-from jaxlogreg.data.table import row_shards
+from jaxlogreg.data.observations import row_shards
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
@@ -22,7 +22,7 @@ from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import make_task
 from jaxlogreg.warning import warn
 
 
@@ -87,24 +87,26 @@ def fit(
         options = Options(solver, loss, tol, max_steps, batch_size, seed, history, firth)
         check_indexes(X=X, clusters=clusters)
         dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather, on_device=mesh is None)
-        table, encoding = dataset.weighted(), dataset.encoding
-        form = dataset.form(fit_intercept, precision, mesh, xla=options.first_order)
+        observations, encoding = dataset.weighted(), dataset.encoding
+        spec = dataset.spec(fit_intercept, precision, mesh, xla=options.first_order)
         penalty = read_penalty(l2, l1, prior_std, encoding)
-        init = read_init(init, form.class_axis, encoding.n_features)
+        init = read_init(init, spec.class_axis, encoding.n_features)
         uncertainty = Uncertainty.of(covariance, clusters, dataset, penalty, options)
-        sharded = mesh is not None or bool(row_shards(table.X))
+        sharded = mesh is not None or bool(row_shards(observations.X))
         if sharded and (batch_size is not None or clusters is not None):
             raise ValueError(
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
-    with form.placement.arithmetic():
-        data = table.shard(form, mesh, gather) if sharded else table.place(form, padded=batch_size is None)
-        task = pose(data, form.n_classes, penalty, options, dataset.tally)
+    with spec.placement.arithmetic():
+        data = (
+            observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=batch_size is None)
+        )
+        task = make_task(data, spec.n_classes, penalty, options, dataset.totals)
         run = run_task(task, options, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):
-                refuse_non_finite(table.X, encoding)
+                refuse_non_finite(observations.X, encoding)
         check_valid(task, run)
         return finish(task, run, dataset, uncertainty)
 
@@ -120,12 +122,12 @@ def fit_gaussian(
     array([4.])
     """
     dataset = read_dataset(X, y, sample_weight, class_weight, categorical=categorical)
-    table, encoding, form = dataset.weighted(), dataset.encoding, dataset.form()
+    observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec()
     check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
-    refuse_non_finite(table.X, encoding)
-    likelihood, classes = cross_entropy(form.n_classes), dataset.classes
-    with form.placement.arithmetic():
-        rows = table.place(form)
+    refuse_non_finite(observations.X, encoding)
+    likelihood, classes = cross_entropy(spec.n_classes), dataset.classes
+    with spec.placement.arithmetic():
+        rows = observations.place(spec)
         rows = rows.centred(centre := rows.typical_row())
         theta, flat = gaussian_theta(rows, likelihood)
         objective = float(rows.total(loss_and_gradient, likelihood, theta)[0])
@@ -143,10 +145,10 @@ def fit_gaussian(
         rows=dataset.n_rows,
         weight=float(classes.totals.sum()),
         intercept=True,
-        n_parameters=(form.n_classes - 1) * (encoding.n_features + 1),
+        n_parameters=(spec.n_classes - 1) * (encoding.n_features + 1),
         deviance=2 * objective,
         null_deviance=null_deviance(class_weights, intercept=True),
-        device=form.placement.device_kind,
+        device=spec.placement.device_kind,
         devices=device_names(rows),
         notes=tuple(notes),
     )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import Streamed
-from jaxlogreg.data.table import Table
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
 from jaxlogreg.inputs.numbers import read_init, read_penalty
 from jaxlogreg.inputs.source import Source
@@ -20,7 +20,7 @@ from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.state import Search
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import make_task
 
 
 def fit_stream(
@@ -65,25 +65,25 @@ def fit_stream(
     with Progress("reading") as progress:
         source = Source(chunks, y, sample_weight, categorical, progress)
         dataset = source.take_census(class_weight)
-        form, n_features = dataset.form(fit_intercept, precision), dataset.encoding.n_features
+        spec, n_features = dataset.spec(fit_intercept, precision), dataset.encoding.n_features
         penalty = read_penalty(l2, l1, prior_std, dataset.encoding)
         uncertainty = Uncertainty.of(covariance, None, dataset, penalty, options)
         if checkpoint is not None and Path(checkpoint).exists():
             init = _resume(checkpoint, source.fingerprint)
-        init = read_init(init, form.class_axis, n_features)
+        init = read_init(init, spec.class_axis, n_features)
 
-        def read() -> Iterator[Table]:
-            return source.tables(dataset.classes)
+        def read() -> Iterator[Observations]:
+            return source.read(dataset.classes)
 
         def save(search: Search) -> None:
             if checkpoint is not None:
                 theta = shift_origin(search.point.theta, -np.asarray(task.centre, float))
                 write_record(checkpoint, "checkpoint", {"theta": theta}, {"fingerprint": source.fingerprint})
 
-        with form.placement.arithmetic():
+        with spec.placement.arithmetic():
             sample = dataset.weighted()
-            data = Streamed(read, source.n_rows, sample, sample.place(form), form)
-            task = pose(data, form.n_classes, penalty, options, dataset.tally)
+            data = Streamed(read, source.n_rows, sample, sample.place(spec), spec)
+            task = make_task(data, spec.n_classes, penalty, options, dataset.totals)
             run = minimise(task, find_start(task, init), save)
             check_valid(task, run)
             return finish(task, run, dataset, uncertainty)

@@ -13,15 +13,15 @@ from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.sums import outer_by_row
 from jaxlogreg.programs import fetch
-from jaxlogreg.solvers.metrics.base import sum_to_zero
-from jaxlogreg.solvers.metrics.full import FullMetric
+from jaxlogreg.solvers.preconditioners.base import sum_to_zero
+from jaxlogreg.solvers.preconditioners.full import Hessian
 from jaxlogreg.solvers.problem import Point, Problem
 
 _CELLS_IN_CHUNK = 1 << 21
 
 
 def covariance_of(
-    problem: Problem, theta: Array, hessian: FullMetric, centre: Array, sandwich: bool, clusters: np.ndarray | None
+    problem: Problem, theta: Array, hessian: Hessian, centre: Array, sandwich: bool, clusters: np.ndarray | None
 ) -> np.ndarray:
     """Of the parameters as they are reported. `theta` and `hessian` are for the rows x - centre."""
     # H⁻¹ = Σ d dᵀ over these directions. M is summed along them, where it is near the identity.
@@ -38,7 +38,7 @@ def covariance_of(
     return np.asarray(root.T @ middle @ root)
 
 
-def log_evidence(point: Point, hessian: FullMetric, intercept: Array) -> Array:
+def log_evidence(point: Point, hessian: Hessian, intercept: Array) -> Array:
     """-L + (D/2) ln(l2 / 2π) + (P/2) ln 2π - ½ ln det H. A softmax has K - 1 such sets of parameters."""
     theta, l2, log_det = point.theta, hessian.l2, hessian.factor.log_det
     sets = 1

@@ -6,7 +6,7 @@ from jaxlogreg.arrays import Array, matmul, weighted_gram
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, to_theta
-from jaxlogreg.solvers.metrics.factor import factorise
+from jaxlogreg.solvers.preconditioners.factor import factorise
 
 
 def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.ndarray]:

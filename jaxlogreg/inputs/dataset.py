@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxlogreg.data.hosts import Gather, alone
-from jaxlogreg.data.table import Form, Table
+from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features
@@ -19,37 +19,37 @@ from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.options import check_flag
-from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.problem import Totals
 
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
 
 @dataclass(frozen=True)
 class Dataset:
-    table: Table  # y holds class indices or proportions; class weights are not yet in `weight`
+    observations: Observations  # y holds class indices or proportions; class weights are not yet in `weight`
     classes: Classes
     encoding: Encoding
     n_rows: int  # with weight, in all the processes or all of a stream
-    tally: Tally | None = None  # where it is at hand, which spares the solver a pass and its compilation
+    totals: Totals | None = None  # where it is at hand, which spares the solver a pass and its compilation
 
     @property
     def weights_are_repeats(self) -> bool:
         """Whether the row weights can stand for copies of their rows, as far as their sums show."""
-        if self.table.y.dtype.kind == "f":  # a proportion's weight is its trials
+        if self.observations.y.dtype.kind == "f":  # a proportion's weight is its trials
             return bool(np.isclose(self.classes.totals.sum(), self.n_rows))
         return not (self.classes.totals % 1).any()
 
-    def weighted(self) -> Table:
-        y, weight = weigh_classes(self.table.y, self.table.weight, self.classes.factors)
-        return replace(self.table, y=y, weight=weight)
+    def weighted(self) -> Observations:
+        y, weight = weigh_classes(self.observations.y, self.observations.weight, self.classes.factors)
+        return replace(self.observations, y=y, weight=weight)
 
     @property
     def class_axis(self) -> tuple[int, ...]:
         return cross_entropy(len(self.classes.labels)).class_axis
 
-    def form(
+    def spec(
         self, fit_intercept: bool = True, precision: Any = None, mesh: Any = None, xla: bool = False, members: int = 1
-    ) -> Form:
+    ) -> ModelSpec:
         """With the call's placement. `xla` is for work that NumPy cannot do."""
         if (
             isinstance(precision, str)
@@ -58,10 +58,10 @@ class Dataset:
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
         check_flag("fit_intercept", fit_intercept)
-        X, outputs = self.table.X, max(self.class_axis, default=1)
+        X, outputs = self.observations.X, max(self.class_axis, default=1)
         work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
         placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], xla)
-        return Form(placement, len(self.classes.labels), bool(fit_intercept))
+        return ModelSpec(placement, len(self.classes.labels), bool(fit_intercept))
 
 
 def read_dataset(
@@ -86,19 +86,22 @@ def read_dataset(
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
     if on_device and class_weight is None and (found := read_on_device(matrix, y, sample_weight)):
         values, totals, codes, n_rows = found
-        table, classes = Table(matrix, codes, sample_weight), Classes.of(zip(values.tolist(), totals, strict=True))
+        observations, classes = (
+            Observations(matrix, codes, sample_weight),
+            Classes.of(zip(values.tolist(), totals, strict=True)),
+        )
     else:
         labels, weight = read_labels(matrix, y, sample_weight)
         classes = Classes.of((pair for totals in gather(labels.totals(weight)) for pair in totals), class_weight)
-        table = labelled(matrix, labels, weight, classes)
+        observations = labelled(matrix, labels, weight, classes)
         if any(gather(labels.are_proportions)):
-            table = replace(table, y=table.y.astype(float))
-        n_rows = sum(gather(table.count_weighted()))
-    table = replace(table, offset=read_offset(offset, matrix, len(classes.labels)))
-    plain = all(gather(table.weight is None and table.offset is None and classes.factors is None))
+            observations = replace(observations, y=observations.y.astype(float))
+        n_rows = sum(gather(observations.count_weighted()))
+    observations = replace(observations, offset=read_offset(offset, matrix, len(classes.labels)))
+    plain = all(gather(observations.weight is None and observations.offset is None and classes.factors is None))
     no_offsets = np.zeros(cross_entropy(len(classes.labels)).class_axis)
-    tally = Tally(classes.totals, classes.totals.sum(), no_offsets) if plain else None
-    return Dataset(table, classes, encoding, n_rows, tally)
+    sums = Totals(classes.totals, classes.totals.sum(), no_offsets) if plain else None
+    return Dataset(observations, classes, encoding, n_rows, sums)
 
 
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:
@@ -108,10 +111,10 @@ def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.n
     return labels, weight
 
 
-def labelled(X: HostMatrix, labels: Labels, weight: np.ndarray | None, classes: Classes) -> Table:
+def labelled(X: HostMatrix, labels: Labels, weight: np.ndarray | None, classes: Classes) -> Observations:
     """Rows whose label is not among `classes` get no weight."""
     y, known = labels.encode(classes.labels)
-    return Table(X, y, weight if known.all() else known[labels.codes] * (1.0 if weight is None else weight))
+    return Observations(X, y, weight if known.all() else known[labels.codes] * (1.0 if weight is None else weight))
 
 
 def read_offset(offset: Any, X: HostMatrix, n_classes: int) -> np.ndarray | None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import read_ahead
-from jaxlogreg.data.table import Table
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
@@ -18,7 +18,7 @@ from jaxlogreg.inputs.labels import Classes, Labels
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.progress import Progress
-from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.problem import Totals
 
 _CELLS_IN_SLICE = 1 << 22
 _MODULUS = 1 << 64
@@ -50,7 +50,7 @@ class Source:
         self.fingerprint: list[int] | None = None
 
     def take_census(self, class_weight: Any) -> Dataset:
-        """The first pass. The dataset's table is a uniform sample, weighted to stand for all the rows."""
+        """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
         totals: dict[Any, float] = {}
         reservoir, n_weighted, squares = Reservoir(), 0, 0.0
         for X, labels, weight, first_row in read_ahead(self._chunks()):
@@ -59,9 +59,14 @@ class Source:
             for label, total in labels.totals(weight):
                 totals[label] = totals.get(label, 0) + total
             self._proportions |= labels.are_proportions
-            table = Table(X, labels.codes if labels.are_proportions else labels.values[labels.codes], weight)
-            reservoir.add(table)
-            n_weighted, squares = n_weighted + table.count_weighted(), squares + (table.weights() ** 2).sum()
+            observations = Observations(
+                X, labels.codes if labels.are_proportions else labels.values[labels.codes], weight
+            )
+            reservoir.add(observations)
+            n_weighted, squares = (
+                n_weighted + observations.count_weighted(),
+                squares + (observations.weights() ** 2).sum(),
+            )
         if not self.n_rows or self._encoding is None:
             raise ValueError("the stream is empty, or can be read only once: it gave no rows")
         classes = Classes.of(totals.items(), class_weight)
@@ -69,19 +74,19 @@ class Source:
         sample = self._labelled(_Chunk(sample.X, Labels.of(sample.y), sample.weight, 0), classes)
         factors = np.ones(1) if classes.factors is None else classes.factors
         class_axis = classes.labels.shape if len(classes.labels) > 2 else ()
-        tally = Tally(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))
-        return Dataset(sample, classes, self._encoding, n_weighted, tally)
+        sums = Totals(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))
+        return Dataset(sample, classes, self._encoding, n_weighted, sums)
 
-    def tables(self, classes: Classes) -> Iterator[Table]:
+    def read(self, classes: Classes) -> Iterator[Observations]:
         """One more pass, with the labels encoded and the class weights applied."""
         for chunk in self._chunks():
-            table = self._labelled(chunk, classes)
-            y, weight = weigh_classes(table.y, table.weight, classes.factors)
-            yield replace(table, y=y, weight=weight)
+            observations = self._labelled(chunk, classes)
+            y, weight = weigh_classes(observations.y, observations.weight, classes.factors)
+            yield replace(observations, y=y, weight=weight)
 
-    def _labelled(self, chunk: _Chunk, classes: Classes) -> Table:
-        table = labelled(chunk.X, chunk.labels, chunk.weight, classes)
-        return replace(table, y=table.y.astype(float)) if self._proportions else table
+    def _labelled(self, chunk: _Chunk, classes: Classes) -> Observations:
+        observations = labelled(chunk.X, chunk.labels, chunk.weight, classes)
+        return replace(observations, y=observations.y.astype(float)) if self._proportions else observations
 
     def _chunks(self) -> Iterator[_Chunk]:
         self._passes += 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Block
-from jaxlogreg.data.table import Form, Table, row_shards
+from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.matrix.host import work_of
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.placement import Placement
@@ -22,9 +22,9 @@ def log_odds_on_device(X: Any, params: Params) -> np.ndarray | None:
 
 
 def _of_part(X: Array, params: Params) -> np.ndarray:
-    form = Form(Placement.choose(X, work_of(X)).widest(), len(params.coef) if params.coef.ndim == 2 else 2)
-    with form.placement.arithmetic():
-        rows = Table(X, jax.numpy.zeros(len(X), np.int8)).place(form, padded=False)
+    spec = ModelSpec(Placement.choose(X, work_of(X)).widest(), len(params.coef) if params.coef.ndim == 2 else 2)
+    with spec.placement.arithmetic():
+        rows = Observations(X, jax.numpy.zeros(len(X), np.int8)).place(spec, padded=False)
         centre = rows.typical_row()
         return np.asarray(fetch(rows.about(centre).per_row(_times, shift_origin(to_theta(params), centre))).T)
 

@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
 
-_UNTRIED = 100  # what a metric that is no Hessian is suspected of, until it has a record
+_UNTRIED = 100  # what a preconditioner that is no Hessian is suspected of, until it has a record
 _MOST = 1e3
 _DECAY = 0.15  # an old factor falls as the estimate does, to this power
 
@@ -15,9 +15,11 @@ class Audit(NamedTuple):
     fallen: Array  # and the objective's fall since
     factor: Array  # the true gap over the estimate, at worst, of late
 
-    def with_fresh(self, metric: Metric, estimate: Array, begun: Array) -> "Audit":
+    def with_fresh(self, preconditioner: Preconditioner, estimate: Array, begun: Array) -> "Audit":
         one = xp.ones_like(estimate)
-        return Audit(estimate, 0 * one, one if metric.is_hessian else xp.where(begun, self.factor, _UNTRIED * one))
+        return Audit(
+            estimate, 0 * one, one if preconditioner.is_hessian else xp.where(begun, self.factor, _UNTRIED * one)
+        )
 
     def after(self, fall: Array, estimate: Array) -> "Audit":
         """Each time the estimate has fallen tenfold, the books are closed, and it is the next to be checked."""

@@ -9,23 +9,23 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.problem import Problem
 
 
 @jax.custom_jvp
-def as_optimum(problem: Problem, theta: Array, value: Array, metric: Metric) -> tuple[Array, Array]:
+def as_optimum(problem: Problem, theta: Array, value: Array, preconditioner: Preconditioner) -> tuple[Array, Array]:
     """`theta` and `value` as they are, with the derivatives that they have as the minimum of `problem`."""
     return theta, value
 
 
 @as_optimum.defjvp
 def _differentiate(primals: Any, tangents: Any) -> Any:
-    problem, metric = primals[0], primals[3]
+    problem, preconditioner = primals[0], primals[3]
     theta, value = as_optimum(*primals)
     l1 = problem.penalty.l1
     free = jnp.ones(theta.shape, bool) if l1 is None else (theta != 0) | (l1 == 0)
-    units = jnp.sqrt(jnp.where(metric.diagonal > 0, metric.diagonal, 1)).astype(theta.dtype)
+    units = jnp.sqrt(jnp.where(preconditioner.diagonal > 0, preconditioner.diagonal, 1)).astype(theta.dtype)
 
     def gauged(step: Array) -> Array:
         """A softmax's parameters sum to zero over classes, except where L1 decides."""
@@ -36,7 +36,7 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         return free * change / units
 
     def precondition(scaled: Array) -> Array:
-        return (units * metric.solve(units * scaled)).astype(theta.dtype) if l1 is None else scaled
+        return (units * preconditioner.solve(units * scaled)).astype(theta.dtype) if l1 is None else scaled
 
     _, (value_change, push) = jax.jvp(lambda of: _objective_and_gradient(of, theta), (problem,), (tangents[0],))
     tol = float(np.finfo(theta.dtype).eps) ** 0.75

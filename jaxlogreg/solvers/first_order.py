@@ -15,8 +15,8 @@ from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.gradient_descent import HandWrittenRule
-from jaxlogreg.solvers.metrics.base import Metric
 from jaxlogreg.solvers.optax_rule import OptaxRule
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.state import Search
 
@@ -60,11 +60,11 @@ class FirstOrder:
             point, point.theta, point.gradient, 0 * point.gradient, zero, 1 + zero, np.int32(0), np.False_, work
         )
 
-    def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
-        """The metric only says how far there is to go."""
+    def aim(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
+        """The preconditioner only says how far there is to go."""
         theta = search.point.theta
         gradient = search.point.gradient + self._implied_l2(theta.shape[-1]) * theta
-        direction = -metric.solve(gradient)
+        direction = -preconditioner.solve(gradient)
         gap = abs(inner(gradient, direction)) / 2
         return search._replace(slope=gradient, direction=direction, gap=gap, paused=np.False_)
 
@@ -84,9 +84,13 @@ class FirstOrder:
         proposed: Search = jax.lax.fori_loop(0, self.stride, minibatch_step, search)
         return proposed
 
-    def step(self, search: Search, found: Point, metric: Metric, penalty: Penalty, noise: Array) -> Search:
+    def step(
+        self, search: Search, found: Point, preconditioner: Preconditioner, penalty: Penalty, noise: Array
+    ) -> Search:
         lost = search._replace(gap=jnp.full_like(search.gap, jnp.inf), paused=np.True_)
-        return select(found.value < search.work.ceiling, self.aim(search._replace(point=found), metric, penalty), lost)
+        return select(
+            found.value < search.work.ceiling, self.aim(search._replace(point=found), preconditioner, penalty), lost
+        )
 
     def _implied_l2(self, size: int) -> Array:
         return self.implied_l2 * (np.arange(size) < size - 1)

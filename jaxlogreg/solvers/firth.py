@@ -3,7 +3,7 @@
 from jaxlogreg.arrays import Array, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import sigmoids
-from jaxlogreg.solvers.metrics.full import exact_hessian
+from jaxlogreg.solvers.preconditioners.full import exact_hessian
 from jaxlogreg.solvers.problem import Point, Problem
 
 

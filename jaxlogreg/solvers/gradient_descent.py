@@ -11,8 +11,8 @@ import numpy as np
 from jaxlogreg.arrays import Array, inner, matmul, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.metrics.base import normal_draws
 from jaxlogreg.solvers.portable import Portable
+from jaxlogreg.solvers.preconditioners.base import normal_draws
 from jaxlogreg.solvers.problem import Problem
 
 _POWER_ITERATIONS = 12

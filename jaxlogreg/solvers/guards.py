@@ -8,45 +8,47 @@ from jaxlogreg.arrays import Array, is_traced, xp
 from jaxlogreg.control import any_member
 from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.solvers.metrics.base import Metric
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.problem import Problem
 
 _OUTLYING = 15  # times the mean leverage
 _COLLAPSE = 30
 
 
-def draw_sample(problem: Problem, theta: Array, metric: Metric, size: int) -> Sample:
-    return problem.data.draw(size, importance, *importance_arguments(problem, theta, metric))
+def draw_sample(problem: Problem, theta: Array, preconditioner: Preconditioner, size: int) -> Sample:
+    return problem.data.draw(size, importance, *importance_arguments(problem, theta, preconditioner))
 
 
-def importance_arguments(problem: Problem, theta: Array, metric: Metric) -> tuple[Likelihood, Array]:
-    return problem.likelihood, _with_probes(metric, theta)
+def importance_arguments(problem: Problem, theta: Array, preconditioner: Preconditioner) -> tuple[Likelihood, Array]:
+    return problem.likelihood, _with_probes(preconditioner, theta)
 
 
 def importance(block: Block, likelihood: Likelihood, vectors: Array) -> Array:
-    """`vectors` is theta, then the probes. No true leverage is above 1, however badly the metric knows a row."""
+    """`vectors` is theta, then the probes. No true leverage is above 1, however badly it is estimated."""
     changes = block.times(vectors)
     return xp.fmin(_leverage(block, likelihood, block.offset_by(changes[0]), changes[1:]), 1)
 
 
-def is_representative(sample: Problem, theta: Array, metric: Metric) -> Array:
+def is_representative(sample: Problem, theta: Array, preconditioner: Preconditioner) -> Array:
     """Whether no few rows hold up the sample's Hessian: if they do, it has missed others like them."""
-    outlying = _survey(sample, theta, theta, metric).outlying_leverage
-    return (outlying < 0.3 + theta.size / 1000) & (metric.nullity == 0)
+    outlying = _survey(sample, theta, theta, preconditioner).outlying_leverage
+    return (outlying < 0.3 + theta.size / 1000) & (preconditioner.nullity == 0)
 
 
-def curvature_collapsed(problem: Problem, theta: Array, metric: Metric) -> Array:
-    """Whether an old or shared metric much overstates a column's curvature, and so understates the gap."""
-    _, diagonal = DiagonalMetric.sums(problem, theta)
-    return _overstates(metric, diagonal, problem.penalty.l2)
+def curvature_collapsed(problem: Problem, theta: Array, preconditioner: Preconditioner) -> Array:
+    """Whether an old or shared preconditioner much overstates a column's curvature, and so understates the gap."""
+    _, diagonal = Diagonal.sums(problem, theta)
+    return _overstates(preconditioner, diagonal, problem.penalty.l2)
 
 
-def _overstates(metric: Metric, diagonal: Array, l2: Array) -> Array:
-    return ((metric.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
+def _overstates(preconditioner: Preconditioner, diagonal: Array, l2: Array) -> Array:
+    return ((preconditioner.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
 
 
-def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metric, thorough: Array) -> Array:
+def still_moving(
+    problem: Problem, theta: Array, direction: Array, preconditioner: Preconditioner, thorough: Array
+) -> Array:
     """Whether the next step would move log odds so far that the loss is not nearly quadratic over it.
 
     The gap gᵀH⁻¹g / 2 means nothing until it would not. With h a row's curvature and δ its move, the
@@ -55,7 +57,7 @@ def still_moving(problem: Problem, theta: Array, direction: Array, metric: Metri
     """
     asked = any_member(thorough)
     probed = is_traced(asked) or asked
-    survey = _survey(problem, theta, direction, metric if probed else None)
+    survey = _survey(problem, theta, direction, preconditioner if probed else None)
     return _too_far(survey, problem.penalty.l2, direction, thorough)
 
 
@@ -66,11 +68,11 @@ class _Survey(NamedTuple):
     outlying_leverage: Array  # of the rows with many times their share
 
 
-def _survey(problem: Problem, theta: Array, direction: Array, metric: Metric | None) -> _Survey:
+def _survey(problem: Problem, theta: Array, direction: Array, preconditioner: Preconditioner | None) -> _Survey:
     """One pass serves both guards."""
     outlying = np.float32(_OUTLYING * 2 * theta.size / problem.data.shape[0])
     return _Survey(
-        *problem.data.total(_survey_block, problem.likelihood, _with_probes(metric, theta, direction), outlying)
+        *problem.data.total(_survey_block, problem.likelihood, _with_probes(preconditioner, theta, direction), outlying)
     )
 
 
@@ -94,8 +96,8 @@ def _leverage(block: Block, likelihood: Likelihood, z: Array, probed: Array) -> 
     return block.weight * ((h * spread * spread).sum(-2) + pull * pull).mean(0)
 
 
-def _with_probes(metric: Metric | None, *vectors: Array) -> Array:
-    return xp.stack(vectors) if metric is None else xp.concatenate([xp.stack(vectors), metric.probes()])
+def _with_probes(preconditioner: Preconditioner | None, *vectors: Array) -> Array:
+    return xp.stack(vectors) if preconditioner is None else xp.concatenate([xp.stack(vectors), preconditioner.probes()])
 
 
 def _too_far(survey: _Survey, l2: Array, direction: Array, thorough: Array) -> Array:

@@ -8,7 +8,7 @@ from jaxlogreg.arrays import Array, inner, pytree, static, xp
 from jaxlogreg.control import when
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.audit import Audit
-from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.proximal import proximal_step
 from jaxlogreg.solvers.quasi_newton import Memory
@@ -57,33 +57,39 @@ class LineSearch:
         )
         return Search(point, point.theta, point.gradient, 0 * point.gradient, zero, 1 + zero, none, np.False_, work)
 
-    def taught(self, search: Search, step: Array, change: Array, metric: Metric, penalty: Penalty) -> Search:
+    def taught(
+        self, search: Search, step: Array, change: Array, preconditioner: Preconditioner, penalty: Penalty
+    ) -> Search:
         """Of the change in the gradient along a step."""
         if not self.memory:
             return search
-        memory = search.work.memory.after(step, change, metric, penalty.l1 is None)
+        memory = search.work.memory.after(step, change, preconditioner, penalty.l1 is None)
         return search._replace(work=search.work._replace(memory=memory))
 
-    def aim(self, search: Search, metric: Metric, penalty: Penalty) -> Search:
+    def aim(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
         work = search.work
         if not self.memory:
-            return _turned(search._replace(paused=np.False_), metric, penalty)
+            return _turned(search._replace(paused=np.False_), preconditioner, penalty)
         begun = search.steps > 0
-        # The memory knows nothing that a Hessian does not, and much that a rougher metric does not.
-        forget = begun & (metric.is_hessian | (work.rejections > 0))
+        # The memory knows nothing that a Hessian does not, and much that a rougher preconditioner does not.
+        forget = begun & (preconditioner.is_hessian | (work.rejections > 0))
         memory = when(forget, lambda: Memory.empty(self.memory, search.point.gradient, 1), work.memory)
         patience = (
-            work.patience if metric.is_hessian else xp.where(begun, xp.minimum(2 * work.patience, 200), work.patience)
+            work.patience
+            if preconditioner.is_hessian
+            else xp.where(begun, xp.minimum(2 * work.patience, 200), work.patience)
         )
-        search = _turned(search._replace(work=work._replace(memory=memory, patience=patience)), metric, penalty)
-        audit = work.audit.with_fresh(metric, search.gap, begun)
+        search = _turned(search._replace(work=work._replace(memory=memory, patience=patience)), preconditioner, penalty)
+        audit = work.audit.with_fresh(preconditioner, search.gap, begun)
         work = search.work._replace(waited=np.int32(0), mark=search.gap, audit=audit)
         return search._replace(understatement=audit.factor, paused=np.False_, work=work)
 
     def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
         return search
 
-    def step(self, search: Search, found: Point, metric: Metric, penalty: Penalty, noise: Array) -> Search:
+    def step(
+        self, search: Search, found: Point, preconditioner: Preconditioner, penalty: Penalty, noise: Array
+    ) -> Search:
         here, work = search.point, search.work
         step = work.length * search.direction
         promised = penalty.first_order_change(here.theta, step, here.gradient)
@@ -103,16 +109,20 @@ class LineSearch:
             )
 
         moved = when(
-            accepted, lambda: self._moved(search, found, -change, metric, penalty), when(~accepted, shorter, search)
+            accepted,
+            lambda: self._moved(search, found, -change, preconditioner, penalty),
+            when(~accepted, shorter, search),
         )
         return moved._replace(steps=search.steps + 1)
 
-    def _moved(self, search: Search, found: Point, fall: Array, metric: Metric, penalty: Penalty) -> Search:
+    def _moved(
+        self, search: Search, found: Point, fall: Array, preconditioner: Preconditioner, penalty: Penalty
+    ) -> Search:
         if not self.memory:
             return search._replace(point=found, paused=np.True_)
         here, work = search.point, search.work
-        search = self.taught(search, found.theta - here.theta, found.gradient - here.gradient, metric, penalty)
-        search = _turned(search._replace(point=found), metric, penalty)
+        search = self.taught(search, found.theta - here.theta, found.gradient - here.gradient, preconditioner, penalty)
+        search = _turned(search._replace(point=found), preconditioner, penalty)
         due = work.waited + 1 >= work.patience
         audit = work.audit.after(fall, search.gap)
         waiting = search.work._replace(
@@ -121,14 +131,14 @@ class LineSearch:
         return search._replace(understatement=audit.factor, paused=due & ~(search.gap < work.mark / 10), work=waiting)
 
 
-def _turned(search: Search, metric: Metric, penalty: Penalty) -> Search:
+def _turned(search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
     """Along a new direction, with a trial of full length."""
     point, work = search.point, search.work
     if penalty.l1 is None:
-        direction = -work.memory.solve(metric, point.gradient)
+        direction = -work.memory.solve(preconditioner, point.gradient)
         gap = abs(inner(point.gradient, direction)) / 2
     else:
-        direction, gap = proximal_step(point, penalty, work.memory, metric)
+        direction, gap = proximal_step(point, penalty, work.memory, preconditioner)
     work = work._replace(length=xp.ones_like(work.length), rejections=np.int32(0))
     slope = penalty.least_slope(point.theta, point.gradient)
     return search._replace(trial=point.theta + direction, slope=slope, direction=direction, gap=gap, work=work)

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import minimise
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
 from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.start import find_start
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import make_task
 
 
 def fit_null_model(problem: Problem) -> Point:
     """With offsets the intercept has no closed form. An L1 penalty that nothing overcomes holds the rest at zero."""
-    task = pose(problem.data, problem.likelihood.n_classes, Penalty(0.0, 1e30), Options("lbfgs", tol=1e-20))
-    task = replace(task, plan=replace(task.plan, metric=DiagonalMetric, sample_size=None))
+    task = make_task(problem.data, problem.likelihood.n_classes, Penalty(0.0, 1e30), Options("lbfgs", tol=1e-20))
+    task = replace(task, plan=replace(task.plan, preconditioner=Diagonal, sample_size=None))
     return minimise(task, find_start(task)).search.point

@@ -1,4 +1,4 @@
-"""The choices that follow from a problem's shape: which solver, which metric, and how large a sample."""
+"""The choices that follow from a problem's shape: which solver, which preconditioner, and how large a sample."""
 
 import math
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from jaxlogreg.arrays import is_traced
 from jaxlogreg.batched import is_batched
 from jaxlogreg.control import any_member
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.solvers.metrics.base import Metric
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
-from jaxlogreg.solvers.metrics.full import FullMetric
-from jaxlogreg.solvers.metrics.kronecker import KroneckerMetric
 from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.preconditioners.full import Hessian
+from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from jaxlogreg.solvers.problem import Problem
 
 MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few such matrices take 1 GB
@@ -23,13 +23,13 @@ _USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it cost
 class Plan:
     default_tol: float
     memory: int = 10  # of L-BFGS; none is Newton
-    patience: int = 10  # steps allowed for each tenfold gain before the metric is measured again
-    metric: type[Metric] = FullMetric
-    sample_size: int | None = None  # None measures the metric on all the rows
-    cheap_metric: bool = True  # so it confirms every fit, and not only one that gives cause
+    patience: int = 10  # steps allowed for each tenfold gain before the preconditioner is measured again
+    preconditioner: type[Preconditioner] = Hessian
+    sample_size: int | None = None  # None measures the preconditioner on all the rows
+    cheap_preconditioner: bool = True  # so it confirms every fit, and not only one that gives cause
     pilot: bool = False  # start from a fit to the sample
     batched: bool = False  # one of many fits, side by side or along a path
-    by_class: bool = False  # if the metric proves slow, give each class its own block
+    by_class: bool = False  # if the preconditioner proves slow, give each class its own block
 
 
 def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan:
@@ -47,24 +47,24 @@ def make_plan(problem: Problem, options: Options, batched: bool = False) -> Plan
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
         return Plan(default_tol, memory=0, patience=1, batched=batched)
 
-    metric = DiagonalMetric if runs_every_step(options) else _metric(problem)
-    cheap = metric is FullMetric and n_parameters <= _CHEAP_HESSIAN and problem.data.is_dense
-    size = _sample_size(n_rows, n_parameters if metric is FullMetric else n_features + 1)
+    preconditioner = Diagonal if runs_every_step(options) else _preconditioner(problem)
+    cheap = preconditioner is Hessian and n_parameters <= _CHEAP_HESSIAN and problem.data.is_dense
+    size = _sample_size(n_rows, n_parameters if preconditioner is Hessian else n_features + 1)
     if batched:  # each member sums its own Hessian
         size = min(size, max(2048, 20 * n_features))
     if not problem.data.in_memory:  # passes are dear, and a larger sample saves some
         size = min(n_rows, max(size, 10**7 // (n_features + 100)))
-    sampled = metric is not DiagonalMetric and (n_rows >= 2.5 * size or not problem.data.in_memory)
+    sampled = preconditioner is not Diagonal and (n_rows >= 2.5 * size or not problem.data.in_memory)
     return Plan(
         default_tol,
         memory=4 if batched and n_parameters <= 32 else 10,  # for thousands of tiny members, the memory is the work
         patience=(3 if n_parameters <= _CHEAP_HESSIAN else 10) * (2 if batched else 1),
-        metric=metric,
+        preconditioner=preconditioner,
         sample_size=size if sampled else None,
-        cheap_metric=cheap and not batched,
+        cheap_preconditioner=cheap and not batched,
         pilot=sampled and not options.first_order and size >= 30 * n_features,
         batched=batched,
-        by_class=metric is KroneckerMetric and _blocks_fit(problem),
+        by_class=preconditioner is Kronecker and _blocks_fit(problem),
     )
 
 
@@ -86,7 +86,7 @@ def check_hessian_fits(n_parameters: int, asked: str, way_out: str) -> None:
         )
 
 
-def _metric(problem: Problem) -> type[Metric]:
+def _preconditioner(problem: Problem) -> type[Preconditioner]:
     n_parameters, penalty = math.prod(problem.theta_shape), problem.penalty
     strengths = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1
     penalised = not is_traced(strengths) and not any_member((strengths[:-1] <= 0).any())
@@ -94,10 +94,10 @@ def _metric(problem: Problem) -> type[Metric]:
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
     dense_with_l1 = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
     if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and (not penalised or dense_with_l1)):
-        return FullMetric
+        return Hessian
     if problem.theta_shape[-1] > widest_gram:
-        return DiagonalMetric
-    return KroneckerMetric if problem.likelihood.class_axis else FullMetric
+        return Diagonal
+    return Kronecker if problem.likelihood.class_axis else Hessian
 
 
 def _blocks_fit(problem: Problem) -> bool:

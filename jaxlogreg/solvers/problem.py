@@ -18,7 +18,7 @@ class Point(NamedTuple):
     beyond: Array | None = None  # the same on all the columns, where theta is on a working set of them
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """Sums that need no look at X."""
 
     class_weights: Array  # (K,); NaN where a label, a weight or an offset is invalid
@@ -42,8 +42,8 @@ class Problem:
         return penalised(self.penalty, theta, *sums)
 
 
-def tally_of(data: Data, likelihood: Likelihood) -> Tally:
-    return Tally(*data.total(_tally, likelihood))
+def totals_of(data: Data, likelihood: Likelihood) -> Totals:
+    return Totals(*data.total(_totals, likelihood))
 
 
 def penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
@@ -52,17 +52,17 @@ def penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> P
     return Point(theta, loss + penalty.value(theta), gradient + penalty.smooth_gradient(theta))
 
 
-def _tally(block: Block, likelihood: Likelihood) -> Tally:
+def _totals(block: Block, likelihood: Likelihood) -> Totals:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
     checked = xp.where(likelihood.is_label(block.y) & (weight >= 0), weight, np.nan)
     offsets = np.zeros(likelihood.class_axis, weight.dtype) if block.offset is None else matmul(block.offset, weight)
-    return Tally(matmul(shares, checked), inner(weight, weight), offsets)
+    return Totals(matmul(shares, checked), inner(weight, weight), offsets)
 
 
-def base_rates(tally: Tally, zeros: Array) -> Array:
+def base_rates(totals: Totals, zeros: Array) -> Array:
     """The theta that predicts each class at its overall rate: where a second-order solver starts."""
-    total = tally.class_weights.sum()
-    logs = xp.log(xp.where(tally.class_weights > 0, tally.class_weights / total, 1e-6))
-    offsets = tally.offsets / total
+    total = totals.class_weights.sum()
+    logs = xp.log(xp.where(totals.class_weights > 0, totals.class_weights / total, 1e-6))
+    offsets = totals.offsets / total
     intercept = logs[1] - logs[0] - offsets if zeros.ndim == 1 else logs - offsets - (logs - offsets).mean()
     return xp.concatenate([zeros[..., :-1], intercept[..., None].astype(zeros.dtype)], axis=-1)

@@ -1,8 +1,8 @@
 """The step under an L1 penalty: the minimum of a quadratic model plus the penalty, with exact zeros.
 
 Accelerated proximal gradient descent, with restarts, needs only products with the model's Hessian. So it serves
-every metric, can be traced, and for a batch is one matrix product an iteration. Where the Hessian is an array in
-NumPy, `active_set` is far quicker, and is tried first.
+every preconditioner, can be traced, and for a batch is one matrix product an iteration. Where the Hessian is an array
+in NumPy, `active_set` is far quicker, and is tried first.
 """
 
 from collections.abc import Callable
@@ -15,9 +15,9 @@ from jaxlogreg.batched import count_present, each_member, is_batched
 from jaxlogreg.control import repeat, select, when, while_loop
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.active_set import minimise_by_signs
-from jaxlogreg.solvers.metrics.base import Metric
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
-from jaxlogreg.solvers.metrics.full import FullMetric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.preconditioners.full import Hessian
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.quasi_newton import Curvature, Memory
 
@@ -35,11 +35,13 @@ class _Iterate(NamedTuple):
     move: Array  # the last move's squared size
 
 
-def proximal_step(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array]:
+def proximal_step(
+    point: Point, penalty: Penalty, memory: Memory, preconditioner: Preconditioner
+) -> tuple[Array, Array]:
     """(step, the fall that the model expects of it)"""
-    model = point, penalty, memory, metric
+    model = point, penalty, memory, preconditioner
     many_and_small = is_batched(model) and count_present() > 1000 / point.theta.size**0.5 > 125
-    if in_jax(model) or many_and_small or not isinstance(metric, FullMetric):
+    if in_jax(model) or many_and_small or not isinstance(preconditioner, Hessian):
         return _by_descent(*model)
     found = each_member(_by_signs, *model)
     return when(xp.isnan(found[1]) & xp.isfinite(point.value), lambda: _by_descent(*model), found)
@@ -49,9 +51,9 @@ def _fall(point: Point, penalty: Penalty, step: Array, bent: Array) -> Array:
     return -penalty.first_order_change(point.theta, step, point.gradient) - inner(step, bent) / 2
 
 
-def _by_signs(point: Point, penalty: Penalty, memory: Memory, metric: FullMetric) -> tuple[Array, Array]:
-    _, scale, added, removed = memory.curvature(metric)
-    matrix, shape = metric.to_array() / scale, point.theta.shape
+def _by_signs(point: Point, penalty: Penalty, memory: Memory, preconditioner: Hessian) -> tuple[Array, Array]:
+    _, scale, added, removed = memory.curvature(preconditioner)
+    matrix, shape = preconditioner.to_array() / scale, point.theta.shape
     if len(added):
         matrix += np.r_[added, removed].T @ np.r_[added, -removed]
     theta, l1 = point.theta.ravel().astype(float), xp.broadcast_to(penalty.l1, shape).ravel()
@@ -59,12 +61,12 @@ def _by_signs(point: Point, penalty: Penalty, memory: Memory, metric: FullMetric
     return step.reshape(shape), abs(_fall(point, penalty, step.reshape(shape), (matrix @ step).reshape(shape)))
 
 
-def _by_descent(point: Point, penalty: Penalty, memory: Memory, metric: Metric) -> tuple[Array, Array]:
+def _by_descent(point: Point, penalty: Penalty, memory: Memory, preconditioner: Preconditioner) -> tuple[Array, Array]:
     theta, gradient, l1 = point.theta, point.gradient, penalty.l1
-    curvature: Curvature = memory.curvature(metric)
-    times, diagonal = curvature.times, metric.diagonal / memory.scale
+    curvature: Curvature = memory.curvature(preconditioner)
+    times, diagonal = curvature.times, preconditioner.diagonal / memory.scale
     most = int(np.clip(1e7 / theta.size, 50, 3000))  # iterations, which for a huge model cost more than passes
-    reduction = 1e-4 if isinstance(metric, DiagonalMetric) else 1e-6  # in a move's squared size
+    reduction = 1e-4 if isinstance(preconditioner, Diagonal) else 1e-6  # in a move's squared size
     diagonal = xp.where(diagonal > 0, diagonal, 1)
 
     def proximal_move(start: Array, slope: Array, curvature: Array) -> Array:

@@ -1,4 +1,4 @@
-"""L-BFGS: a metric, corrected by the last few steps and the changes in the gradient along them."""
+"""L-BFGS: a preconditioner, corrected by the last few steps and the changes in the gradient along them."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, inner, matmul, put, xp
 from jaxlogreg.control import repeat, when
-from jaxlogreg.solvers.metrics.base import Metric
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
 
 
 class Memory(NamedTuple):
@@ -23,14 +23,16 @@ class Memory(NamedTuple):
         steps, changes, inverse = (np.zeros((size, width), theta.dtype) for width in (theta.size, theta.size, size))
         return cls(steps, changes, inverse, np.int32(0), xp.asarray(scale, dtype=theta.dtype))
 
-    def after(self, step: Array, change: Array, metric: Metric, smooth: bool) -> "Memory":
+    def after(self, step: Array, change: Array, preconditioner: Preconditioner, smooth: bool) -> "Memory":
         """It may write over this memory."""
         curvature = inner(step, change)
-        if metric.is_hessian and not smooth:  # its inverse says little about the few coefficients that L1 lets move
-            scale = inner(step, metric.times(step)) / curvature
+        if (
+            preconditioner.is_hessian and not smooth
+        ):  # its inverse says little about the few coefficients that L1 lets move
+            scale = inner(step, preconditioner.times(step)) / curvature
         else:
             felt = change if smooth else change * (step != 0)
-            scale = curvature / inner(felt, metric.solve(felt))
+            scale = curvature / inner(felt, preconditioner.solve(felt))
 
         def with_the_pair() -> Memory:
             place, unit = self.count % len(self.steps), 1 / xp.sqrt(curvature)
@@ -43,25 +45,25 @@ class Memory(NamedTuple):
 
         return when((curvature > 0) & xp.isfinite(scale), with_the_pair, self)
 
-    def solve(self, metric: Metric, gradient: Array) -> Array:
+    def solve(self, preconditioner: Preconditioner, gradient: Array) -> Array:
         """B⁻¹ gradient"""
         if not len(self.steps):
-            return metric.solve(gradient)
+            return preconditioner.solve(gradient)
         flat = gradient.ravel()
         first = matmul(self.inverse, matmul(self.steps, flat))
-        rest = self.scale * metric.solve((flat - matmul(first, self.changes)).reshape(gradient.shape)).ravel()
+        rest = self.scale * preconditioner.solve((flat - matmul(first, self.changes)).reshape(gradient.shape)).ravel()
         second = matmul(first - matmul(self.changes, rest), self.inverse)
         return (rest + matmul(second, self.steps)).reshape(gradient.shape)
 
-    def curvature(self, metric: Metric) -> "Curvature":
+    def curvature(self, preconditioner: Preconditioner) -> "Curvature":
         """B itself. Each pair adds its change's outer product, and removes what B said of its step."""
-        size, shape = len(self.steps), metric.diagonal.shape
+        size, shape = len(self.steps), preconditioner.diagonal.shape
         held = xp.minimum(self.count, size)
 
         def add_pair(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             i, added, removed = state
             step, change = (xp.take(part, (self.count - held + i) % size, axis=0) for part in self[:2])
-            said = Curvature(metric, self.scale, added, removed).times(step.reshape(shape)).ravel()
+            said = Curvature(preconditioner, self.scale, added, removed).times(step.reshape(shape)).ravel()
             curvature = inner(step, said)
             usable = (curvature > 0) & (i < held)
             said = said / xp.sqrt(xp.where(usable, curvature, 1))
@@ -69,20 +71,20 @@ class Memory(NamedTuple):
 
         most = int(held) if isinstance(held, np.integer) else size
         none = np.zeros((most, self.steps.shape[1]), self.steps.dtype)
-        _, added, removed = repeat(most, add_pair, (np.int32(0), none, none), (self, metric))
-        return Curvature(metric, self.scale, added, removed)
+        _, added, removed = repeat(most, add_pair, (np.int32(0), none, none), (self, preconditioner))
+        return Curvature(preconditioner, self.scale, added, removed)
 
 
 class Curvature(NamedTuple):
     """B = M / scale + addedᵀ added - removedᵀ removed"""
 
-    metric: Metric
+    preconditioner: Preconditioner
     scale: Array
     added: Array
     removed: Array
 
     def times(self, step: Array) -> Array:
-        product, flat = self.metric.times(step) / self.scale, step.ravel()
+        product, flat = self.preconditioner.times(step) / self.scale, step.ravel()
         if not len(self.added):
             return product
         correction = matmul(matmul(self.added, flat), self.added) - matmul(matmul(self.removed, flat), self.removed)

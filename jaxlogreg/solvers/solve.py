@@ -22,7 +22,7 @@ from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.stopping import PROMISE
-from jaxlogreg.solvers.task import Task, pose
+from jaxlogreg.solvers.task import Task, make_task
 
 
 class Solution(NamedTuple):
@@ -76,7 +76,7 @@ def solve(
     penalty = penalty_of(l2, l1, prior_std)
 
     solver, tol, init = constant(solver), _on_host(constant(tol)), constant(init)
-    task = pose(
+    task = make_task(
         constant(rows),
         n_classes,
         _on_host(constant(penalty)),
@@ -89,11 +89,11 @@ def solve(
     penalty = penalty.for_theta(n_features, fit_intercept, dtype)
     problem = Problem(rows.centred(task.centre), task.problem.likelihood, replace(penalty, l2=penalty.l2 + implied))
     point = run.search.point
-    theta, objective = as_optimum(*in_dtype((problem, point.theta, point.value, run.metric), dtype))
+    theta, objective = as_optimum(*in_dtype((problem, point.theta, point.value, run.preconditioner), dtype))
     theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty, softmax=n_classes > 2))
 
     # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
-    rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.metric.diagonal[..., -1].astype(dtype)
+    rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.preconditioner.diagonal[..., -1].astype(dtype)
     too_coarse = (run.watch.status == Status.CONVERGED) & (rounding.sum() > PROMISE)
     status = jnp.where(too_coarse, np.int32(Status.STALLED), run.watch.status)
     kept = jnp.asarray(run.history[:-1]) if history else None

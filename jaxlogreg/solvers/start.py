@@ -1,4 +1,4 @@
-"""Where a fit starts: a sample of the rows, a metric from it, and for tall data a fit to it."""
+"""Where a fit starts: a sample of the rows, a preconditioner from it, and for tall data a fit to it."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.solvers.driver import Start, WorkingSet, begin, descend
 from jaxlogreg.solvers.guards import draw_sample, is_representative
 from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.metrics.base import Metric, sum_to_zero
+from jaxlogreg.solvers.preconditioners.base import Preconditioner, sum_to_zero
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.task import Task
 
@@ -37,25 +37,25 @@ def find_start(task: Task, init: Params | None = None) -> Start:
 
 
 def start_at(task: Task, lead: Lead) -> Start:
-    sample, _, metric = sample_and_sums(task, lead.theta, lead.sample)
-    return Start(lead.theta, sample, metric, point=lead.point, pair=lead.pair)
+    sample, _, preconditioner = sample_and_sums(task, lead.theta, lead.sample)
+    return Start(lead.theta, sample, preconditioner, point=lead.point, pair=lead.pair)
 
 
-def sample_and_sums(task: Task, theta: Array, tried: "Sample | None") -> tuple["Sample | None", Any, Metric]:
-    """(rows on which to measure a metric, its sums on them, the metric)"""
+def sample_and_sums(task: Task, theta: Array, tried: "Sample | None") -> tuple["Sample | None", Any, Preconditioner]:
+    """(rows on which to measure a preconditioner, its sums on them, the preconditioner)"""
 
-    def measured(sample: "Sample | None") -> tuple["Sample | None", Any, Metric]:
-        sums = task.plan.metric.sums(task.on(sample), theta)
+    def measured(sample: "Sample | None") -> tuple["Sample | None", Any, Preconditioner]:
+        sums = task.plan.preconditioner.sums(task.on(sample), theta)
         return sample, sums, task.measure(sample, theta, sums)
 
     if not (size := task.plan.sample_size):
         return measured(None)
     if tried is not None:
         return measured(tried)
-    preview, _, metric = uniform = measured(task.problem.data.preview(size))
-    weights = task.tally.class_weights
-    adequate = is_representative(task.on(preview), theta, metric) & (weights.min() * size > 20 * weights.sum())
-    return when(~adequate, lambda: measured(draw_sample(task.on(None), theta, metric, size)), uniform)
+    preview, _, preconditioner = uniform = measured(task.problem.data.preview(size))
+    weights = task.totals.class_weights
+    adequate = is_representative(task.on(preview), theta, preconditioner) & (weights.min() * size > 20 * weights.sum())
+    return when(~adequate, lambda: measured(draw_sample(task.on(None), theta, preconditioner, size)), uniform)
 
 
 def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
@@ -80,7 +80,11 @@ def _pilot(task: Task, start: Start) -> Start:
     problem = task.on(sample)
     sampling_error = math.prod(start.theta.shape) / problem.data.shape[0]
     number = task.problem.data.dtype.type
-    goal = replace(task.goal, tol=number(sampling_error / 20), ceiling=number(np.inf), max_steps=np.int32(_PILOT_STEPS))
-    pilot = replace(task, problem=problem, solver=LineSearch(task.plan.memory, _PILOT_STEPS), goal=goal, history=(1, 0))
-    theta = descend(pilot, *begin(pilot, start), start.metric)[0].point.theta
+    stopping = replace(
+        task.stopping, tol=number(sampling_error / 20), ceiling=number(np.inf), max_steps=np.int32(_PILOT_STEPS)
+    )
+    pilot = replace(
+        task, problem=problem, solver=LineSearch(task.plan.memory, _PILOT_STEPS), stopping=stopping, history=(1, 0)
+    )
+    theta = descend(pilot, *begin(pilot, start), start.preconditioner)[0].point.theta
     return Start(theta, sample, task.measure(sample, theta))

@@ -8,9 +8,9 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_numpy, pytree, static, xp
 from jaxlogreg.control import select
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.metrics.base import Metric
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
-from jaxlogreg.solvers.problem import Point, Tally
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.problem import Point, Totals
 from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.status import Status
 
@@ -22,7 +22,7 @@ _WORST_OVER_ASKED = 1e4  # the worst gap is seldom near the truth
 
 
 @pytree
-class Goal:
+class StoppingRule:
     tol: Array  # on gap / L; negative to run every step
     ceiling: Array  # on the gap itself
     max_steps: Array
@@ -31,40 +31,46 @@ class Goal:
     may_separate: Array  # nothing rules it out that there is no optimum
     eps: float = static()
 
-    def noise(self, point: Point, metric: Metric) -> Array:
+    def noise(self, point: Point, preconditioner: Preconditioner) -> Array:
         """The rounding error of an objective: of its sum, and of log odds whose terms cancel."""
-        cancelling = 10 * self.eps * xp.sqrt((metric.diagonal * point.theta**2).sum())
+        cancelling = 10 * self.eps * xp.sqrt((preconditioner.diagonal * point.theta**2).sum())
         return 100 * self.eps * abs(point.value) + xp.minimum(cancelling, 1e-9 * abs(point.value))
 
-    def floor(self, point: Point, metric: Metric) -> Array:
+    def floor(self, point: Point, preconditioner: Preconditioner) -> Array:
         """The gap that rounding the parameters, the log odds and the gradient leaves."""
-        rounded = (metric.diagonal * point.theta**2).sum() + abs(point.value) + self.typical_weight * metric.inflation
+        rounded = (
+            (preconditioner.diagonal * point.theta**2).sum()
+            + abs(point.value)
+            + self.typical_weight * preconditioner.inflation
+        )
         return 4 * self.eps**2 * rounded
 
-    def vanished(self, point: Point, metric: Metric) -> Array:
+    def vanished(self, point: Point, preconditioner: Preconditioner) -> Array:
         """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
-        return xp.maximum(self.floor(point, metric), 1e-14 * self.null_loss * self.may_separate)
+        return xp.maximum(self.floor(point, preconditioner), 1e-14 * self.null_loss * self.may_separate)
 
-    def hides_little(self, search: Search, metric: Metric, penalty: Penalty) -> Array:
+    def hides_little(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Array:
         """Whether the fit would be close even if columns were so alike that only the penalty told them apart.
 
         Steps that are scaled by a diagonal, as all are under L1, cannot see that: the difference of two timestamps
         has a slope, and next to none of their curvature.
         """
-        if penalty.l1 is None and not isinstance(metric, DiagonalMetric):
+        if penalty.l1 is None and not isinstance(preconditioner, Diagonal):
             return np.True_
         of_penalty = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1**2
-        least = xp.maximum(of_penalty, _LEAST_CURVATURE * metric.diagonal)
-        beyond_rounding = xp.maximum(search.slope**2 / 2 - metric.diagonal * self.floor(search.point, metric), 0)
+        least = xp.maximum(of_penalty, _LEAST_CURVATURE * preconditioner.diagonal)
+        beyond_rounding = xp.maximum(
+            search.slope**2 / 2 - preconditioner.diagonal * self.floor(search.point, preconditioner), 0
+        )
         worst_gap = (beyond_rounding / xp.where(least > 0, least, 1))[..., :-1].sum()
         return worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * self.tol * abs(search.point.value))
 
-    def reached(self, search: Search, metric: Metric, penalty: Penalty, margin: float = 1.0) -> Array:
+    def reached(self, search: Search, preconditioner: Preconditioner, penalty: Penalty, margin: float = 1.0) -> Array:
         point = search.point
         asked = margin * xp.minimum(self.tol * abs(point.value), self.ceiling)
-        floor, tiny = self.floor(point, metric), abs(point.value) < 1e-4 * self.null_loss
+        floor, tiny = self.floor(point, preconditioner), abs(point.value) < 1e-4 * self.null_loss
         close = search.understatement * search.gap <= asked
-        close = close if close is np.False_ else close & self.hides_little(search, metric, penalty)
+        close = close if close is np.False_ else close & self.hides_little(search, preconditioner, penalty)
         close |= (search.gap <= floor) | (tiny & (search.gap <= 1e-14 * self.null_loss * self.may_separate))
         if (
             penalty.l1 is not None and close is not np.False_
@@ -73,16 +79,16 @@ class Goal:
         return close & (self.tol >= 0)
 
 
-def set_goal(goal: Goal, tally: Tally, penalty: Penalty, has_intercept: Array) -> Goal:
+def fitted_to(stopping: StoppingRule, totals: Totals, penalty: Penalty, has_intercept: Array) -> StoppingRule:
     """`goal`, with what depends on the data filled in."""
-    total = tally.class_weights.sum()
+    total = totals.class_weights.sum()
     free = penalty.l2 == 0 if penalty.l1 is None else (penalty.l2 == 0) & (penalty.l1 == 0)
-    lacks_a_class = (tally.class_weights == 0).any() & has_intercept
+    lacks_a_class = (totals.class_weights == 0).any() & has_intercept
     return replace(
-        goal,
-        null_loss=total * np.log(len(tally.class_weights)).item(),
-        typical_weight=tally.squared_weights / total,
-        may_separate=goal.may_separate & (free[:-1].any() | lacks_a_class),
+        stopping,
+        null_loss=total * np.log(len(totals.class_weights)).item(),
+        typical_weight=totals.squared_weights / total,
+        may_separate=stopping.may_separate & (free[:-1].any() | lacks_a_class),
     )
 
 
@@ -97,19 +103,19 @@ class Watch(NamedTuple):
     first_value: Array
 
 
-def start_watch(point: Point, goal: Goal, penalty: Penalty) -> Watch:
-    valid = xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & (goal.null_loss > 0)
+def start_watch(point: Point, stopping: StoppingRule, penalty: Penalty) -> Watch:
+    valid = xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & (stopping.null_loss > 0)
     valid &= (penalty.l2 >= 0).all() & (True if penalty.l1 is None else (penalty.l1 >= 0).all())
     status = select(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
     return Watch(status, np.False_, np.int32(0), np.inf + 0 * point.value, point.value, point.value)
 
 
-def headway(watch: Watch, goal: Goal, search: Search) -> Watch | None:
+def headway(watch: Watch, stopping: StoppingRule, search: Search) -> Watch | None:
     """The next watch, if Python can see that the fit is falling fast and has far to go. That spares a `verdict`."""
     value, gap = search.point.value, search.gap
-    if in_numpy(value, gap, watch.last_value, goal.null_loss, goal.tol, goal.max_steps):
-        far = max(1e-7 * goal.null_loss, goal.tol * abs(value))
-        if search.steps < goal.max_steps and gap > far and watch.last_value - value > 1e-5 * goal.null_loss:
+    if in_numpy(value, gap, watch.last_value, stopping.null_loss, stopping.tol, stopping.max_steps):
+        far = max(1e-7 * stopping.null_loss, stopping.tol * abs(value))
+        if search.steps < stopping.max_steps and gap > far and watch.last_value - value > 1e-5 * stopping.null_loss:
             return Watch(watch.status, np.False_, np.int32(0), min(gap, watch.least_gap), value, watch.first_value)
     return None
 
@@ -122,23 +128,30 @@ class Findings(NamedTuple):
     fresh: Array  # the rows looked at were all of them, or a sample drawn just now
 
 
-def verdict(watch: Watch, goal: Goal, search: Search, metric: Metric, found: Findings, first_order: Array) -> Watch:
+def verdict(
+    watch: Watch,
+    stopping: StoppingRule,
+    search: Search,
+    preconditioner: Preconditioner,
+    found: Findings,
+    first_order: Array,
+) -> Watch:
     """The first of the outcomes that holds, or RUNNING."""
-    point, gap, noise = search.point, search.gap, goal.noise(search.point, metric)
+    point, gap, noise = search.point, search.gap, stopping.noise(search.point, preconditioner)
     progress = (gap < watch.least_gap / 2) | (point.value < watch.last_value - noise)
     idle_rounds = xp.where(progress, 0, watch.idle_rounds + 1)
     spent = idle_rounds >= _MOST_IDLE_ROUNDS  # rounding is coarser than `floor` foresaw
-    near_enough = (gap <= xp.minimum(PROMISE / 10, 1e-7 * goal.null_loss)) & found.hides_little
+    near_enough = (gap <= xp.minimum(PROMISE / 10, 1e-7 * stopping.null_loss)) & found.hides_little
     settled = found.reached | (spent & ~first_order & near_enough)  # the gap is small,
     believed = settled & ~found.moving & ~found.lost_rank  # and the guards find no fault with it
 
-    allowed = xp.where(xp.isinf(goal.ceiling), xp.maximum(PROMISE, goal.tol * abs(point.value)), PROMISE)
-    runaway = found.moving & settled & (spent | (gap <= goal.vanished(point, metric)))
-    out_of_steps = search.steps >= goal.max_steps
-    risen = point.value > xp.maximum(watch.first_value, goal.null_loss) + noise
+    allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(point.value)), PROMISE)
+    runaway = found.moving & settled & (spent | (gap <= stopping.vanished(point, preconditioner)))
+    out_of_steps = search.steps >= stopping.max_steps
+    risen = point.value > xp.maximum(watch.first_value, stopping.null_loss) + noise
     outcomes = {
-        Status.CONVERGED: believed & (goal.floor(point, metric) <= allowed),
-        Status.SEPARATED: goal.may_separate & found.fresh & ~first_order & (runaway | (settled & found.lost_rank)),
+        Status.CONVERGED: believed & (stopping.floor(point, preconditioner) <= allowed),
+        Status.SEPARATED: stopping.may_separate & found.fresh & ~first_order & (runaway | (settled & found.lost_rank)),
         Status.DIVERGED: first_order & (xp.isinf(gap) | (out_of_steps & risen)),
         Status.MAX_STEPS: out_of_steps,
         Status.STALLED: believed | spent,

@@ -13,15 +13,15 @@ from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
 from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.metrics.base import Metric
-from jaxlogreg.solvers.metrics.factor import STEP_ERROR
 from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import Plan, make_plan
 from jaxlogreg.solvers.portable import Portable
-from jaxlogreg.solvers.problem import Problem, Tally, base_rates, tally_of
+from jaxlogreg.solvers.preconditioners.base import Preconditioner
+from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR
+from jaxlogreg.solvers.problem import Problem, Totals, base_rates, totals_of
 from jaxlogreg.solvers.state import Solver
-from jaxlogreg.solvers.stopping import PROMISE, Goal, set_goal
+from jaxlogreg.solvers.stopping import PROMISE, StoppingRule, fitted_to
 
 DEFAULT_MAX_STEPS = 1000
 
@@ -30,8 +30,8 @@ DEFAULT_MAX_STEPS = 1000
 class Task:
     problem: Problem
     solver: Solver
-    goal: Goal
-    tally: Tally
+    stopping: StoppingRule
+    totals: Totals
     implied_penalty: Penalty  # see `Solver.implied_penalty`
     centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
     plan: Plan = static()
@@ -41,16 +41,16 @@ class Task:
         """The problem whose curvature the solver meets, on a sample of the rows or on all."""
         return Problem(rows_of(self.problem.data, sample), self.problem.likelihood, self.implied_penalty)
 
-    def measure(self, sample: "Sample | None", theta: Array, sums: Any = None) -> Metric:
-        return self.plan.metric.measure(self.on(sample), theta, STEP_ERROR, sums)
+    def measure(self, sample: "Sample | None", theta: Array, sums: Any = None) -> Preconditioner:
+        return self.plan.preconditioner.measure(self.on(sample), theta, STEP_ERROR, sums)
 
     def cold_start(self) -> Array:
         zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
-        return base_rates(self.tally, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
+        return base_rates(self.totals, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
 
 
-def pose(
-    data: Data, n_classes: int, penalty: Penalty, options: Options, tally: Tally | None = None, batched: bool = False
+def make_task(
+    data: Data, n_classes: int, penalty: Penalty, options: Options, totals: Totals | None = None, batched: bool = False
 ) -> Task:
     """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
     check_combination(n_classes, penalty, options)
@@ -65,24 +65,24 @@ def pose(
     max_steps = DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps
     every = int(options.history)
     history = (every, max_steps // every + 1) if every else (1, 0)
-    goal = _goal(options, plan, max_steps, data.dtype)
-    return assemble(problem, make_solver(options, plan, data.shape[0]), goal, centre, plan, history, tally)
+    stopping = _stopping_rule(options, plan, max_steps, data.dtype)
+    return assemble(problem, make_solver(options, plan, data.shape[0]), stopping, centre, plan, history, totals)
 
 
 def assemble(
     problem: Problem,
     solver: Solver,
-    goal: Goal,
+    stopping: StoppingRule,
     centre: Array,
     plan: Plan,
     history: tuple[int, int],
-    tally: Tally | None = None,
+    totals: Totals | None = None,
 ) -> Task:
     """The part of posing that each member of a batch does for itself."""
-    solver, tally = solver.suited_to(problem), tally or tally_of(problem.data, problem.likelihood)
+    solver, totals = solver.suited_to(problem), totals or totals_of(problem.data, problem.likelihood)
     implied = solver.implied_penalty(problem.penalty)
-    goal = set_goal(goal, tally, implied, np.bool_(problem.data.intercept))
-    return Task(problem, solver, goal, tally, implied, centre, plan, history)
+    stopping = fitted_to(stopping, totals, implied, np.bool_(problem.data.intercept))
+    return Task(problem, solver, stopping, totals, implied, centre, plan, history)
 
 
 def make_solver(options: Options, plan: Plan, n_rows: int) -> Solver:
@@ -112,15 +112,15 @@ def check_combination(n_classes: int, penalty: Penalty, options: Options) -> Non
         )
 
 
-def _goal(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> Goal:
+def _stopping_rule(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> StoppingRule:
     tol, ceiling = (plan.default_tol, PROMISE / 10) if options.tol is None else (options.tol, np.inf)
     if options.first_order:
         tol = xp.where(tol == 0, -1, tol)
-    return Goal(
+    return StoppingRule(
         tol=xp.asarray(tol, dtype=dtype),
         ceiling=xp.asarray(ceiling, dtype=dtype),
         max_steps=xp.asarray(max_steps, dtype=np.int32),
-        null_loss=np.zeros((), dtype),  # these two wait for `set_goal`
+        null_loss=np.zeros((), dtype),  # these two wait for `fitted_to`
         typical_weight=np.zeros((), dtype),
         may_separate=np.bool_(not options.firth),
         eps=float(np.finfo(dtype).eps),

@@ -46,7 +46,7 @@ def suits_working_sets(task: Task) -> bool:
 
 
 def minimise_in_working_sets(task: Task, options: Options, lead: Lead, start_at: Callable[[Task, Lead], Start]) -> Run:
-    """The run's point is on all the columns, and its metric on those of the last set."""
+    """The run's point is on all the columns, and its preconditioner on those of the last set."""
     l1, n_columns = task.problem.penalty.l1, task.problem.data.shape[1]
     point = lead.point or task.problem.evaluate(lead.theta)
     held, pull, run = _of_any(((point.theta != 0) | (l1 == 0))[..., :-1]), _pull(point.gradient, l1), None
@@ -83,7 +83,7 @@ def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
         problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
     plan = make_plan(problem, options, task.plan.batched)
     solver = make_solver(options, plan, rows.shape[0])
-    return Task(problem, solver, task.goal, task.tally, penalty, task.centre[columns], plan, task.history)
+    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], plan, task.history)
 
 
 def of_columns(theta: Array, columns: np.ndarray) -> Array:

@@ -16,12 +16,12 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.params import Params
 from jaxlogreg.progress import Progress
 from jaxlogreg.solvers.plan import Plan
-from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.start import initial_theta
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import Task, make_solver, pose
+from jaxlogreg.solvers.task import Task, make_solver, make_task
 from jaxlogreg.sweeps.groups import lanes_of, stage_shape
 from jaxlogreg.sweeps.members import Members, Pool, Setting
 from jaxlogreg.sweeps.path import Path, walking_order
@@ -34,7 +34,7 @@ class Batch:
     rows: Rows  # as a single fit would see them
     n_classes: int
     variants: Variants
-    tally: Tally | None = None  # of `rows`
+    totals: Totals | None = None  # of `rows`
     alike: bool = True  # the variants' fits lie near the fit to `rows`, so that they can start there
     init: Params | None = None
     evidence: bool = False
@@ -56,7 +56,7 @@ class Batch:
 
     def _solve_alike(self, settings: list[Setting], progress: Progress) -> Members:
         n_variants = self.variants.count
-        template = pose(self.rows, self.n_classes, *settings[-1], self.tally, batched=True)
+        template = make_task(self.rows, self.n_classes, *settings[-1], self.totals, batched=True)
         lanes = lanes_of(template, self.mesh, len(settings) * n_variants)
         width, at_once = stage_shape(
             template, len(settings), n_variants, len(lanes), self.max_members, self.variants.most_at_once(self.rows)
@@ -77,7 +77,7 @@ class Batch:
             assert isinstance(rows, Rows)
             try:
                 with rows.placement.arithmetic():
-                    pool = Pool(rows.variant or Variant(np.int32(0)), task.tally)
+                    pool = Pool(rows.variant or Variant(np.int32(0)), task.totals)
                     path = Path(task, pool, *self.variants.placed(run, task), self.evidence)
                     for members in path.walk(stretches[stretch], starts[stretch]):
                         found.append(members)
@@ -100,10 +100,10 @@ class Batch:
         from_zero = penalty.l1 is not None and self.variants.count == 1 and len(stage) > 1  # as a path begins
         if self.alike and not options.first_order and not from_zero:
             rough = replace(options, solver="lbfgs", tol=1e-5, max_steps=30, history=False)
-            anchor = pose(template.problem.data, self.n_classes, penalty, rough, template.tally)
+            anchor = make_task(template.problem.data, self.n_classes, penalty, rough, template.totals)
             anchor = replace(anchor, plan=replace(anchor.plan, by_class=False))
             run = run_task(anchor, rough, self.init)
-            on_its_way = run.watch.status == Status.MAX_STEPS and not anchor.goal.may_separate
+            on_its_way = run.watch.status == Status.MAX_STEPS and not anchor.stopping.may_separate
             if on_its_way or run.watch.status == Status.CONVERGED:
                 return run.search.point.theta
         return None if self.init is None else initial_theta(template, self.init)[0]

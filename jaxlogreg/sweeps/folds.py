@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import put
-from jaxlogreg.data.table import Table
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels
@@ -27,13 +27,13 @@ class Folds:
     @classmethod
     def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
         """From a number of stratified folds, each row's fold, a splitter, or (training, held-out) pairs of indices."""
-        y, n_rows = dataset.table.y, len(dataset.table)
+        y, n_rows = dataset.observations.y, len(dataset.observations)
         if isinstance(cv, Integral):
             if not 2 <= int(cv) <= dataset.n_rows:
                 raise ValueError(
                     f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
                 )
-            order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.table.weights() == 0))
+            order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.observations.weights() == 0))
             return cls._of_ids(put(order, order, np.arange(n_rows) % int(cv)))  # dealt out in turn, class by class
         if hasattr(cv, "split") and not isinstance(cv, str):
             if "Group" in type(cv).__name__:
@@ -43,7 +43,7 @@ class Folds:
             raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
         cv = cv if hasattr(cv, "shape") else list(cv)
         if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
-            return cls._of_pairs(cv, dataset.table)
+            return cls._of_pairs(cv, dataset.observations)
         labels = Labels.of(cv, "cv")
         if len(labels.codes) != n_rows:
             raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
@@ -59,8 +59,8 @@ class Folds:
         return cls(training, lambda fold: np.flatnonzero(ids == fold))
 
     @classmethod
-    def _of_pairs(cls, pairs: list[Any], table: Table) -> "Folds":
-        every = np.arange(n_rows := len(table))
+    def _of_pairs(cls, pairs: list[Any], observations: Observations) -> "Folds":
+        every = np.arange(n_rows := len(observations))
         try:
             pairs = [(every[training], every[held_out]) for training, held_out in pairs]
         except (IndexError, TypeError, ValueError) as error:
@@ -70,6 +70,6 @@ class Folds:
 
         def training(run: np.ndarray) -> Variant:
             times = np.stack([np.bincount(pairs[fold][0], minlength=n_rows) for fold in run])
-            return Variant(np.arange(len(run), dtype=np.int32), counts=times * table.weights())
+            return Variant(np.arange(len(run), dtype=np.int32), counts=times * observations.weights())
 
         return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1])

@@ -13,7 +13,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import make_task
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.request import Request
 from jaxlogreg.text import unknown
@@ -67,7 +67,7 @@ def count_settings(axes: dict[str, Any]) -> int:
 
 def l1_path(batch: Batch) -> list[float]:
     """Down from the strength at which the first coefficient enters: the largest slope of the null model."""
-    problem = pose(batch.rows, batch.n_classes, Penalty(0.0), Options("lbfgs"), batch.tally).problem
+    problem = make_task(batch.rows, batch.n_classes, Penalty(0.0), Options("lbfgs"), batch.totals).problem
     entry = np.abs(fit_null_model(problem).gradient[..., :-1]).max() * (1 + np.sqrt(np.finfo(batch.rows.dtype).eps))
     return list(map(float, entry * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)))
 

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.solvers.metrics.diagonal import DiagonalMetric
-from jaxlogreg.solvers.metrics.full import FullMetric
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.preconditioners.full import Hessian
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import suits_working_sets
 from jaxlogreg.threads import cpu_cores
@@ -53,12 +53,12 @@ def _even_share(total: int, most: int, lanes: int) -> int:
 
 
 def _member_bytes(task: Task) -> int:
-    """What one member holds at its peak, if it has to draw its own sample and measure its own metric."""
+    """What one member holds at its peak, if it has to draw its own sample and measure its own preconditioner."""
     plan, shape = task.plan, task.problem.theta_shape
     width, n_parameters, outputs = shape[-1], math.prod(shape), math.prod(shape[:-1])
     cells = n_parameters * (4 * plan.memory + 30) + 3 * task.history[1] + 2 * (plan.sample_size or 0)
-    if plan.metric is not DiagonalMetric:
-        cells += 6 * (n_parameters**2 if plan.metric is FullMetric else width**2 + outputs**2)
+    if plan.preconditioner is not Diagonal:
+        cells += 6 * (n_parameters**2 if plan.preconditioner is Hessian else width**2 + outputs**2)
     if plan.by_class:
         cells += 4 * outputs * width**2
     if task.solver.first_order:  # a shuffled order, and a minibatch

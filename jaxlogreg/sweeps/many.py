@@ -66,7 +66,7 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     request = Request.of(keywords | {"seed": seed})
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset = request.read(X, y)
-    variants = Variants(n_resamples, functools.partial(resamples, dataset.table, seed), row_bytes=16)
+    variants = Variants(n_resamples, functools.partial(resamples, dataset.observations, seed), row_bytes=16)
     members = _solve(request, dataset, variants, alike=True)
     return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
 
@@ -107,9 +107,9 @@ def _read_targets(Y: Any) -> np.ndarray:
 
 
 def _solve(request: Request, dataset: Dataset, variants: Variants, alike: bool) -> Members:
-    setting, form = request.setting(dataset.encoding), request.form(dataset, variants.count)
-    with form.placement.arithmetic():
-        members = request.batch(dataset, form, variants, request.batch_size is not None, alike=alike).solve([setting])
+    setting, spec = request.setting(dataset.encoding), request.spec(dataset, variants.count)
+    with spec.placement.arithmetic():
+        members = request.batch(dataset, spec, variants, request.batch_size is not None, alike=alike).solve([setting])
     warn_of_failures(members, runs_every_step(setting.options))
     return Members(*(field[0] for field in members))
 

@@ -17,7 +17,7 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run, Start, minimise
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.problem import Tally
+from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.start import Lead, sample_and_sums, start_at
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
@@ -49,7 +49,7 @@ class Pool(NamedTuple):
     """All the rows, as no variant has changed them."""
 
     variant: Variant
-    tally: Tally
+    totals: Totals
 
 
 def solve_together(task: Task, options: Options, pool: Pool, lead: Lead) -> Run:
@@ -62,29 +62,29 @@ def solve_together(task: Task, options: Options, pool: Pool, lead: Lead) -> Run:
 
 
 def _start_together(task: Task, lead: Lead, pool: Pool) -> Start:
-    """The members share a sample, and the sums of their first metric: those of all the rows, at their mean theta."""
+    """The members share a sample, and their first preconditioner's sums: of all the rows, at their mean theta."""
     rows, penalty = task.problem.data, task.implied_penalty
     assert isinstance(rows, Rows)
     pooled = replace(
         task,
         problem=replace(task.problem, data=replace(rows, variant=pool.variant)),
         implied_penalty=_over_members(np.min, penalty),
-        tally=pool.tally,
+        totals=pool.totals,
     )
     own_labels = rows.variant is not None and rows.variant.labels is not None and rows.variant.counts is None
     typical = pooled.cold_start() if own_labels else _over_members(np.mean, lead.theta)
-    sample, sums, metric = sample_and_sums(pooled, typical, lead.sample)
-    # A metric asks only where L1 is, and not how strong. So the members of a path can share its factors too.
+    sample, sums, preconditioner = sample_and_sums(pooled, typical, lead.sample)
+    # A preconditioner asks only where L1 is, and not how strong. So the members of a path can share its factors too.
     seen = shared_if_equal(replace(penalty, l1=None if penalty.l1 is None else xp.sign(penalty.l1)))
     if is_batched(seen):
-        metric = replace(pooled, implied_penalty=seen).measure(sample, typical, sums)
-    shared, own = ((tally.class_weights * (1 - _shares(tally))).sum() for tally in (pool.tally, task.tally))
+        preconditioner = replace(pooled, implied_penalty=seen).measure(sample, typical, sums)
+    shared, own = ((totals.class_weights * (1 - _shares(totals))).sum() for totals in (pool.totals, task.totals))
     scale = xp.where(own > 0, shared / own, 1)  # of curvatures, at the base rates
-    return Start(lead.theta, sample, metric, scale, lead.point, lead.pair)
+    return Start(lead.theta, sample, preconditioner, scale, lead.point, lead.pair)
 
 
-def _shares(tally: Tally) -> Array:
-    return tally.class_weights / tally.class_weights.sum()
+def _shares(totals: Totals) -> Array:
+    return totals.class_weights / totals.class_weights.sum()
 
 
 def _over_members(reduce: Any, tree: Any) -> Any:

@@ -16,9 +16,9 @@ from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.metrics.full import exact_hessian
 from jaxlogreg.solvers.plan import is_small, make_plan
-from jaxlogreg.solvers.problem import Tally, penalised
+from jaxlogreg.solvers.preconditioners.full import exact_hessian
+from jaxlogreg.solvers.problem import Totals, penalised
 from jaxlogreg.solvers.start import Lead
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task, assemble, make_solver
@@ -47,7 +47,7 @@ class Path:
     template: Task
     pool: Pool
     variants: Variant | None  # `index` and `factors` have a row for each; None is the rows as they are
-    tallies: Tally  # each part has a row for each
+    totals: Totals  # each part has a row for each
     evidence: bool
 
     def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Members]:
@@ -66,7 +66,7 @@ class Path:
         self, settings: Sequence[Setting], theta: Array | None, trail: list[_Visited], last: Run | None
     ) -> tuple[Members, _Visited, Run]:
         """Every setting with every variant."""
-        shape = len(settings), len(self.tallies.class_weights)
+        shape = len(settings), len(self.totals.class_weights)
         count = size = shape[0] * shape[1]
         if self.template.solver.first_order:  # each size compiles, so a few serve, filled out with repeats
             step = 1 << max(0, count.bit_length() - 3, min(count - 1, 3).bit_length())
@@ -106,14 +106,14 @@ class Path:
         plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
         solver = stacked([make_solver(options, plan, rows.shape[0]) for _, options in settings], down)
         return assemble(
-            problem, solver, template.goal, template.centre, plan, template.history, of_variants(self.tallies)
+            problem, solver, template.stopping, template.centre, plan, template.history, of_variants(self.totals)
         )
 
     def _members(self, task: Task, run: Run) -> Members:
         point, log_p = run.search.point, np.nan
         if self.evidence:
             log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
-        status, collinear = run.watch.status, run.metric.nullity > 0
+        status, collinear = run.watch.status, run.preconditioner.nullity > 0
         return Members(point.theta, status, run.search.steps, point.value, run.history, collinear, log_p)
 
 

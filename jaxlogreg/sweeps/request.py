@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.data.hosts import check_mesh
-from jaxlogreg.data.table import Form
+from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.diagnosis import REMEDIES
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
@@ -60,11 +60,11 @@ class Request:
 
     def read(self, X: Any, y: Any) -> Dataset:
         dataset = read_dataset(X, y, self.sample_weight, self.class_weight, self.offset, self.categorical)
-        refuse_non_finite(dataset.table.X, dataset.encoding)
+        refuse_non_finite(dataset.observations.X, dataset.encoding)
         return dataset
 
-    def form(self, dataset: Dataset, members: int) -> Form:
-        return dataset.form(self.fit_intercept, self.precision, self.mesh, not isinstance(self.solver, str), members)
+    def spec(self, dataset: Dataset, members: int) -> ModelSpec:
+        return dataset.spec(self.fit_intercept, self.precision, self.mesh, not isinstance(self.solver, str), members)
 
     def setting(self, encoding: Encoding) -> Setting:
         options = Options(
@@ -72,17 +72,17 @@ class Request:
         )
         return Setting(read_penalty(self.l2, self.l1, self.prior_std, encoding), options)
 
-    def batch(self, dataset: Dataset, form: Form, variants: Variants, minibatches: bool, **more: bool) -> Batch:
+    def batch(self, dataset: Dataset, spec: ModelSpec, variants: Variants, minibatches: bool, **more: bool) -> Batch:
         """This places the rows. Minibatches are drawn from them all, and so allow no padding."""
-        rows = dataset.table.place(form, padded=not minibatches)
+        rows = dataset.observations.place(spec, padded=not minibatches)
         if dataset.classes.factors is not None:
             rows = replace(rows, variant=Variant(np.int32(0), factors=dataset.classes.factors))
         return Batch(
-            rows.centred(rows.typical_row()) if form.intercept and isinstance(self.solver, str) else rows,
-            form.n_classes,
+            rows.centred(rows.typical_row()) if spec.intercept and isinstance(self.solver, str) else rows,
+            spec.n_classes,
             replace(variants, balanced=isinstance(self.class_weight, str)),
-            dataset.tally,
-            init=read_init(self.init, form.class_axis, dataset.encoding.n_features),
+            dataset.totals,
+            init=read_init(self.init, spec.class_axis, dataset.encoding.n_features),
             max_members=self.max_members,
             mesh=self.mesh,
             **more,

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from jaxlogreg.data.table import Table
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.variant import Variant
 
 
-def resamples(table: Table, seed: int, run: np.ndarray) -> Variant:
-    weight, index = table.weights(), np.arange(len(run), dtype=np.int32)
+def resamples(observations: Observations, seed: int, run: np.ndarray) -> Variant:
+    weight, index = observations.weights(), np.arange(len(run), dtype=np.int32)
     if weight.max() <= 1 or (weight % 1).any():
         return Variant(index, counts=_of_rows(weight, seed, run))
-    if table.y.dtype.kind != "f":
+    if observations.y.dtype.kind != "f":
         return Variant(index, counts=_of_counts(weight, seed, run))
-    drawn = _of_counts(np.r_[weight * table.y, weight * (1 - table.y)], seed, run)
+    drawn = _of_counts(np.r_[weight * observations.y, weight * (1 - observations.y)], seed, run)
     successes, failures = np.split(drawn, 2, axis=1)
     return Variant(index, counts=successes + failures, labels=successes / np.maximum(successes + failures, 1))
 

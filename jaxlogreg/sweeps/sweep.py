@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.sampling import Choice
-from jaxlogreg.data.table import Form, Table
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
 from jaxlogreg.inference.scores import HIGHER_IS_BETTER
@@ -20,7 +20,7 @@ from jaxlogreg.placement import rounded_up
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.solvers.task import pose
+from jaxlogreg.solvers.task import make_task
 from jaxlogreg.solvers.working_set import of_columns
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
@@ -70,11 +70,11 @@ def sweep(
     held_out = None if validation is None else _read_validation(validation, dataset)
     check_selection(select, rule, len(dataset.classes.labels), folds.count, grids[0])
 
-    form = request.form(dataset, sum(map(count_settings, grids)) * folds.count)
-    with form.placement.arithmetic():
+    spec = request.spec(dataset, sum(map(count_settings, grids)) * folds.count)
+    with spec.placement.arithmetic():
         minibatches = request.batch_size is not None or "batch_size" in grids[0]
         batch = request.batch(
-            dataset, form, folds.training, minibatches, evidence=(evidence := select == "log_evidence")
+            dataset, spec, folds.training, minibatches, evidence=(evidence := select == "log_evidence")
         )
         points = _points(grids, batch)
         settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
@@ -82,9 +82,9 @@ def sweep(
         for setting in {setting.penalty.l1 is None: setting for setting in settings}.values():
             Uncertainty.of(*asked, *setting)  # now, because a refit that is refused would lose the whole sweep
         if evidence:
-            _check_evidence(settings, form, dataset.encoding.n_features)
+            _check_evidence(settings, spec, dataset.encoding.n_features)
         members = batch.solve(settings)
-        scores = _scores(members, batch, folds, held_out, form)
+        scores = _scores(members, batch, folds, held_out, spec)
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
     warn_of_failures(members, runs_every_step(settings[0].options))
@@ -94,7 +94,7 @@ def sweep(
     elif cv is not None or validation is not None or evidence or settings[0].options.first_order:
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
-        with form.placement.arithmetic():
+        with spec.placement.arithmetic():
             best = _refit(batch, settings[index], dataset, Uncertainty.of(*asked, *settings[index]))
     coef, intercept = from_theta(members.theta)
     return SweepResult(
@@ -125,19 +125,19 @@ def _points(grids: list[dict[str, Any]], batch: Batch) -> list[dict[str, Any]]:
 
 def _refit(batch: Batch, setting: Setting, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
     """As `fit` would, on the rows that are placed already."""
-    task = pose(batch.rows, batch.n_classes, *setting, batch.tally)
+    task = make_task(batch.rows, batch.n_classes, *setting, batch.totals)
     run = run_task(task, setting.options, batch.init)
     check_valid(task, run)
     return finish(task, run, dataset, uncertainty)
 
 
 def _scores(
-    members: Members, batch: Batch, folds: Folds, validation: Table | None, form: Form
+    members: Members, batch: Batch, folds: Folds, validation: Observations | None, spec: ModelSpec
 ) -> dict[str, np.ndarray]:
     """Each fold's rows are weighted by the class weights that it was fitted with."""
-    rows = batch.rows if validation is None else validation.place(form)
-    centre = rows.typical_row() * form.intercept
-    rows, likelihood = rows.about(centre), cross_entropy(form.n_classes)
+    rows = batch.rows if validation is None else validation.place(spec)
+    centre = rows.typical_row() * spec.intercept
+    rows, likelihood = rows.about(centre), cross_entropy(spec.n_classes)
     thetas = shift_origin(np.nan_to_num(members.theta), centre)
     used = np.flatnonzero(thetas.reshape(-1, thetas.shape[-1]).any(0)[:-1]).astype(np.int32)
     if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
@@ -163,11 +163,11 @@ def _scores(
     return scores
 
 
-def _read_validation(validation: Any, dataset: Dataset) -> Table:
+def _read_validation(validation: Any, dataset: Dataset) -> Observations:
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise ValueError("validation must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset)")
     X, y, weight, offset = (*validation, None, None)[:4]
-    if offset is None and dataset.table.offset is not None:
+    if offset is None and dataset.observations.offset is not None:
         raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
     try:
         check_indexes(X=X, y=y, sample_weight=weight, offset=offset)
@@ -176,13 +176,13 @@ def _read_validation(validation: Any, dataset: Dataset) -> Table:
         refuse_non_finite(matrix, dataset.encoding)
         labels, weight = read_labels(matrix, y, weight)
         classes = dataset.classes.labels
-        return Table(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
+        return Observations(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
     except ValueError as error:
         raise ValueError(f"in validation, {error}") from error
 
 
-def _check_evidence(settings: list[Setting], form: Form, n_features: int) -> None:
-    check_hessian_fits(math.prod(form.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
+def _check_evidence(settings: list[Setting], spec: ModelSpec, n_features: int) -> None:
+    check_hessian_fits(math.prod(spec.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
     for penalty, options in settings:
         if penalty.l1 is not None or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
             raise ValueError(

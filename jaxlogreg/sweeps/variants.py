@@ -12,7 +12,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.solvers.problem import Tally, tally_of
+from jaxlogreg.solvers.problem import Totals, totals_of
 from jaxlogreg.solvers.task import Task
 
 
@@ -26,14 +26,14 @@ class Variants:
     def most_at_once(self, rows: Rows) -> int:
         return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
 
-    def placed(self, run: np.ndarray, task: Task) -> tuple[Variant | None, Tally]:
+    def placed(self, run: np.ndarray, task: Task) -> tuple[Variant | None, Totals]:
         """Where the task's rows are, with their class weights. See `Path`."""
         rows, likelihood = task.problem.data, task.problem.likelihood
         assert isinstance(rows, Rows)
         if self.make is None:
-            return None, Tally(*(np.asarray(part)[None] for part in task.tally))
+            return None, Totals(*(np.asarray(part)[None] for part in task.totals))
         variants = self._weighted(run, rows, likelihood)
-        return variants, _tallies(rows, likelihood, variants)
+        return variants, _totals(rows, likelihood, variants)
 
     def class_factors(self, index: int, rows: Rows, likelihood: Likelihood) -> np.ndarray | None:
         if self.balanced and self.make:
@@ -44,12 +44,12 @@ class Variants:
         assert self.make is not None
         variants = self.make(run).sent(rows.placement, rows.shape[0])
         if self.balanced:
-            return replace(variants, factors=balancing_factors(_tallies(rows, likelihood, variants).class_weights))
+            return replace(variants, factors=balancing_factors(_totals(rows, likelihood, variants).class_weights))
         return replace(variants, factors=xp.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
 
 
-def _tallies(rows: Rows, likelihood: Likelihood, variants: Variant) -> Tally:
+def _totals(rows: Rows, likelihood: Likelihood, variants: Variant) -> Totals:
     with batch_of(len(variants.index)):
         index, factors = jax.tree.map(Batched, (variants.index, variants.factors))
         rows = replace(rows, variant=replace(variants, index=index, factors=factors), centre=None)
-        return Tally(*map(by_member, tally_of(rows, likelihood)))
+        return Totals(*map(by_member, totals_of(rows, likelihood)))

@@ -10,12 +10,12 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, from_theta, shift_origin, to_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
+from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
 from jaxlogreg.solvers.problem import Problem
 
 
 @pytree
-class DiagonalMetric:
+class Diagonal:
     mean: Array  # (..., D), weighted by curvature; X itself is never centred, and stays sparse
     centred: Array  # (..., D + 1): the diagonal about that mean
 
@@ -27,7 +27,7 @@ class DiagonalMetric:
         return problem.data.total(_moments, problem.likelihood, theta)
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "DiagonalMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "Diagonal":
         first, second = sums or cls.sums(problem, theta)
         return _about_the_mean(first, second, problem.penalty, float(np.finfo(problem.data.dtype).eps))
 
@@ -68,8 +68,8 @@ def _moments(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array,
     return block.constant * block.X.transposed_times(h), replace(block, X=block.X.squared()).transposed_times(h)
 
 
-def _about_the_mean(first: Array, second: Array, penalty: Penalty, eps: Array) -> DiagonalMetric:
+def _about_the_mean(first: Array, second: Array, penalty: Penalty, eps: Array) -> Diagonal:
     squares, total = from_theta(second)
     mean = first / xp.where(total > 0, total, 1)[..., None]
     centred = to_theta(Params(xp.maximum(squares - mean * first, 100 * eps * squares), total)) + penalty.l2
-    return DiagonalMetric(mean, xp.where(centred == 0, 1, centred))
+    return Diagonal(mean, xp.where(centred == 0, 1, centred))

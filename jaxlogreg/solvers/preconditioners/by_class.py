@@ -11,8 +11,8 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import choose_by_importance
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.programs import fetch
-from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
-from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
+from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
+from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, ridge
 from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.threads import cpu_cores, map_in_threads
 
@@ -20,7 +20,7 @@ _ROWS_FOR_A_COLUMN = 8
 
 
 @pytree
-class ClassBlocksMetric:
+class ClassBlocks:
     """Each block is summed on rows drawn by that class's own curvature. It is for fits that have a penalty."""
 
     blocks: Array  # (K, D + 1, D + 1), with the penalty
@@ -36,7 +36,7 @@ class ClassBlocksMetric:
         """There are none to share, since each fit draws its own rows."""
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "ClassBlocksMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "ClassBlocks":
         return each_member(lambda problem, theta: _measure(problem, theta, error), problem, theta)
 
     def variances(self) -> Array:
@@ -59,7 +59,7 @@ class ClassBlocksMetric:
         return matmul(self.roots, whitened[:, :, None])[:, :, 0]
 
 
-def _measure(problem: Problem, theta: Array, error: float) -> ClassBlocksMetric:
+def _measure(problem: Problem, theta: Array, error: float) -> ClassBlocks:
     rows, width = problem.data, theta.shape[-1]
     assert isinstance(rows, Rows)
     curvatures, size = rows.per_row(_curvatures, problem.likelihood, theta), _ROWS_FOR_A_COLUMN * width
@@ -79,7 +79,7 @@ def _measure(problem: Problem, theta: Array, error: float) -> ClassBlocksMetric:
     found = map_in_threads(of_class, range(len(theta)), cpu_cores())
     blocks, roots = np.stack([block for block, _ in found]), np.stack([factor.root for _, factor in found])
     inflation = sum(factor.inflation for _, factor in found)
-    return fetch(ClassBlocksMetric(blocks, roots, blocks.diagonal(0, 1, 2).copy(), inflation))
+    return fetch(ClassBlocks(blocks, roots, blocks.diagonal(0, 1, 2).copy(), inflation))
 
 
 def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> Array:

@@ -20,7 +20,7 @@ from jaxlogreg.placement import Placement
 
 
 @dataclass(frozen=True)
-class Form:
+class ModelSpec:
     """The kind of model, and where it is computed."""
 
     placement: Placement
@@ -33,7 +33,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Table:
+class Observations:
     """Each part is in NumPy, or on the device on which it was given."""
 
     X: HostMatrix
@@ -44,17 +44,20 @@ class Table:
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, rows: Any) -> "Table":
+    def __getitem__(self, rows: Any) -> "Observations":
         X, weight, offset = (None if part is None else part[rows] for part in (self.X, self.weight, self.offset))
-        return Table(X, self.y[rows], weight, offset)
+        return Observations(X, self.y[rows], weight, offset)
 
     @classmethod
-    def joined(cls, tables: Sequence["Table"]) -> "Table":
+    def joined(cls, parts: Sequence["Observations"]) -> "Observations":
         """In new memory."""
-        weight = np.concatenate([table.weights() for table in tables])
-        offset = None if tables[0].offset is None else concatenate([table.offset for table in tables])
+        weight = np.concatenate([observations.weights() for observations in parts])
+        offset = None if parts[0].offset is None else concatenate([observations.offset for observations in parts])
         return cls(
-            concatenate([table.X for table in tables]), np.concatenate([table.y for table in tables]), weight, offset
+            concatenate([observations.X for observations in parts]),
+            np.concatenate([observations.y for observations in parts]),
+            weight,
+            offset,
         )
 
     def weights(self) -> np.ndarray:
@@ -63,11 +66,11 @@ class Table:
     def count_weighted(self) -> int:
         return len(self) if self.weight is None else int(xp.count_nonzero(self.weight))
 
-    def take(self, choice: Choice) -> "Table":
+    def take(self, choice: Choice) -> "Observations":
         rows = self[np.asarray(choice.indices)]
         return replace(rows, weight=rows.weights() * np.asarray(choice.factor))
 
-    def window(self, start: int, size: int) -> "Table":
+    def window(self, start: int, size: int) -> "Observations":
         """`size` rows from `start`. Past the end they are real rows again, of weight 0, and so skew no median."""
         if start + size <= len(self):
             rows = self[start : start + size]
@@ -75,50 +78,50 @@ class Table:
         places = np.arange(start, start + size)
         return self.take(Choice(places % len(self), places < len(self)))
 
-    def place(self, form: Form, padded: bool = True) -> Rows:
+    def place(self, spec: ModelSpec, padded: bool = True) -> Rows:
         """With `padded`, rows of no weight may follow the real ones."""
-        X, placement = self.X, form.placement
+        X, placement = self.X, spec.placement
         if shards := row_shards(X):
             X = xp.concatenate([jax.device_put(shard.data, placement.device) for shard in shards])
         elif isinstance(X, jax.Array) and len(X.devices()) > 1:
             X = np.asarray(X)
-        rows = replace(self, X=X)._rows(form)
+        rows = replace(self, X=X)._rows(spec)
         if placement.on_host:
             return rows
         placement.check_holds(self.X.nbytes if isinstance(self.X, np.ndarray) else 0)
         return rows.sent(placement, shared_size(rows.X, placement) if padded else len(self))
 
-    def place_like_others(self, form: Form) -> Rows:
-        """With the structure that other tables of as many rows will have, so that one compiled pass serves them all."""
-        rows = self._rows(form)
+    def place_like_others(self, spec: ModelSpec) -> Rows:
+        """With the structure that other parts of as many rows will have, so that one compiled pass serves them all."""
+        rows = self._rows(spec)
         sizes = [1 << size.bit_length() for size in Sparse.sizes(rows.X)] if isinstance(rows.X, Csr) else None
-        return rows if form.placement.on_host else rows.sent(form.placement, len(self), sizes=sizes)
+        return rows if spec.placement.on_host else rows.sent(spec.placement, len(self), sizes=sizes)
 
-    def shard(self, form: Form, mesh: Any, gather: Gather) -> Sharded:
+    def shard(self, spec: ModelSpec, mesh: Any, gather: Gather) -> Sharded:
         """Equal shares of this process's rows on each of its devices in `mesh`, or wherever they are already."""
         if shards := row_shards(self.X):
             devices, size = [shard.device for shard in shards], len(self) // len(shards)
             bare = replace(self, X=None)
-            tables = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
+            shares = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
             local = devices
         else:
             devices = list(mesh.devices.flat)
             local = [device for device in devices if device.process_index == jax.process_index()]
             size = max(gather(-(-len(self) // len(local))))
-            tables = [self.window(i * size, size) for i in range(len(local))]
-        parts, origin, sizes = [table._rows(form) for table in tables], None, None
-        if is_narrowed(parts[0].X, form.placement):
+            shares = [self.window(i * size, size) for i in range(len(local))]
+        parts, origin, sizes = [share._rows(spec) for share in shares], None, None
+        if is_narrowed(parts[0].X, spec.placement):
             origin = np.array(gather(parts[0].X.typical_row().astype(float).tolist())[0])
         if own := [Sparse.sizes(part.X) for part in parts if isinstance(part.X, Csr)]:
             sizes = np.max(gather(np.max(own, axis=0).tolist()), axis=0).tolist()
         placed = [
-            part.sent(form.placement.moved_to(device), size, origin, sizes=sizes, borrow=False)
+            part.sent(spec.placement.moved_to(device), size, origin, sizes=sizes, borrow=False)
             for part, device in zip(parts, local, strict=True)
         ]
         return Sharded.of(placed, devices, sum(gather(len(self))))
 
-    def _rows(self, form: Form) -> Rows:
-        placement, X, beside = form.placement, self.X, (self.y, self.weight, self.offset)
+    def _rows(self, spec: ModelSpec) -> Rows:
+        placement, X, beside = spec.placement, self.X, (self.y, self.weight, self.offset)
         if placement.on_host:
             X, beside = jax.tree.map(
                 lambda part: np.asarray(part) if isinstance(part, jax.Array) else part, (X, beside)
@@ -126,8 +129,8 @@ class Table:
         elif isinstance(X, jax.Array) and X.dtype.itemsize > placement.dtype.itemsize:  # JAX would narrow it uncentred
             X = np.asarray(X)
         y, weight, offset = in_dtype(beside, placement.dtype)
-        outputs = max(form.class_axis, default=1)
-        return Rows(as_matrix(X, placement.precision), y, weight, offset, placement, form.intercept, outputs)
+        outputs = max(spec.class_axis, default=1)
+        return Rows(as_matrix(X, placement.precision), y, weight, offset, placement, spec.intercept, outputs)
 
 
 def row_shards(X: HostMatrix) -> list[Any]:

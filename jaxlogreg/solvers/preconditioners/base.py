@@ -1,4 +1,4 @@
-"""What solvers ask of a metric M ≈ H."""
+"""What solvers ask of a preconditioner M ≈ H."""
 
 import functools
 from typing import Any, ClassVar, Protocol, Self
@@ -9,7 +9,7 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.solvers.problem import Problem
 
 
-class Metric(Protocol):
+class Preconditioner(Protocol):
     is_hessian: ClassVar[bool]  # of the rows that it was measured on
 
     @staticmethod

@@ -10,15 +10,15 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import data_hessian
-from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
-from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
+from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
+from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, ridge
 from jaxlogreg.solvers.problem import Problem
 
 _NULL_EMPHASIS = 30  # a direction that a sample missed altogether is the one to look for
 
 
 @pytree
-class FullMetric:
+class Hessian:
     gram: Array  # the rows' part of H, kept apart from the penalty so that a batch can share it
     l2: Array
     diagonal: Array
@@ -32,7 +32,7 @@ class FullMetric:
         return problem.data.total(_gram, problem.likelihood, theta, gram=theta.size)
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "FullMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "Hessian":
         data, likelihood = problem.data, problem.likelihood
         gram = cls.sums(problem, theta) if sums is None else sums
         hessian, diagonal, added, gauge = _with_penalty(gram, problem.penalty, theta)
@@ -83,10 +83,10 @@ class FullMetric:
         return matmul(draws, self.factor.root.T).reshape(-1, *shape)
 
 
-def exact_hessian(problem: Problem, theta: Array, error: float = 1e-3) -> FullMetric:
+def exact_hessian(problem: Problem, theta: Array, error: float = 1e-3) -> Hessian:
     """Not tempered, as a solver's is. It takes one blocked pass; two where columns are nearly collinear."""
     untempered = replace(problem.likelihood, worst_misfit=np.inf)
-    return FullMetric.measure(replace(problem, likelihood=untempered), theta, error)
+    return Hessian.measure(replace(problem, likelihood=untempered), theta, error)
 
 
 def _gram(block: Block, likelihood: Likelihood, theta: Array) -> Array:

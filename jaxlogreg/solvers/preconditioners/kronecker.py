@@ -8,13 +8,13 @@ from jaxlogreg.arrays import Array, eigh, matmul, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.metrics.base import normal_draws, sum_to_zero
-from jaxlogreg.solvers.metrics.factor import Factor, factorise, ridge
+from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
+from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, ridge
 from jaxlogreg.solvers.problem import Problem
 
 
 @pytree
-class KroneckerMetric:
+class Kronecker:
     classes: Array  # A, with a mean eigenvalue of 1
     features: Array  # G
     l2: Array
@@ -30,7 +30,7 @@ class KroneckerMetric:
         return problem.data.total(_sums, problem.likelihood, theta, gram=theta.shape[-1])
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "KroneckerMetric":
+    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "Kronecker":
         data, likelihood = problem.data, problem.likelihood
         classes, features = sums or cls.sums(problem, theta)
         hessian, added = _with_penalty(features, problem.penalty)
@@ -95,7 +95,7 @@ def _with_penalty(features: Array, penalty: Penalty) -> tuple[Array, Array]:
     return features + xp.diag(added), added
 
 
-def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, factor: Factor) -> KroneckerMetric:
+def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, factor: Factor) -> Kronecker:
     n_classes, root = len(classes), factor.root
     classes = classes * (n_classes - 1) / xp.trace(classes)
     class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
@@ -103,4 +103,4 @@ def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, fact
     prior_share = xp.clip(prior_share, 0, 1)
     spectrum = xp.maximum(class_values, 1e-6)[:, None] * (1 - prior_share) + prior_share
     basis = matmul(root, rotation)
-    return KroneckerMetric(classes, features, l2, class_basis, basis, spectrum, factor)
+    return Kronecker(classes, features, l2, class_basis, basis, spectrum, factor)

@@ -1,1 +1,0 @@
-"""Metrics: approximations to the Hessian that are cheap to invert. They shape steps and estimate the gap."""

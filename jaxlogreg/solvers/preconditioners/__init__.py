@@ -1,0 +1,1 @@
+"""Approximations to the Hessian that are cheap to invert. They shape steps and estimate the gap."""
