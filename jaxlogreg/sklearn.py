@@ -5,16 +5,17 @@ from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from scipy.special import expit, log_expit, log_softmax, softmax
-from sklearn.base import BaseEstimator
-from sklearn.linear_model._base import LinearClassifierMixin, SparseCoefMixin
+import scipy.sparse
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
+from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogreg.fitting.fit import fit
 from jaxlogreg.model.model import Model
+from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, to_theta
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep
@@ -32,14 +33,33 @@ _OWN_SCORES = {
 }
 
 
-class _Classifier(LinearClassifierMixin, SparseCoefMixin, BaseEstimator):  # type: ignore[misc]
+class _Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    coef_: Any
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        z = safe_sparse_dot(validate_data(self, X, accept_sparse="csr", reset=False), self.coef_.T, dense_output=True)
+        return (z[:, 0] if z.shape[1] == 1 else z) + self.intercept_
+
+    def predict(self, X: Any) -> np.ndarray:
+        places = likeliest_of(self.decision_function(X))
+        return self.classes_[places]
+
     def predict_proba(self, X: Any) -> np.ndarray:
-        z = self.decision_function(X)
-        return expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1)
+        return probabilities_of(self.decision_function(X))
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
-        z = self.decision_function(X)
-        return log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
+        return log_probabilities_of(self.decision_function(X))
+
+    def sparsify(self) -> Self:
+        """Hold `coef_` as a sparse matrix."""
+        check_is_fitted(self)
+        self.coef_ = scipy.sparse.csr_matrix(self.coef_)
+        return self
+
+    def densify(self) -> Self:
+        self.coef_ = self.sparsify().coef_.toarray()
+        return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "batched", "arrays", "control", "programs", "threads", "placement", "text", "files", "progress", "warning",
-    "matrix", "data", "objective", "solvers", "inputs", "inference", "model", "fitting", "sweeps", "api",
+    "matrix", "data", "objective", "solvers", "inputs", "inference", "model", "fitting", "sweeps", "api", "__init__",
     "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
@@ -21,7 +21,7 @@ def test_each_layer_imports_only_from_those_before_it():
         layer = path.relative_to(ROOT).with_suffix("").parts[1]
         imports = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         used = {module.split(".")[1] for module in imports if module.startswith("jaxlogreg.")}
-        assert layer == "__init__" or used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
 
 
 def test_importing_loads_no_extras():

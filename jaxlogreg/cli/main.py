@@ -1,4 +1,4 @@
-"""The commands' arguments and help. Nothing here loads JAX, so that --help answers at once."""
+"""The commands' arguments and help."""
 
 import os
 import sys
@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import jax
 import typer
 from typer import Argument, Option
 
@@ -215,10 +216,14 @@ def main() -> None:
 
 
 def _commands() -> Any:
-    """Loads JAX, with compiled code kept between runs unless the user has said otherwise."""
+    """With compiled code kept between runs, unless the user has said otherwise."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlogreg"
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(cache))
-    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-    from jaxlogreg.cli import commands
+    for name, value in {
+        "jax_compilation_cache_dir": str(cache),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }.items():
+        if name.upper() not in os.environ:
+            jax.config.update(name, value)
+    from jaxlogreg.cli import commands  # which loads Arrow
 
     return commands

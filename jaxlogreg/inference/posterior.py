@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, ndtr, softmax
+from scipy.special import expit, ndtr
 
 from jaxlogreg.matrix.host import HostMatrix
+from jaxlogreg.objective.likelihoods import probabilities_of
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 
 _PREDICTIVE_DRAWS = 2000
@@ -61,7 +62,7 @@ def mean_probabilities(posterior: Posterior, X: HostMatrix, log_odds: np.ndarray
     total = np.zeros_like(log_odds)
     for coef, intercept in zip(*posterior.sample(_PREDICTIVE_DRAWS // 2), strict=True):
         change = X @ (coef - posterior.mean.coef).T + (intercept - posterior.mean.intercept)
-        total += softmax(log_odds + change, axis=1) + softmax(log_odds - change, axis=1)
+        total += probabilities_of(log_odds + change) + probabilities_of(log_odds - change)
     return total / _PREDICTIVE_DRAWS
 
 

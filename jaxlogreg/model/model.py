@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit, log_softmax, softmax
 
 from jaxlogreg.inference.posterior import Posterior, mean_probabilities
 from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
@@ -16,6 +15,7 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.matrix.host import HostMatrix, slices
 from jaxlogreg.model.on_device import log_odds_on_device
+from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.warning import warn
@@ -85,23 +85,21 @@ class Model:
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
         """The likeliest class. For two, that is `classes[1]` where its probability is over ½."""
-        return self.classes[self._by_slices(X, offset, lambda _, z: _likeliest(z))]
+        return self.classes[self._by_slices(X, offset, lambda _, z: likeliest_of(z))]
 
     def predict_proba(self, X: Any, offset: Any = None, *, posterior: bool = False) -> np.ndarray:
         """(N, K). With `posterior=True` they are averaged over the posterior, and so carry its uncertainty."""
         if posterior:
             return self._by_slices(X, offset, functools.partial(mean_probabilities, self.posterior), needs_rows=True)
-        return self._by_slices(X, offset, lambda _, z: expit(np.c_[-z, z]) if z.ndim == 1 else softmax(z, axis=1))
+        return self._by_slices(X, offset, lambda _, z: probabilities_of(z))
 
     def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
-        return self._by_slices(
-            X, offset, lambda _, z: log_expit(np.c_[-z, z]) if z.ndim == 1 else log_softmax(z, axis=1)
-        )
+        return self._by_slices(X, offset, lambda _, z: log_probabilities_of(z))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """The accuracy."""
         check_indexes(X=X, y=y, sample_weight=sample_weight)
-        predicted = _likeliest(self.decision_function(X, offset))
+        predicted = likeliest_of(self.decision_function(X, offset))
         labels, weight = read_labels(predicted[:, None], y, sample_weight)
         truth = labels.encode_known(self.classes)
         return float(
@@ -162,7 +160,3 @@ class Model:
 
 def posterior_if_any(model: Model) -> Posterior | None:
     return None if isinstance(model._posterior, str) else model._posterior
-
-
-def _likeliest(z: np.ndarray) -> np.ndarray:
-    return (z > 0).astype(int) if z.ndim == 1 else np.asarray(z.argmax(1))

@@ -16,7 +16,7 @@ from jaxlogreg.arrays import Array, inner, is_traced, matmul_transposed
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.objective.likelihoods import Bernoulli, Likelihood, Softmax, Squared, softplus
+from jaxlogreg.objective.likelihoods import Bernoulli, Likelihood, Softmax, Squared, probabilities_of, softplus
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import data_hessian, data_loss, loss_and_gradient
@@ -134,8 +134,7 @@ def predict_proba(params: Params, X: Array, offset: Array | None = None) -> Arra
     >>> predict_proba(Params(jnp.ones(1), 0.0), [[0.0]]).tolist()
     [[0.5, 0.5]]
     """
-    z = logits(params, X, offset).T
-    return (Softmax(len(z)) if z.ndim == 2 else Bernoulli()).probabilities(z).T
+    return probabilities_of(logits(params, X, offset))
 
 
 def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:

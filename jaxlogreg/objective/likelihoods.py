@@ -1,4 +1,4 @@
-"""Each row's loss as a function of its log odds z, and the derivatives in z.
+"""The link from log odds z to probabilities, each row's loss as a function of z, and the derivatives in z.
 
 For two classes z is (n,) and t is 0, 1 or a proportion. For K > 2, z is (K, n) and t holds class indices.
 Nothing is computed from a rounded probability, so every value is right at any log odds.
@@ -67,6 +67,13 @@ class Bernoulli(_Pointwise):
         """(classes, n)"""
         return xp.stack(sigmoids(z)[::-1])
 
+    def log_probabilities(self, z: Array) -> Array:
+        return -softplus(xp.stack([z, -z]))
+
+    def likeliest(self, z: Array) -> Array:
+        """The index of each row's likeliest class."""
+        return (z > 0).astype(np.int32)
+
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and y - t."""
         step, flip, small = _folded(z)
@@ -130,6 +137,13 @@ class Softmax(_Pointwise):
     def probabilities(self, z: Array) -> Array:
         return softmax(z)
 
+    def log_probabilities(self, z: Array) -> Array:
+        below = z - z.max(0)
+        return below - xp.log(xp.exp(below).sum(0))
+
+    def likeliest(self, z: Array) -> Array:
+        return z.argmax(0)
+
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """ln Σ exp(z) - z_t, and y - t."""
         own, below = self.indicators(t), z - constant(z.max(0))
@@ -162,3 +176,21 @@ Likelihood: TypeAlias = Bernoulli | Softmax
 
 def cross_entropy(n_classes: int) -> Likelihood:
     return Bernoulli() if n_classes == 2 else Softmax(n_classes)
+
+
+def likelihood_of(logits: Array) -> Likelihood:
+    """For log odds as users hold them: (N,), or (N, K)."""
+    return Bernoulli() if logits.ndim == 1 else Softmax(logits.shape[1])
+
+
+def probabilities_of(logits: Array) -> Array:
+    """(N, K)"""
+    return likelihood_of(logits).probabilities(logits.T).T
+
+
+def log_probabilities_of(logits: Array) -> Array:
+    return likelihood_of(logits).log_probabilities(logits.T).T
+
+
+def likeliest_of(logits: Array) -> Array:
+    return likelihood_of(logits).likeliest(logits.T)
