@@ -161,7 +161,7 @@ def test_the_bootstrap_resamples_the_trials_behind_proportions():
 @pytest.mark.parametrize(
     ("keywords", "cause"),
     [
-        ({"covariance": "laplace"}, "not valid after an l1"),
+        ({"covariance": "laplace"}, "not valid after the l1"),
         ({"covariance": "lapalce"}, "unknown covariance"),
         ({"cv": GroupKFold(3)}, r"split\(X, y, groups\)"),
         ({"cv": [[1, 2, 3], [4, 5, 6]]}, "two lists of indices"),

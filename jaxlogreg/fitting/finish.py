@@ -50,15 +50,16 @@ class Uncertainty:
             raise ValueError("clusters needs covariance='sandwich'")
         n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
-            valid = penalty.l1 is None and options.loss == "cross_entropy" and dataset.classes.factors is None
+            valid = penalty.is_smooth and options.loss == "cross_entropy" and dataset.classes.factors is None
             covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
         if covariance is None:
             return None
         if covariance not in COVARIANCES:
             raise ValueError(f"unknown covariance {covariance!r}: use one of {COVARIANCES}")
-        if penalty.l1 is not None:
+        if penalty.sparsity:
             raise ValueError(
-                "a covariance is not valid after an l1 penalty has selected the features: use bootstrap, or l2"
+                f"a covariance is not valid after the {penalty.sparsity.name} penalty has selected the features: "
+                "use bootstrap, or l2"
             )
         if options.loss != "cross_entropy":
             raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
@@ -175,12 +176,9 @@ def _statistics(
 
     sets, width = len(class_weights) - 1, problem.data.shape[1]
     aliased = int(preconditioner.nullity) * (1 if preconditioner.is_hessian else sets) if converged else 0
-    n_coefficients = sets * width - aliased if penalty.l1 is None else int(np.count_nonzero(point.theta[..., :-1]))
-    terms = [
-        _strength(name, values[:-1])
-        for name, values in (("l2", penalty.l2), ("l1", penalty.l1))
-        if values is not None and values[:-1].any()
-    ]
+    n_coefficients = sets * width - aliased if penalty.is_smooth else int(np.count_nonzero(point.theta[..., :-1]))
+    strengths = {"l2": penalty.l2} | ({penalty.sparsity.name: penalty.kinks} if penalty.sparsity else {})
+    terms = [_strength(name, values[:-1]) for name, values in strengths.items() if values[:-1].any()]
     method = "MAP estimate" if terms else "maximum likelihood"
     if firth or squared:
         method = "Firth's estimate" if firth else "least squares"

@@ -19,6 +19,7 @@ from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.objective.likelihoods import Bernoulli, Likelihood, Softmax, Squared, probabilities_of, softplus
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sparsity import L1
 from jaxlogreg.objective.sums import data_hessian, data_loss, loss_and_gradient
 from jaxlogreg.placement import Placement, arithmetic_dtype
 
@@ -144,7 +145,7 @@ def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:
         if not is_traced(l2) and np.any(l2):
             raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
         l2 = l2 + 1 / prior_std**2
-    return Penalty(l2, l1 if is_traced(l1) or np.any(l1) else None)
+    return Penalty(l2, L1(1.0 * l1) if is_traced(l1) or np.any(l1) else None)
 
 
 def check_shapes(X: Any, y: Array, weight: Array | None, offset: Array | None, class_axis: tuple[int, ...]) -> None:

@@ -1,44 +1,61 @@
-"""The penalty: (l2 / 2) ‖w‖² + l1 ‖w‖₁."""
+"""The penalty: (l2 / 2) ‖w‖², and a part that sets coefficients to zero, such as l1 ‖w‖₁."""
 
+from dataclasses import replace
+
+import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, xp
+from jaxlogreg.arrays import Array, inner, pytree, xp
+from jaxlogreg.objective.sparsity import Sparsity
 
 
 @pytree
 class Penalty:
-    """Each strength is one number, or one for each entry along the last axis of w."""
+    l2: Array  # one number, or one for each column of w
+    sparsity: Sparsity | None = None
 
-    l2: Array
-    l1: Array | None = None  # None promises a smooth objective
+    @property
+    def is_smooth(self) -> bool:
+        return self.sparsity is None
+
+    @property
+    def kinks(self) -> Array:
+        """For each column, the strength with which it is held at zero."""
+        return 0 * self.l2 if self.sparsity is None else self.sparsity.strength
+
+    @property
+    def spares(self) -> Array:
+        """Whether each column goes unpenalised."""
+        return self.l2 + self.kinks == 0
 
     def value(self, w: Array) -> Array:
         ridge = (self.l2 * w * w).sum() / 2
-        return ridge if self.l1 is None else ridge + (self.l1 * w * xp.sign(w)).sum()  # |w|, with slope 0 at 0
+        return ridge if self.sparsity is None else ridge + self.sparsity.value(w)
 
     def smooth_gradient(self, w: Array) -> Array:
         return self.l2 * w
 
     def gradient(self, w: Array) -> Array:
-        return self.smooth_gradient(w) + (0 if self.l1 is None else self.l1 * xp.sign(w))
+        return self.smooth_gradient(w) + (0 if self.sparsity is None else self.sparsity.gradient(w))
 
     def least_slope(self, w: Array, smooth_gradient: Array) -> Array:
         """The objective's smallest subgradient, which is zero at the optimum."""
-        if self.l1 is None:
-            return smooth_gradient
-        return smooth_gradient + xp.where(w == 0, xp.clip(-smooth_gradient, -self.l1, self.l1), self.l1 * xp.sign(w))
+        return smooth_gradient if self.sparsity is None else self.sparsity.least_slope(w, smooth_gradient)
 
     def first_order_change(self, w: Array, step: Array, smooth_gradient: Array) -> Array:
         """The objective's change from `w` to `w + step`, with its smooth part taken as linear."""
-        if self.l1 is None:
-            return (smooth_gradient * step).sum()
-        growth = xp.where(w * (w + step) > 0, xp.sign(w) * step, abs(w + step) - abs(w))  # of |w|, without cancelling
-        return (smooth_gradient * step + self.l1 * growth).sum()
+        linear = inner(smooth_gradient, step)
+        return linear if self.sparsity is None else linear + self.sparsity.change(w, step)
+
+    def with_kinks(self, strength: Array) -> "Penalty":
+        return self if self.sparsity is None else Penalty(self.l2, replace(self.sparsity, strength=strength))
 
     def for_theta(self, n_features: int, fit_intercept: bool, dtype: np.dtype) -> "Penalty":
         """With a strength for the intercept too: none, or one that pins an absent intercept at zero."""
 
-        def extended(strength: Array, last: float) -> Array:
-            return xp.concatenate([xp.broadcast_to(strength, (n_features,)).astype(dtype), np.full(1, last, dtype)])
+        def extended(by_column: Array, last: float = 0) -> Array:
+            by_column = xp.broadcast_to(by_column, (n_features,))
+            own = dtype if by_column.dtype.kind == "f" else by_column.dtype
+            return xp.concatenate([by_column.astype(own), np.full(1, last, own)])
 
-        return Penalty(extended(self.l2, not fit_intercept), None if self.l1 is None else extended(self.l1, 0))
+        return Penalty(extended(1.0 * self.l2, not fit_intercept), jax.tree.map(extended, self.sparsity))

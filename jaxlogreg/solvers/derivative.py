@@ -23,20 +23,22 @@ def as_optimum(problem: Problem, theta: Array, value: Array, preconditioner: Pre
 def _differentiate(primals: Any, tangents: Any) -> Any:
     problem, preconditioner = primals[0], primals[3]
     theta, value = as_optimum(*primals)
-    l1 = problem.penalty.l1
-    free = jnp.ones(theta.shape, bool) if l1 is None else (theta != 0) | (l1 == 0)
+    smooth = problem.penalty.kinks == 0
+    free = (theta != 0) | smooth
     units = jnp.sqrt(jnp.where(preconditioner.diagonal > 0, preconditioner.diagonal, 1)).astype(theta.dtype)
 
     def gauged(step: Array) -> Array:
         """A softmax's parameters sum to zero over classes, except where L1 decides."""
-        return step - step.mean(0) * (1 if l1 is None else l1 == 0) if theta.ndim == 2 else step
+        return step - step.mean(0) * smooth if theta.ndim == 2 else step
 
     def hessian_times(scaled: Array) -> Array:
         _, change = jax.jvp(lambda at: _objective_and_gradient(problem, at)[1], (theta,), (free * scaled / units,))
         return free * change / units
 
     def precondition(scaled: Array) -> Array:
-        return (units * preconditioner.solve(units * scaled)).astype(theta.dtype) if l1 is None else scaled
+        return (
+            (units * preconditioner.solve(units * scaled)).astype(theta.dtype) if problem.penalty.is_smooth else scaled
+        )
 
     _, (value_change, push) = jax.jvp(lambda of: _objective_and_gradient(of, theta), (problem,), (tangents[0],))
     tol = float(np.finfo(theta.dtype).eps) ** 0.75

@@ -63,7 +63,7 @@ class LineSearch:
         """Of the change in the gradient along a step."""
         if not self.memory:
             return search
-        memory = search.work.memory.after(step, change, preconditioner, penalty.l1 is None)
+        memory = search.work.memory.after(step, change, preconditioner, penalty.is_smooth)
         return search._replace(work=search.work._replace(memory=memory))
 
     def aim(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
@@ -134,7 +134,7 @@ class LineSearch:
 def _turned(search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
     """Along a new direction, with a trial of full length."""
     point, work = search.point, search.work
-    if penalty.l1 is None:
+    if penalty.is_smooth:
         direction = -work.memory.solve(preconditioner, point.gradient)
         gap = abs(inner(point.gradient, direction)) / 2
     else:

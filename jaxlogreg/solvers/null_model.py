@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sparsity import L1
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -13,6 +14,6 @@ from jaxlogreg.solvers.task import make_task
 
 def fit_null_model(problem: Problem) -> Point:
     """With offsets the intercept has no closed form. An L1 penalty that nothing overcomes holds the rest at zero."""
-    task = make_task(problem.data, problem.likelihood.n_classes, Penalty(0.0, 1e30), Options("lbfgs", tol=1e-20))
+    task = make_task(problem.data, problem.likelihood.n_classes, Penalty(0.0, L1(1e30)), Options("lbfgs", tol=1e-20))
     task = replace(task, plan=replace(task.plan, preconditioner=Diagonal, sample_size=None))
     return minimise(task, find_start(task)).search.point

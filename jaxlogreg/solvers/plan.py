@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxlogreg.arrays import is_traced
+from jaxlogreg.arrays import constant, is_traced
 from jaxlogreg.batched import is_batched
 from jaxlogreg.control import any_member
 from jaxlogreg.data.rows import Rows
@@ -88,11 +88,11 @@ def check_hessian_fits(n_parameters: int, asked: str, way_out: str) -> None:
 
 def _preconditioner(problem: Problem) -> type[Preconditioner]:
     n_parameters, penalty = math.prod(problem.theta_shape), problem.penalty
-    strengths = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1
-    penalised = not is_traced(strengths) and not any_member((strengths[:-1] <= 0).any())
+    spared = constant(penalty).spares[:-1].any()
+    penalised = not is_traced(spared) and not any_member(spared)
     widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
-    dense_with_l1 = penalty.l1 is not None and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
+    dense_with_l1 = not penalty.is_smooth and problem.data.is_dense and n_parameters <= _USEFUL_HESSIAN // 2
     if n_parameters <= _CHEAP_HESSIAN or (n_parameters <= _USEFUL_HESSIAN and (not penalised or dense_with_l1)):
         return Hessian
     if problem.theta_shape[-1] > widest_gram:

@@ -1,8 +1,8 @@
-"""The step under an L1 penalty: the minimum of a quadratic model plus the penalty, with exact zeros.
+"""The step under a penalty with a kink: the minimum of a quadratic model plus the penalty, with exact zeros.
 
 Accelerated proximal gradient descent, with restarts, needs only products with the model's Hessian. So it serves
-every preconditioner, can be traced, and for a batch is one matrix product an iteration. Where the Hessian is an array
-in NumPy, `active_set` is far quicker, and is tried first.
+every preconditioner, can be traced, and for a batch is one matrix product an iteration. For L1, where the Hessian
+is an array in NumPy, `active_set` is far quicker, and is tried first.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jaxlogreg.arrays import Array, in_jax, inner, xp
 from jaxlogreg.batched import count_present, each_member, is_batched
 from jaxlogreg.control import repeat, select, when, while_loop
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sparsity import L1, Sparsity
 from jaxlogreg.solvers.active_set import minimise_by_signs
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -41,7 +42,7 @@ def proximal_step(
     """(step, the fall that the model expects of it)"""
     model = point, penalty, memory, preconditioner
     many_and_small = is_batched(model) and count_present() > 1000 / point.theta.size**0.5 > 125
-    if in_jax(model) or many_and_small or not isinstance(preconditioner, Hessian):
+    if in_jax(model) or many_and_small or not (isinstance(preconditioner, Hessian) and type(penalty.sparsity) is L1):
         return _by_descent(*model)
     found = each_member(_by_signs, *model)
     return when(xp.isnan(found[1]) & xp.isfinite(point.value), lambda: _by_descent(*model), found)
@@ -56,13 +57,14 @@ def _by_signs(point: Point, penalty: Penalty, memory: Memory, preconditioner: He
     matrix, shape = preconditioner.to_array() / scale, point.theta.shape
     if len(added):
         matrix += np.r_[added, removed].T @ np.r_[added, -removed]
-    theta, l1 = point.theta.ravel().astype(float), xp.broadcast_to(penalty.l1, shape).ravel()
+    theta, l1 = point.theta.ravel().astype(float), xp.broadcast_to(penalty.kinks, shape).ravel()
     step = minimise_by_signs(matrix, point.gradient.ravel(), theta, l1)
     return step.reshape(shape), abs(_fall(point, penalty, step.reshape(shape), (matrix @ step).reshape(shape)))
 
 
 def _by_descent(point: Point, penalty: Penalty, memory: Memory, preconditioner: Preconditioner) -> tuple[Array, Array]:
-    theta, gradient, l1 = point.theta, point.gradient, penalty.l1
+    theta, gradient, sparsity = point.theta, point.gradient, penalty.sparsity
+    assert sparsity is not None
     curvature: Curvature = memory.curvature(preconditioner)
     times, diagonal = curvature.times, preconditioner.diagonal / memory.scale
     most = int(np.clip(1e7 / theta.size, 50, 3000))  # iterations, which for a huge model cost more than passes
@@ -70,9 +72,7 @@ def _by_descent(point: Point, penalty: Penalty, memory: Memory, preconditioner: 
     diagonal = xp.where(diagonal > 0, diagonal, 1)
 
     def proximal_move(start: Array, slope: Array, curvature: Array) -> Array:
-        # Not (theta + step) - theta, which would round away a small step.
-        free, pull = start - slope / curvature, l1 / curvature
-        return xp.minimum(xp.maximum(-theta, free - pull), free + pull)
+        return sparsity.proximal_step(theta, start - slope / curvature, curvature)
 
     def iterate(at: _Iterate) -> _Iterate:
         step = proximal_move(at.ahead, gradient + at.bent_ahead, at.bound * diagonal)
@@ -96,7 +96,7 @@ def _by_descent(point: Point, penalty: Penalty, memory: Memory, preconditioner: 
     )
 
     def hastened() -> tuple[Array, Array]:
-        step = _with_signs_held(theta, last.step, gradient + last.bent, l1, times, diagonal)
+        step = _with_signs_held(theta, last.step, gradient + last.bent, sparsity, times, diagonal)
         found = step, _fall(point, penalty, step, times(step))
         return select(found[1] > so_far[1], found, so_far)
 
@@ -106,11 +106,11 @@ def _by_descent(point: Point, penalty: Penalty, memory: Memory, preconditioner: 
 
 
 def _with_signs_held(
-    theta: Array, step: Array, slope: Array, l1: Array, times: Callable[[Array], Array], diagonal: Array
+    theta: Array, step: Array, slope: Array, sparsity: Sparsity, times: Callable[[Array], Array], diagonal: Array
 ) -> Array:
     """`step`, carried on by conjugate gradients, which do not crawl where columns are alike, until a sign changes."""
-    signs = xp.sign(theta + step)
-    free = (signs != 0) | (l1 == 0)
+    signs, kinked = xp.sign(theta + step), sparsity.strength > 0
+    free = (signs != 0) | ~kinked
 
     def iterate(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
         move, residual, direction, size = state
@@ -121,9 +121,9 @@ def _with_signs_held(
         advanced = move + length * direction, left, left / diagonal + new_size / size * direction, new_size
         return select((length > 0) & xp.isfinite(new_size), advanced, state)
 
-    residual = -(free * (slope + l1 * signs))
+    residual = -(free * (slope + sparsity.gradient(theta + step)))
     start = 0 * step, residual, residual / diagonal, inner(residual, residual / diagonal)
     move = repeat(_CONJUGATE_STEPS, iterate, start)[0]
-    to_zero = xp.where((signs * move < 0) & (l1 > 0), -(theta + step) / move, np.inf)
+    to_zero = xp.where((signs * move < 0) & kinked, -(theta + step) / move, np.inf)
     share = xp.minimum(to_zero.min(), 1)
     return xp.where(to_zero == share, -theta, step + share * move)

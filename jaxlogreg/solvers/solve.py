@@ -114,4 +114,4 @@ def reported(theta: Array, centre: Array, penalty: Penalty, softmax: bool) -> Ar
     theta = shift_origin(theta, -centre)
     if not softmax:
         return theta
-    return theta - xp.where(True if penalty.l1 is None else penalty.l1 == 0, theta.mean(-2, keepdims=True), 0)
+    return theta - xp.where(penalty.kinks == 0, theta.mean(-2, keepdims=True), 0)

@@ -67,7 +67,7 @@ def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
     theta = shift_origin(to_theta(init), task.centre) * (np.arange(cold.shape[-1]) < data.shape[1] + data.intercept)
     if task.solver.first_order:
         return theta.astype(data.dtype), np.False_
-    if penalty.l1 is None:
+    if penalty.is_smooth:
         theta = sum_to_zero(theta, cold.shape[:-1])
     problem = task.on(data.preview(task.plan.sample_size) if task.plan.sample_size else None)
     worse = problem.evaluate(theta).value > 1.1 * problem.evaluate(cold).value

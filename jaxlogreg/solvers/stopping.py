@@ -55,10 +55,9 @@ class StoppingRule:
         Steps that are scaled by a diagonal, as all are under L1, cannot see that: the difference of two timestamps
         has a slope, and next to none of their curvature.
         """
-        if penalty.l1 is None and not isinstance(preconditioner, Diagonal):
+        if penalty.is_smooth and not isinstance(preconditioner, Diagonal):
             return np.True_
-        of_penalty = penalty.l2 if penalty.l1 is None else penalty.l2 + penalty.l1**2
-        least = xp.maximum(of_penalty, _LEAST_CURVATURE * preconditioner.diagonal)
+        least = xp.maximum(penalty.l2 + penalty.kinks**2, _LEAST_CURVATURE * preconditioner.diagonal)
         beyond_rounding = xp.maximum(
             search.slope**2 / 2 - preconditioner.diagonal * self.floor(search.point, preconditioner), 0
         )
@@ -72,23 +71,20 @@ class StoppingRule:
         close = search.understatement * search.gap <= asked
         close = close if close is np.False_ else close & self.hides_little(search, preconditioner, penalty)
         close |= (search.gap <= floor) | (tiny & (search.gap <= 1e-14 * self.null_loss * self.may_separate))
-        if (
-            penalty.l1 is not None and close is not np.False_
-        ):  # a coefficient that belongs at zero must be there exactly
-            close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.l1 > 0)).any()
+        if not (penalty.is_smooth or close is np.False_):  # a coefficient that belongs at zero must be there exactly
+            close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.kinks > 0)).any()
         return close & (self.tol >= 0)
 
 
 def fitted_to(stopping: StoppingRule, totals: Totals, penalty: Penalty, has_intercept: Array) -> StoppingRule:
     """`goal`, with what depends on the data filled in."""
     total = totals.class_weights.sum()
-    free = penalty.l2 == 0 if penalty.l1 is None else (penalty.l2 == 0) & (penalty.l1 == 0)
     lacks_a_class = (totals.class_weights == 0).any() & has_intercept
     return replace(
         stopping,
         null_loss=total * np.log(len(totals.class_weights)).item(),
         typical_weight=totals.squared_weights / total,
-        may_separate=stopping.may_separate & (free[:-1].any() | lacks_a_class),
+        may_separate=stopping.may_separate & (penalty.spares[:-1].any() | lacks_a_class),
     )
 
 
@@ -105,7 +101,7 @@ class Watch(NamedTuple):
 
 def start_watch(point: Point, stopping: StoppingRule, penalty: Penalty) -> Watch:
     valid = xp.isfinite(point.value) & xp.isfinite(point.gradient).all() & (stopping.null_loss > 0)
-    valid &= (penalty.l2 >= 0).all() & (True if penalty.l1 is None else (penalty.l1 >= 0).all())
+    valid &= (xp.minimum(penalty.l2, penalty.kinks) >= 0).all()
     status = select(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
     return Watch(status, np.False_, np.int32(0), np.inf + 0 * point.value, point.value, point.value)
 

@@ -103,9 +103,9 @@ def make_solver(options: Options, plan: Plan, n_rows: int) -> Solver:
 
 
 def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:
-    if penalty.l1 is not None and (options.first_order or options.firth):
+    if penalty.sparsity and (options.first_order or options.firth):
         other = "firth=True" if options.firth else "a first-order solver, which never reaches exact zeros"
-        raise ValueError(f"l1 cannot be combined with {other}: use l1 with solver='auto' alone")
+        raise ValueError(f"{penalty.sparsity.name} cannot be combined with {other}: use it with solver='auto' alone")
     if n_classes > 2 and (options.loss == "squared" or options.firth):
         raise ValueError(
             f"{'firth=True' if options.firth else 'the squared loss'} is for two classes, and there are {n_classes}"

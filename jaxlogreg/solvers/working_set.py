@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, xp
+from jaxlogreg.arrays import Array, put, pytree, xp
 from jaxlogreg.batched import Batched
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sparsity import Sparsity
 from jaxlogreg.solvers.driver import Run, Start, WorkingSet, minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import make_plan
@@ -42,14 +43,16 @@ def suits_working_sets(task: Task) -> bool:
     data = task.problem.data
     tall = data.is_dense and data.shape[0] >= 20 * math.prod(task.problem.theta_shape)
     wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot)
-    return task.problem.penalty.l1 is not None and isinstance(data, Rows) and wide
+    return not task.problem.penalty.is_smooth and isinstance(data, Rows) and wide
 
 
 def minimise_in_working_sets(task: Task, options: Options, lead: Lead, start_at: Callable[[Task, Lead], Start]) -> Run:
     """The run's point is on all the columns, and its preconditioner on those of the last set."""
-    l1, n_columns = task.problem.penalty.l1, task.problem.data.shape[1]
+    sparsity, n_columns = task.problem.penalty.sparsity, task.problem.data.shape[1]
+    assert sparsity is not None
     point = lead.point or task.problem.evaluate(lead.theta)
-    held, pull, run = _of_any(((point.theta != 0) | (l1 == 0))[..., :-1]), _pull(point.gradient, l1), None
+    held = _with_companions(sparsity, _of_any(((point.theta != 0) | (sparsity.strength == 0))[..., :-1]))
+    pull, run = sparsity.pull(point.gradient)[..., :-1], None
     while True:
         within = _choose(task, held, _of_any(pull), _of_any((point.theta != 0)[..., :-1]), lead.within)
         sample = lead.sample if within is lead.within else None
@@ -64,9 +67,11 @@ def minimise_in_working_sets(task: Task, options: Options, lead: Lead, start_at:
         found, status = run.search.point, run.watch.status
         theta = _spread(found.theta, columns, n_columns)
         gradient = task.problem.evaluate(theta).gradient if found.beyond is None else found.beyond
-        point, pull, held = Point(theta, found.value, gradient), _pull(gradient, l1), np.zeros(n_columns, bool)
-        held[columns] = True
-        if not _of_any((pull > 1) & ~held & ((status == Status.CONVERGED) | (status == Status.STALLED))).any():
+        point, pull = Point(theta, found.value, gradient), sparsity.pull(gradient)[..., :-1]
+        inside = put(np.zeros(n_columns, bool), columns, True)
+        held, lacking = _with_companions(sparsity, inside), _with_companions(sparsity, ~inside)
+        wanted = lacking & ((pull > 1) | (theta[..., :-1] != 0))
+        if not _of_any(wanted & ((status == Status.CONVERGED) | (status == Status.STALLED))).any():
             status = xp.where(xp.isfinite(gradient).all(), status, np.int32(Status.INVALID_INPUT))
             watch = run.watch._replace(status=status)
             return run._replace(search=run.search._replace(point=point), watch=watch, within=within)
@@ -77,7 +82,7 @@ def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
     whole, (columns, part) = task.problem, within
     assert isinstance(whole.data, Rows) and isinstance(part, Rows)
     rows = part if part.variant is whole.data.variant else replace(part, variant=whole.data.variant)
-    penalty = Penalty(of_columns(whole.penalty.l2, columns), of_columns(whole.penalty.l1, columns))
+    penalty = jax.tree.map(lambda by_column: of_columns(by_column, columns), whole.penalty)
     problem = Problem(rows, whole.likelihood, penalty)
     if rows.work.seconds() > whole.data.work.seconds() / 2:
         problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
@@ -99,9 +104,8 @@ def _spread(theta: Array, columns: np.ndarray, n_columns: int) -> Array:
     return whole
 
 
-def _pull(gradient: Array, l1: Array) -> Array:
-    """Above 1, a coefficient cannot stay at zero."""
-    return (abs(gradient) / l1)[..., :-1]
+def _with_companions(sparsity: Sparsity, columns: np.ndarray) -> np.ndarray:
+    return sparsity.with_companions(np.append(columns, False))[:-1]
 
 
 def _of_any(by_column: Array) -> np.ndarray:

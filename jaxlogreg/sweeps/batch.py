@@ -47,7 +47,7 @@ class Batch:
         for index in walking_order([setting.penalty for setting in settings]):
             penalty, options = settings[index]
             solver = make_solver(options, Plan(0), self.rows.shape[0])
-            kinds[penalty.l1 is None, jax.tree.structure(solver)].append(index)
+            kinds[penalty.is_smooth, jax.tree.structure(solver)].append(index)
         count = len(settings) * self.variants.count
         with Progress(f"{count:,} fits", count) as progress:
             parts = [self._solve_alike([settings[i] for i in indices], progress) for indices in kinds.values()]
@@ -97,7 +97,7 @@ class Batch:
     def _first_theta(self, template: Task, stage: list[Setting]) -> Array | None:
         """One rough fit to all the rows starts every member of the first stage, where that saves work."""
         penalty, options = stage[len(stage) // 2]
-        from_zero = penalty.l1 is not None and self.variants.count == 1 and len(stage) > 1  # as a path begins
+        from_zero = not penalty.is_smooth and self.variants.count == 1 and len(stage) > 1  # as a path begins
         if self.alike and not options.first_order and not from_zero:
             rough = replace(options, solver="lbfgs", tol=1e-5, max_steps=30, history=False)
             anchor = make_task(template.problem.data, self.n_classes, penalty, rough, template.totals)

@@ -43,7 +43,7 @@ def stage_shape(
     elif suits_working_sets(task):  # which a neighbouring strength would only widen
         wanted = 1
     else:
-        wanted = (_OUTPUTS_ON_A_CPU if task.problem.penalty.l1 is None else _OUTPUTS_UNDER_L1) // rows.outputs
+        wanted = (_OUTPUTS_ON_A_CPU if task.problem.penalty.is_smooth else _OUTPUTS_UNDER_L1) // rows.outputs
     variants = _even_share(n_variants, min(most, most_variants), n_lanes if n_settings < n_lanes else 1)
     return _even_share(n_settings, max(1, min(wanted, most) // variants), n_lanes), variants
 

@@ -75,7 +75,7 @@ def _start_together(task: Task, lead: Lead, pool: Pool) -> Start:
     typical = pooled.cold_start() if own_labels else _over_members(np.mean, lead.theta)
     sample, sums, preconditioner = sample_and_sums(pooled, typical, lead.sample)
     # A preconditioner asks only where L1 is, and not how strong. So the members of a path can share its factors too.
-    seen = shared_if_equal(replace(penalty, l1=None if penalty.l1 is None else xp.sign(penalty.l1)))
+    seen = shared_if_equal(penalty.with_kinks(xp.sign(penalty.kinks)))
     if is_batched(seen):
         preconditioner = replace(pooled, implied_penalty=seen).measure(sample, typical, sums)
     shared, own = ((totals.class_weights * (1 - _shares(totals))).sum() for totals in (pool.totals, task.totals))

@@ -27,7 +27,7 @@ from jaxlogreg.sweeps.members import Members, Pool, Setting, solve_together
 
 def walking_order(penalties: Sequence[Penalty]) -> np.ndarray:
     """From the strongest L1 penalty to the weakest, for each L2 penalty in turn, and back again for the next."""
-    l1, l2 = np.array([(0 if each.l1 is None else np.mean(each.l1), np.mean(each.l2)) for each in penalties]).T
+    l1, l2 = np.array([(np.mean(each.kinks), np.mean(each.l2)) for each in penalties]).T
     turn = np.unique(-l2, return_inverse=True)[1]
     return np.lexsort((np.where(turn % 2, l1, -l1), turn))
 

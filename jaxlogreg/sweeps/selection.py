@@ -60,4 +60,4 @@ def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
 
 def _strength(setting: Setting) -> tuple[float, float]:
     penalty = setting.penalty
-    return 0.0 if penalty.l1 is None else float(np.mean(penalty.l1)), float(np.mean(penalty.l2))
+    return float(np.mean(penalty.kinks)), float(np.mean(penalty.l2))

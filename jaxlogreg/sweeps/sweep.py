@@ -79,7 +79,7 @@ def sweep(
         points = _points(grids, batch)
         settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
         asked = keywords.get("covariance"), keywords.get("clusters"), dataset
-        for setting in {setting.penalty.l1 is None: setting for setting in settings}.values():
+        for setting in {setting.penalty.is_smooth: setting for setting in settings}.values():
             Uncertainty.of(*asked, *setting)  # now, because a refit that is refused would lose the whole sweep
         if evidence:
             _check_evidence(settings, spec, dataset.encoding.n_features)
@@ -184,7 +184,7 @@ def _read_validation(validation: Any, dataset: Dataset) -> Observations:
 def _check_evidence(settings: list[Setting], spec: ModelSpec, n_features: int) -> None:
     check_hessian_fits(math.prod(spec.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
     for penalty, options in settings:
-        if penalty.l1 is not None or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
+        if not penalty.is_smooth or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
             raise ValueError(
                 "log_evidence needs the cross-entropy and a Gaussian prior in every setting: "
                 "l2 > 0 or prior_std, and no l1"

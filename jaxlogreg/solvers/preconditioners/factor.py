@@ -43,9 +43,9 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
 
 def ridge(penalty: Penalty, diagonal: Array) -> Array:
     """What the penalty adds to a Hessian's diagonal. L1 gives no curvature but does settle collinear columns."""
-    if penalty.l1 is None:
+    if penalty.is_smooth:
         return penalty.l2 + 0 * diagonal
-    return penalty.l2 + (penalty.l1 > 0) * xp.where(diagonal > 0, 1e-3 * diagonal, 1)
+    return penalty.l2 + (penalty.kinks > 0) * xp.where(diagonal > 0, 1e-3 * diagonal, 1)
 
 
 def _equilibrated(hessian: Array) -> tuple[Array, Array]:
