@@ -23,6 +23,7 @@ from jaxlogreg import placement
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.solvers.request import Request
 
 REPORT = Path("results/qualify.md")
 Rows = list[dict[str, Any]]
@@ -42,8 +43,8 @@ def calls(name: str, run: Callable[[], Any]) -> dict[str, Any]:
 def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     """The loss and its gradient, with X counted once, beside a plain sum of X. A CPU has one size of block."""
     X, y = placed(*workloads.dense(rows, columns))
-    add_up, dataset = jax.jit(jnp.sum), read_dataset(X, y, on_device=True)
-    plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec()), []
+    add_up, dataset = jax.jit(jnp.sum), read_dataset(X, y, Request(), on_device=True)
+    plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec(Request())), []
     data = replace(data, centre=data.typical_row())
     for megabytes in block_megabytes if data.placement.accelerated else [None]:
         with mock.patch.object(placement, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):

@@ -18,19 +18,20 @@ from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.request import keywords_of
 
 __all__ = ["fit", "predict", "run", "sweep"]
 
 Given = dict[str, Any]
 NOT_CONVERGED = 3  # the exit code
-_SHARED = ("class_weight", "fit_intercept", "tol", "max_steps")
+_READ_APART = ("l2", "l1", "offset", "clusters", "categorical")  # options whose text is not the keyword's value
 _MOST_LINES = 500  # of a printed table
 
 
 def fit(given: Given) -> int:
     selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
     writing.check_can_write(out, image=plot)
-    keywords = {name: given[name] for name in (*_SHARED, "l2", "l1", "prior_std", "firth")}
+    keywords = _keywords(given, "fit_stream" if given["stream"] else "fit") | {"l2": given["l2"], "l1": given["l1"]}
     keywords |= {"solver": solver_named(given["solver"], _rate(given)), "categorical": selection.categorical or None}
     keywords["covariance"] = _covariance(given)
     if given["stream"]:
@@ -40,7 +41,7 @@ def fit(given: Given) -> int:
     else:
         loaded = load(selection)
         with Progress("fitting"), loaded.pointing_into_file():
-            model = api.fit(**loaded.arguments, batch_size=given["batch_size"], seed=given["seed"], **keywords)
+            model = api.fit(**loaded.arguments, **keywords)
         model = _named(model, loaded)
         dropped = loaded.dropped
     _describe_columns(model)
@@ -59,7 +60,8 @@ def sweep(given: Given) -> int:
     for name, _, values in (axis.partition("=") for axis in given["grid"] or ()):
         axes.setdefault(name, []).append(values)
     grid = {name: _values(name, ",".join(texts)) for name, texts in axes.items()} or {"l2": np.logspace(-2, 4, 13)}
-    keywords = {name: given[name] for name in (*_SHARED, "select", "rule", "batch_size", "seed") if name not in grid}
+    keywords = {name: value for name, value in _keywords(given, "sweep").items() if name not in grid}
+    keywords |= {"select": given["select"], "rule": given["rule"]}
     solver, loaded = solver_named(given["solver"], _rate(given), grid), load(selection)
     keywords |= {"cv": given["cv"] or None, "solver": solver, "categorical": selection.categorical or None}
     with loaded.pointing_into_file():
@@ -111,6 +113,11 @@ def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[ap
     model = api.fit_stream(chunks, checkpoint=given["checkpoint"], **keywords)
     note_dropped(*counts)
     return model, counts[0]
+
+
+def _keywords(given: Given, function: str) -> Given:
+    """The options that are named as its keywords."""
+    return {name: given[name] for name in keywords_of(function) if name in given and name not in _READ_APART}
 
 
 def _selection(given: Given) -> Selection:

@@ -9,6 +9,7 @@ from typing import Any
 
 from jaxlogreg import api
 from jaxlogreg.cli import datasets
+from jaxlogreg.solvers.request import keywords_of
 from jaxlogreg.text import unknown
 
 Config = dict[str, Any]
@@ -19,19 +20,19 @@ _FILE: Config = {
     "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
+    **{name: field.type for name, field in keywords_of("sweep").items() if field.type is not Any},
     **dict.fromkeys(
         ["file", "target", "weight", "offset", "clusters", "missing", "separator", "decimal", "encoding"], str
     ),
-    **dict.fromkeys(["generator", "dataset", "loss", "precision", "covariance", "select", "rule"], str),
-    **dict.fromkeys(["rows", "columns", "classes", "seed", "max_steps", "batch_size", "history", "max_members"], int),
-    **dict.fromkeys(["standardise", "check_gradient", "fit_intercept", "firth", "refit"], bool),
-    **dict.fromkeys(["data", "fit", "fits", "sweep"], dict),
+    **dict.fromkeys(["generator", "dataset", "precision", "select", "rule"], str),
+    **dict.fromkeys(["rows", "columns", "classes"], int),
+    **dict.fromkeys(["standardise", "check_gradient", "refit"], bool),
+    **dict.fromkeys(["data", "fit", "fits", "sweep", "grid"], dict),
     "features": list,
     "na": list,
     "categorical": list | dict,
     "solver": str | dict,
     "correlation": int | float,
-    "grid": dict,
 }
 
 
@@ -57,9 +58,7 @@ def read_config(path: Path) -> Config:
 
 
 def _sweep(given: Config, shared: Config, fit_defaults: Config) -> Config:
-    sweep = _filled(
-        given, fit_defaults | _defaults(api.sweep) | {"grid": None, "max_members": None} | shared, "[sweep]"
-    )
+    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None} | shared, "[sweep]")
     if not isinstance(sweep["grid"], dict):
         raise ValueError("[sweep] needs a grid, such as grid = { l2 = [0.1, 1, 10] }")
     return {

@@ -23,6 +23,7 @@ from jaxlogreg.inputs.labels import Labels
 from jaxlogreg.model.model import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import aligned, printable
 
 
@@ -120,7 +121,7 @@ def _keywords(config: Config, data: Config) -> Config:
 
 def _check_gradient(data: Config) -> None:
     """At a random point, on the first rows."""
-    dataset = read_dataset(data["X"], data["y"], categorical=data.get("categorical"))
+    dataset = read_dataset(data["X"], data["y"], Request(categorical=data.get("categorical")))
     rows, class_axis = dataset.observations[:2000], dataset.class_axis
     X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))
     coef = np.random.default_rng(0).standard_normal((*class_axis, X.shape[1])) / (1 + abs(X).max(0))

@@ -21,10 +21,10 @@ from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.null_model import fit_null_model
-from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.preconditioners.full import exact_hessian
 from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
@@ -42,15 +42,14 @@ class Uncertainty:
     clusters: np.ndarray | None
 
     @classmethod
-    def of(
-        cls, covariance: Any, clusters: Any, dataset: Dataset, penalty: Penalty, options: Options
-    ) -> "Uncertainty | None":
+    def of(cls, request: Request, dataset: Dataset, penalty: Penalty) -> "Uncertainty | None":
         """Refuses, before any work is done, what would mislead or cannot be held."""
+        covariance, clusters = request.covariance, request.clusters
         if clusters is not None and covariance != "sandwich":
             raise ValueError("clusters needs covariance='sandwich'")
         n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
-            valid = penalty.is_smooth and options.loss == "cross_entropy" and dataset.classes.factors is None
+            valid = penalty.is_smooth and request.loss == "cross_entropy" and dataset.classes.factors is None
             covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
         if covariance is None:
             return None
@@ -61,7 +60,7 @@ class Uncertainty:
                 f"a covariance is not valid after the {penalty.sparsity.name} penalty has selected the features: "
                 "use bootstrap, or l2"
             )
-        if options.loss != "cross_entropy":
+        if request.loss != "cross_entropy":
             raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
         return (

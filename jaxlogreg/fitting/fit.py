@@ -17,8 +17,8 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
@@ -26,32 +26,8 @@ from jaxlogreg.solvers.task import make_task
 from jaxlogreg.warning import warn
 
 
-def fit(
-    X: Any,
-    y: Any,
-    l2: Any = 0.0,
-    l1: Any = 0.0,
-    *,
-    prior_std: Any = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
-    offset: Any = None,
-    fit_intercept: bool = True,
-    solver: Any = "auto",
-    loss: str = "cross_entropy",
-    tol: float | None = None,
-    max_steps: int | None = None,
-    init: Any = None,
-    batch_size: int | None = None,
-    seed: int = 0,
-    history: bool | int = False,
-    precision: Any = None,
-    covariance: str | None = None,
-    clusters: Any = None,
-    firth: bool = False,
-    categorical: Any = None,
-    mesh: Any = None,
-) -> Model:
+@takes_a_request
+def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
     """Minimise Σ weight · cross-entropy + (l2 / 2) ‖w‖² + l1 ‖w‖₁.
 
     Bad input raises `ValueError`. A fit that is not at a unique optimum gives a `FitWarning`.
@@ -83,27 +59,25 @@ def fit(
     >>> model.predict_proba([[1.0]]).round(3)
     array([[0.333, 0.667]])
     """
+    request = Request.of("fit", keywords, l2=l2, l1=l1)
+    mesh, minibatches = request.mesh, request.batch_size is not None
     with among_processes(mesh) as gather:
-        options = Options(solver, loss, tol, max_steps, batch_size, seed, history, firth)
-        check_indexes(X=X, clusters=clusters)
-        dataset = read_dataset(X, y, sample_weight, class_weight, offset, categorical, gather, on_device=mesh is None)
-        observations, encoding = dataset.weighted(), dataset.encoding
-        spec = dataset.spec(fit_intercept, precision, mesh, xla=options.first_order)
-        penalty = read_penalty(l2, l1, prior_std, encoding)
-        init = read_init(init, spec.class_axis, encoding.n_features)
-        uncertainty = Uncertainty.of(covariance, clusters, dataset, penalty, options)
+        request.check()
+        check_indexes(X=X, clusters=request.clusters)
+        dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
+        observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
+        penalty, init = read_penalty(request, encoding), read_init(request.init, spec.class_axis, encoding.n_features)
+        uncertainty = Uncertainty.of(request, dataset, penalty)
         sharded = mesh is not None or bool(row_shards(observations.X))
-        if sharded and (batch_size is not None or clusters is not None):
+        if sharded and (minibatches or request.clusters is not None):
             raise ValueError(
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
     with spec.placement.arithmetic():
-        data = (
-            observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=batch_size is None)
-        )
-        task = make_task(data, spec.n_classes, penalty, options, dataset.totals)
-        run = run_task(task, options, init)
+        data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
+        task = make_task(data, spec.n_classes, penalty, request, dataset.totals)
+        run = run_task(task, request, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):
                 refuse_non_finite(observations.X, encoding)
@@ -121,8 +95,9 @@ def fit_gaussian(
     >>> fit_gaussian([[0.0], [2.0], [4.0], [6.0]], [0, 0, 1, 1]).coef  # (5 - 1) / 1
     array([4.])
     """
-    dataset = read_dataset(X, y, sample_weight, class_weight, categorical=categorical)
-    observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec()
+    request = Request(sample_weight=sample_weight, class_weight=class_weight, categorical=categorical)
+    dataset = read_dataset(X, y, request)
+    observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
     check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
     refuse_non_finite(observations.X, encoding)
     likelihood, classes = cross_entropy(spec.n_classes), dataset.classes

@@ -17,32 +17,15 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.progress import Progress
 from jaxlogreg.solvers.driver import minimise
-from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.state import Search
 from jaxlogreg.solvers.task import make_task
 
 
+@takes_a_request
 def fit_stream(
-    chunks: Any,
-    y: Any = None,
-    *,
-    l2: Any = 0.0,
-    l1: Any = 0.0,
-    prior_std: Any = None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
-    fit_intercept: bool = True,
-    solver: str = "auto",
-    tol: float | None = None,
-    max_steps: int | None = None,
-    init: Any = None,
-    history: bool | int = False,
-    precision: Any = None,
-    covariance: str | None = None,
-    firth: bool = False,
-    categorical: Any = None,
-    checkpoint: str | os.PathLike[str] | None = None,
+    chunks: Any, y: Any = None, *, checkpoint: str | os.PathLike[str] | None = None, **keywords: Any
 ) -> Model:
     """Reach the optimum that `fit` would, in a few passes over rows that are never all in memory.
 
@@ -57,19 +40,19 @@ def fit_stream(
     >>> fit_stream(lambda: [([[0.0]], [0.25]), ([[1.0]], [0.75])]).coef.round(3)  # ln 9
     array([2.197])
     """
-    options = Options(solver, tol=tol, max_steps=max_steps, history=history, firth=firth)
-    if options.first_order:
+    request = Request.of("fit_stream", keywords)
+    request.check()
+    if request.first_order:
         raise ValueError(
             "a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes"
         )
     with Progress("reading") as progress:
-        source = Source(chunks, y, sample_weight, categorical, progress)
-        dataset = source.take_census(class_weight)
-        spec, n_features = dataset.spec(fit_intercept, precision), dataset.encoding.n_features
-        penalty = read_penalty(l2, l1, prior_std, dataset.encoding)
-        uncertainty = Uncertainty.of(covariance, None, dataset, penalty, options)
-        if checkpoint is not None and Path(checkpoint).exists():
-            init = _resume(checkpoint, source.fingerprint)
+        source = Source(chunks, y, request.sample_weight, request.categorical, progress)
+        dataset = source.take_census(request.class_weight)
+        spec, n_features = dataset.spec(request), dataset.encoding.n_features
+        penalty = read_penalty(request, dataset.encoding)
+        uncertainty = Uncertainty.of(request, dataset, penalty)
+        init = _resume(checkpoint, source.fingerprint) if checkpoint and Path(checkpoint).exists() else request.init
         init = read_init(init, spec.class_axis, n_features)
 
         def read() -> Iterator[Observations]:
@@ -83,7 +66,7 @@ def fit_stream(
         with spec.placement.arithmetic():
             sample = dataset.weighted()
             data = Streamed(read, source.n_rows, sample, sample.place(spec), spec)
-            task = make_task(data, spec.n_classes, penalty, options, dataset.totals)
+            task = make_task(data, spec.n_classes, penalty, request, dataset.totals)
             run = minimise(task, find_start(task, init), save)
             check_valid(task, run)
             return finish(task, run, dataset, uncertainty)

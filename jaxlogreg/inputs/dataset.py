@@ -18,8 +18,8 @@ from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.placement import Placement
-from jaxlogreg.solvers.options import check_flag
 from jaxlogreg.solvers.problem import Totals
+from jaxlogreg.solvers.request import Request
 
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
@@ -47,40 +47,30 @@ class Dataset:
     def class_axis(self) -> tuple[int, ...]:
         return cross_entropy(len(self.classes.labels)).class_axis
 
-    def spec(
-        self, fit_intercept: bool = True, precision: Any = None, mesh: Any = None, xla: bool = False, members: int = 1
-    ) -> ModelSpec:
-        """With the call's placement. `xla` is for work that NumPy cannot do."""
+    def spec(self, request: Request, members: int = 1) -> ModelSpec:
+        """With the call's placement. NumPy cannot take a first-order solver's steps."""
+        precision, mesh = request.precision, request.mesh
         if (
             isinstance(precision, str)
             and precision.lower() not in PRECISIONS
             and not hasattr(jax.lax.DotAlgorithmPreset, precision)
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
-        check_flag("fit_intercept", fit_intercept)
         X, outputs = self.observations.X, max(self.class_axis, default=1)
         work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
-        placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], xla)
-        return ModelSpec(placement, len(self.classes.labels), bool(fit_intercept))
+        placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], request.first_order)
+        return ModelSpec(placement, len(self.classes.labels), bool(request.fit_intercept))
 
 
-def read_dataset(
-    X: Any,
-    y: Any,
-    sample_weight: Any = None,
-    class_weight: Any = None,
-    offset: Any = None,
-    categorical: Any = None,
-    gather: Gather = alone,
-    on_device: bool = False,
-) -> Dataset:
+def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_device: bool = False) -> Dataset:
     """With `on_device`, labels and weights that are beside X on an accelerator may stay there."""
+    sample_weight, class_weight, offset = request.sample_weight, request.class_weight, request.offset
     if any(isinstance(part, jax.core.Tracer) for part in (X, y, sample_weight, offset)):
         raise ValueError("this reads the data on the host, so it cannot run under jit, vmap or grad: use solve")
     if len(getattr(X, "shape", "")) == 1 and len(getattr(y, "shape", "")) == 2:
         raise ValueError(f"X has shape {X.shape} and y has shape {y.shape}: the features come first, then the labels")
     check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
-    matrix, encoding = learn_features(X, categorical, gather)
+    matrix, encoding = learn_features(X, request.categorical, gather)
     check_not_empty(matrix)
     if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")

@@ -12,6 +12,7 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.objective.functions import penalty_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.request import Request
 
 
 def to_array(value: Any, name: str) -> Any:
@@ -57,8 +58,8 @@ def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.n
     return array
 
 
-def read_penalty(l2: Any, l1: Any, prior_std: Any, encoding: Encoding) -> Penalty:
-    n_features = encoding.n_features
+def read_penalty(request: Request, encoding: Encoding) -> Penalty:
+    n_features, prior_std = encoding.n_features, request.prior_std
 
     def strength(value: Any, name: str) -> np.ndarray:
         if encoding.columns and hasattr(value, "keys") and all(isinstance(key, str) for key, _ in value.items()):
@@ -74,7 +75,7 @@ def read_penalty(l2: Any, l1: Any, prior_std: Any, encoding: Encoding) -> Penalt
 
     if prior_std is not None and not (prior_std := strength(prior_std, "prior_std")).all():
         raise ValueError("prior_std must be positive, but is 0")
-    return penalty_of(strength(l2, "l2"), strength(l1, "l1"), prior_std)
+    return penalty_of(strength(request.l2, "l2"), strength(request.l1, "l1"), prior_std)
 
 
 def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params | None:

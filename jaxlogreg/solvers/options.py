@@ -1,6 +1,7 @@
 """How to solve, as the caller says it."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
@@ -13,20 +14,28 @@ NAMED_SOLVERS = ("auto", "newton", "lbfgs")
 LOSSES = ("cross_entropy", "squared")
 
 
+def keyword(default: Any, refused: Sequence[str] = (), why: str = "") -> Any:
+    """A field that the functions named in `refused` do not take."""
+    return field(default=default, metadata=dict.fromkeys(refused, why))
+
+
+_FIRST_ORDER_ONLY = ["fit_stream"], "it is for a first-order solver, which would need too many passes"
+
+
 @dataclass(frozen=True)
 class Options:
-    """The keywords of `fit` that choose and steer the solver."""
+    """The keywords that choose and steer the solver. `Request` adds the rest, and `fit` explains each."""
 
     solver: Any = "auto"
-    loss: str = "cross_entropy"
+    loss: str = keyword("cross_entropy", *_FIRST_ORDER_ONLY)
     tol: Any = None
-    max_steps: Any = None
-    batch_size: int | None = None
-    seed: Any = 0
-    history: bool | int = False
-    firth: bool = False
+    max_steps: int | None = None
+    batch_size: int | None = keyword(None, *_FIRST_ORDER_ONLY)
+    seed: int = keyword(0, *_FIRST_ORDER_ONLY)
+    history: int = False
+    firth: bool = keyword(False, ["solve"], "use fit")
 
-    def __post_init__(self) -> None:
+    def check(self) -> None:
         self._check_solver()
         if self.loss not in LOSSES:
             raise ValueError(f"unknown loss {self.loss!r}: use one of {LOSSES}")

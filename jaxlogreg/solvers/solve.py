@@ -17,8 +17,9 @@ from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.derivative import as_optimum
 from jaxlogreg.solvers.driver import Run, minimise
-from jaxlogreg.solvers.options import Options, check_count, check_flag
+from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.problem import Problem
+from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.start import find_start
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.stopping import PROMISE
@@ -33,28 +34,9 @@ class Solution(NamedTuple):
     history: Array | None  # the objective at the start and after each (k-th) step; NaN after the last
 
 
+@takes_a_request
 @np.errstate(all="ignore")  # called eagerly, its algebra is NumPy's
-def solve(
-    X: Array,
-    y: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    *,
-    prior_std: Array | None = None,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
-    n_classes: int = 2,
-    fit_intercept: bool = True,
-    solver: Any = "auto",
-    loss: str = "cross_entropy",
-    tol: Array | None = None,
-    max_steps: Array | None = None,
-    init: Params | None = None,
-    batch_size: int | None = None,
-    seed: Array = 0,
-    history: bool | int = False,
-    precision: Any = None,
-) -> Solution:
+def solve(X: Array, y: Array, l2: Array = 0.0, l1: Array = 0.0, *, n_classes: int = 2, **keywords: Any) -> Solution:
     """Minimise the objective, under `jit`, `vmap` and `grad`. The keywords are those of `fit`.
 
     `y` is 0, 1 or a proportion, or holds class indices where `n_classes` > 2. Bad values never raise:
@@ -66,22 +48,17 @@ def solve(
     ('CONVERGED', 2.197)
     """
     check_count("n_classes", n_classes, least=2)
-    check_flag("fit_intercept", fit_intercept)
-    X, y, sample_weight, offset = as_arrays(X, y, sample_weight, offset)
-    class_axis = cross_entropy(n_classes).class_axis
-    check_shapes(X, y, sample_weight, offset, class_axis)
+    request = Request.of("solve", keywords, l2=l2, l1=l1)
+    request.check()
+    X, y, weight, offset = as_arrays(X, y, request.sample_weight, request.offset)
+    class_axis, precision, fit_intercept = cross_entropy(n_classes).class_axis, request.precision, request.fit_intercept
+    check_shapes(X, y, weight, offset, class_axis)
     placement = Placement.of_pure_call(X, precision)
     dtype, n_features = placement.dtype, X.shape[1]
-    rows = Rows(Dense(X, precision), y, sample_weight, offset, placement, fit_intercept, max(class_axis, default=1))
-    penalty = penalty_of(l2, l1, prior_std)
-
-    solver, tol, init = constant(solver), _on_host(constant(tol)), constant(init)
-    task = make_task(
-        constant(rows),
-        n_classes,
-        _on_host(constant(penalty)),
-        Options(solver, loss, tol, max_steps, batch_size, seed, history),
-    )
+    rows = Rows(Dense(X, precision), y, weight, offset, placement, fit_intercept, max(class_axis, default=1))
+    penalty, init = penalty_of(l2, l1, request.prior_std), constant(request.init)
+    request = replace(request, tol=_on_host(constant(request.tol)))
+    task = make_task(constant(rows), n_classes, _on_host(constant(penalty)), request)
     run = in_xla(_minimise, (), task, init) if is_traced(task, init) else _minimise(task, fetch(init))
 
     # The same problem again, this time with derivatives flowing into it.
@@ -96,7 +73,7 @@ def solve(
     rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.preconditioner.diagonal[..., -1].astype(dtype)
     too_coarse = (run.watch.status == Status.CONVERGED) & (rounding.sum() > PROMISE)
     status = jnp.where(too_coarse, np.int32(Status.STALLED), run.watch.status)
-    kept = jnp.asarray(run.history[:-1]) if history else None
+    kept = jnp.asarray(run.history[:-1]) if request.history else None
     return Solution(from_theta(theta), status, jnp.asarray(run.search.steps), jnp.asarray(objective), kept)
 
 

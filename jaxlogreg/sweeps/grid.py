@@ -13,9 +13,9 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.task import make_task
 from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.request import Request
 from jaxlogreg.text import unknown
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size")

@@ -13,9 +13,10 @@ from jaxlogreg.model.summary import check_level
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.plan import runs_every_step
+from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.members import Members
-from jaxlogreg.sweeps.request import Request, warn_of_failures
+from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.resampling import resamples
 from jaxlogreg.sweeps.variants import Variants
 
@@ -56,6 +57,7 @@ class Resamples(Fits):
         return Params(coef[0], intercept[0]), Params(coef[1], intercept[1])
 
 
+@takes_a_request
 def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords: Any) -> Resamples:
     """Refit on `n_resamples` resamples of the rows, each held as counts. The keywords are as for `sweep`.
 
@@ -63,22 +65,23 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     The default `tol` is 1e-10, which is far inside the error of resampling.
     """
     check_count("n_resamples", n_resamples, least=1)
-    request = Request.of(keywords | {"seed": seed})
+    request = Request.of("bootstrap", keywords, seed=seed)
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
-    dataset = request.read(X, y)
+    dataset = read_rows(X, y, request)
     variants = Variants(n_resamples, functools.partial(resamples, dataset.observations, seed), row_bytes=16)
     members = _solve(request, dataset, variants, alike=True)
     return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
 
 
+@takes_a_request
 def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
     """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`."""
-    request = Request.of(keywords)
+    request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     targets = _read_targets(Y)
     if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset = request.read(X, np.full(len(targets), 0.5))
+    dataset = read_rows(X, np.full(len(targets), 0.5), request)
 
     def labels(run: np.ndarray) -> Variant:
         table = np.ascontiguousarray(
@@ -107,9 +110,10 @@ def _read_targets(Y: Any) -> np.ndarray:
 
 
 def _solve(request: Request, dataset: Dataset, variants: Variants, alike: bool) -> Members:
-    setting, spec = request.setting(dataset.encoding), request.spec(dataset, variants.count)
+    setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
     with spec.placement.arithmetic():
-        members = request.batch(dataset, spec, variants, request.batch_size is not None, alike=alike).solve([setting])
+        batch = make_batch(request, dataset, spec, variants, request.batch_size is not None)
+        members = replace(batch, alike=alike).solve([setting])
     warn_of_failures(members, runs_every_step(setting.options))
     return Members(*(field[0] for field in members))
 

@@ -18,6 +18,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.driver import Run, Start, minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.problem import Totals
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.start import Lead, sample_and_sums, start_at
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
@@ -25,7 +26,7 @@ from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_workin
 
 class Setting(NamedTuple):
     penalty: Penalty
-    options: Options
+    options: Request
 
 
 class Members(NamedTuple):

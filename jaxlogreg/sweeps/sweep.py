@@ -18,6 +18,7 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta, shift_origin
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
+from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import make_task
@@ -26,7 +27,7 @@ from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_column, as_keywords, count_settings, l1_path, product, read_grids
 from jaxlogreg.sweeps.members import Members, Setting
-from jaxlogreg.sweeps.request import Request, warn_of_failures
+from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_fits
 from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
@@ -34,6 +35,7 @@ from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.warning import warn
 
 
+@takes_a_request
 def sweep(
     X: Any,
     y: Any,
@@ -63,24 +65,24 @@ def sweep(
     grids = read_grids(grid, keywords)
     if cv is not None and validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
-    request = Request.of({name: value for name, value in keywords.items() if name not in ("covariance", "clusters")})
+    request = Request.of("sweep", keywords)
     check_indexes(X=X, cv=cv)
-    dataset = request.read(X, y)
+    dataset = read_rows(X, y, request)
     folds = Folds(Variants(), None) if cv is None else Folds.of(cv, dataset, request.seed)
     held_out = None if validation is None else _read_validation(validation, dataset)
     check_selection(select, rule, len(dataset.classes.labels), folds.count, grids[0])
 
-    spec = request.spec(dataset, sum(map(count_settings, grids)) * folds.count)
+    spec = dataset.spec(request, sum(map(count_settings, grids)) * folds.count)
     with spec.placement.arithmetic():
         minibatches = request.batch_size is not None or "batch_size" in grids[0]
-        batch = request.batch(
-            dataset, spec, folds.training, minibatches, evidence=(evidence := select == "log_evidence")
-        )
+        batch = make_batch(request, dataset, spec, folds.training, minibatches)
+        batch = replace(batch, evidence=(evidence := select == "log_evidence"))
         points = _points(grids, batch)
-        settings = [replace(request, **as_keywords(request, point)).setting(dataset.encoding) for point in points]
-        asked = keywords.get("covariance"), keywords.get("clusters"), dataset
+        settings = [read_setting(replace(request, **as_keywords(request, point)), dataset.encoding) for point in points]
         for setting in {setting.penalty.is_smooth: setting for setting in settings}.values():
-            Uncertainty.of(*asked, *setting)  # now, because a refit that is refused would lose the whole sweep
+            Uncertainty.of(
+                setting.options, dataset, setting.penalty
+            )  # now: a refit that is refused would lose the sweep
         if evidence:
             _check_evidence(settings, spec, dataset.encoding.n_features)
         members = batch.solve(settings)
@@ -95,7 +97,7 @@ def sweep(
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
         with spec.placement.arithmetic():
-            best = _refit(batch, settings[index], dataset, Uncertainty.of(*asked, *settings[index]))
+            best = _refit(batch, settings[index], dataset)
     coef, intercept = from_theta(members.theta)
     return SweepResult(
         settings={name: as_column(values) for name, values in axes.items()},
@@ -123,12 +125,12 @@ def _points(grids: list[dict[str, Any]], batch: Batch) -> list[dict[str, Any]]:
     return [point for axes in grids for point in product(axes)]
 
 
-def _refit(batch: Batch, setting: Setting, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
+def _refit(batch: Batch, setting: Setting, dataset: Dataset) -> Model:
     """As `fit` would, on the rows that are placed already."""
     task = make_task(batch.rows, batch.n_classes, *setting, batch.totals)
     run = run_task(task, setting.options, batch.init)
     check_valid(task, run)
-    return finish(task, run, dataset, uncertainty)
+    return finish(task, run, dataset, Uncertainty.of(setting.options, dataset, setting.penalty))
 
 
 def _scores(

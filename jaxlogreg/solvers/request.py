@@ -1,0 +1,75 @@
+"""Every keyword of a fit, declared once for `fit`, `solve`, the batches, streams, configs and the command line."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import Field, dataclass, fields
+from typing import Any, TypeVar
+
+from jaxlogreg.solvers.options import Options, check_count, check_flag, keyword
+from jaxlogreg.text import unknown
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MANY = ["bootstrap", "fit_many"]
+_NOT_PURE = ["solve"], "it needs the data on the host: use fit"
+
+
+class KeywordError(ValueError, TypeError):
+    """Bad input, and also what Python raises for a keyword that a function lacks."""
+
+
+@dataclass(frozen=True)
+class Request(Options):
+    l2: Any = 0.0
+    l1: Any = 0.0
+    prior_std: Any = None
+    sample_weight: Any = None
+    class_weight: Any = keyword(None, *_NOT_PURE)
+    offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")
+    fit_intercept: bool = True
+    init: Any = None
+    precision: Any = None
+    covariance: str | None = keyword(
+        None, ["solve", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"
+    )
+    clusters: Any = keyword(
+        None, ["solve", "fit_stream", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"
+    )
+    categorical: Any = keyword(None, *_NOT_PURE)
+    mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")
+    max_members: int | None = keyword(None, ["fit", "solve", "fit_stream"], "it is for a batch of fits")
+
+    @classmethod
+    def of(cls, caller: str, keywords: Mapping[str, Any], **named: Any) -> "Request":
+        """For the function `caller`. A keyword that has no meaning there is refused by name."""
+        for name in keywords:
+            if name not in _FIELDS:
+                raise KeywordError(unknown("keyword", name, list(keywords_of(caller))))
+            if why := _FIELDS[name].metadata.get(caller):
+                raise KeywordError(f"{caller} takes no {name}: {why}")
+        return cls(**keywords, **named)
+
+    def check(self) -> None:
+        super().check()
+        check_flag("fit_intercept", self.fit_intercept)
+        check_count("max_members", self.max_members, least=1, optional=True)
+
+
+_FIELDS = {field.name: field for field in fields(Request)}
+
+
+def keywords_of(caller: str) -> dict[str, Field[Any]]:
+    return {name: field for name, field in _FIELDS.items() if caller not in field.metadata}
+
+
+def takes_a_request(function: F) -> F:
+    """Spells out its `**keywords`, for `help`, for editors and for `jax.jit`'s `static_argnames`."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    more = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        for name, field in keywords_of(function.__name__).items()
+        if name not in signature.parameters
+    ]
+    function.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
+    return function

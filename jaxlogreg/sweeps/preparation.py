@@ -1,0 +1,65 @@
+"""From a request to a batch, and what is said when members fail."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.data.hosts import check_mesh
+from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.data.variant import Variant
+from jaxlogreg.fitting.diagnosis import REMEDIES
+from jaxlogreg.inputs.dataset import Dataset, read_dataset
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.features import refuse_non_finite
+from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.solvers.request import Request
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.members import Members, Setting
+from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.warning import warn
+
+
+def read_rows(X: Any, y: Any, request: Request) -> Dataset:
+    check_mesh(request.mesh)
+    if request.mesh is not None and request.mesh.is_multi_process:
+        raise ValueError("a batch spreads over the devices of one process, and this mesh spans several")
+    dataset = read_dataset(X, y, request)
+    refuse_non_finite(dataset.observations.X, dataset.encoding)
+    return dataset
+
+
+def read_setting(request: Request, encoding: Encoding) -> Setting:
+    request.check()
+    return Setting(read_penalty(request, encoding), request)
+
+
+def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Variants, minibatches: bool) -> Batch:
+    """This places the rows. Minibatches are drawn from them all, and so allow no padding."""
+    rows = dataset.observations.place(spec, padded=not minibatches)
+    if dataset.classes.factors is not None:
+        rows = replace(rows, variant=Variant(np.int32(0), factors=dataset.classes.factors))
+    return Batch(
+        rows.centred(rows.typical_row()) if spec.intercept and not request.first_order else rows,
+        spec.n_classes,
+        replace(variants, balanced=isinstance(request.class_weight, str)),
+        dataset.totals,
+        init=read_init(request.init, spec.class_axis, dataset.encoding.n_features),
+        max_members=request.max_members,
+        mesh=request.mesh,
+    )
+
+
+def warn_of_failures(members: Members, ran_every_step: bool) -> None:
+    """One warning for the whole batch."""
+    expected = [Status.CONVERGED, Status.MAX_STEPS] if ran_every_step else [Status.CONVERGED]
+    counts = {status: int((members.status == status).sum()) for status in Status if status not in expected}
+    notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
+    if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
+        notes.append(
+            f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2)."
+        )
+    if notes:
+        failed = sum(counts.values()) + collinear
+        warn(f"{failed:,} of {members.status.size:,} fits are not at a unique optimum (see .status). {' '.join(notes)}")
