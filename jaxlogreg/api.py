@@ -8,7 +8,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.check import check_gradient
 from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many

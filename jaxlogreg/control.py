@@ -74,7 +74,7 @@ def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T)
     while True:
         flag = going(state)
         if _is_unknown(flag):
-            return jax.lax.while_loop(going, lambda old: _in_type_of(old, advance(old)), state)
+            return jax.lax.while_loop(going, lambda old: in_type_of(old, advance(old)), state)
         if not any_member(flag):
             return state
         if type(flag) is Batched and flag.values.mean() <= 1 / 2:  # the rest go on without copying those that are done
@@ -88,7 +88,7 @@ def repeat(count: int, advance: Callable[[T], T], state: T, uses: Any = ()) -> T
     `uses` holds the arrays that `advance` reads, where they may be traced though `state` is not.
     """
     if count and in_jax(state, uses):
-        return cast(T, jax.lax.fori_loop(0, count, lambda _, state: _in_type_of(state, advance(state)), state))
+        return cast(T, jax.lax.fori_loop(0, count, lambda _, state: in_type_of(state, advance(state)), state))
     for _ in range(count):
         state = advance(state)
     return state
@@ -101,7 +101,7 @@ def one_at_a_time(function: Callable[..., T], *args: Any) -> T:
     return each_member(function, *args)
 
 
-def _in_type_of(old: T, new: T) -> T:
+def in_type_of(old: T, new: T) -> T:
     return cast(T, jax.tree.map(lambda a, b: xp.asarray(a, dtype=b.dtype), new, old))
 
 

@@ -2,33 +2,65 @@
 
 import sys
 import threading
-from types import TracebackType
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
 
 _PATIENCE = 2.0  # seconds
+_shown: ContextVar["Progress | None"] = ContextVar("shown", default=None)
+_report: ContextVar[Callable[[float], None] | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def showing(description: str, total: float | None = None) -> Iterator["Progress"]:
+    """Within another bar's scope, it takes that bar over."""
+    if outer := _shown.get():
+        outer.restart(description, total)
+        yield outer
+        return
+    progress = Progress(description, total)
+    token, timer = _shown.set(progress), threading.Timer(_PATIENCE, progress.start)
+    if on_a_terminal := sys.stderr is not None and sys.stderr.isatty():
+        timer.start()
+    try:
+        yield progress
+    finally:
+        _shown.reset(token)
+        if on_a_terminal:
+            timer.cancel()
+            timer.join()
+        progress.stop()
+
+
+def reach(share: float) -> None:
+    """Say how much is done of the `Progress.part` in hand, if there is one."""
+    if report := _report.get():
+        report(share)
 
 
 class Progress:
-    def __init__(self, description: str, total: float | None = None) -> None:
+    def __init__(self, description: str, total: float | None) -> None:
         self._description, self._total, self._done = description, total, 0.0
-        self._shown = sys.stderr is not None and sys.stderr.isatty()
         self._bar: Any = None
         self._lock = threading.Lock()
-        self._timer = threading.Timer(_PATIENCE, self._start)
 
-    def __enter__(self) -> Self:
-        if self._shown:
-            self._timer.start()
-        return self
+    @contextmanager
+    def part(self, amount: float) -> Iterator[None]:
+        """The scope of some work, which may call `reach` as it goes."""
+        done = 0.0
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        if self._shown:
-            self._timer.cancel()
-            self._timer.join()
-        if self._bar:
-            self._bar.stop()
+        def report(share: float) -> None:
+            nonlocal done
+            self.advance(amount * (share - done))
+            done = share
+
+        token = _report.set(report)
+        try:
+            yield
+        finally:
+            _report.reset(token)
+        report(1.0)
 
     def advance(self, amount: float) -> None:
         with self._lock:
@@ -40,7 +72,11 @@ class Progress:
             self._description, self._total, self._done = description, total, 0
             self._refresh()
 
-    def _start(self) -> None:
+    def stop(self) -> None:
+        if self._bar:
+            self._bar.stop()
+
+    def start(self) -> None:
         from rich import console, progress
 
         columns = progress.SpinnerColumn(), *progress.Progress.get_default_columns()[:3], progress.TimeElapsedColumn()

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _BLAS = ThreadpoolController().select(user_api="blas")
+_abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 _lock = threading.Lock()
 _blas_limits: list[Any] = []  # one for each fit in progress
 
@@ -29,8 +30,19 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int)
     """`[function(item) for item in items]`, in the caller's context, and under its float64 setting."""
     if workers == 1 or len(items) == 1:
         return [function(item) for item in items]
+    token = _abandoned.set(abandoned := threading.Event())
     with ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(_as_the_caller(function), items))
+        try:
+            return list(pool.map(_as_the_caller(function), items))
+        finally:
+            abandoned.set()
+            _abandoned.reset(token)
+
+
+def stop_if_abandoned() -> None:
+    """For long work under `map_in_threads`, where only the caller's thread hears Ctrl-C."""
+    if (abandoned := _abandoned.get(None)) and abandoned.is_set():
+        raise CancelledError
 
 
 def map_overlapping(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:

@@ -17,7 +17,7 @@ from jaxlogreg.cli.solvers import solver_named
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.summary import summarise
-from jaxlogreg.progress import Progress
+from jaxlogreg.progress import showing
 from jaxlogreg.solvers.request import keywords_of
 
 __all__ = ["fit", "predict", "run", "sweep"]
@@ -40,7 +40,7 @@ def fit(given: Given) -> int:
         raise ValueError("--checkpoint is for --stream")
     else:
         loaded = load(selection)
-        with Progress("fitting"), loaded.pointing_into_file():
+        with showing("fitting"), loaded.pointing_into_file():
             model = api.fit(**loaded.arguments, **keywords)
         model = _named(model, loaded)
         dropped = loaded.dropped

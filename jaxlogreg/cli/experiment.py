@@ -22,7 +22,7 @@ from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
 from jaxlogreg.model.model import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
-from jaxlogreg.progress import Progress
+from jaxlogreg.progress import showing
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import aligned, printable
 
@@ -67,7 +67,7 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
     models, seconds = {}, {}
     for index, (name, keywords) in enumerate(fits.items(), 1):
         start = time.perf_counter()
-        with Progress(f"fit {index} of {len(fits)}"):
+        with showing(f"fit {index} of {len(fits)}"):
             models[name] = model = api.fit(**keywords)
         seconds[name] = time.perf_counter() - start
         stem = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"  # a name is no path

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.options import NAMED_SOLVERS
 from jaxlogreg.text import unknown
 
@@ -35,7 +35,16 @@ def solver_named(name: str, arguments: Mapping[str, Any], swept: Collection[str]
 def _optax_optimiser(name: str) -> Any:
     import optax
 
-    known = [name for name, value in vars(optax).items() if getattr(value, "__module__", "") == "optax._src.alias"]
+    known = {
+        name: function
+        for module in (optax.contrib, optax)
+        for name, function in vars(module).items()
+        if inspect.isfunction(function) and not name.startswith(("_", "scale_by")) and _takes_a_rate(function)
+    }
     if name not in known:
-        raise ValueError(unknown("solver", name, [*NAMED_SOLVERS, "gradient_descent", *known]))
-    return getattr(optax, name)
+        raise ValueError(unknown("solver", name, [*NAMED_SOLVERS, "gradient_descent", *sorted(known)]))
+    return known[name]
+
+
+def _takes_a_rate(function: Any) -> bool:
+    return bool(inspect.signature(function).parameters.keys() & {"learning_rate", "max_learning_rate"})

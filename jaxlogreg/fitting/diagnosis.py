@@ -4,9 +4,8 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.state import Search
+from jaxlogreg.solvers.state import Run, Search
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import of_columns, restricted

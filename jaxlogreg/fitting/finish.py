@@ -18,7 +18,6 @@ from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.programs import fetch
-from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.plan import check_hessian_fits
@@ -26,6 +25,7 @@ from jaxlogreg.solvers.preconditioners.full import exact_hessian
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.solve import reported
+from jaxlogreg.solvers.state import Run
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.warning import warn
@@ -96,8 +96,8 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
         notes.append(
             "The penalty shrinks the coefficients, so the intervals are the posterior's and p is not a classical test."
         )
-    every, entries = task.history
-    history = np.asarray(run.history, np.float64)[: steps // every + 1] if entries else None
+    every, entries = task.history.every, task.history.length
+    history = np.asarray(run.history, np.float64)[: steps // every + 1, 0] if entries else None
     return Model(
         coef=params.coef,
         intercept=params.intercept,
@@ -193,7 +193,7 @@ def _statistics(
         devices=device_names(problem.data),
         notes=notes,
         offset=dataset.observations.offset is not None,
-        history_every=task.history[0],
+        history_every=task.history.every,
     )
 
 

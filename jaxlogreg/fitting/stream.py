@@ -15,7 +15,7 @@ from jaxlogreg.inputs.source import Source
 from jaxlogreg.model.file import read_record, write_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
-from jaxlogreg.progress import Progress
+from jaxlogreg.progress import showing
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.start import find_start
@@ -46,7 +46,7 @@ def fit_stream(
         raise ValueError(
             "a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes"
         )
-    with Progress("reading") as progress:
+    with showing("reading") as progress:
         source = Source(chunks, y, request.sample_weight, request.categorical, progress)
         dataset = source.take_census(request.class_weight)
         spec, n_features = dataset.spec(request), dataset.encoding.n_features

@@ -36,7 +36,6 @@ class LineSearch:
     patience: int = static(default=1)
 
     first_order = False
-    autodiff = False
 
     def suited_to(self, problem: Problem) -> Self:
         return self
@@ -67,6 +66,7 @@ class LineSearch:
         return search._replace(work=search.work._replace(memory=memory))
 
     def aim(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
+        """Take up a fresh preconditioner."""
         work = search.work
         if not self.memory:
             return _turned(search._replace(paused=np.False_), preconditioner, penalty)
@@ -84,12 +84,10 @@ class LineSearch:
         work = search.work._replace(waited=np.int32(0), mark=search.gap, audit=audit)
         return search._replace(understatement=audit.factor, paused=np.False_, work=work)
 
-    def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
-        return search
-
     def step(
         self, search: Search, found: Point, preconditioner: Preconditioner, penalty: Penalty, noise: Array
     ) -> Search:
+        """Learn what was `found` at the trial. Objectives closer than `noise` cannot be told apart."""
         here, work = search.point, search.work
         step = work.length * search.direction
         promised = penalty.first_order_change(here.theta, step, here.gradient)

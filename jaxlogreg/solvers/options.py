@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import is_traced
-from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.optax_rule import is_optimiser
 
 NAMED_SOLVERS = ("auto", "newton", "lbfgs")
 LOSSES = ("cross_entropy", "squared")
@@ -76,7 +77,7 @@ class Options:
             raise ValueError(
                 f"solver is the function {getattr(solver, '__name__', solver)}: call it, as in optax.adam(0.01)"
             )
-        elif solver not in NAMED_SOLVERS and not (hasattr(solver, "init") and hasattr(solver, "update")):
+        elif not is_optimiser(solver) and solver not in NAMED_SOLVERS:
             raise ValueError(
                 f"unknown solver {solver!r}: use one of {NAMED_SOLVERS}, GradientDescent() or an optax optimiser"
             )

@@ -16,11 +16,12 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.derivative import as_optimum
-from jaxlogreg.solvers.driver import Run, minimise
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.solvers.request import Request, takes_a_request
+from jaxlogreg.solvers.run import run_from
 from jaxlogreg.solvers.start import find_start
+from jaxlogreg.solvers.state import Run
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.stopping import PROMISE
 from jaxlogreg.solvers.task import Task, make_task
@@ -73,12 +74,12 @@ def solve(X: Array, y: Array, l2: Array = 0.0, l1: Array = 0.0, *, n_classes: in
     rounding = (np.finfo(dtype).eps * theta[..., -1]) ** 2 * run.preconditioner.diagonal[..., -1].astype(dtype)
     too_coarse = (run.watch.status == Status.CONVERGED) & (rounding.sum() > PROMISE)
     status = jnp.where(too_coarse, np.int32(Status.STALLED), run.watch.status)
-    kept = jnp.asarray(run.history[:-1]) if request.history else None
+    kept = jnp.asarray(run.history[:-1, 0]) if request.history else None
     return Solution(from_theta(theta), status, jnp.asarray(run.search.steps), jnp.asarray(objective), kept)
 
 
 def _minimise(task: Task, init: Params | None) -> Run:
-    return minimise(task, find_start(task, init))
+    return run_from(task, find_start(task, init))
 
 
 def _on_host(tree: Any) -> Any:

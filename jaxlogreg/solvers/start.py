@@ -10,11 +10,13 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
-from jaxlogreg.solvers.driver import Start, WorkingSet, begin, descend
+from jaxlogreg.solvers.driver import begin, descend
 from jaxlogreg.solvers.guards import draw_sample, is_representative
+from jaxlogreg.solvers.history import History
 from jaxlogreg.solvers.line_search import LineSearch
 from jaxlogreg.solvers.preconditioners.base import Preconditioner, sum_to_zero
 from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.state import Start, WorkingSet
 from jaxlogreg.solvers.task import Task
 
 _PILOT_STEPS = 12  # few, because a sample can be separated where the data are not
@@ -84,7 +86,7 @@ def _pilot(task: Task, start: Start) -> Start:
         task.stopping, tol=number(sampling_error / 20), ceiling=number(np.inf), max_steps=np.int32(_PILOT_STEPS)
     )
     pilot = replace(
-        task, problem=problem, solver=LineSearch(task.plan.memory, _PILOT_STEPS), stopping=stopping, history=(1, 0)
+        task, problem=problem, solver=LineSearch(task.plan.memory, _PILOT_STEPS), stopping=stopping, history=History()
     )
     theta = descend(pilot, *begin(pilot, start), start.preconditioner)[0].point.theta
     return Start(theta, sample, task.measure(sample, theta))

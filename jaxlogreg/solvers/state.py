@@ -1,17 +1,13 @@
-"""What the driver asks of a solver.
+"""Where a fit starts, where its solver stands, and what it has found."""
 
-search = solver.aim(solver.init(point), preconditioner)
-while not search.paused:
-    search = solver.propose(search)
-    search = solver.step(search, evaluate(search.trial))  # one step, one pass; a rejected trial is a step too
-"""
+from typing import Any, NamedTuple
 
-from typing import Any, NamedTuple, Protocol, Self
+import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
-from jaxlogreg.solvers.problem import Point, Problem
+from jaxlogreg.solvers.problem import Point
 
 
 class Search(NamedTuple):
@@ -26,31 +22,36 @@ class Search(NamedTuple):
     work: Any  # the solver's own
 
 
-class Solver(Protocol):
-    @property
-    def first_order(self) -> bool:
-        """Its steps are many and small, and take no notice of the preconditioner."""
+class Watch(NamedTuple):
+    """What the verdicts so far have seen."""
 
-    @property
-    def autodiff(self) -> bool:
-        """It is given the autodiff gradient, not the analytic one."""
+    status: Array
+    doubt: Array  # the gap was small, and could not be believed
+    idle_rounds: Array
+    least_gap: Array
+    last_value: Array
+    first_value: Array
 
-    def suited_to(self, problem: Problem) -> Self:
-        """With the defaults that depend on the data filled in."""
 
-    def implied_penalty(self, penalty: Penalty) -> Penalty:
-        """The penalty of the objective that it really minimises."""
+class WorkingSet(NamedTuple):
+    columns: np.ndarray
+    data: Data  # on those columns
 
-    def init(self, point: Point, scale: Array) -> Search:
-        """`scale` is the first preconditioner's curvature over this problem's, where problems share one."""
 
-    def aim(self, search: Search, preconditioner: Preconditioner, penalty: Penalty) -> Search:
-        """Take up a fresh preconditioner."""
+class Start(NamedTuple):
+    theta: Array
+    sample: "Sample | None"  # None stands for all the rows
+    preconditioner: Preconditioner
+    scale: Array = np.float32(1)  # the preconditioner's curvature over this problem's, where problems share one
+    point: Point | None = None  # at theta, if it is known
+    pair: tuple[Array, Array] | None = None  # an earlier step, and the change in the gradient along it
+    after: "Run | None" = None  # whose count of steps and history go on
 
-    def propose(self, search: Search, problem: Problem, max_steps: Array) -> Search:
-        """Set `trial`, and count the steps to it."""
 
-    def step(
-        self, search: Search, found: Point, preconditioner: Preconditioner, penalty: Penalty, noise: Array
-    ) -> Search:
-        """Learn what was `found` at the trial. Objectives closer than `noise` cannot be told apart."""
+class Run(NamedTuple):
+    search: Search
+    history: Array  # see `History`
+    sample: "Sample | None"
+    preconditioner: Preconditioner
+    watch: Watch
+    within: WorkingSet | None = None  # the only columns that the preconditioner knows: see `working_set`

@@ -2,6 +2,8 @@
 
 import enum
 
+RUNNING = -1  # in place of a status, until there is one
+
 
 class Status(enum.IntEnum):
     CONVERGED = 0

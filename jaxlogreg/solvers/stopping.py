@@ -11,10 +11,9 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.problem import Point, Totals
-from jaxlogreg.solvers.state import Search
-from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.state import Search, Watch
+from jaxlogreg.solvers.status import RUNNING, Status
 
-RUNNING = -1
 PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standard errors
 _MOST_IDLE_ROUNDS = 6
 _LEAST_CURVATURE = 1e-16  # of a column's own: columns that agree to eight digits are one
@@ -86,17 +85,6 @@ def fitted_to(stopping: StoppingRule, totals: Totals, penalty: Penalty, has_inte
         typical_weight=totals.squared_weights / total,
         may_separate=stopping.may_separate & (penalty.spares[:-1].any() | lacks_a_class),
     )
-
-
-class Watch(NamedTuple):
-    """What the verdicts so far have seen."""
-
-    status: Array
-    doubt: Array  # the gap was small, and could not be believed
-    idle_rounds: Array
-    least_gap: Array
-    last_value: Array
-    first_value: Array
 
 
 def start_watch(point: Point, stopping: StoppingRule, penalty: Penalty) -> Watch:

@@ -1,6 +1,6 @@
 """A problem with all that is needed to solve it."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -9,20 +9,18 @@ from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.data.rows import rows_of
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.first_order import FirstOrder
+from jaxlogreg.solvers.first_order.solver import FirstOrder, rule_of
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
+from jaxlogreg.solvers.history import History
 from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import Plan, make_plan
-from jaxlogreg.solvers.portable import Portable
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR
 from jaxlogreg.solvers.problem import Problem, Totals, base_rates, totals_of
-from jaxlogreg.solvers.state import Solver
 from jaxlogreg.solvers.stopping import PROMISE, StoppingRule, fitted_to
 
+Solver: TypeAlias = LineSearch | FirstOrder
 DEFAULT_MAX_STEPS = 1000
 
 
@@ -32,10 +30,10 @@ class Task:
     solver: Solver
     stopping: StoppingRule
     totals: Totals
-    implied_penalty: Penalty  # see `Solver.implied_penalty`
+    implied_penalty: Penalty  # of the objective that the solver really minimises
     centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
+    history: History
     plan: Plan = static()
-    history: tuple[int, int] = static()  # (steps between entries, entries)
 
     def on(self, sample: "Sample | None") -> Problem:
         """The problem whose curvature the solver meets, on a sample of the rows or on all."""
@@ -64,9 +62,11 @@ def make_task(
     plan = make_plan(problem, options, batched)
     max_steps = DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps
     every = int(options.history)
-    history = (every, max_steps // every + 1) if every else (1, 0)
+    history = History(every, max_steps // every + 1) if every else History()
     stopping = _stopping_rule(options, plan, max_steps, data.dtype)
-    return assemble(problem, make_solver(options, plan, data.shape[0]), stopping, centre, plan, history, totals)
+    return assemble(
+        problem, make_solver(options, plan, data, likelihood.class_axis), stopping, centre, plan, history, totals
+    )
 
 
 def assemble(
@@ -75,31 +75,23 @@ def assemble(
     stopping: StoppingRule,
     centre: Array,
     plan: Plan,
-    history: tuple[int, int],
+    history: History,
     totals: Totals | None = None,
 ) -> Task:
-    """The part of posing that each member of a batch does for itself."""
+    """The part of `make_task` that each member of a batch does for itself."""
     solver, totals = solver.suited_to(problem), totals or totals_of(problem.data, problem.likelihood)
     implied = solver.implied_penalty(problem.penalty)
     stopping = fitted_to(stopping, totals, implied, np.bool_(problem.data.intercept))
-    return Task(problem, solver, stopping, totals, implied, centre, plan, history)
+    return Task(problem, solver, stopping, totals, implied, centre, history, plan)
 
 
-def make_solver(options: Options, plan: Plan, n_rows: int) -> Solver:
-    solver = options.solver
+def make_solver(options: Options, plan: Plan, data: Data, class_axis: tuple[int, ...]) -> Solver:
     if not options.first_order:
         return LineSearch(plan.memory, plan.patience)
-    rule: HandWrittenRule | OptaxRule
-    if isinstance(solver, GradientDescent):
-        rate = solver.learning_rate
-        rule = HandWrittenRule(
-            None if rate is None else Portable.of(rate if callable(rate) else 1.0 * rate), 1.0 * solver.weight_decay
-        )
-    else:
-        rule = OptaxRule.of(solver)
+    n_rows, seed = data.shape[0], xp.asarray(options.seed, dtype=np.int32)
     batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
     stride = (int(options.history) or n_rows // batch_size) if batch_size else 1
-    return FirstOrder(rule, xp.asarray(options.seed, dtype=np.int32), np.float32(0), n_rows, batch_size, stride)
+    return FirstOrder(rule_of(options.solver, data, class_axis), seed, n_rows, batch_size, stride)
 
 
 def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:

@@ -14,11 +14,12 @@ from jaxlogreg.arrays import Array, put, pytree, xp
 from jaxlogreg.batched import Batched
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.sparsity import Sparsity
-from jaxlogreg.solvers.driver import Run, Start, WorkingSet, minimise
+from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.plan import make_plan
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.start import Lead
+from jaxlogreg.solvers.state import Run, Start, WorkingSet
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task, make_solver
 
@@ -87,8 +88,8 @@ def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
     if rows.work.seconds() > whole.data.work.seconds() / 2:
         problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
     plan = make_plan(problem, options, task.plan.batched)
-    solver = make_solver(options, plan, rows.shape[0])
-    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], plan, task.history)
+    solver = make_solver(options, plan, rows, whole.likelihood.class_axis)
+    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.history, plan)
 
 
 def of_columns(theta: Array, columns: np.ndarray) -> Array:

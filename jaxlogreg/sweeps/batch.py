@@ -13,8 +13,10 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params
-from jaxlogreg.progress import Progress
+from jaxlogreg.progress import Progress, showing
+from jaxlogreg.solvers.first_order.solver import FirstOrder
 from jaxlogreg.solvers.plan import Plan
 from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.run import run_task
@@ -43,13 +45,15 @@ class Batch:
 
     def solve(self, settings: Sequence[Setting]) -> Members:
         """Settings that differ in more than numbers cannot run together, and are solved apart."""
-        kinds = defaultdict(list)
+        kinds, settings, class_axis = defaultdict(list), list(settings), cross_entropy(self.n_classes).class_axis
         for index in walking_order([setting.penalty for setting in settings]):
             penalty, options = settings[index]
-            solver = make_solver(options, Plan(0), self.rows.shape[0])
+            solver = make_solver(options, Plan(0), self.rows, class_axis)
+            if isinstance(solver, FirstOrder):  # so that its optimiser is traced only once
+                settings[index] = Setting(penalty, replace(options, solver=solver.rule))
             kinds[penalty.is_smooth, jax.tree.structure(solver)].append(index)
         count = len(settings) * self.variants.count
-        with Progress(f"{count:,} fits", count) as progress:
+        with showing(f"{count:,} fits", count) as progress:
             parts = [self._solve_alike([settings[i] for i in indices], progress) for indices in kinds.values()]
         order = np.argsort(np.concatenate(list(kinds.values())))
         return Members(*(field[order] for field in _joined(parts, axis=0)))
@@ -79,9 +83,10 @@ class Batch:
                 with rows.placement.arithmetic():
                     pool = Pool(rows.variant or Variant(np.int32(0)), task.totals)
                     path = Path(task, pool, *self.variants.placed(run, task), self.evidence)
-                    for members in path.walk(stretches[stretch], starts[stretch]):
-                        found.append(members)
-                        progress.advance(members.status.size)
+                    walking = path.walk(stretches[stretch], starts[stretch])
+                    for stage in stretches[stretch]:
+                        with progress.part(len(stage) * len(run)):
+                            found.append(next(walking))
             finally:
                 idle.put(task)
             return _joined(found, axis=0)

@@ -1,5 +1,6 @@
 """A grid of settings."""
 
+import functools
 import inspect
 import itertools
 import math
@@ -10,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
+from jaxlogreg.solvers.first_order.optax_rule import Family, InFamily, is_optimiser
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.request import Request
@@ -77,20 +79,35 @@ def product(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
-def as_keywords(request: Request, setting: dict[str, Any]) -> dict[str, Any]:
-    """A setting as keywords of `fit`: the solver's arguments go into the solver."""
-    solver, arguments = request.solver, {name: value for name, value in setting.items() if name not in FIT_KEYS}
+def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]:
+    """With each point's keywords. The solver's arguments go into the solver."""
+    families: dict[Any, Family] = {}
+
+    def at(point: dict[str, Any]) -> Request:
+        own = replace(request, **{name: value for name, value in point.items() if name in FIT_KEYS})
+        arguments = {name: value for name, value in point.items() if name not in FIT_KEYS}
+        return replace(own, solver=_made(own.solver, arguments, families))
+
+    return list(map(at, points))
+
+
+def _made(solver: Any, arguments: dict[str, Any], families: dict[Any, Family]) -> Any:
     if isinstance(solver, GradientDescent):
-        solver = replace(solver, **arguments)
-    elif callable(solver):
-        try:
-            inspect.signature(solver).bind(**arguments)
-        except TypeError as error:
-            raise ValueError(
-                f"the grid must give the solver its arguments, or functools.partial must: {error}"
-            ) from error
-        solver = solver(**arguments)
-    return {name: value for name, value in setting.items() if name in FIT_KEYS} | {"solver": solver}
+        return replace(solver, **arguments)
+    if not callable(solver):
+        return solver
+    try:
+        inspect.signature(solver).bind(**arguments)
+    except TypeError as error:
+        raise ValueError(f"the grid must give the solver its arguments, or functools.partial must: {error}") from error
+    made = solver(**arguments)
+    if not is_optimiser(made):
+        return made
+    numbers = {name: value for name, value in arguments.items() if isinstance(value, float)}
+    rest = {name: value for name, value in arguments.items() if name not in numbers}
+    key = id(solver), *((name, id(value)) for name, value in rest.items())
+    family = families.setdefault(key, Family(functools.partial(solver, **rest)))
+    return InFamily(made, family, numbers)
 
 
 def as_column(values: list[Any]) -> np.ndarray:

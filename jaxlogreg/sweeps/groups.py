@@ -56,7 +56,11 @@ def _member_bytes(task: Task) -> int:
     """What one member holds at its peak, if it has to draw its own sample and measure its own preconditioner."""
     plan, shape = task.plan, task.problem.theta_shape
     width, n_parameters, outputs = shape[-1], math.prod(shape), math.prod(shape[:-1])
-    cells = n_parameters * (4 * plan.memory + 30) + 3 * task.history[1] + 2 * (plan.sample_size or 0)
+    cells = (
+        n_parameters * (4 * plan.memory + 30)
+        + 3 * task.history.length * task.history.width
+        + 2 * (plan.sample_size or 0)
+    )
     if plan.preconditioner is not Diagonal:
         cells += 6 * (n_parameters**2 if plan.preconditioner is Hessian else width**2 + outputs**2)
     if plan.by_class:

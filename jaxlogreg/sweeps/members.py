@@ -15,11 +15,12 @@ from jaxlogreg.batched import Batched, is_batched, shared_if_equal
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.driver import Run, Start, minimise
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
+from jaxlogreg.solvers.run import run_from
 from jaxlogreg.solvers.start import Lead, sample_and_sums, start_at
+from jaxlogreg.solvers.state import Run, Start
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
 
@@ -42,7 +43,7 @@ class Members(NamedTuple):
 
     def curves(self) -> np.ndarray:
         """The histories, as far as the longest."""
-        kept = self.history[..., :-1].astype(float)
+        kept = self.history[..., :-1, 0].astype(float)
         return kept[..., : (~np.isnan(kept)).sum(-1).max()]
 
 
@@ -59,7 +60,7 @@ def solve_together(task: Task, options: Options, pool: Pool, lead: Lead) -> Run:
 
     if suits_working_sets(task):
         return minimise_in_working_sets(task, options, lead, start)
-    return minimise(task, start(task, lead))
+    return run_from(task, start(task, lead))
 
 
 def _start_together(task: Task, lead: Lead, pool: Pool) -> Start:

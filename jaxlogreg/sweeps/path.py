@@ -14,12 +14,12 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.driver import Run
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.plan import is_small, make_plan
 from jaxlogreg.solvers.preconditioners.full import exact_hessian
 from jaxlogreg.solvers.problem import Totals, penalised
 from jaxlogreg.solvers.start import Lead
+from jaxlogreg.solvers.state import Run
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task, assemble, make_solver
 from jaxlogreg.sweeps.members import Members, Pool, Setting, solve_together
@@ -104,7 +104,9 @@ class Path:
         penalties = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty, _ in settings]
         problem = replace(template.problem, data=rows, penalty=stacked(penalties, down))
         plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
-        solver = stacked([make_solver(options, plan, rows.shape[0]) for _, options in settings], down)
+        solver = stacked(
+            [make_solver(options, plan, rows, problem.likelihood.class_axis) for _, options in settings], down
+        )
         return assemble(
             problem, solver, template.stopping, template.centre, plan, template.history, of_variants(self.totals)
         )

@@ -25,7 +25,7 @@ from jaxlogreg.solvers.task import make_task
 from jaxlogreg.solvers.working_set import of_columns
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
-from jaxlogreg.sweeps.grid import as_column, as_keywords, count_settings, l1_path, product, read_grids
+from jaxlogreg.sweeps.grid import as_column, as_requests, count_settings, l1_path, product, read_grids
 from jaxlogreg.sweeps.members import Members, Setting
 from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
@@ -78,7 +78,7 @@ def sweep(
         batch = make_batch(request, dataset, spec, folds.training, minibatches)
         batch = replace(batch, evidence=(evidence := select == "log_evidence"))
         points = _points(grids, batch)
-        settings = [read_setting(replace(request, **as_keywords(request, point)), dataset.encoding) for point in points]
+        settings = [read_setting(own, dataset.encoding) for own in as_requests(request, points)]
         for setting in {setting.penalty.is_smooth: setting for setting in settings}.values():
             Uncertainty.of(
                 setting.options, dataset, setting.penalty

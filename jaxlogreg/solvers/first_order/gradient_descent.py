@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul, pytree
+from jaxlogreg.arrays import Array, in_dtype, inner, is_traced, matmul, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.portable import Portable
+from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.solvers.first_order.lifted import Lifted
 from jaxlogreg.solvers.preconditioners.base import normal_draws
 from jaxlogreg.solvers.problem import Problem
 
@@ -35,31 +36,39 @@ class GradientDescent:
 
 @pytree
 class HandWrittenRule:
-    rate: Portable | None
+    rate: "Array | Lifted | None"
     decay: Array
 
     autodiff = False
 
+    @classmethod
+    def of(cls, solver: GradientDescent) -> "HandWrittenRule":
+        rate = solver.learning_rate
+        if callable(rate):
+            try:
+                return cls(Lifted.of(rate, np.int32(0)), 1.0 * solver.weight_decay)
+            except jax.errors.JAXTypeError as error:
+                raise ValueError("the schedule cannot be called under jit: branch with jnp.where, not if") from error
+        return cls(None if rate is None else 1.0 * rate, 1.0 * solver.weight_decay)
+
     def suited_to(self, problem: Problem, batch_size: int | None) -> "HandWrittenRule":
         if self.rate is not None:
             return self
-        return HandWrittenRule(Portable.of(_safe_rate(problem, batch_size or problem.data.shape[0])), self.decay)
+        rate = in_xla(_safe_rate, (batch_size or problem.data.shape[0],), in_dtype(problem, problem.data.dtype))
+        return HandWrittenRule(rate if is_traced(rate) else fetch(rate), self.decay)
 
     def implied_l2(self) -> Array:
-        return jnp.where(self.decay == 0, 0, self.decay / self._rate_at(0))
+        return 0.0 if isinstance(self.rate, Lifted) else self.decay / self.rate
 
     def init(self, params: Params) -> None:
         return None
 
-    def update(self, params: Params, gradient: Params, state: None, step: Array, **_: Any) -> tuple[Params, None]:
-        rate = self._rate_at(step)
+    def update(
+        self, params: Params, gradient: Params, value: Array, state: None, step: Array, objective: Any
+    ) -> tuple[Params, None]:
+        rate = self.rate(step) if isinstance(self.rate, Lifted) else self.rate
         coef = params.coef - rate * gradient.coef - self.decay * params.coef
         return Params(coef, params.intercept - rate * gradient.intercept), None
-
-    def _rate_at(self, step: Array) -> Array:
-        assert self.rate is not None
-        rate = self.rate.rebuild()
-        return rate(step) if callable(rate) else rate
 
 
 def _gram_times(block: Block, vector: Array) -> tuple[Array, Array]:
@@ -68,7 +77,7 @@ def _gram_times(block: Block, vector: Array) -> tuple[Array, Array]:
     return block.transposed_times(block.weight * block.times(vector)), matmul(block.weight, squared_norms)
 
 
-def _safe_rate(problem: Problem, batch_size: int) -> Array:
+def _safe_rate(batch_size: int, problem: Problem) -> Array:
     """‖X‖₂² is by power iteration. A minibatch can be steeper than the whole, by about its trace."""
     data = problem.data
 

@@ -1,0 +1,99 @@
+"""A function traced to a jaxpr, with its numbers lifted out as data.
+
+optax keeps hyperparameters in closures, and `optax.adam(0.1) != optax.adam(0.1)`, so as a static argument each would
+compile afresh. Their jaxprs differ only in numbers. So a new rate is only new data, and a grid of rates is a `vmap`.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
+
+from jaxlogreg.arrays import Array, is_traced, pytree, static
+
+
+@dataclass(frozen=True)
+class _Program:
+    fingerprint: Hashable
+    outputs: Any  # their tree
+    jaxpr: Any = field(compare=False)
+    constants: list[Array] = field(compare=False)
+
+
+@pytree
+class Lifted:
+    literals: Array  # the floats in its code, as one vector
+    bound: tuple[Array, ...]  # the arrays that it closed over
+    program: _Program = static()
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *examples: Any) -> "Lifted":
+        """For arguments with the shapes and dtypes of `examples`."""
+        closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)  # never cached
+        jaxpr, literals = closed.jaxpr, {}
+
+        def lifted(atom: Any) -> Any:
+            if not (isinstance(atom, Literal) and _is_float(atom) and np.ndim(atom.val) == 0):
+                return atom
+            literals[variable := Var(atom.aval)] = float(atom.val)
+            return variable
+
+        equations = [equation.replace(invars=list(map(lifted, equation.invars))) for equation in jaxpr.eqns]
+        results = list(map(lifted, jaxpr.outvars))
+        fixed = dict(zip(jaxpr.constvars, closed.consts, strict=True))
+        bound = {var: fixed.pop(var) for var in jaxpr.constvars if _is_float(var) or is_traced(fixed[var])}
+        inputs = [*literals, *bound, *jaxpr.invars]
+        jaxpr = jaxpr.replace(constvars=list(fixed), invars=inputs, eqns=equations, outvars=results)
+        constants = list(fixed.values())
+        program = _Program(_fingerprint([jaxpr, constants]), jax.tree.structure(outputs), jaxpr, constants)
+        arrays = tuple(array if is_traced(array) else np.asarray(array) for array in bound.values())
+        return cls(np.array(list(literals.values())), arrays, program)
+
+    def __call__(self, *args: Any) -> Any:
+        jaxpr, values = self.program.jaxpr, [*self.literals, *self.bound, *jax.tree.leaves(args)]
+        inputs = [jnp.asarray(value, var.aval.dtype) for value, var in zip(values, jaxpr.invars, strict=True)]
+        outputs = jax.core.eval_jaxpr(jaxpr, self.program.constants, *inputs)
+        return self.program.outputs.unflatten(list(map(jnp.asarray, outputs)))
+
+
+def _is_float(atom: Any) -> bool:
+    return jnp.issubdtype(atom.aval.dtype, jnp.floating)
+
+
+def _fingerprint(part: Any) -> Hashable:
+    """Equal only for parts that compute the same. What it cannot see into is known by its identity."""
+    if isinstance(part, Jaxpr | ClosedJaxpr):
+        return _of_jaxpr(getattr(part, "jaxpr", part)), _fingerprint(getattr(part, "consts", ()))
+    if isinstance(part, tuple | list):
+        return tuple(map(_fingerprint, part))
+    if is_traced(part):
+        return id(part)
+    if isinstance(part, jax.Array | np.ndarray | np.generic):
+        is_key = jnp.issubdtype(part.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(cast(jax.Array, part)) if is_key else part)
+        return part.dtype, array.shape, array.tobytes()
+    return part if isinstance(part, Hashable) else id(part)
+
+
+def _of_jaxpr(jaxpr: Any) -> Hashable:
+    numbers: dict[Any, int] = {}
+
+    def atoms(variables: Any) -> Hashable:
+        return tuple(
+            (
+                atom.aval,
+                (_fingerprint(atom.val),) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers)),
+            )
+            for atom in variables
+        )
+
+    inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
+    equations = tuple(
+        (each.primitive, atoms(each.invars), atoms(each.outvars), _fingerprint(sorted(each.params.items())))
+        for each in jaxpr.eqns
+    )
+    return inputs, equations, atoms(jaxpr.outvars)
