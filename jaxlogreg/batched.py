@@ -141,17 +141,20 @@ def shared_if_equal(tree: T) -> T:
     return cast(T, jax.tree.map(share, tree))
 
 
-def each_member(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)`, one member at a time."""
+def each_member(function: Callable[..., T], *args: Any, over: Callable[..., Any] = map) -> T:
+    """`function(*args)`, one member at a time. `over` is a function like `map`."""
     leaves, structure = jax.tree.flatten(args)
     own = {place: leaf.values for place, leaf in enumerate(leaves) if type(leaf) is Batched}
     if not own:
         return function(*args)
-    results = []
-    for member in range(count_present()):
+
+    def of_member(member: int) -> T:
+        mine = leaves.copy()
         for place, values in own.items():
-            leaves[place] = values[member]
-        results.append(function(*jax.tree.unflatten(structure, leaves)))
+            mine[place] = values[member]
+        return function(*jax.tree.unflatten(structure, mine))
+
+    results = over(of_member, range(count_present()))
     return cast(T, jax.tree.map(lambda *parts: Batched(np.array(parts)), *results))
 
 

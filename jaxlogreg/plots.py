@@ -9,11 +9,11 @@ from matplotlib.axes import Axes
 from scipy.special import ndtri
 
 from jaxlogreg.inference.posterior import log_odds_stderr
-from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.inputs.dataset import read_labels
 from jaxlogreg.inputs.features import read_features
 from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.model.summary import check_level, coefficient_table
+from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.sweeps.result import SweepResult, describe_value, fold_means
 from jaxlogreg.text import printable, unknown
 
@@ -81,8 +81,8 @@ def heat_map(
     ax, (score, scores) = _axes(ax), _score(result, score)
     (rows, row_labels), (columns, column_labels) = _levels(result.settings[y]), _levels(result.settings[x])
     cells = np.full((len(row_labels), len(column_labels)), np.nan)
-    (np.fmax if HIGHER_IS_BETTER[score] else np.fmin).at(cells, (rows, columns), fold_means(scores))
-    image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if HIGHER_IS_BETTER[score] else "viridis_r")
+    (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), fold_means(scores))
+    image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if higher_is_better(score) else "viridis_r")
     ax.figure.colorbar(image, ax=ax, label=score.replace("_", " "))
     for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
         every = -(-len(labels) // _MOST_LABELS)

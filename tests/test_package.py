@@ -10,8 +10,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "batched", "arrays", "control", "programs", "threads", "placement", "text", "files", "progress", "warning",
-    "matrix", "data", "objective", "solvers", "inputs", "inference", "model", "fitting", "sweeps", "api", "__init__",
-    "sklearn", "plots", "cli", "__main__",
+    "matrix", "data", "objective", "scores", "solvers", "inputs", "inference", "model", "fitting", "sweeps",
+    "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
 

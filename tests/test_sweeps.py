@@ -8,8 +8,8 @@ from sklearn.model_selection import GroupKFold, ShuffleSplit
 
 import jaxlogreg as jlr
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.inference.scores import roc_auc
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.scores.ranking import roc_auc
 from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.sweeps.resampling import resamples
 from jaxlogreg.sweeps.selection import choose
@@ -108,7 +108,7 @@ def test_the_one_standard_error_rule():
 def test_roc_auc_with_ties():
     z = X[:, 0].round()
     for weight in (np.ones(300), np.arange(300) % 3):
-        assert_allclose(roc_auc(weight * Y, weight * (1 - Y))(z), metrics.roc_auc_score(Y, z, sample_weight=weight))
+        assert_allclose(roc_auc(z, Y, weight), metrics.roc_auc_score(Y, z, sample_weight=weight))
 
 
 def test_resamples_are_fits_whose_spread_is_the_sandwich():

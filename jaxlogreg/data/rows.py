@@ -144,6 +144,12 @@ class Rows:
         centre = None if self.centre is None else as_dtype(self.centre, dtype)
         return Block(rows.X.centred(centre, dtype), y, weight, offset, int(self.intercept))
 
+    def labels(self) -> tuple[Array, Array]:
+        """(y, weight), as a block of all the rows would hold them."""
+        no_columns = Dense(self.y.reshape(len(self.y), -1)[:, :0])
+        block = replace(self, X=no_columns, offset=None, centre=None).whole()
+        return block.y, block.weight
+
     def window(self, start: Array, size: int) -> "Rows":
         """`size` consecutive rows."""
         if self.choice is not None:

@@ -1,1 +1,1 @@
-"""What is computed beside a fit: the generative classifier, the posterior, and scores."""
+"""What is computed beside a fit: the generative classifier and the posterior."""

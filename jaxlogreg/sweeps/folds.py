@@ -1,5 +1,6 @@
 """The folds of a cross-validation."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Integral
@@ -9,9 +10,12 @@ import numpy as np
 
 from jaxlogreg.arrays import put
 from jaxlogreg.data.observations import Observations
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
 
 
@@ -23,6 +27,19 @@ class Folds:
     @property
     def count(self) -> int:
         return self.training.count
+
+    def scored_rows(self, fold: int, rows: Rows) -> Rows:
+        """On a device they are made up with rows of no weight, so that the folds share programs."""
+        if self.held_out is None:
+            return rows
+        indices = self.held_out(fold).astype(np.int32)
+        size = len(indices) if rows.placement.on_host else self._shared_size
+        return rows.take(Choice(*rows.constants(np.resize(indices, size), np.arange(size) < len(indices))))
+
+    @functools.cached_property
+    def _shared_size(self) -> int:
+        assert self.held_out is not None
+        return rounded_up(max(len(self.held_out(fold)) for fold in range(self.count)))
 
     @classmethod
     def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.inference.scores import HIGHER_IS_BETTER
+from jaxlogreg.scores.registry import SCORES, higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE
 from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.text import unknown
@@ -15,8 +15,8 @@ RULES = ("best", "one_se")
 
 
 def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: dict[str, Any]) -> None:
-    if select not in HIGHER_IS_BETTER:
-        raise ValueError(unknown("score", select, list(HIGHER_IS_BETTER)))
+    if select not in [*SCORES, "log_evidence"]:
+        raise ValueError(unknown("score", select, [*SCORES, "log_evidence"]))
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
     if select == "roc_auc" and n_classes > 2:
@@ -31,7 +31,7 @@ def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: 
 def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], select: str, rule: str) -> int | None:
     """The index of the setting to use, from (S, F) scores. None if there is no setting whose fits can be trusted."""
     eligible = ~np.isin(status, UNUSABLE).any(1)
-    losses = -scores if HIGHER_IS_BETTER[select] else scores
+    losses = -scores if higher_is_better(select) else scores
     losses = losses[:, ~np.isnan(losses[eligible]).all(0)]  # a fold that holds out one class has no ROC curve
     eligible &= np.isfinite(losses).all(1) & (losses.size > 0)
     if not eligible.any():

@@ -7,29 +7,24 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.data.observations import ModelSpec, Observations
-from jaxlogreg.data.sampling import Choice
-from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
-from jaxlogreg.inference.scores import HIGHER_IS_BETTER
 from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.model.model import Model
-from jaxlogreg.objective.likelihoods import cross_entropy
-from jaxlogreg.objective.params import from_theta, shift_origin
-from jaxlogreg.placement import rounded_up
+from jaxlogreg.objective.params import from_theta
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import usual_scores
 from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
-from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import make_task
-from jaxlogreg.solvers.working_set import of_columns
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_column, as_requests, count_settings, l1_path, product, read_grids
-from jaxlogreg.sweeps.members import Members, Setting
+from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.scoring import score_fits
+from jaxlogreg.sweeps.scoring import score_members
 from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
 from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.warning import warn
@@ -86,7 +81,8 @@ def sweep(
         if evidence:
             _check_evidence(settings, spec, dataset.encoding.n_features)
         members = batch.solve(settings)
-        scores = _scores(members, batch, folds, held_out, spec)
+        scored = batch.rows if held_out is None else held_out.place(spec)
+        scores = score_members(members, batch, folds, scored, Scores(usual_scores(spec.n_classes)))
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
     warn_of_failures(members, runs_every_step(settings[0].options))
@@ -131,38 +127,6 @@ def _refit(batch: Batch, setting: Setting, dataset: Dataset) -> Model:
     run = run_task(task, setting.options, batch.init)
     check_valid(task, run)
     return finish(task, run, dataset, Uncertainty.of(setting.options, dataset, setting.penalty))
-
-
-def _scores(
-    members: Members, batch: Batch, folds: Folds, validation: Observations | None, spec: ModelSpec
-) -> dict[str, np.ndarray]:
-    """Each fold's rows are weighted by the class weights that it was fitted with."""
-    rows = batch.rows if validation is None else validation.place(spec)
-    centre = rows.typical_row() * spec.intercept
-    rows, likelihood = rows.about(centre), cross_entropy(spec.n_classes)
-    thetas = shift_origin(np.nan_to_num(members.theta), centre)
-    used = np.flatnonzero(thetas.reshape(-1, thetas.shape[-1]).any(0)[:-1]).astype(np.int32)
-    if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
-        rows, thetas = rows.take_columns(used), of_columns(thetas, used)
-    most_rows = max(len(folds.held_out(fold)) for fold in range(folds.count)) if folds.held_out else 0
-    by_fold = []
-    for fold in range(folds.count):
-        factors = batch.variants.class_factors(fold, batch.rows, likelihood)
-        scored = replace(rows, variant=None if factors is None else Variant(np.int32(0), factors=factors))
-        if folds.held_out:
-            indices = folds.held_out(fold).astype(np.int32)
-            size = len(indices) if rows.placement.on_host else rounded_up(most_rows)
-            scored = scored.take(Choice(*scored.constants(np.resize(indices, size), np.arange(size) < len(indices))))
-        by_fold.append(score_fits(scored, likelihood, thetas[:, fold]))
-    failed = np.isin(members.status, UNUSABLE)
-    scores = {
-        name: np.where(failed, np.nan, np.stack([of_fold[name] for of_fold in by_fold], 1))
-        for name in HIGHER_IS_BETTER
-        if name in by_fold[0]
-    }
-    if batch.evidence:
-        scores["log_evidence"] = np.where(members.status == Status.CONVERGED, members.log_evidence, np.nan)
-    return scores
 
 
 def _read_validation(validation: Any, dataset: Dataset) -> Observations:

@@ -1,0 +1,1 @@
+"""Scores of predictions, and the rows that they are taken on."""

@@ -1,0 +1,36 @@
+"""Scores of how well log odds rank the rows of two classes. A proportion scores as the rows that it stands for."""
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, in_numpy, inner, running_max, xp
+
+
+def roc_auc(logits: Array, y: Array, weight: Array) -> Array:
+    """The chance that a positive outranks a negative, with a tie as half."""
+    sides = _as_either(y, weight)
+    if in_numpy(logits, sides):
+        places = [np.flatnonzero(side != 0) for side in sides]
+        if all(len(at) and np.ptp(side[at]) == 0 for at, side in zip(places, sides, strict=True)):
+            return _plain_area(*(np.sort(logits[at]) for at in places))  # values sort far faster than indices
+    return _weighted_area(logits, *sides)
+
+
+def _as_either(y: Array, weight: Array) -> tuple[Array, Array]:
+    """Each row's weight as a positive, and as a negative."""
+    weight = weight.astype(float) if in_numpy(weight) else weight
+    return weight * y, weight * (1 - y)
+
+
+def _plain_area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    outranked = sum(int(np.searchsorted(negatives, positives, side).sum()) for side in ("left", "right"))
+    return outranked / (2 * len(positives) * len(negatives))
+
+
+def _weighted_area(z: Array, positive: Array, negative: Array) -> Array:
+    order = xp.argsort(z)
+    ranked, positive, negative = z[order], positive[order], negative[order]
+    up_to = xp.cumsum(negative)
+    below, rises, total = up_to - negative, ranked[1:] != ranked[:-1], up_to[-1]
+    below = running_max(below * xp.concatenate([np.ones(1, bool), rises]))  # of the first of each row's ties,
+    above = running_max(((total - up_to) * xp.concatenate([rises, np.ones(1, bool)]))[::-1])[::-1]  # and the last
+    return inner(positive, below + total - above) / (2 * positive.sum() * total)
