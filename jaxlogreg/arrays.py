@@ -17,7 +17,8 @@ import scipy.linalg
 from jaxlogreg import batched
 from jaxlogreg.batched import Batched, as_rows, by_member, each_member
 
-Array: TypeAlias = Any  # a NumPy array, a `Batched` one, a JAX array or a tracer
+# Checked as a NumPy array, which a `Batched` one, a JAX array, a tracer or a number may stand in for.
+Array: TypeAlias = np.ndarray[Any, Any] | Any
 T = TypeVar("T")
 _NUMPY, _BATCHED, _JAX, _TRACED = range(4)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
@@ -136,7 +137,7 @@ def log1p(x: Array) -> Array:
 
 
 def running_max(values: Array) -> Array:
-    return jax.lax.cummax(values) if in_jax(values) else np.maximum.accumulate(values)
+    return jax.lax.cummax(jnp.asarray(values)) if in_jax(values) else np.maximum.accumulate(values)
 
 
 def put(array: Array, index: Array, value: Array, consume: bool = False) -> Array:

@@ -34,7 +34,7 @@ class Sharded:
         """`parts` have one structure, and lie on this process's share of `devices`, in order. None is copied."""
         mesh = Mesh(np.array(devices), (_AXIS,))  # whatever the axes of the caller's mesh, and their types
 
-        def join(*leaves: Array) -> Array:
+        def join(*leaves: jax.Array) -> Array:
             shape = (len(devices) * len(leaves[0]), *leaves[0].shape[1:])
             return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPLIT), list(leaves))
 

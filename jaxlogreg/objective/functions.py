@@ -140,12 +140,16 @@ def predict_proba(params: Params, X: Array, offset: Array | None = None) -> Arra
 
 def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None) -> Penalty:
     """The keywords as a `Penalty`, which has no L1 part where l1 is known to be zero."""
-    l2, l1, prior_std = (np.asarray(s, float) if isinstance(s, list | tuple) else s for s in (l2, l1, prior_std))
+    l2, l1, prior_std = map(_strength, (l2, l1, prior_std))
     if prior_std is not None:
         if not is_traced(l2) and np.any(l2):
             raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
         l2 = l2 + 1 / prior_std**2
     return Penalty(l2, L1(1.0 * l1) if is_traced(l1) or np.any(l1) else None)
+
+
+def _strength(given: Any) -> Array:
+    return np.asarray(given, float) if isinstance(given, list | tuple) else given
 
 
 def check_shapes(X: Any, y: Array, weight: Array | None, offset: Array | None, class_axis: tuple[int, ...]) -> None:

@@ -1,7 +1,7 @@
 """Every score, as a function of (logits, y, weight). Logits are (N,), or (N, K) for K > 2 classes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxlogreg.arrays import Array, inner
 from jaxlogreg.objective.likelihoods import likelihood_of
@@ -10,7 +10,7 @@ from jaxlogreg.scores.ranking import roc_auc
 
 class Score(NamedTuple):
     name: str
-    function: Callable[[Array, Array, Array], Array]
+    function: Callable[[Array, Array, Array], Any]
     additive: bool = False  # it returns (totals, weights), which add up over blocks; the score is their mean ratio
     higher_is_better: bool = True
     two_classes_only: bool = False

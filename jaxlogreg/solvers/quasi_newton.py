@@ -15,7 +15,7 @@ class Memory(NamedTuple):
     steps: Array  # (m, P), zero until filled
     changes: Array  # (m, P); each pair is scaled so that step · change = 1
     inverse: Array  # (m, m), of the triangle that holds each step's products with its own and later changes
-    count: Array  # of all the pairs that there have been
+    n_pairs: Array  # all that there have been
     scale: Array  # the inverse Hessian, before corrections, is scale M⁻¹
 
     @classmethod
@@ -35,13 +35,15 @@ class Memory(NamedTuple):
             scale = curvature / inner(felt, preconditioner.solve(felt))
 
         def with_the_pair() -> Memory:
-            place, unit = self.count % len(self.steps), 1 / xp.sqrt(curvature)
+            place, unit = self.n_pairs % len(self.steps), 1 / xp.sqrt(curvature)
             new_step, new_change = unit * step.ravel(), unit * change.ravel()
             is_new = (place == np.arange(len(self.steps))).astype(step.dtype)
             inverse = self.inverse * (1 - is_new) * (1 - is_new[:, None])  # the oldest is the first row and column
             column = is_new - matmul(inverse, matmul(self.steps, new_change))
             steps, changes = put(self.steps, place, new_step, True), put(self.changes, place, new_change, True)
-            return Memory(steps, changes, inverse + column[:, None] * is_new, self.count + 1, xp.clip(scale, 0.01, 1e4))
+            return Memory(
+                steps, changes, inverse + column[:, None] * is_new, self.n_pairs + 1, xp.clip(scale, 0.01, 1e4)
+            )
 
         return when((curvature > 0) & xp.isfinite(scale), with_the_pair, self)
 
@@ -58,11 +60,11 @@ class Memory(NamedTuple):
     def curvature(self, preconditioner: Preconditioner) -> "Curvature":
         """B itself. Each pair adds its change's outer product, and removes what B said of its step."""
         size, shape = len(self.steps), preconditioner.diagonal.shape
-        held = xp.minimum(self.count, size)
+        held = xp.minimum(self.n_pairs, size)
 
         def add_pair(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             i, added, removed = state
-            step, change = (xp.take(part, (self.count - held + i) % size, axis=0) for part in self[:2])
+            step, change = (xp.take(part, (self.n_pairs - held + i) % size, axis=0) for part in self[:2])
             said = Curvature(preconditioner, self.scale, added, removed).times(step.reshape(shape)).ravel()
             curvature = inner(step, said)
             usable = (curvature > 0) & (i < held)
@@ -71,7 +73,8 @@ class Memory(NamedTuple):
 
         most = int(held) if isinstance(held, np.integer) else size
         none = np.zeros((most, self.steps.shape[1]), self.steps.dtype)
-        _, added, removed = repeat(most, add_pair, (np.int32(0), none, none), (self, preconditioner))
+        start: tuple[Array, Array, Array] = np.int32(0), none, none
+        _, added, removed = repeat(most, add_pair, start, (self, preconditioner))
         return Curvature(preconditioner, self.scale, added, removed)
 
 

@@ -58,7 +58,8 @@ def _measure_on_sample(
         )
         return count + 1, sample, task.measure(sample, theta)
 
-    return while_loop(lambda state: (state[0] == 0) | ((state[0] == 1) & redraw), turn, (np.int32(0), sample, old))[1:]
+    start: tuple[Array, Sample, Preconditioner] = np.int32(0), sample, old
+    return while_loop(lambda state: (state[0] == 0) | ((state[0] == 1) & redraw), turn, start)[1:]
 
 
 def _inspect(

@@ -112,7 +112,8 @@ class Path:
         )
 
     def _members(self, task: Task, run: Run) -> Members:
-        point, log_p = run.search.point, np.nan
+        point = run.search.point
+        log_p: Array = np.nan
         if self.evidence:
             log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
         status, collinear = run.watch.status, run.preconditioner.nullity > 0

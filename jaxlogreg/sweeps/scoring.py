@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxlogreg.batched import Batched, batch_of
+from jaxlogreg.batched import Batched, batch_of, by_member
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.likelihoods import cross_entropy
@@ -24,7 +24,7 @@ def score_members(members: Members, batch: Batch, folds: Folds, rows: Rows, scor
     """name -> (S, F). Each fold's `rows` are weighted by the class weights that it was fitted with."""
     centre = rows.typical_row() * rows.intercept
     rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(members.theta), centre)
-    used = np.flatnonzero(thetas.reshape(-1, thetas.shape[-1]).any(0)[:-1]).astype(np.int32)
+    used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
     if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
         rows, thetas = rows.take_columns(used), of_columns(thetas, used)
 
@@ -51,4 +51,4 @@ def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
             together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
     with batch_of(together):
         groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))
-        return np.concatenate([scores.on(rows, Batched(group)).values for group in groups])[: len(thetas)]
+        return np.concatenate([by_member(scores.on(rows, Batched(group))) for group in groups])[: len(thetas)]

@@ -116,4 +116,5 @@ def _advance(
         return count + 1, search, log
 
     blank = _Log(np.full(length, -1, np.int32), np.zeros((length, task.history.width), search.point.value.dtype))
-    return jax.lax.while_loop(going, turn, (np.int32(0), search, blank))[1:]
+    start: tuple[Array, Search, _Log] = np.int32(0), search, blank
+    return jax.lax.while_loop(going, turn, start)[1:]
