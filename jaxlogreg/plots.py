@@ -11,6 +11,7 @@ from scipy.special import ndtri
 from jaxlogreg.inference.posterior import log_odds_stderr
 from jaxlogreg.inputs.dataset import read_labels
 from jaxlogreg.inputs.features import read_features
+from jaxlogreg.inputs.labels import leading_class
 from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.model.summary import check_level, coefficient_table
 from jaxlogreg.scores.registry import higher_is_better
@@ -152,9 +153,9 @@ def calibration(
     labels, weight = read_labels(probabilities, y, sample_weight)
     truth, weight = labels.encode_known(model.classes), np.ones(len(probabilities)) if weight is None else weight
     binary = len(model.classes) == 2
-    predicted, observed = (
-        (probabilities[:, 1], truth) if binary else (probabilities.max(1), probabilities.argmax(1) == truth)
-    )
+    guess = probabilities.argmax(1)
+    right = truth[np.arange(len(truth)), guess] if truth.ndim == 2 else guess == truth
+    predicted, observed = (probabilities[:, 1], truth) if binary else (probabilities.max(1), right)
     edges = np.quantile(predicted, np.arange(1, bins) / bins, weights=weight, method="inverted_cdf")
     sums = np.array(
         [np.bincount(np.searchsorted(edges, predicted), weight * part) for part in (1, predicted, observed)]
@@ -174,7 +175,7 @@ def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, l
         raise ValueError(f"a decision boundary needs two numeric features, and the model has {model.feature_names[:8]}")
     ax, matrix = _axes(ax), read_features(X, model._encoding)
     points = np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix, float)
-    truth = read_labels(points, y, None)[0].encode_known(model.classes).round()
+    truth = leading_class(read_labels(points, y, None)[0].encode_known(model.classes))
     margins = 0.08 * np.ptp(points, axis=0) + 1e-9
     across, up = np.meshgrid(*np.linspace(points.min(0) - margins, points.max(0) + margins, 300).T)
     mesh = np.c_[across.ravel(), up.ravel()]

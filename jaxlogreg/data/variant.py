@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_dtype, in_dtype, pytree, xp
+from jaxlogreg.arrays import Array, as_dtype, in_dtype, matmul, pytree, xp
 from jaxlogreg.placement import Placement
 
 
@@ -52,10 +52,13 @@ class Variant:
 
 
 def weigh_classes(y: Array, weight: Array | None, factors: Array | None) -> tuple[Array, Array]:
-    """(y, weight) with each class's rows multiplied by its factor. That changes a proportion, too."""
+    """(y, weight) with each class's rows multiplied by its factor. That changes a proportion or a soft label, too."""
     if factors is None:
         return y, weight
-    if y.dtype.kind == "f":
+    if y.ndim == 2:
+        by_row = matmul(y, factors)
+        y = y * factors / xp.where(by_row > 0, by_row, 1)[:, None]
+    elif y.dtype.kind == "f":
         by_row = (1 - y) * factors[0] + y * factors[1]
         y = y * factors[1] / xp.where(by_row > 0, by_row, 1)
     else:

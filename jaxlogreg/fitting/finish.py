@@ -49,7 +49,7 @@ class Uncertainty:
             raise ValueError("clusters needs covariance='sandwich'")
         n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
-            valid = penalty.is_smooth and request.loss == "cross_entropy" and dataset.classes.factors is None
+            valid = penalty.is_smooth and request.is_likelihood and dataset.classes.factors is None
             covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
         if covariance is None:
             return None
@@ -60,8 +60,9 @@ class Uncertainty:
                 f"a covariance is not valid after the {penalty.sparsity.name} penalty has selected the features: "
                 "use bootstrap, or l2"
             )
-        if request.loss != "cross_entropy":
-            raise ValueError("a covariance needs a likelihood, and the squared loss is not one")
+        if not request.is_likelihood:
+            instead = "a loss with label_smoothing" if request.label_smoothing else "the squared loss"
+            raise ValueError(f"a covariance needs a likelihood, and {instead} is not one")
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
         return (
             cls(covariance, None)
@@ -104,7 +105,7 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
         classes=dataset.classes.labels,
         status=status,
         steps=steps,
-        objective=float(point.value),
+        objective=float(point.value / task.divisor),
         history=history,
         statistics=_statistics(task, point, run, dataset, uncertainty is not None, tuple(notes)),
         _encoding=dataset.encoding,
@@ -169,7 +170,8 @@ def _statistics(
     deviance = None if squared else float(2 * (value - penalty.value(point.theta)))
     null = None
     if not squared and dataset.observations.offset is None:
-        null = null_deviance(class_weights, intercept)
+        smoothing = problem.likelihood.smoothing or 0
+        null = null_deviance(class_weights + smoothing * (class_weights.mean() - class_weights), intercept)
     elif thorough:  # with offsets it takes a fit of its own
         null = float(2 * fit_null_model(task.on(None)).value)
 
@@ -177,8 +179,10 @@ def _statistics(
     aliased = int(preconditioner.nullity) * (1 if preconditioner.is_hessian else sets) if converged else 0
     n_coefficients = sets * width - aliased if penalty.is_smooth else int(np.count_nonzero(point.theta[..., :-1]))
     strengths = {"l2": penalty.l2} | ({penalty.sparsity.name: penalty.kinks} if penalty.sparsity else {})
-    terms = [_strength(name, values[:-1]) for name, values in strengths.items() if values[:-1].any()]
+    terms = [_strength(name, values[:-1] / task.divisor) for name, values in strengths.items() if values[:-1].any()]
     method = "MAP estimate" if terms else "maximum likelihood"
+    terms += ["on the mean loss"] * bool(task.divisor != 1)
+    terms += [f"label smoothing {problem.likelihood.smoothing or 0:g}"] * bool(problem.likelihood.smoothing)
     if firth or squared:
         method = "Firth's estimate" if firth else "least squares"
     return Statistics(
@@ -194,6 +198,7 @@ def _statistics(
         notes=notes,
         offset=dataset.observations.offset is not None,
         history_every=task.history.every,
+        objective_weight=float(class_weights.sum() / task.divisor),
     )
 
 

@@ -34,9 +34,9 @@ def _class_sums(block: Block, likelihood: Likelihood) -> Array:
 
 
 def _scatter(block: Block, likelihood: Likelihood, means: Array, basis: Array | None) -> Array:
-    """Σ weight (x - μ)(x - μ)ᵀ. A row with a proportion belongs in part to each of two classes."""
+    """Σ weight (x - μ)(x - μ)ᵀ. A row with a proportion or a soft label belongs in part to each class."""
     x, shares = block.X.to_array(), likelihood.indicators(block.y)
-    parts = [(means[block.y], 1)] if likelihood.class_axis else [(means[k], shares[k]) for k in (0, 1)]
+    parts = [(means[block.y], 1)] if block.y.dtype.kind != "f" else list(zip(means, shares, strict=True))
     return sum(
         weighted_gram(x - mean if basis is None else matmul(x - mean, basis), block.weight * share)
         for mean, share in parts

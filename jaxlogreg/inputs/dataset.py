@@ -26,7 +26,9 @@ PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "b
 
 @dataclass(frozen=True)
 class Dataset:
-    observations: Observations  # y holds class indices or proportions; class weights are not yet in `weight`
+    observations: (
+        Observations  # y holds class indices, proportions or soft labels; class weights are not yet in `weight`
+    )
     classes: Classes
     encoding: Encoding
     n_rows: int  # with weight, in all the processes or all of a stream
@@ -97,14 +99,17 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:
     labels = Labels.of(y)
     weight = None if sample_weight is None else finite_numbers(sample_weight, "sample_weight", negative_allowed=False)
-    check_shapes(X, labels.codes, weight, None, ())
+    check_shapes(X, labels.codes, weight, None, labels.codes.shape[1:])
     return labels, weight
 
 
 def labelled(X: HostMatrix, labels: Labels, weight: np.ndarray | None, classes: Classes) -> Observations:
     """Rows whose label is not among `classes` get no weight."""
     y, known = labels.encode(classes.labels)
-    return Observations(X, y, weight if known.all() else known[labels.codes] * (1.0 if weight is None else weight))
+    if known.all():
+        return Observations(X, y, weight)
+    share = labels.codes @ known if labels.codes.ndim == 2 else known[labels.codes]
+    return Observations(X, y, share * (1.0 if weight is None else weight))
 
 
 def read_offset(offset: Any, X: HostMatrix, n_classes: int) -> np.ndarray | None:

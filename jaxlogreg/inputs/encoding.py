@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True)
 class Column:
@@ -22,6 +24,12 @@ class Encoding:
     @classmethod
     def of(cls, columns: list[Column]) -> "Encoding":
         return cls(sum(1 if column.levels is None else len(column.levels) - 1 for column in columns), tuple(columns))
+
+    @property
+    def column_of_each_feature(self) -> np.ndarray:
+        if self.columns is None:
+            return np.arange(self.n_features)
+        return np.arange(len(self.columns)).repeat([len(column.feature_names) for column in self.columns])
 
     @property
     def feature_names(self) -> list[str]:

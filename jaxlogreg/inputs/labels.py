@@ -1,4 +1,4 @@
-"""Labels of any sortable kind, as class indices or proportions."""
+"""Labels of any sortable kind, as class indices, proportions or soft labels."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.inputs.numbers import finite_numbers, some_of, to_array
+from jaxlogreg.objective.likelihoods import SUM_TOLERANCE
 
 MOST_CLASSES = 5000
 
@@ -15,7 +16,7 @@ MOST_CLASSES = 5000
 @dataclass(frozen=True)
 class Labels:
     values: np.ndarray  # distinct, and sorted
-    codes: np.ndarray  # each row's place among them; or its proportion of the second of [0, 1]
+    codes: np.ndarray  # each row's place among them; its proportion of the second of [0, 1]; or (N, K) shares
 
     @classmethod
     def of(cls, y: Any, name: str = "y") -> "Labels":
@@ -24,6 +25,8 @@ class Labels:
             array = np.asarray(y, dtype=object)
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
+        if array.ndim == 2 and name == "y" and array.dtype.kind in "biufV" and array.shape[1]:
+            return cls._of_shares(finite_numbers(array, name, negative_allowed=False))
         if array.ndim != 1:
             raise ValueError(f"{name} must hold one label a row, but has shape {array.shape}")
         if array.dtype.kind in "OT":
@@ -41,6 +44,16 @@ class Labels:
                     )
                 return cls(np.arange(2), array)
         return cls(*_distinct(array))
+
+    @classmethod
+    def _of_shares(cls, shares: np.ndarray) -> "Labels":
+        sums = np.ascontiguousarray(shares).sum(1)
+        if (wrong := abs(sums - 1) > SUM_TOLERANCE).any():
+            raise ValueError(
+                f"y has shape {shares.shape}, and sums to {sums[wrong][0]:g} at row {wrong.argmax()}: "
+                "give one label a row, or soft labels that sum to 1; for several targets use fit_many"
+            )
+        return cls(np.arange(shares.shape[1]), shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None])
 
     @classmethod
     def _of_objects(cls, labels: list[Any], name: str) -> "Labels":
@@ -64,6 +77,8 @@ class Labels:
 
     def encode(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """(each row's index into `classes` or its proportion, whether each of `values` is a class at all)"""
+        if self.codes.ndim == 2:
+            return self._shares_among(classes)
         places = {label: place for place, label in enumerate(classes.tolist())}
         known = np.array([label in places for label in self.values.tolist()], bool)
         if self.are_proportions:
@@ -80,12 +95,23 @@ class Labels:
 
     def encode_known(self, classes: np.ndarray) -> np.ndarray:
         codes, known = self.encode(classes)
+        known = known | ~self.codes.any(0) if self.codes.ndim == 2 else known
         if not known.all():
             raise ValueError(
                 f"y has the label {some_of(self.values[~known].tolist())}, "
                 f"and the classes are {some_of(classes.tolist())}"
             )
         return codes
+
+    def _shares_among(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A column for each class; or the classes are the numbers of some of the columns."""
+        if len(classes) == len(self.values):
+            return self.codes, np.ones(len(classes), bool)
+        if not set(classes.tolist()) < set(self.values.tolist()):
+            raise ValueError(f"y has {len(self.values)} columns, and the classes are {some_of(classes.tolist())}")
+        kept = self.codes[:, classes.astype(int)] + np.finfo(float).tiny
+        kept /= kept.sum(1, keepdims=True)
+        return kept[:, 1] if len(classes) == 2 else kept, np.isin(self.values, classes)
 
 
 @dataclass(frozen=True)
@@ -118,7 +144,14 @@ class Classes:
         return cls(labels[present], weights[present], None if factors is None else factors[present])
 
 
+def leading_class(y: np.ndarray) -> np.ndarray:
+    """Of labels that have been encoded."""
+    return y.argmax(1) if y.ndim == 2 else y.round().astype(int)
+
+
 def class_totals(y: np.ndarray, weight: np.ndarray | None, n_classes: int) -> np.ndarray:
+    if y.ndim == 2:
+        return y.sum(0) if weight is None else weight @ y
     if y.dtype.kind == "f":
         return np.array([np.sum(share if weight is None else share * weight) for share in (1 - y, y)])
     if weight is None and n_classes == 2:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.objective.functions import penalty_of
+from jaxlogreg.objective.functions import penalty_of, sparsity_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.request import Request
@@ -75,7 +76,9 @@ def read_penalty(request: Request, encoding: Encoding) -> Penalty:
 
     if prior_std is not None and not (prior_std := strength(prior_std, "prior_std")).all():
         raise ValueError("prior_std must be positive, but is 0")
-    return penalty_of(strength(request.l2, "l2"), strength(request.l1, "l1"), prior_std)
+    sparsity = None if request.penalty is None else sparsity_of(request.penalty, encoding.column_of_each_feature)
+    sparsity = sparsity and replace(sparsity, strength=strength(sparsity.strength, "the penalty's strength"))
+    return penalty_of(strength(request.l2, "l2"), strength(request.l1, "l1"), prior_std, sparsity)
 
 
 def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params | None:

@@ -52,12 +52,15 @@ class Source:
     def take_census(self, class_weight: Any) -> Dataset:
         """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
         totals: dict[Any, float] = {}
+        shapes: set[tuple[int, ...]] = set()
         reservoir, n_weighted, squares = Reservoir(), 0, 0.0
         for X, labels, weight, first_row in read_ahead(self._chunks()):
             assert self._encoding is not None
             refuse_non_finite(X, self._encoding, first_row)
             for label, total in labels.totals(weight):
                 totals[label] = totals.get(label, 0) + total
+            if len(shapes := shapes | {labels.codes.shape[1:]}) > 1:
+                raise ValueError(f"the chunk that starts at row {first_row:,} differs from the first in y's columns")
             self._proportions |= labels.are_proportions
             observations = Observations(
                 X, labels.codes if labels.are_proportions else labels.values[labels.codes], weight
@@ -169,7 +172,9 @@ def _checksums(chunk: _Chunk) -> list[int]:
         by_row = _row_sums(X.numbers) + X.codes.sum(1, dtype=np.uint64)
     else:
         by_row = _row_sums(X)
-    if labels.are_proportions or labels.values.dtype.kind in "biuf":
+    if labels.codes.ndim == 2:
+        marks = _row_sums(labels.codes)
+    elif labels.are_proportions or labels.values.dtype.kind in "biuf":
         marks = _bits((labels.codes if labels.are_proportions else labels.values[labels.codes]).astype(float))
     else:
         marks = np.array([zlib.crc32(str(label).encode()) for label in labels.values], np.uint64)[labels.codes]

@@ -17,6 +17,7 @@ from jaxlogreg.matrix.host import HostMatrix, slices
 from jaxlogreg.model.on_device import log_odds_on_device
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params
+from jaxlogreg.scores.registry import SCORES
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.warning import warn
 
@@ -39,6 +40,7 @@ class Statistics:
     offset: bool = False  # whether it had offsets
     history_every: int = 1
     devices: tuple[str, ...] = ()  # each that ran the fit; "cpu" where NumPy did it all
+    objective_weight: float | None = None  # of all the rows in the objective, with class weights: 1 for a mean
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,12 +101,11 @@ class Model:
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
         """The accuracy."""
         check_indexes(X=X, y=y, sample_weight=sample_weight)
-        predicted = likeliest_of(self.decision_function(X, offset))
-        labels, weight = read_labels(predicted[:, None], y, sample_weight)
-        truth = labels.encode_known(self.classes)
-        return float(
-            np.average(1 - abs(predicted - truth) if labels.are_proportions else predicted == truth, weights=weight)
-        )
+        logits = self.decision_function(X, offset)
+        labels, weight = read_labels(logits[:, None] if logits.ndim == 1 else logits, y, sample_weight)
+        weight = np.ones(len(logits)) if weight is None else weight
+        right, total = SCORES["accuracy"].function(logits, labels.encode_known(self.classes), weight)
+        return float(right / total)
 
     def table(self, level: float = 0.95) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio, and for K > 2 classes, class.

@@ -84,7 +84,13 @@ def summarise(
         "AIC": aic,
         "Objective": model.objective,
     }
-    lines.append("   ".join(f"{name} {value:,.2f}" for name, value in figures.items() if value is not None))
+    lines.append(
+        "   ".join(
+            f"{name} {value:,.{2 if abs(value) >= 10 else 5}f}"
+            for name, value in figures.items()
+            if value is not None and value == value
+        )
+    )
     notes = list(stats.notes)
     if posterior is not None:
         notes.insert(0, f"Standard errors: {_KINDS[posterior.kind]}.")

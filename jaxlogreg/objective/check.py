@@ -42,6 +42,7 @@ def check_gradient(
         # Near the optimum the terms cancel, so each entry is judged against the size of its terms.
         weight = keywords.get("sample_weight")
         weight = np.ones(len(X)) if weight is None else np.asarray(weight, float)
+        weight = weight / weight.sum() if keywords.get("reduction") == "mean" else weight
         sizes = Params(weight @ np.abs(X), weight.sum())
         scaled = [
             jax.tree.map(lambda g, size: np.asarray(g) / np.where(size, size, 1), tree, sizes)

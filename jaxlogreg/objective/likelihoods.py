@@ -1,18 +1,20 @@
 """The link from log odds z to probabilities, each row's loss as a function of z, and the derivatives in z.
 
-For two classes z is (n,) and t is 0, 1 or a proportion. For K > 2, z is (K, n) and t holds class indices.
-Nothing is computed from a rounded probability, so every value is right at any log odds.
+For two classes z is (n,) and t is 0, 1 or a proportion. For K > 2, z is (K, n), and t holds class indices
+or is (n, K) soft labels. Nothing is computed from a rounded probability, so every value is right at any log odds.
 """
 
+from dataclasses import replace
 from typing import TypeAlias
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, constant, log1p, pytree, static, xp
+from jaxlogreg.arrays import Array, constant, is_traced, log1p, pytree, static, xp
 
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
 # that, a badly fitted row has a slope and no curvature, and Newton's step is infinite.
 _WORST_MISFIT = 14.0
+SUM_TOLERANCE = 0.01  # on a soft label, which may have been rounded to 16 bits or to a few digits
 
 
 def _folded(z: Array) -> tuple[Array, Array, Array]:
@@ -58,6 +60,7 @@ class Bernoulli(_Pointwise):
     """Cross-entropy for two classes."""
 
     worst_misfit: float = static(default=_WORST_MISFIT)
+    smoothing: Array | None = None  # this share of each label is spread evenly over the classes
 
     n_classes = 2
     class_axis = ()  # the leading shape of z and of the parameters
@@ -77,7 +80,7 @@ class Bernoulli(_Pointwise):
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and y - t."""
         step, flip, small = _folded(z)
-        missed = step - t.astype(z.dtype)
+        missed = step - self._target(t.astype(z.dtype))
         return missed * z + log1p(small), missed + flip * small / (1 + small)
 
     def curvature(self, z: Array) -> Array:
@@ -95,10 +98,10 @@ class Bernoulli(_Pointwise):
 
     def tempered(self, z: Array, t: Array) -> Array:
         """The log odds at which a solver takes the curvature."""
-        if t.dtype.kind != "f":
+        if t.dtype.kind != "f" and self.smoothing is None:
             sign = 2 * t.astype(z.dtype) - 1
             return sign * xp.maximum(sign * z, -self.worst_misfit)
-        t = t.astype(z.dtype)
+        t = self._target(t.astype(z.dtype))
         return xp.clip(z, xp.log(t) - self.worst_misfit, self.worst_misfit - xp.log(1 - t))
 
     def indicators(self, t: Array) -> Array:
@@ -107,6 +110,9 @@ class Bernoulli(_Pointwise):
 
     def is_label(self, t: Array) -> Array:
         return (t >= 0) & (t <= 1)
+
+    def _target(self, t: Array) -> Array:
+        return t if self.smoothing is None else t + self.smoothing.astype(t.dtype) * (0.5 - t)
 
 
 @pytree
@@ -127,6 +133,7 @@ class Softmax(_Pointwise):
 
     n_classes: int = static()
     worst_misfit: float = static(default=_WORST_MISFIT)
+    smoothing: Array | None = None  # this share of each label is spread evenly over the classes
 
     curvature_bound = 1 / 2
 
@@ -145,11 +152,15 @@ class Softmax(_Pointwise):
         return z.argmax(0)
 
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
-        """ln Σ exp(z) - z_t, and y - t."""
-        own, below = self.indicators(t), z - constant(z.max(0))
+        """ln Σ exp(z) - Σ t z, and y - t. A soft label is taken as its likeliest class, and a correction."""
+        own, below = self.indicators(t if t.ndim == 1 else t.argmax(1)), z - constant(z.max(0))
         z_own, others = xp.where(own, below, 0).sum(0), xp.where(own, 0, xp.exp(below))
         rest = others.sum(0)
-        return log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
+        loss, residual = log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
+        if t.ndim == 1 and self.smoothing is None:
+            return loss, residual
+        elsewhere = xp.where(own, 0, self._targets(t, z.dtype))
+        return loss + (elsewhere * (z_own - below)).sum(0), residual + xp.where(own, elsewhere.sum(0), -elsewhere)
 
     def own_curvature(self, z: Array) -> Array:
         y = softmax(z)
@@ -162,13 +173,25 @@ class Softmax(_Pointwise):
         return y, change - (y * change).sum(-2, keepdims=True)
 
     def tempered(self, z: Array, t: Array) -> Array:
-        return xp.where(self.indicators(t), xp.maximum(z, z.max(0) - self.worst_misfit), z)
+        if t.ndim == 1 and self.smoothing is None:
+            return xp.where(self.indicators(t), xp.maximum(z, z.max(0) - self.worst_misfit), z)
+        return xp.maximum(z, z.max(0) + xp.log(self._targets(t, z.dtype)) - self.worst_misfit)
 
     def indicators(self, t: Array) -> Array:
+        if t.ndim == 2:
+            return t.T
         return t == np.arange(self.n_classes, dtype=np.int8 if self.n_classes < 128 else np.int32)[:, None]
 
     def is_label(self, t: Array) -> Array:
+        if t.ndim == 2:
+            return (t.min(1) >= 0) & (abs(t.sum(1) - 1) <= SUM_TOLERANCE)
         return (t >= 0) & (t < self.n_classes) & (t % 1 == 0)
+
+    def _targets(self, t: Array, dtype: np.dtype) -> Array:
+        shares = self.indicators(t).astype(dtype)
+        return (
+            shares if self.smoothing is None else shares + self.smoothing.astype(dtype) * (1 / self.n_classes - shares)
+        )
 
 
 Likelihood: TypeAlias = Bernoulli | Softmax
@@ -176,6 +199,12 @@ Likelihood: TypeAlias = Bernoulli | Softmax
 
 def cross_entropy(n_classes: int) -> Likelihood:
     return Bernoulli() if n_classes == 2 else Softmax(n_classes)
+
+
+def smoothed(likelihood: Likelihood, smoothing: Array) -> Likelihood:
+    if is_traced(smoothing):
+        return replace(likelihood, smoothing=smoothing)
+    return replace(likelihood, smoothing=np.float64(smoothing)) if smoothing else likelihood
 
 
 def likelihood_of(logits: Array) -> Likelihood:

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+import numpy as np
+
 from jaxlogreg.arrays import Array, pytree, xp
 
 
@@ -16,6 +18,10 @@ class Sparsity(ABC):
     strength: Array
 
     name: ClassVar[str]  # in messages and summaries
+
+    def on_features(self, columns: np.ndarray) -> "Sparsity":
+        """What `penalty=` asks of its value. `columns` numbers the column of the data that each feature is from."""
+        return self
 
     @abstractmethod
     def value(self, w: Array) -> Array: ...

@@ -1,10 +1,15 @@
-"""Every score, as a function of (logits, y, weight). Logits are (N,), or (N, K) for K > 2 classes."""
+"""Every score, as a function of (logits, y, weight). Logits are (N,), or (N, K) for K > 2 classes.
+
+A proportion or a soft label scores as the rows that it stands for.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxlogreg.arrays import Array, inner
-from jaxlogreg.objective.likelihoods import likelihood_of
+from jaxlogreg.objective.likelihoods import likeliest_of, likelihood_of
 from jaxlogreg.scores.ranking import roc_auc
 
 
@@ -21,14 +26,15 @@ def _log_loss(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
 
 
 def _accuracy(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    guess = likelihood_of(logits).likeliest(logits.T)
+    guess = likeliest_of(logits)
+    if y.ndim == 2:
+        return _weighed((y * (guess[:, None] == np.arange(y.shape[1]))).sum(1), weight)
     return _weighed(1 - abs(guess - y) if logits.ndim == 1 else guess == y, weight)
 
 
 def _brier(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """A proportion scores as the rows that it stands for."""
     squares = likelihood_of(logits).residual(logits.T, y) ** 2
-    squares = squares + y * (1 - y) if y.dtype.kind == "f" else squares
+    squares = squares + (y * (1 - y)).T if y.dtype.kind == "f" else squares
     return _weighed(squares if logits.ndim == 1 else squares.sum(0), weight)
 
 

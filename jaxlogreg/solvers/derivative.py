@@ -50,6 +50,19 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
     return (theta, value), (gauged(free * scaled / units), value_change)
 
 
+@jax.custom_jvp
+def without_derivative(value: Array, unknown: Array, causes: list[Array]) -> Array:
+    """`value`. Where `unknown` holds, its derivative with respect to anything behind `causes` is NaN."""
+    return value
+
+
+@without_derivative.defjvp
+def _spoil(primals: Any, tangents: Any) -> Any:
+    value = jnp.asarray(without_derivative(*primals))
+    changes = [change.sum().astype(value.dtype) for change in tangents[2] if change.dtype != jax.dtypes.float0]
+    return value, tangents[0] + jnp.where(primals[1], jnp.nan, 0).astype(value.dtype) * sum(changes)
+
+
 def _objective_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
     """Unblocked: the transpose of a loop over blocks would write all of dX for each block."""
     assert isinstance(problem.data, Rows)

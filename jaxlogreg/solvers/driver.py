@@ -67,7 +67,11 @@ def descend(
 
 def _recorded(task: Task, search: Search, record: Array) -> Array:
     history = task.history
-    return history.with_entries(record, search.steps, history.entry(search.point)) if history.length else record
+    return (
+        history.with_entries(record, search.steps, history.entry(search.point, task.divisor))
+        if history.length
+        else record
+    )
 
 
 def _in_rounds(task: Task, run: Run, observe: Observer | None) -> Run:

@@ -22,9 +22,9 @@ class History:
     def blank(self, dtype: Any) -> Array:
         return np.full((self.length + 1, self.width), np.nan, dtype)
 
-    def entry(self, point: Point) -> Array:
+    def entry(self, point: Point, divisor: Array) -> Array:
         """The objective."""
-        return point.value[None]
+        return (point.value / divisor)[None]
 
     def with_entries(self, record: Array, steps: Array, entries: Array) -> Array:
         """Those after one number of steps, or after several."""

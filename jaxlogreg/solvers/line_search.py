@@ -1,6 +1,6 @@
 """Newton, L-BFGS and their proximal forms: one backtracking line search, along different directions."""
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from jaxlogreg.control import when
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.audit import Audit
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
-from jaxlogreg.solvers.problem import Point, Problem
+from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.proximal import proximal_step
 from jaxlogreg.solvers.quasi_newton import Memory
 from jaxlogreg.solvers.state import Search
@@ -36,12 +36,6 @@ class LineSearch:
     patience: int = static(default=1)
 
     first_order = False
-
-    def suited_to(self, problem: Problem) -> Self:
-        return self
-
-    def implied_penalty(self, penalty: Penalty) -> Penalty:
-        return penalty
 
     def init(self, point: Point, scale: Array) -> Search:
         zero, none = 0 * point.value, np.int32(0)

@@ -14,6 +14,7 @@ from jaxlogreg.solvers.task import make_task
 
 def fit_null_model(problem: Problem) -> Point:
     """With offsets the intercept has no closed form. An L1 penalty that nothing overcomes holds the rest at zero."""
-    task = make_task(problem.data, problem.likelihood.n_classes, Penalty(0.0, L1(1e30)), Options("lbfgs", tol=1e-20))
+    options = Options("lbfgs", label_smoothing=problem.likelihood.smoothing or 0.0, tol=1e-20)
+    task = make_task(problem.data, problem.likelihood.n_classes, Penalty(0.0, L1(1e30)), options)
     task = replace(task, plan=replace(task.plan, preconditioner=Diagonal, sample_size=None))
     return minimise(task, find_start(task)).search.point

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import is_traced
+from jaxlogreg.objective.functions import check_loss_options
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.first_order.optax_rule import is_optimiser
 
@@ -25,10 +26,12 @@ _FIRST_ORDER_ONLY = ["fit_stream"], "it is for a first-order solver, which would
 
 @dataclass(frozen=True)
 class Options:
-    """The keywords that choose and steer the solver. `Request` adds the rest, and `fit` explains each."""
+    """The keywords that shape the loss and steer the solver. `Request` adds the rest, and `fit` explains each."""
 
     solver: Any = "auto"
     loss: str = keyword("cross_entropy", *_FIRST_ORDER_ONLY)
+    reduction: str = "sum"
+    label_smoothing: Any = 0.0
     tol: Any = None
     max_steps: int | None = None
     batch_size: int | None = keyword(None, *_FIRST_ORDER_ONLY)
@@ -40,6 +43,7 @@ class Options:
         self._check_solver()
         if self.loss not in LOSSES:
             raise ValueError(f"unknown loss {self.loss!r}: use one of {LOSSES}")
+        check_loss_options(self.reduction, self.label_smoothing)
         if not (self.tol is None or is_traced(self.tol) or (_is_scalar(self.tol, Real) and 0 <= self.tol < np.inf)):
             raise ValueError(f"tol must be a number that is not negative, but is {self.tol!r}")
         check_count("max_steps", self.max_steps, least=0, optional=True)
@@ -58,6 +62,11 @@ class Options:
     @property
     def first_order(self) -> bool:
         return not isinstance(self.solver, str)
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the loss is that of the labels as they were seen, as a covariance and the evidence need."""
+        return self.loss == "cross_entropy" and not self.label_smoothing
 
     def _check_solver(self) -> None:
         solver = self.solver

@@ -23,6 +23,7 @@ class Request(Options):
     l2: Any = 0.0
     l1: Any = 0.0
     prior_std: Any = None
+    penalty: Any = None
     sample_weight: Any = None
     class_weight: Any = keyword(None, *_NOT_PURE)
     offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")

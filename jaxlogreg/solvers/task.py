@@ -1,13 +1,14 @@
 """A problem with all that is needed to solve it."""
 
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, static, xp
+from jaxlogreg.arrays import Array, constant, pytree, static, xp
 from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.data.rows import rows_of
-from jaxlogreg.objective.likelihoods import Squared, cross_entropy
+from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.first_order.solver import FirstOrder, rule_of
 from jaxlogreg.solvers.firth import FirthProblem
@@ -32,6 +33,7 @@ class Task:
     totals: Totals
     implied_penalty: Penalty  # of the objective that the solver really minimises
     centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
+    divisor: Array  # what users see is the objective over this; for a mean, `problem` has the penalty times it
     history: History
     plan: Plan = static()
 
@@ -54,9 +56,9 @@ def make_task(
     check_combination(n_classes, penalty, options)
     centre = np.zeros(data.shape[1], data.dtype)
     if data.intercept and not options.first_order:
-        centre = data.typical_row()
+        centre = (constant(data) if data.placement.traced else data).typical_row()
         data = data.centred(centre)
-    likelihood = Squared() if options.loss == "squared" else cross_entropy(n_classes)
+    likelihood = smoothed(Squared() if options.loss == "squared" else cross_entropy(n_classes), options.label_smoothing)
     kind = FirthProblem if options.firth else Problem
     problem = kind(data, likelihood, penalty.for_theta(data.shape[1], data.intercept, data.dtype))
     plan = make_plan(problem, options, batched)
@@ -65,13 +67,21 @@ def make_task(
     history = History(every, max_steps // every + 1) if every else History()
     stopping = _stopping_rule(options, plan, max_steps, data.dtype)
     return assemble(
-        problem, make_solver(options, plan, data, likelihood.class_axis), stopping, centre, plan, history, totals
+        problem,
+        make_solver(options, plan, data, likelihood.class_axis),
+        options.reduction,
+        stopping,
+        centre,
+        plan,
+        history,
+        totals,
     )
 
 
 def assemble(
     problem: Problem,
     solver: Solver,
+    reduction: str,
     stopping: StoppingRule,
     centre: Array,
     plan: Plan,
@@ -79,10 +89,17 @@ def assemble(
     totals: Totals | None = None,
 ) -> Task:
     """The part of `make_task` that each member of a batch does for itself."""
-    solver, totals = solver.suited_to(problem), totals or totals_of(problem.data, problem.likelihood)
-    implied = solver.implied_penalty(problem.penalty)
+    totals, divisor = totals or totals_of(problem.data, problem.likelihood), np.ones((), problem.data.dtype)
+    if reduction == "mean":  # the guards and the standard errors are those of a sum
+        divisor, penalty = totals.class_weights.sum().astype(divisor.dtype), problem.penalty
+        problem = replace(
+            problem, penalty=replace(penalty, l2=divisor * penalty.l2).with_kinks(divisor * penalty.kinks)
+        )
+    if isinstance(solver, FirstOrder):
+        solver = solver.suited_to(problem, divisor)
+    implied = solver.implied_penalty(problem.penalty) if isinstance(solver, FirstOrder) else problem.penalty
     stopping = fitted_to(stopping, totals, implied, np.bool_(problem.data.intercept))
-    return Task(problem, solver, stopping, totals, implied, centre, history, plan)
+    return Task(problem, solver, stopping, totals, implied, centre, divisor, history, plan)
 
 
 def make_solver(options: Options, plan: Plan, data: Data, class_axis: tuple[int, ...]) -> Solver:
@@ -114,6 +131,6 @@ def _stopping_rule(options: Options, plan: Plan, max_steps: Array, dtype: Any) -
         max_steps=xp.asarray(max_steps, dtype=np.int32),
         null_loss=np.zeros((), dtype),  # these two wait for `fitted_to`
         typical_weight=np.zeros((), dtype),
-        may_separate=np.bool_(not options.firth),
+        may_separate=np.bool_(not options.firth) & (options.label_smoothing == 0),
         eps=float(np.finfo(dtype).eps),
     )

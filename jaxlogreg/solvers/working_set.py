@@ -89,7 +89,9 @@ def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
         problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
     plan = make_plan(problem, options, task.plan.batched)
     solver = make_solver(options, plan, rows, whole.likelihood.class_axis)
-    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.history, plan)
+    return Task(
+        problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.divisor, task.history, plan
+    )
 
 
 def of_columns(theta: Array, columns: np.ndarray) -> Array:

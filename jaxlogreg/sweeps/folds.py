@@ -14,7 +14,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.dataset import Dataset
-from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.inputs.labels import Labels, leading_class
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
 
@@ -50,12 +50,18 @@ class Folds:
                 raise ValueError(
                     f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
                 )
-            order = np.lexsort((np.random.default_rng(seed).random(n_rows), y, dataset.observations.weights() == 0))
+            order = np.lexsort(
+                (
+                    np.random.default_rng(seed).random(n_rows),
+                    y if y.ndim == 1 else leading_class(y),
+                    dataset.observations.weights() == 0,
+                )
+            )
             return cls._of_ids(put(order, order, np.arange(n_rows) % int(cv)))  # dealt out in turn, class by class
         if hasattr(cv, "split") and not isinstance(cv, str):
             if "Group" in type(cv).__name__:
                 raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
-            cv = cv.split(np.empty((n_rows, 0)), y.round().astype(int))
+            cv = cv.split(np.empty((n_rows, 0)), leading_class(y))
         if not np.iterable(cv) or isinstance(cv, str):
             raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
         cv = cv if hasattr(cv, "shape") else list(cv)

@@ -108,7 +108,14 @@ class Path:
             [make_solver(options, plan, rows, problem.likelihood.class_axis) for _, options in settings], down
         )
         return assemble(
-            problem, solver, template.stopping, template.centre, plan, template.history, of_variants(self.totals)
+            problem,
+            solver,
+            settings[0].options.reduction,
+            template.stopping,
+            template.centre,
+            plan,
+            template.history,
+            of_variants(self.totals),
         )
 
     def _members(self, task: Task, run: Run) -> Members:
@@ -117,7 +124,7 @@ class Path:
         if self.evidence:
             log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
         status, collinear = run.watch.status, run.preconditioner.nullity > 0
-        return Members(point.theta, status, run.search.steps, point.value, run.history, collinear, log_p)
+        return Members(point.theta, status, run.search.steps, point.value / task.divisor, run.history, collinear, log_p)
 
 
 def _lead(task: Task, trail: list[_Visited]) -> Lead:

@@ -10,7 +10,7 @@ def resamples(observations: Observations, seed: int, run: np.ndarray) -> Variant
     weight, index = observations.weights(), np.arange(len(run), dtype=np.int32)
     if weight.max() <= 1 or (weight % 1).any():
         return Variant(index, counts=_of_rows(weight, seed, run))
-    if observations.y.dtype.kind != "f":
+    if observations.y.dtype.kind != "f" or observations.y.ndim == 2:
         return Variant(index, counts=_of_counts(weight, seed, run))
     drawn = _of_counts(np.r_[weight * observations.y, weight * (1 - observations.y)], seed, run)
     successes, failures = np.split(drawn, 2, axis=1)

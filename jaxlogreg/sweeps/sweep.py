@@ -150,8 +150,8 @@ def _read_validation(validation: Any, dataset: Dataset) -> Observations:
 def _check_evidence(settings: list[Setting], spec: ModelSpec, n_features: int) -> None:
     check_hessian_fits(math.prod(spec.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
     for penalty, options in settings:
-        if not penalty.is_smooth or not np.all(penalty.l2 > 0) or options.firth or options.loss != "cross_entropy":
+        if not penalty.is_smooth or not np.all(penalty.l2 > 0) or options.firth or not options.is_likelihood:
             raise ValueError(
                 "log_evidence needs the cross-entropy and a Gaussian prior in every setting: "
-                "l2 > 0 or prior_std, and no l1"
+                "l2 > 0 or prior_std, and no l1, penalty or label_smoothing"
             )

@@ -51,11 +51,11 @@ class HandWrittenRule:
                 raise ValueError("the schedule cannot be called under jit: branch with jnp.where, not if") from error
         return cls(None if rate is None else 1.0 * rate, 1.0 * solver.weight_decay)
 
-    def suited_to(self, problem: Problem, batch_size: int | None) -> "HandWrittenRule":
+    def suited_to(self, problem: Problem, batch_size: int | None, divisor: Array) -> "HandWrittenRule":
         if self.rate is not None:
             return self
         rate = in_xla(_safe_rate, (batch_size or problem.data.shape[0],), in_dtype(problem, problem.data.dtype))
-        return HandWrittenRule(rate if is_traced(rate) else fetch(rate), self.decay)
+        return HandWrittenRule(divisor * (rate if is_traced(rate) else fetch(rate)), self.decay)
 
     def implied_l2(self) -> Array:
         return 0.0 if isinstance(self.rate, Lifted) else self.decay / self.rate

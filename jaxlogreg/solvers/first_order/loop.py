@@ -3,6 +3,7 @@
 From the host it runs in slices of a fraction of a second, between which Python reports progress and hears Ctrl-C.
 """
 
+import functools
 import time
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg import progress
-from jaxlogreg.arrays import Array, in_dtype, is_traced, xp
+from jaxlogreg.arrays import Array, constant, in_dtype, is_traced, xp
 from jaxlogreg.batched import Batched, each_member
 from jaxlogreg.control import any_member, in_type_of, select, when, while_loop
+from jaxlogreg.objective.params import Params
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.first_order.solver import FirstOrder
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.review import pause_if_done, review
+from jaxlogreg.solvers.start import find_start, initial_theta
 from jaxlogreg.solvers.state import Run, Search, Start
-from jaxlogreg.solvers.status import RUNNING
+from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.stopping import start_watch
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.threads import stop_if_abandoned
@@ -63,6 +66,29 @@ def follow(task: Task, start: Start) -> Run:
     return run._replace(history=each_member(task.history.with_entries, task.history.blank(float), *whole))
 
 
+def unrolled(max_steps: int, task: Task, init: Params | None) -> Run:
+    """A traced run of fixed length, as a scan, which autodiff can follow. It keeps the state after each turn."""
+    assert isinstance(task.solver, FirstOrder)
+    fixed = constant(task)
+    start = find_start(fixed, constant(init))
+    search, first = _begin(task, initial_theta(task, init)[0], start.preconditioner)
+    run = _run_at(fixed, constant(search), start)
+    valid = run.watch.status == RUNNING
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def turn(search: Search, _: None) -> tuple[Search, _Log | None]:
+        search, row = _turn(task, search, start.preconditioner)
+        return search, row if task.history.length else None
+
+    turns = -(-max_steps // task.solver.stride)
+    search, log = jax.lax.scan(turn, search._replace(paused=search.paused | ~valid), length=turns)
+    history = task.history.with_entries(task.history.blank(search.gap.dtype), *first)
+    history = history if log is None else task.history.with_entries(history, *log)
+    watch = select(valid, review(fixed, run._replace(search=constant(search))).watch, run.watch)
+    status = jnp.where(watch.status == RUNNING, np.int32(Status.DIVERGED), watch.status)  # it paused on a NaN
+    return run._replace(search=search, history=history, watch=watch._replace(status=status))
+
+
 def _traced(task: Task, start: Start) -> Run:
     search, log = _begin(task, start.theta, start.preconditioner)
     run = _run_at(task, search, start)
@@ -89,7 +115,7 @@ def _begin(task: Task, theta: Array, preconditioner: Preconditioner) -> tuple[Se
     assert isinstance(task.solver, FirstOrder)
     search = task.solver.aim(task.solver.init(task.problem, theta), preconditioner, task.problem.penalty)
     search = in_type_of(search, pause_if_done(task, search, preconditioner))
-    return search, _Log(jnp.zeros(1, np.int32), task.history.entry(search.point)[None])
+    return search, _Log(jnp.zeros(1, np.int32), task.history.entry(search.point, task.divisor)[None])
 
 
 def _turn(task: Task, search: Search, preconditioner: Preconditioner) -> tuple[Search, _Log]:
@@ -97,7 +123,7 @@ def _turn(task: Task, search: Search, preconditioner: Preconditioner) -> tuple[S
     assert isinstance(task.solver, FirstOrder)
     moved = task.solver.turn(search, task.problem, task.stopping.max_steps, preconditioner)
     moved = select(search.paused, search, pause_if_done(task, moved, preconditioner))
-    return in_type_of(search, moved), _Log(moved.steps, task.history.entry(moved.point))
+    return in_type_of(search, moved), _Log(moved.steps, task.history.entry(moved.point, task.divisor))
 
 
 def _advance(

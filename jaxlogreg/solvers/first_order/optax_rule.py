@@ -123,7 +123,7 @@ class OptaxRule:
                 return replace(rule, numbers={name: np.asarray(number) for name, number in numbers.items()})
         return _traced(_Alone(optimiser.update, optimiser), {}, like)
 
-    def suited_to(self, problem: Problem, batch_size: int | None) -> Self:
+    def suited_to(self, problem: Problem, batch_size: int | None, divisor: Array) -> Self:
         return self
 
     def implied_l2(self) -> Array:

@@ -46,11 +46,12 @@ class FirstOrder:
     n_rows: int = static()
     batch_size: int | None = static()
     stride: int = static()  # steps in a turn
+    divisor: Array = 1.0  # the rule sees the objective over this
 
     first_order = True
 
-    def suited_to(self, problem: Problem) -> "FirstOrder":
-        return replace(self, rule=self.rule.suited_to(problem, self.batch_size))
+    def suited_to(self, problem: Problem, divisor: Array) -> "FirstOrder":
+        return replace(self, rule=self.rule.suited_to(problem, self.batch_size, divisor), divisor=divisor)
 
     def implied_penalty(self, penalty: Penalty) -> Penalty:
         """With the rule's weight decay."""
@@ -88,7 +89,7 @@ class FirstOrder:
         return select(found.value < search.work.ceiling, moved, lost)
 
     def _implied_l2(self, size: int) -> Array:
-        return self.rule.implied_l2() * (np.arange(size) < size - 1)
+        return self.divisor * self.rule.implied_l2() * (np.arange(size) < size - 1)
 
     def _step(self, search: Search, problem: Problem, at: Point) -> Search:
         @jax.custom_jvp  # differentiating a blocked pass would store every block
@@ -104,8 +105,14 @@ class FirstOrder:
             """An absent intercept stays at zero, even under an optimiser's noise."""
             return params if problem.data.intercept else Params(params.coef, jnp.zeros_like(params.intercept))
 
-        state, gradient = search.work.rule_state, held(from_theta(at.gradient))
-        params, new_state = self.rule.update(from_theta(at.theta), gradient, at.value, state, search.steps, objective)
+        state, gradient, value = (
+            search.work.rule_state,
+            held(from_theta(at.gradient / self.divisor)),
+            at.value / self.divisor,
+        )
+        params, new_state = self.rule.update(
+            from_theta(at.theta), gradient, value, state, search.steps, lambda params: objective(params) / self.divisor
+        )
         trial, work = to_theta(held(params)), search.work._replace(rule_state=in_type_of(state, new_state))
         return search._replace(trial=trial.astype(search.trial.dtype), steps=search.steps + 1, work=work)
 
