@@ -7,6 +7,7 @@ from jaxlogreg.model.file import load
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.check import check_gradient
 from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
+from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
@@ -20,6 +21,7 @@ __all__ = [
     "FitWarning",
     "Fits",
     "GradientDescent",
+    "GroupLasso",
     "Model",
     "Params",
     "Posterior",
