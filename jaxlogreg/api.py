@@ -3,7 +3,6 @@
 from jaxlogreg.fitting.fit import fit, fit_gaussian
 from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
-from jaxlogreg.model.file import load
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.check import check_gradient
 from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
@@ -12,6 +11,7 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.file import load
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep

@@ -15,7 +15,8 @@ from jaxlogreg.inputs.labels import leading_class
 from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.model.summary import check_level, coefficient_table
 from jaxlogreg.scores.registry import higher_is_better
-from jaxlogreg.sweeps.result import SweepResult, describe_value, fold_means
+from jaxlogreg.sweeps.axes import first_replicates, labelled, levels, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.result import SweepResult, fold_means
 from jaxlogreg.text import printable, unknown
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "coefficients",
     "decision_boundary",
     "heat_map",
+    "learning_curves",
     "loss_curves",
     "validation_curve",
 ]
@@ -47,50 +49,90 @@ def loss_curves(models: Mapping[str, Model], ax: Axes | None = None, *, optimum:
     return _legend(ax, ax.lines[len(ax.lines) - len(models) :], models)
 
 
+def learning_curves(models: Model | Mapping[str, Model], ax: Axes | None = None, *, score: str = "log_loss") -> Axes:
+    """A held-out score by step, for models fitted with `validation`, with a star at any best step.
+
+    Beside the log loss, dashed, is the training objective for each unit of weight, with its penalty.
+    """
+    ax, lines, labels = _axes(ax), [], []
+    for name, model in (models if isinstance(models, Mapping) else {"": models}).items():
+        if model.validation_history is None or model.history is None:
+            raise ValueError(f"{name or 'the model'} has no validation history: fit it with validation=(X, y)")
+        if score not in model.validation_history:
+            raise ValueError(unknown("score", score, list(model.validation_history)))
+        steps, held = model.statistics.history_every * np.arange(len(model.history)), model.validation_history[score]
+        lines += ax.plot(steps, held)
+        colour, prefix = lines[-1].get_color(), f"{name}: " if name else ""
+        labels.append(f"{prefix}held out")
+        if score == "log_loss":
+            lines += ax.plot(steps, model.history / (model.statistics.objective_weight or 1), "--", color=colour)
+            labels.append(f"{prefix}training")
+        if model.best_step is not None:
+            ax.plot(model.best_step, np.interp(model.best_step, steps, held), "*", color=colour, markersize=12)
+    ax.set(xlabel="step", ylabel=_score_label(score))
+    return _legend(ax, lines, labels)
+
+
 def validation_curve(
     result: SweepResult, ax: Axes | None = None, *, along: str | None = None, score: str | None = None
 ) -> Axes:
-    """A score along one axis of the grid, with its standard error over folds: a line for each setting of the others."""
+    """A score along one axis of the grid: a line for each setting of the others.
+
+    The band is a standard deviation over seeds, where there are several, and otherwise a standard error over folds.
+    """
     ax, along, (score, scores) = _axes(ax), _axis(result, along), _score(result, score)
-    others = [name for name in result.settings if name != along]
+    others = {name: labelled(values) for name, values in result.settings.items() if name not in (along, "seed")}
     x, means = _positions(ax, result.settings[along]), fold_means(scores)
     errors = np.ma.masked_invalid(scores).std(1, ddof=1).filled(0) / np.sqrt(scores.shape[1])
-    groups = np.array(
-        [", ".join(f"{name} = {describe_value(result.settings[name][i])}" for name in others) for i in range(len(x))]
-    )
+    first = np.arange(len(x)) if along == "seed" else first_replicates(result.settings)
+    if not (is_first := first == np.arange(len(x))).all():
+        means, errors = over_replicates(means, first), spread_of_replicates(means, first)
+    groups = np.array([", ".join(f"{name} = {values[i]}" for name, values in others.items()) for i in range(len(x))])
     lines, labels = [], list(dict.fromkeys(groups.tolist()))
     for label in labels:
-        at = np.flatnonzero(groups == label)[np.argsort(x[groups == label])]
+        at = np.flatnonzero(is_first & (groups == label))
+        at = at[np.argsort(x[at])]
         lines += ax.plot(x[at], means[at], marker=".")
         ax.fill_between(
             x[at], (means - errors)[at], (means + errors)[at], color=lines[-1].get_color(), alpha=0.15, linewidth=0
         )
     if result.best_index is not None:
         ax.plot(x[result.best_index], means[result.best_index], "k*", markersize=12)
-    ax.set(xlabel=along, ylabel=score.replace("_", " "))
+    ax.set(xlabel=along, ylabel=_score_label(score))
     return _legend(ax, lines, labels) if others and len(labels) <= _MOST_LABELS else ax
 
 
 def heat_map(
     result: SweepResult, ax: Axes | None = None, *, x: str | None = None, y: str | None = None, score: str | None = None
 ) -> Axes:
-    """A score over two axes of the grid, at its best over any others. A setting that diverged is left blank."""
-    names = [name for name in result.settings if name not in (x, y)]
+    """A score over two axes of the grid. A setting that diverged is left blank.
+
+    A cell is the mean over any seeds, at the best value of any further axis, and the title says so.
+    """
+    names = sorted((name for name in result.settings if name not in (x, y)), key=lambda name: name == "seed")
     if len(result.settings) < 2:
         raise ValueError("a heat map needs a grid with two axes: use validation_curve")
     y, x = _axis(result, y or names.pop(0)), _axis(result, x or names.pop(0))
     ax, (score, scores) = _axes(ax), _score(result, score)
     (rows, row_labels), (columns, column_labels) = _levels(result.settings[y]), _levels(result.settings[x])
+    means = (
+        over_replicates(fold_means(scores), first_replicates(result.settings))
+        if "seed" in names
+        else fold_means(scores)
+    )
     cells = np.full((len(row_labels), len(column_labels)), np.nan)
-    (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), fold_means(scores))
+    (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), means)
     image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if higher_is_better(score) else "viridis_r")
-    ax.figure.colorbar(image, ax=ax, label=score.replace("_", " "))
+    ax.figure.colorbar(image, ax=ax, label=_score_label(score))
     for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
         every = -(-len(labels) // _MOST_LABELS)
         axis.set_ticks(range(0, len(labels), every), labels[::every])
     if result.best_index is not None:
         ax.plot(columns[result.best_index], rows[result.best_index], "k*", markersize=12)
     ax.set(xlabel=x, ylabel=y)
+    if further := [name for name in reversed(names) if len(_levels(result.settings[name])[1]) > 1]:
+        said = ["the mean over seeds" if name == "seed" else f"at the best {name}" for name in further]
+        ax.set_title(_plain(", ".join(said)), fontsize="medium")
     return ax
 
 
@@ -98,8 +140,8 @@ def coefficient_path(result: SweepResult, ax: Axes | None = None, *, along: str 
     """Each coefficient along one axis of the grid, averaged over folds, with the other axes at their best."""
     ax, along = _axes(ax), _axis(result, along)
     chosen = np.ones(len(result.coef), bool)
-    for levels, _ in (_levels(values) for name, values in result.settings.items() if name != along):
-        chosen &= levels == levels[result.best_index or 0]
+    for places, _ in (_levels(values) for name, values in result.settings.items() if name != along):
+        chosen &= places == places[result.best_index or 0]
     x = _positions(ax, result.settings[along])
     at = np.flatnonzero(chosen)[np.argsort(x[chosen])]
     paths = result.coef[at].mean(1).reshape(len(at), -1)
@@ -219,10 +261,10 @@ def _term_names(classes: np.ndarray, features: list[str]) -> list[str]:
 
 
 def _axis(result: SweepResult, name: str | None) -> str:
-    """By default the axis with the most values."""
+    """By default the axis with the most values, other than the seed."""
     if name is not None and name not in result.settings:
         raise ValueError(unknown("axis", name, list(result.settings)))
-    return name or max(result.settings, key=lambda name: len(_levels(result.settings[name])[1]))
+    return name or max(result.settings, key=lambda name: (name != "seed", len(_levels(result.settings[name])[1])))
 
 
 def _score(result: SweepResult, name: str | None) -> tuple[str, np.ndarray]:
@@ -231,12 +273,13 @@ def _score(result: SweepResult, name: str | None) -> tuple[str, np.ndarray]:
     return name, result.scores[name]
 
 
+def _score_label(name: str) -> str:
+    return _plain(name.replace("_", " "))
+
+
 def _levels(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """(each setting's place among an axis's distinct values, their labels)"""
-    keys = [id(value) if callable(value) else str(value) for value in values]
-    labels = {key: _plain(describe_value(value)) for key, value in zip(keys, values, strict=True)}
-    places = {key: place for place, key in enumerate(labels)}
-    return np.array([places[key] for key in keys]), list(labels.values())
+    places, labels = levels(values)
+    return places, list(map(_plain, labels))
 
 
 def _positions(ax: Axes, values: np.ndarray) -> np.ndarray:

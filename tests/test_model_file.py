@@ -40,7 +40,7 @@ def test_saving_and_pickling_lose_nothing(tmp_path):
     [
         (lambda content: content[:-5], "cut short"),
         (lambda content: content[:-5] + b"#" + content[-4:], "damaged"),
-        (lambda content: content.replace(b'"version":"1"', b'"version":"3"'), "version 3.*upgrade"),
+        (lambda content: content.replace(b'"version":"1"', b'"version":"9"'), "version 9.*upgrade"),
         (lambda _: safetensors.numpy.save({"w": np.zeros(1)}), "not a jaxlogreg model"),
         (lambda _: pickle.dumps([1, 2, 3]), "not a jaxlogreg model"),
     ],

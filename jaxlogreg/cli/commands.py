@@ -12,10 +12,11 @@ import numpy as np
 from jaxlogreg import api
 from jaxlogreg.cli import writing
 from jaxlogreg.cli.experiment import run
-from jaxlogreg.cli.reading import Loaded, Selection, load, note, note_dropped, parquet_batches
-from jaxlogreg.cli.solvers import solver_named
+from jaxlogreg.cli.reading import Loaded, Selection, load, load_validation, note, note_dropped, parquet_batches
+from jaxlogreg.cli.solvers import solver_from
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.model.file import load_model
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.request import keywords_of
@@ -24,7 +25,8 @@ __all__ = ["fit", "predict", "run", "sweep"]
 
 Given = dict[str, Any]
 NOT_CONVERGED = 3  # the exit code
-_READ_APART = ("l2", "l1", "offset", "clusters", "categorical")  # options whose text is not the keyword's value
+_READ_APART = ("l2", "l1", "offset", "clusters", "categorical", "validation", "scores")  # not yet keywords' values
+_FOLDS = 5
 _MOST_LINES = 500  # of a printed table
 
 
@@ -32,14 +34,17 @@ def fit(given: Given) -> int:
     selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
     writing.check_can_write(out, image=plot)
     keywords = _keywords(given, "fit_stream" if given["stream"] else "fit") | {"l2": given["l2"], "l1": given["l1"]}
-    keywords |= {"solver": solver_named(given["solver"], _rate(given)), "categorical": selection.categorical or None}
-    keywords["covariance"] = _covariance(given)
+    keywords |= {"solver": solver_from(_solver(given)), "categorical": selection.categorical or None}
+    keywords |= {"covariance": _covariance(given), "scores": _items(given["scores"]) or ()}
+    if given["group_lasso"] is not None:
+        keywords["penalty"] = api.GroupLasso(given["group_lasso"])
     if given["stream"]:
         model, dropped = _fit_stream(selection, given, keywords)
     elif given["checkpoint"]:
         raise ValueError("--checkpoint is for --stream")
     else:
         loaded = load(selection)
+        keywords["validation"] = load_validation(given["validation"], selection, loaded)
         with showing("fitting"), loaded.pointing_into_file():
             model = api.fit(**loaded.arguments, **keywords)
         model = _named(model, loaded)
@@ -49,21 +54,33 @@ def fit(given: Given) -> int:
         model.save(out)
     print(writing.to_json(writing.model_record(model) | {"dropped": dropped}) if given["json"] else _summary(model))
     if plot:
-        writing.save_plot(plot, lambda plots, ax: plots.coefficients(model, ax))
-    return 0 if model.converged or (given["tol"] == 0 and model.status == api.Status.MAX_STEPS) else NOT_CONVERGED
+        writing.save_plot(
+            plot, lambda plots, ax: (plots.learning_curves if given["validation"] else plots.coefficients)(model, ax)
+        )
+    return _exit_code(model, given)
 
 
 def sweep(given: Given) -> int:
     selection, (out, table, plot) = _selection(given), _paths(given, "out", "table", "plot")
     writing.check_can_write(out, table, image=plot)
     axes: dict[str, list[str]] = {name: list(given[name]) for name in ("l2", "l1") if given[name]}
+    axes |= {"strength": list(given["group_lasso"])} if given["group_lasso"] else {}
     for name, _, values in (axis.partition("=") for axis in given["grid"] or ()):
         axes.setdefault(name, []).append(values)
-    grid = {name: _values(name, ",".join(texts)) for name, texts in axes.items()} or {"l2": np.logspace(-2, 4, 13)}
+    grid: Given = {name: _values(name, ",".join(texts)) for name, texts in axes.items()} or {
+        "l2": np.logspace(-2, 4, 13)
+    }
     keywords = {name: value for name, value in _keywords(given, "sweep").items() if name not in grid}
     keywords |= {"select": given["select"], "rule": given["rule"]}
-    solver, loaded = solver_named(given["solver"], _rate(given), grid), load(selection)
-    keywords |= {"cv": given["cv"] or None, "solver": solver, "categorical": selection.categorical or None}
+    keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categorical or None}
+    keywords |= {"penalty": api.GroupLasso()} if given["group_lasso"] else {}
+    if "solver" in grid:
+        grid["solver"] = [solver_from(_solver(given) | {"name": name}, grid, in_grid=True) for name in grid["solver"]]
+    else:
+        keywords["solver"] = solver_from(_solver(given), grid)
+    loaded = load(selection)
+    keywords["validation"] = load_validation(given["validation"], selection, loaded)
+    keywords["cv"] = _FOLDS if given["cv"] is None and not given["validation"] else given["cv"] or None
     with loaded.pointing_into_file():
         result = api.sweep(**loaded.arguments, grid=grid, **keywords)
     best = result.best and _named(result.best, loaded)
@@ -77,11 +94,11 @@ def sweep(given: Given) -> int:
         writing.save_csv(result.table(), table)
     if plot:
         writing.save_sweep_plot(plot, result)
-    return 0 if best and (best.converged or given["tol"] == 0) else NOT_CONVERGED
+    return _exit_code(best, given) if best else NOT_CONVERGED
 
 
 def predict(given: Given) -> int:
-    model = api.load(given["model"])
+    model = load_model(given["model"])
     if model.statistics.offset and not given["offset"]:
         raise ValueError("the model was fitted with an offset: name its column in --offset")
     encoding = model._encoding
@@ -99,8 +116,9 @@ def predict(given: Given) -> int:
 
 
 def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[api.Model, int]:
-    if selection.offset or selection.clusters or given["batch_size"]:
-        raise ValueError("--stream cannot be combined with --offset, --clusters or --batch-size")
+    if selection.offset or selection.clusters or given["batch_size"] or given["patience"]:
+        raise ValueError("--stream cannot be combined with --offset, --clusters, --batch-size or --patience")
+    keywords["validation"] = load_validation(given["validation"], selection)
     batches, counts = parquet_batches(selection), [0, 0]
 
     def chunks() -> Iterator[tuple[Any, ...]]:
@@ -143,13 +161,20 @@ def _items(texts: Sequence[str] | None) -> list[str] | None:
 
 def _paths(given: Given, *names: str) -> list[Path | None]:
     paths = [Path(given[name]) if given[name] else None for name in names]
-    if any(path and path.resolve() == Path(given["file"]).resolve() for path in paths):
-        raise ValueError(f"{given['file']} is the input, and would be overwritten")
+    for source in filter(None, (given["file"], given["validation"])):
+        if any(path and path.resolve() == Path(source).resolve() for path in paths):
+            raise ValueError(f"{source} is the input, and would be overwritten")
     return paths
 
 
-def _rate(given: Given) -> dict[str, float]:
-    return {} if given["learning_rate"] is None else {"learning_rate": given["learning_rate"]}
+def _solver(given: Given) -> Given:
+    rate = {} if given["learning_rate"] is None else {"learning_rate": given["learning_rate"]}
+    return {"name": given["solver"]} | rate
+
+
+def _exit_code(model: api.Model, given: Given) -> int:
+    as_asked = model.status == api.Status.STOPPED_EARLY or (given["tol"] == 0 and model.status == api.Status.MAX_STEPS)
+    return 0 if model.converged or as_asked else NOT_CONVERGED
 
 
 def _covariance(given: Given) -> str | None:
@@ -161,6 +186,8 @@ def _covariance(given: Given) -> str | None:
 def _values(name: str, text: str) -> Any:
     if text == "auto":
         return text
+    if name == "solver":
+        return _items([text])
     words, whole = {"true": True, "false": False, "none": None}, name in ("seed", "batch_size")
     try:
         return [

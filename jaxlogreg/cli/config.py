@@ -3,7 +3,7 @@
 import inspect
 import json
 import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,15 @@ Config = dict[str, Any]
 
 _FROM_DATA = ("X", "y", "sample_weight", "offset", "clusters", "categorical", "init", "mesh", "validation")
 _FILE: Config = {
-    "file": "", "target": None, "features": None, "categorical": {}, "weight": None, "offset": None, "clusters": None,
-    "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
+    "file": "", "validation": None, "target": None, "features": None, "categorical": {}, "weight": None, "offset": None,
+    "clusters": None, "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
     **{name: field.type for name, field in keywords_of("sweep").items() if field.type is not Any},
     **dict.fromkeys(
         ["file", "target", "weight", "offset", "clusters", "missing", "separator", "decimal", "encoding"], str
     ),
-    **dict.fromkeys(["generator", "dataset", "precision", "select", "rule"], str),
+    **dict.fromkeys(["validation", "generator", "dataset", "precision", "select", "rule"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
     **dict.fromkeys(["standardise", "check_gradient", "refit"], bool),
     **dict.fromkeys(["data", "fit", "fits", "sweep", "grid"], dict),
@@ -32,16 +32,19 @@ _KINDS: dict[str, Any] = {
     "na": list,
     "categorical": list | dict,
     "solver": str | dict,
+    "penalty": str | dict,
+    "scores": list,
     "correlation": int | float,
 }
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     try:
         text = path.read_text(encoding="utf-8-sig")
         raw = json.loads(text) if path.suffix == ".json" else tomllib.loads(text)
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
+    changed = [_override(raw, override) for override in overrides]
     config = _filled(raw, {"data": None, "fit": {}, "fits": {}, "sweep": None, "check_gradient": False}, "the config")
     if config["data"] is None:
         raise ValueError(f"{path} needs a [data] table")
@@ -53,8 +56,35 @@ def read_config(path: Path) -> Config:
     config["fits"] = {
         name: _filled(own, fit_defaults | {"history": True} | shared, f"[fits.{name}]") for name, own in fits.items()
     }
+    tables = [*fits.values(), *([raw["sweep"]] if config["sweep"] else [])]
+    for key in (keys[1] for keys in changed if keys[0] == "fit" and len(keys) > 1):
+        if all(key in table for table in tables):
+            raise ValueError(f"--set fit.{key} would change nothing: each fit sets its own, as in fits.NAME.{key}")
     config["data"] = _data(config["data"], path.parent)
     return config
+
+
+def _override(config: Config, assignment: str) -> list[str]:
+    """Returns the keys that lead to the value. That is TOML, or else text."""
+    dotted, equals, text = assignment.partition("=")
+    try:
+        nested = tomllib.loads(f"{dotted}{equals}0")
+    except ValueError:
+        raise ValueError(f"--set needs the form table.key=value, but is {assignment!r}") from None
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except ValueError:
+        value = text
+    keys, table = [], config
+    while isinstance(table, dict) and nested:
+        [(key, nested)] = nested.items()
+        keys.append(key)
+        if not nested:
+            table[key] = value
+            return keys
+        table[key] = {} if table.get(key) is None else table[key]
+        table = table[key]
+    raise ValueError(f"--set {dotted}: {'.'.join(keys) or 'the config'} is not a table")
 
 
 def _sweep(given: Config, shared: Config, fit_defaults: Config) -> Config:
@@ -79,7 +109,8 @@ def _data(given: Config, folder: Path) -> Config:
             raise ValueError(unknown(f"value of {name}", data[name], list(filter(None, choices))))
     categorical = data["categorical"]
     categorical = categorical if isinstance(categorical, dict) else dict.fromkeys(map(str, categorical))
-    return data | {"file": (folder / data["file"]).resolve(), "categorical": categorical}
+    files = {name: (folder / data[name]).resolve() for name in ("file", "validation") if data[name]}
+    return data | files | {"categorical": categorical}
 
 
 def _defaults(function: Any) -> Config:

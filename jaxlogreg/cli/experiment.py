@@ -5,6 +5,7 @@ import importlib.util
 import platform
 import re
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,8 @@ import jaxlogreg
 from jaxlogreg import api
 from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
-from jaxlogreg.cli.reading import Selection, load, note
-from jaxlogreg.cli.solvers import solver_named
+from jaxlogreg.cli.reading import Selection, load, load_validation, note
+from jaxlogreg.cli.solvers import penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
@@ -27,9 +28,9 @@ from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import aligned, printable
 
 
-def run(path: Path, folder: Path | None) -> int:
+def run(path: Path, folder: Path | None, overrides: Sequence[str] = ()) -> int:
     """A fit that does not converge is one of an experiment's results, so the exit code is still 0."""
-    config, folder = read_config(path), folder or Path("results") / path.stem
+    config, folder = read_config(path, overrides), folder or Path("results") / path.stem
     data = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
     sweep = config["sweep"] and _keywords(config["sweep"], data)
@@ -51,6 +52,7 @@ def run(path: Path, folder: Path | None) -> int:
         print(result.summary(100))
         results["sweep"] = writing.sweep_record(result)
         writing.save_csv(result.table(), folder / "sweep.csv")
+        result.save(folder / "sweep.safetensors")
         if result.best:
             devices.add(result.best.statistics.device)
             result.best.save(folder / "sweep-best.safetensors")
@@ -72,6 +74,8 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
         seconds[name] = time.perf_counter() - start
         stem = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"  # a name is no path
         model.save(folder / f"{stem}.safetensors")
+        if _is_a_file_name(name, fits):
+            model.save(folder / f"{name}.safetensors")
         posterior = posterior_if_any(model)
         writing.save_csv(coefficient_table(model, posterior, 0.95), folder / f"{stem}.csv")
         if can_plot:
@@ -88,7 +92,11 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
         "|w|": [f"{np.linalg.norm(model.coef):.4g}" for model in models.values()],
         "training accuracy": [f"{value:.4f}" for value in accuracy.values()],
     }
+    if validated := {name: model for name, model in models.items() if model.validation_history}:
+        columns["held-out log loss"] = [f"{_held_out_loss(model):.5f}" for model in models.values()]
     print("\n".join(aligned(columns, left=2)))
+    if can_plot and validated:
+        writing.save_plot(folder / "learning_curves.png", lambda plots, ax: plots.learning_curves(validated, ax))
     if can_plot and (curves := {name: model for name, model in models.items() if model.history is not None}):
         one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
         solved = [model.objective for model in curves.values() if model.converged]
@@ -100,19 +108,41 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
     }
 
 
+def _is_a_file_name(name: str, fits: Config) -> bool:
+    """On any system, and that of no other result."""
+    others = ["sweep", "sweep-best", *(other.lower() for other in fits if other != name)]
+    return bool(re.fullmatch(r"[A-Za-z][\w-]{0,60}", name, re.ASCII)) and name.lower() not in others
+
+
+def _held_out_loss(model: api.Model) -> float:
+    """At the best step, or at the last that was recorded."""
+    assert model.validation_history is not None
+    curve = model.validation_history["log_loss"]
+    return float(curve[-1] if model.best_step is None else curve.min())
+
+
 def _data(config: Config) -> Config:
     if "file" in config:
-        return load(Selection(**config)).arguments | {"categorical": config["categorical"] or None}
+        selection = Selection(**{name: value for name, value in config.items() if name != "validation"})
+        loaded = load(selection)
+        validation = load_validation(config["validation"], selection, loaded)
+        return loaded.arguments | {"categorical": config["categorical"] or None, "validation": validation}
     X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
     return {"X": X, "y": y}
 
 
 def _keywords(config: Config, data: Config) -> Config:
-    solver = config["solver"]
-    arguments = dict(solver) if isinstance(solver, dict) else {"name": solver}
-    keywords = (
-        config | data | {"solver": solver_named(str(arguments.pop("name", "")), arguments, config.get("grid", ()))}
-    )
+    keywords, grid = config | data, dict(config.get("grid", {}))
+    for name, values in grid.items():
+        if name == "solver" and isinstance(values, list):
+            grid[name] = [solver_from(solver, grid, in_grid=True) for solver in values]
+        else:
+            grid[name] = with_schedules(values)
+    keywords |= {"grid": grid} if "grid" in config else {}
+    keywords |= {"solver": solver_from(config["solver"], grid)} if "solver" in config else {}
+    keywords |= {"penalty": penalty_from(config["penalty"])} if config["penalty"] else {}
+    if config.get("cv") is not None:  # it has its own held-out rows
+        keywords.pop("validation", None)
     if isinstance(weights := config["class_weight"], dict):  # TOML's keys are text
         labels = {level_name(label): label for label in Labels.of(data["y"]).values.tolist()}
         keywords["class_weight"] = {labels.get(name, name): weight for name, weight in weights.items()}

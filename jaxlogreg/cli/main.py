@@ -60,6 +60,16 @@ BatchSize = Annotated[int | None, Option(help="Rows in a minibatch, for gradient
 Tol = Annotated[float | None, Option(help="Stop at this estimated share of the objective above the optimum.")]
 MaxSteps = Annotated[int | None, Option(help="Stop after this many steps; 1000 by default.")]
 Seed = Annotated[int, Option(help="For folds and minibatches.")]
+Reduction = Annotated[Literal["sum", "mean"], Option(help="Of the loss over rows. The penalty is not divided.")]
+Smoothing = Annotated[float, Option(help="The share of each label that is spread evenly over the classes.")]
+Validation = Annotated[Path | None, Option(metavar="FILE", help="Held-out rows, with the same columns.")]
+Patience = Annotated[
+    int | None, Option(help="Stop a first-order solver after this many epochs with no better held-out log loss.")
+]
+Scores = Annotated[
+    list[str] | None,
+    Option(metavar="A,B", help="More held-out scores: balanced_accuracy, average_precision, top_5_accuracy, ..."),
+]
 Out = Annotated[Path | None, Option(metavar="MODEL", help="Save the model here, for `jaxlogreg predict`.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 Plot = Annotated[Path | None, Option(metavar="IMAGE", help="Save a plot here (.png, .svg or .pdf).")]
@@ -90,6 +100,9 @@ def fit(
     categorical: Categorical = None,
     l2: Annotated[float, Option(help="The strength of the penalty (l2 / 2) |w|^2, on a loss summed over rows.")] = 0.0,
     l1: Annotated[float, Option(help="The strength of the penalty l1 |w|_1, which sets coefficients to zero.")] = 0.0,
+    group_lasso: Annotated[
+        float | None, Option(help="Its strength. It sets all of a column's levels to zero together.")
+    ] = None,
     prior_std: Annotated[float | None, Option(help="A Gaussian prior's width, in place of --l2.")] = None,
     firth: Annotated[bool, Option("--firth", help="Firth's estimate, which is finite under separation.")] = False,
     covariance: Annotated[
@@ -114,6 +127,11 @@ def fit(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     seed: Seed = 0,
+    reduction: Reduction = "sum",
+    label_smoothing: Smoothing = 0.0,
+    validation: Validation = None,
+    patience: Patience = None,
+    scores: Scores = None,
     stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="With --stream: save progress here, and resume from it.")
@@ -139,13 +157,18 @@ def sweep(
     l1: Annotated[
         list[str] | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")
     ] = None,
+    group_lasso: Annotated[
+        list[str] | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")
+    ] = None,
     grid: Annotated[
         list[str] | None,
-        Option(metavar="NAME=A,B", help="Another axis, such as learning_rate=0.01,0.1. May be repeated."),
+        Option(
+            metavar="NAME=A,B", help="Another axis, such as learning_rate=0.01,0.1 or solver=adam,sgd. May be repeated."
+        ),
     ] = None,
-    cv: Annotated[int, Option(help="Stratified folds; 0 for none, with --select log_evidence.")] = 5,
+    cv: Annotated[int | None, Option(help="Stratified folds: 5 by default, without --validation; 0 for none.")] = None,
     select: Annotated[
-        str, Option(metavar="SCORE", help="log_loss, accuracy, brier, roc_auc or log_evidence.")
+        str, Option(metavar="SCORE", help="log_loss, accuracy, brier, roc_auc, log_evidence, or as in --scores.")
     ] = "log_loss",
     rule: Annotated[
         Literal["best", "one_se"],
@@ -166,6 +189,11 @@ def sweep(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     seed: Seed = 0,
+    reduction: Reduction = "sum",
+    label_smoothing: Smoothing = 0.0,
+    validation: Validation = None,
+    patience: Patience = None,
+    scores: Scores = None,
     out: Out = None,
     table: Annotated[Path | None, Option(metavar="CSV", help="Save every fold's scores here.")] = None,
     json: Json = False,
@@ -195,9 +223,13 @@ def predict(
 def run(
     config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file, or the config.json of an earlier run.")],
     out: Annotated[Path | None, Option(metavar="FOLDER", help="For the results; results/NAME by default.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the config's value. May be repeated."),
+    ] = None,
 ) -> None:
     """Repeat an experiment, and write its results, plots, config and versions to a folder."""
-    raise typer.Exit(_commands().run(config, out))
+    raise typer.Exit(_commands().run(config, out, overrides or []))
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
 from jaxlogreg.cli.cells import CellReader, as_truth_values, look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited
-from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.text import printable, unknown
 from jaxlogreg.threads import cpu_cores, map_in_threads
@@ -74,6 +74,8 @@ class Loaded:
         try:
             yield
         except ValueError as error:
+            if str(error).startswith("in validation"):  # whose rows are another file's
+                raise
             raise ValueError(re.sub(r"\bat row (\d+)", in_file, str(error))) from error
 
 
@@ -102,6 +104,22 @@ def load(selection: Selection) -> Loaded:
         raise ValueError(f"{path} has no {cause}")
     note_dropped(loaded.dropped, len(loaded.kept))
     return loaded
+
+
+def load_validation(path: Any, selection: Selection, training: Loaded | None = None) -> tuple[Any, ...] | None:
+    """`validation=`, from a file that is read as the selection's is."""
+    if path is None:
+        return None
+    selection = replace(selection, file=Path(path), clusters=None)
+    if training and training.names:  # a LIBSVM file shows only as many columns as it uses
+        selection = replace(selection, known=Encoding.of(list(map(Column, training.names))))
+    elif training:
+        selection = replace(selection, features=getattr(training.arguments["X"], "column_names", None))
+    try:
+        arguments = load(selection).arguments
+    except ValueError as error:
+        raise ValueError(f"in the validation file, {error}") from error
+    return tuple(map(arguments.get, ("X", "y", "sample_weight", "offset")))
 
 
 def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:

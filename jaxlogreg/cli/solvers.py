@@ -1,17 +1,21 @@
-"""Solvers by name."""
+"""Solvers, schedules and penalties by name."""
 
 import functools
 import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.options import NAMED_SOLVERS
 from jaxlogreg.text import unknown
 
+_PENALTIES = {"group_lasso": GroupLasso}
 
-def solver_named(name: str, arguments: Mapping[str, Any], swept: Collection[str] = ()) -> Any:
-    """The solver; or, where a grid gives some of its arguments, the function that makes it."""
+
+def solver_from(given: Any, swept: Collection[str] = (), in_grid: bool = False) -> Any:
+    """From a name, or a table of `name` and arguments. For a grid, it is the function that makes the solver."""
+    name, arguments = _name_and_arguments(given)
     if name in NAMED_SOLVERS:
         if arguments:
             raise ValueError(
@@ -20,16 +24,54 @@ def solver_named(name: str, arguments: Mapping[str, Any], swept: Collection[str]
             )
         return name
     factory = GradientDescent if name == "gradient_descent" else _optax_optimiser(name.removeprefix("optax."))
-    parameters = inspect.signature(factory).parameters
     for argument, value in arguments.items():
-        if argument not in parameters:
-            raise ValueError(unknown(f"argument of {name}", argument, list(parameters)))
-        if not isinstance(value, int | float):
-            raise ValueError(f"{argument} must be a number, but is {value!r}")
+        if not isinstance(value, int | float | Mapping):
+            raise ValueError(f"{argument} must be a number or a schedule, but is {value!r}")
+    make = _bound(f"the solver {name!r}", factory, with_schedules(arguments), swept)
+    return make if in_grid or inspect.signature(factory).parameters.keys() & set(swept) else make()
+
+
+def penalty_from(given: Any) -> Any:
+    name, arguments = _name_and_arguments(given)
+    if name not in _PENALTIES:
+        raise ValueError(unknown("penalty", name, list(_PENALTIES)))
+    return _bound(f"the penalty {name!r}", _PENALTIES[name], arguments)()
+
+
+def with_schedules(given: Any) -> Any:
+    """Each table that has a `name` becomes that schedule of optax's, and keys that are steps become numbers."""
+    if isinstance(given, list):
+        return list(map(with_schedules, given))
+    if not isinstance(given, Mapping):
+        return given
+    if "name" not in given:
+        return {int(key) if key.isdecimal() else key: with_schedules(value) for key, value in given.items()}
+    import optax
+
+    name, arguments = _name_and_arguments(given)
+    known = {name: each for name, each in _functions(optax.schedules).items() if not name.startswith("inject")}
+    if name not in known:
+        raise ValueError(unknown("schedule", name, list(known)))
+    make = _bound(f"the schedule {name!r}", known[name], with_schedules(arguments))
+    try:
+        return make()
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"the schedule {name!r} cannot take {arguments}: {error}") from error
+
+
+def _name_and_arguments(given: Any) -> tuple[str, dict[str, Any]]:
+    arguments = dict(given) if isinstance(given, Mapping) else {"name": given}
+    return str(arguments.pop("name", "")), arguments
+
+
+def _bound(what: str, factory: Any, arguments: Mapping[str, Any], swept: Collection[str] = ()) -> Any:
+    parameters = inspect.signature(factory).parameters
+    for argument in arguments.keys() - parameters.keys():
+        raise ValueError(f"for {what}, {unknown('argument', argument, list(parameters))}")
     for argument, parameter in parameters.items():
         if parameter.default is parameter.empty and argument not in (*arguments, *swept):
-            raise ValueError(f"the solver {name!r} needs a {argument}")
-    return functools.partial(factory, **arguments) if parameters.keys() & set(swept) else factory(**arguments)
+            raise ValueError(f"{what} needs a {argument}")
+    return functools.partial(factory, **arguments)
 
 
 def _optax_optimiser(name: str) -> Any:
@@ -37,14 +79,14 @@ def _optax_optimiser(name: str) -> Any:
 
     known = {
         name: function
-        for module in (optax.contrib, optax)
-        for name, function in vars(module).items()
-        if inspect.isfunction(function) and not name.startswith(("_", "scale_by")) and _takes_a_rate(function)
+        for name, function in (_functions(optax.contrib) | _functions(optax)).items()
+        if not name.startswith("scale_by")
+        and inspect.signature(function).parameters.keys() & {"learning_rate", "max_learning_rate"}
     }
     if name not in known:
         raise ValueError(unknown("solver", name, [*NAMED_SOLVERS, "gradient_descent", *sorted(known)]))
     return known[name]
 
 
-def _takes_a_rate(function: Any) -> bool:
-    return bool(inspect.signature(function).parameters.keys() & {"learning_rate", "max_learning_rate"})
+def _functions(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if inspect.isfunction(value) and name[0] != "_"}

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from jaxlogreg.model.model import Model, posterior_if_any
+from jaxlogreg.sweeps.axes import describe_value, levels
 from jaxlogreg.sweeps.result import SweepResult
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -39,6 +40,8 @@ def model_record(model: Model) -> dict[str, Any]:
         "steps": model.steps,
         "device": stats.device,
         "notes": stats.notes,
+        "best_step": model.best_step,
+        "validation_history": model.validation_history,
     }
 
 
@@ -99,7 +102,7 @@ def save_plot(path: Path, draw: Callable[[Any, Any], Any]) -> None:
 
 
 def save_sweep_plot(path: Path, result: SweepResult) -> None:
-    several = sum(len(np.unique(values.astype(str), axis=0)) > 1 for values in result.settings.values()) > 1
+    several = sum(levels(values)[0].any() for name, values in result.settings.items() if name != "seed") > 1
     save_plot(path, lambda plots, ax: (plots.heat_map if several else plots.validation_curve)(result, ax))
 
 
@@ -113,4 +116,6 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, float) and not math.isfinite(value):
         return None
+    if callable(value):
+        return describe_value(value)
     return str(value) if isinstance(value, Path) else value

@@ -183,6 +183,12 @@ class Rows:
         rows = replace(self, X=X, y=y, weight=weight, offset=offset, placement=placement)
         return rows if origin is None else replace(rows, origin=origin).about(None)
 
+    def copied_to(self, device: Any) -> "Rows":
+        if device == self.placement.device:
+            return self
+        copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, self)
+        return replace(copy, placement=self.placement.moved_to(device))
+
     def _sample(self, choice: Choice) -> Sample:
         """A lone fit on the host reads its sample many times, and so copies it out once. To a device it goes once."""
         if self.placement.on_host and self.variant is None and not is_batched(choice):

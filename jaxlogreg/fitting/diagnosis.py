@@ -26,7 +26,7 @@ REMEDIES = {
 
 def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     status = Status(int(run.watch.status))
-    if task.stopping.tol < 0 and status == Status.MAX_STEPS:  # as was asked
+    if status == Status.STOPPED_EARLY or (task.stopping.tol < 0 and status == Status.MAX_STEPS):  # as was asked
         return []
     if status == Status.SEPARATED:
         columns = name_columns(_among_all(_runaway_columns(task, run), run, encoding), encoding)

@@ -19,6 +19,7 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.preconditioners.full import exact_hessian
@@ -50,7 +51,7 @@ class Uncertainty:
         n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
             valid = penalty.is_smooth and request.is_likelihood and dataset.classes.factors is None
-            covariance = "laplace" if valid and n_parameters <= _MOST_UNASKED else None
+            covariance = "laplace" if valid and not request.patience and n_parameters <= _MOST_UNASKED else None
         if covariance is None:
             return None
         if covariance not in COVARIANCES:
@@ -97,8 +98,9 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
         notes.append(
             "The penalty shrinks the coefficients, so the intervals are the posterior's and p is not a classical test."
         )
-    every, entries = task.history.every, task.history.length
-    history = np.asarray(run.history, np.float64)[: steps // every + 1, 0] if entries else None
+    history = validation_history = None
+    if task.history.length:
+        history, validation_history = curves(run.history[: steps // task.history.every + 1], task.history.names)
     return Model(
         coef=params.coef,
         intercept=params.intercept,
@@ -110,6 +112,8 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
         statistics=_statistics(task, point, run, dataset, uncertainty is not None, tuple(notes)),
         _encoding=dataset.encoding,
         _posterior=posterior,
+        validation_history=validation_history,
+        best_step=None if run.best_step is None else int(run.best_step),
     )
 
 

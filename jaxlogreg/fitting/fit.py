@@ -4,19 +4,23 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.data.hosts import among_processes
-from jaxlogreg.data.observations import row_shards
+from jaxlogreg.data.block import Data
+from jaxlogreg.data.hosts import Gather, among_processes
+from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
+from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import check_indexes, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
@@ -34,9 +38,12 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
 
     Args:
         X: (N, D): an array, a tensor, a SciPy sparse matrix or a data frame.
-        y: Labels of any sortable kind, or proportions in [0, 1].
+        y: Labels of any sortable kind, proportions in [0, 1], or (N, K) soft labels.
         l2, l1: Strengths: one number, or one a feature. The intercept is never penalised.
         prior_std: The width of a Gaussian prior, in place of l2 = 1 / prior_std².
+        penalty: A `GroupLasso`, in place of `l1`.
+        reduction: "sum", or "mean" to divide the sum over rows, and not the penalty, by their total weight.
+        label_smoothing: The share of each label that is spread evenly over the classes.
         sample_weight: Counts: a row of weight 3 equals three such rows.
         class_weight: A dict keyed by label, or "balanced".
         offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
@@ -47,6 +54,10 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         init: `Params` or a `Model` to start from.
         batch_size, seed: Minibatches, for a first-order solver.
         history: Keep the objective at every step, or at every k-th.
+        validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
+        scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
+        patience: Stop a first-order run after this many entries with no new least held-out log loss, and
+            return the parameters that had it.
         precision: JAX's, for the products with X. The default is the highest.
         covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
             "auto" is "laplace" where that is valid and cheap, and otherwise none.
@@ -67,7 +78,8 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
         observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
         penalty, init = read_penalty(request, encoding), read_init(request.init, spec.class_axis, encoding.n_features)
-        uncertainty = Uncertainty.of(request, dataset, penalty)
+        request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
+        uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         sharded = mesh is not None or bool(row_shards(observations.X))
         if sharded and (minibatches or request.clusters is not None):
             raise ValueError(
@@ -76,13 +88,22 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
 
     with spec.placement.arithmetic():
         data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
-        task = make_task(data, spec.n_classes, penalty, request, dataset.totals)
+        held_out = (
+            None if validation is None else HeldOut(_beside(data, dataset.weighted(validation), spec, gather), scores)
+        )
+        task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
         run = run_task(task, request, init)
         if run.watch.status == Status.INVALID_INPUT:
             with among_processes(mesh):
                 refuse_non_finite(observations.X, encoding)
         check_valid(task, run)
         return finish(task, run, dataset, uncertainty)
+
+
+def _beside(data: Data, observations: Observations, spec: ModelSpec, gather: Gather) -> Data:
+    if isinstance(data, Sharded):
+        return observations.shard(spec, data.mesh, gather)
+    return observations.place(spec, padded=False)
 
 
 def fit_gaussian(

@@ -12,10 +12,12 @@ from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
 from jaxlogreg.inputs.numbers import read_init, read_penalty
 from jaxlogreg.inputs.source import Source
+from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.file import read_record, write_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.progress import showing
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.start import find_start
@@ -51,7 +53,8 @@ def fit_stream(
         dataset = source.take_census(request.class_weight)
         spec, n_features = dataset.spec(request), dataset.encoding.n_features
         penalty = read_penalty(request, dataset.encoding)
-        uncertainty = Uncertainty.of(request, dataset, penalty)
+        request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
+        uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         init = _resume(checkpoint, source.fingerprint) if checkpoint and Path(checkpoint).exists() else request.init
         init = read_init(init, spec.class_axis, n_features)
 
@@ -66,7 +69,8 @@ def fit_stream(
         with spec.placement.arithmetic():
             sample = dataset.weighted()
             data = Streamed(read, source.n_rows, sample, sample.place(spec), spec)
-            task = make_task(data, spec.n_classes, penalty, request, dataset.totals)
+            held_out = None if validation is None else HeldOut(dataset.weighted(validation).place(spec, False), scores)
+            task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
             run = minimise(task, find_start(task, init), save)
             check_valid(task, run)
             return finish(task, run, dataset, uncertainty)
@@ -74,7 +78,7 @@ def fit_stream(
 
 def _resume(path: str | os.PathLike[str], fingerprint: list[int] | None) -> Params:
     """Only the parameters are kept. They are a sound start whatever the settings, and the guards run afresh."""
-    arrays, fields = read_record(path, "checkpoint")
+    _, arrays, fields = read_record(path, "checkpoint")
     if fields["fingerprint"] != fingerprint:
         raise ValueError(f"the checkpoint {path} is of other data: delete it, or name another file")
     return from_theta(arrays["theta"])

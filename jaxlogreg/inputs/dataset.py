@@ -41,9 +41,11 @@ class Dataset:
             return bool(np.isclose(self.classes.totals.sum(), self.n_rows))
         return not (self.classes.totals % 1).any()
 
-    def weighted(self) -> Observations:
-        y, weight = weigh_classes(self.observations.y, self.observations.weight, self.classes.factors)
-        return replace(self.observations, y=y, weight=weight)
+    def weighted(self, others: Observations | None = None) -> Observations:
+        """Its own rows, or `others`, with the class weights."""
+        rows = self.observations if others is None else others
+        y, weight = weigh_classes(rows.y, rows.weight, self.classes.factors)
+        return replace(rows, y=y, weight=weight)
 
     @property
     def class_axis(self) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,33 @@ from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
-VERSIONS = {"model": 2, "checkpoint": 1}  # a model of version 1 does not list its devices
+# A model of version 1 does not list its devices, and one before 3 has no validation history.
+VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 1}
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
-    if model.classes.dtype.kind not in "biufU":
-        raise ValueError(
-            f"a model file holds labels that are numbers or text, and these are {type(model.classes[0]).__name__}"
-        )
+    write_record(path, "model", *as_record(model))
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    return from_record(*read_record(path, "model")[1:])
+
+
+def storable_classes(classes: np.ndarray) -> list[Any]:
+    if classes.dtype.kind not in "biufU":
+        raise ValueError(f"a file holds labels that are numbers or text, and these are {type(classes[0]).__name__}")
+    return classes.tolist()
+
+
+def as_record(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+    """(arrays, fields)"""
     posterior = model._posterior
     arrays = {"coef": model.coef, "intercept": model.intercept, "history": model.history}
     fields = {
-        "classes": model.classes.tolist(),
+        "classes": storable_classes(model.classes),
         "status": model.status.name,
         "steps": model.steps,
+        "best_step": model.best_step,
         "objective": model.objective,
         "statistics": asdict(model.statistics),
         "encoding": asdict(model._encoding),
@@ -39,18 +52,14 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     if isinstance(posterior, Posterior):
         arrays["covariance"] = posterior.covariance
         fields["posterior"] = {"kind": posterior.kind, "log_evidence": posterior._log_evidence}
-    write_record(path, "model", {name: array for name, array in arrays.items() if array is not None}, fields)
+    arrays["validation_history"], fields["validation_history"] = stacked_by_name(model.validation_history)
+    return arrays, fields
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """The model that `Model.save` wrote. A cut, damaged, foreign or newer file raises `ValueError`."""
-    arrays, fields = read_record(path, "model")
+def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Model:
     params, posterior = Params(arrays["coef"], arrays["intercept"][()]), fields["posterior"]
     if not isinstance(posterior, str):
         posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
-    columns, statistics = fields["encoding"]["columns"], fields["statistics"]
-    if columns is not None:
-        columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
     return Model(
         params.coef,
         params.intercept,
@@ -59,27 +68,51 @@ def load(path: str | os.PathLike[str]) -> Model:
         fields["steps"],
         fields["objective"],
         arrays.get("history"),
-        Statistics(**statistics | {name: tuple(statistics.get(name, ())) for name in ("notes", "devices")}),
-        Encoding(fields["encoding"]["n_features"], columns),
+        statistics_from(fields["statistics"]),
+        encoding_from(fields["encoding"]),
         posterior,
+        by_name(arrays.get("validation_history"), fields.get("validation_history")),
+        fields.get("best_step"),
     )
 
 
+def statistics_from(fields: dict[str, Any]) -> Statistics:
+    return replace(Statistics(**fields), notes=tuple(fields["notes"]), devices=tuple(fields.get("devices", ())))
+
+
+def encoding_from(fields: dict[str, Any]) -> Encoding:
+    columns = fields["columns"]
+    if columns is not None:
+        columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
+    return Encoding(fields["n_features"], columns)
+
+
+def stacked_by_name(named: dict[str, np.ndarray] | None) -> tuple[np.ndarray | None, list[str] | None]:
+    """(one array, the names), so that users' text is never the name of a tensor."""
+    return (None, None) if named is None else (np.stack(list(named.values())), list(named))
+
+
+def by_name(array: np.ndarray | None, names: list[str] | None) -> dict[str, np.ndarray] | None:
+    return None if array is None or names is None else dict(zip(names, array, strict=True))
+
+
 def write_record(path: str | os.PathLike[str], kind: str, arrays: dict[str, Any], fields: dict[str, Any]) -> None:
-    tensors = {name: np.array(array, np.float64, order="C") for name, array in arrays.items()}
+    tensors = {name: np.array(array, np.float64, order="C") for name, array in arrays.items() if array is not None}
     text = json.dumps(fields).encode()  # the header is too small for a million names
     tensors["fields"] = np.frombuffer(text, np.uint8)
     header = {"format": f"jaxlogreg {kind}", "version": str(VERSIONS[kind]), "crc32": _checksum(tensors)}
     write_atomically(path, safetensors.numpy.save(tensors, header))
 
 
-def read_record(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def read_record(path: str | os.PathLike[str], *kinds: str) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
+    """(which of `kinds` it is, arrays, fields)"""
+    wanted = " or ".join(kinds)
     open(path, "rb").close()  # for Python's own account of a file that cannot be opened
     try:
         with safetensors.safe_open(path, "numpy") as file:
             header = file.metadata() or {}
-            if header.get("format") != f"jaxlogreg {kind}":
-                raise ValueError(f"{path} is a safetensors file, but not a jaxlogreg {kind}")
+            if (kind := {f"jaxlogreg {kind}": kind for kind in kinds}.get(header.get("format", ""))) is None:
+                raise ValueError(f"{path} is a safetensors file, but not a jaxlogreg {wanted}")
             if header.get("version", "") not in map(str, range(1, VERSIONS[kind] + 1)):
                 raise ValueError(
                     f"{path} has format version {header.get('version')}, "
@@ -87,10 +120,10 @@ def read_record(path: str | os.PathLike[str], kind: str) -> tuple[dict[str, np.n
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a jaxlogreg {kind} file, or was cut short ({error})") from error
+        raise ValueError(f"{path} is not a jaxlogreg {wanted} file, or was cut short ({error})") from error
     if header.get("crc32") != _checksum(tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    return tensors, json.loads(tensors.pop("fields").tobytes())
+    return kind, tensors, json.loads(tensors.pop("fields").tobytes())
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:

@@ -13,6 +13,7 @@ from jaxlogreg.inference.posterior import Posterior, mean_probabilities
 from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.inputs.given import read_params
 from jaxlogreg.matrix.host import HostMatrix, slices
 from jaxlogreg.model.on_device import log_odds_on_device
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
@@ -61,6 +62,22 @@ class Model:
     statistics: Statistics
     _encoding: Encoding
     _posterior: Posterior | str  # or the reason that there is none
+    validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
+    best_step: int | None = None  # under `patience`, the step whose parameters these are
+
+    @classmethod
+    def from_params(cls, params: Params, classes: Any = None, feature_names: Any = None) -> "Model":
+        """For parameters from `solve` or from a loop of your own. `classes` are 0, 1, ... by default.
+
+        With `feature_names`, a frame's columns are matched by name.
+
+        >>> Model.from_params(Params([1.0], 0.0), classes=["no", "yes"]).predict([[2.0], [-1.0]]).tolist()
+        ['yes', 'no']
+        """
+        params, labels, encoding = read_params(params, classes, feature_names)
+        n_parameters = (len(labels) - 1) * (encoding.n_features + 1)
+        statistics = Statistics("given parameters", 0, 0.0, True, n_parameters, None, None, "no device")
+        return cls(*params, labels, Status.NOT_FITTED, 0, np.nan, None, statistics, encoding, "it was not fitted")
 
     @property
     def params(self) -> Params:

@@ -11,6 +11,7 @@ from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.model import NOT_ASKED, Model, posterior_if_any
 from jaxlogreg.objective.params import Params, to_theta
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import aligned, printable
 
 INTERCEPT = "(intercept)"
@@ -70,9 +71,11 @@ def summarise(
         else f"{len(classes):,} classes ({some_of(classes, 5)})"
     )
     weight = "" if stats.weight == stats.rows else f", of total weight {stats.weight:,.6g}"
+    best = "" if model.best_step is None else f", with the parameters of step {model.best_step:,}"
+    ended = f"{model.status.name} after {model.steps:,} steps on {stats.device}{best}; {stats.rows:,} rows{weight}"
     lines = [
         printable(f"Logistic regression of {outcome}: {stats.estimate}"),
-        f"{model.status.name} after {model.steps:,} steps on {stats.device}; {stats.rows:,} rows{weight}",
+        *[ended] * (model.status != Status.NOT_FITTED),
         "",
         *_table_lines(coefficient_table(model, posterior, level), level, most_rows, more),
         "",
@@ -88,7 +91,7 @@ def summarise(
         "   ".join(
             f"{name} {value:,.{2 if abs(value) >= 10 else 5}f}"
             for name, value in figures.items()
-            if value is not None and value == value
+            if value is not None and np.isfinite(value)
         )
     )
     notes = list(stats.notes)

@@ -15,6 +15,15 @@ def roc_auc(logits: Array, y: Array, weight: Array) -> Array:
     return _weighted_area(logits, *sides)
 
 
+def average_precision(logits: Array, y: Array, weight: Array) -> Array:
+    """The mean, over positives, of the precision among the rows that rank as high or higher."""
+    order = xp.argsort(-logits)
+    ranked, (positive, negative) = -logits[order], (side[order] for side in _as_either(y, weight))
+    last_tie = xp.searchsorted(ranked, ranked, side="right") - 1
+    hits, tried = xp.cumsum(positive)[last_tie], xp.cumsum(positive + negative)[last_tie]
+    return inner(positive, hits / xp.where(tried > 0, tried, 1)) / positive.sum()
+
+
 def _as_either(y: Array, weight: Array) -> tuple[Array, Array]:
     """Each row's weight as a positive, and as a negative."""
     weight = weight.astype(float) if in_numpy(weight) else weight

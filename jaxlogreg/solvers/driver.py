@@ -66,12 +66,10 @@ def descend(
 
 
 def _recorded(task: Task, search: Search, record: Array) -> Array:
-    history = task.history
-    return (
-        history.with_entries(record, search.steps, history.entry(search.point, task.divisor))
-        if history.length
-        else record
-    )
+    def with_the_entry() -> Array:
+        return task.history.with_entries(record, search.steps, task.history.entry(search.point, task.divisor))
+
+    return when(search.steps % task.history.every == 0, with_the_entry, record) if task.history.length else record
 
 
 def _in_rounds(task: Task, run: Run, observe: Observer | None) -> Run:

@@ -22,6 +22,7 @@ def keyword(default: Any, refused: Sequence[str] = (), why: str = "") -> Any:
 
 
 _FIRST_ORDER_ONLY = ["fit_stream"], "it is for a first-order solver, which would need too many passes"
+_PATIENCE_IS_FOR = "it is for a first-order solver, in fit or in a batch"
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Options:
     batch_size: int | None = keyword(None, *_FIRST_ORDER_ONLY)
     seed: int = keyword(0, *_FIRST_ORDER_ONLY)
     history: int = False
+    patience: int | None = keyword(None, ["solve", "fit_stream"], _PATIENCE_IS_FOR)
     firth: bool = keyword(False, ["solve"], "use fit")
 
     def check(self) -> None:
@@ -48,14 +50,19 @@ class Options:
             raise ValueError(f"tol must be a number that is not negative, but is {self.tol!r}")
         check_count("max_steps", self.max_steps, least=0, optional=True)
         check_count("batch_size", self.batch_size, least=1, optional=True)
+        check_count("patience", self.patience, least=1, optional=True)
         check_flag("firth", self.firth)
         check_count("seed", self.seed, least=0)
         check_count("history", self.history, least=0)
         if self.history and is_traced(self.max_steps):
             raise ValueError("history needs a max_steps that is not traced, because that sets its length")
-        if not self.first_order and (self.batch_size is not None or self.loss == "squared"):
-            asked = "batch_size" if self.batch_size is not None else "loss='squared'"
-            raise ValueError(f"{asked} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser")
+        given = {
+            "batch_size": self.batch_size is not None,
+            "patience": self.patience,
+            "loss='squared'": self.loss == "squared",
+        }
+        for name in () if self.first_order else filter(given.get, given):
+            raise ValueError(f"{name} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser")
         if self.firth and self.solver not in ("auto", "lbfgs"):
             raise ValueError("firth=True chooses its own solver: leave solver='auto'")
 

@@ -29,6 +29,8 @@ class Request(Options):
     offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")
     fit_intercept: bool = True
     init: Any = None
+    validation: Any = keyword(None, *_NOT_PURE)
+    scores: Any = keyword((), *_NOT_PURE)
     precision: Any = None
     covariance: str | None = keyword(
         None, ["solve", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"

@@ -55,3 +55,4 @@ class Run(NamedTuple):
     preconditioner: Preconditioner
     watch: Watch
     within: WorkingSet | None = None  # the only columns that the preconditioner knows: see `working_set`
+    best_step: Array | None = None  # under `patience`, that of the search's point

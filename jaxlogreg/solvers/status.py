@@ -18,6 +18,10 @@ class Status(enum.IntEnum):
     """There is no optimum: some coefficients grow without end."""
     INVALID_INPUT = 5
     """A NaN, an infinity, a negative weight or strength, or a label that is no class."""
+    STOPPED_EARLY = 6
+    """Under `patience`: the parameters are those of the step with the least held-out loss."""
+    NOT_FITTED = 7
+    """The parameters were given to `Model.from_params`."""
 
 
 UNUSABLE = (Status.DIVERGED, Status.INVALID_INPUT)  # the parameters mean nothing

@@ -10,6 +10,7 @@ from jaxlogreg.data.block import Data, Sample
 from jaxlogreg.data.rows import rows_of
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.first_order.solver import FirstOrder, rule_of
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import History
@@ -50,21 +51,27 @@ class Task:
 
 
 def make_task(
-    data: Data, n_classes: int, penalty: Penalty, options: Options, totals: Totals | None = None, batched: bool = False
+    data: Data,
+    n_classes: int,
+    penalty: Penalty,
+    options: Options,
+    totals: Totals | None = None,
+    batched: bool = False,
+    held_out: HeldOut | None = None,
 ) -> Task:
     """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
     check_combination(n_classes, penalty, options)
     centre = np.zeros(data.shape[1], data.dtype)
     if data.intercept and not options.first_order:
         centre = (constant(data) if data.placement.traced else data).typical_row()
-        data = data.centred(centre)
+        data, held_out = data.centred(centre), held_out and replace(held_out, rows=held_out.rows.centred(centre))
     likelihood = smoothed(Squared() if options.loss == "squared" else cross_entropy(n_classes), options.label_smoothing)
     kind = FirthProblem if options.firth else Problem
     problem = kind(data, likelihood, penalty.for_theta(data.shape[1], data.intercept, data.dtype))
     plan = make_plan(problem, options, batched)
     max_steps = DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps
     every = int(options.history)
-    history = History(every, max_steps // every + 1) if every else History()
+    history = History(every or 1, max_steps // every + 1 if every else 0, held_out)
     stopping = _stopping_rule(options, plan, max_steps, data.dtype)
     return assemble(
         problem,
@@ -108,7 +115,8 @@ def make_solver(options: Options, plan: Plan, data: Data, class_axis: tuple[int,
     n_rows, seed = data.shape[0], xp.asarray(options.seed, dtype=np.int32)
     batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
     stride = (int(options.history) or n_rows // batch_size) if batch_size else 1
-    return FirstOrder(rule_of(options.solver, data, class_axis), seed, n_rows, batch_size, stride)
+    patience = None if options.patience is None else np.int32(options.patience)
+    return FirstOrder(rule_of(options.solver, data, class_axis), seed, patience, n_rows, batch_size, stride)
 
 
 def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:

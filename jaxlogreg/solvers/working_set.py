@@ -89,9 +89,11 @@ def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
         problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
     plan = make_plan(problem, options, task.plan.batched)
     solver = make_solver(options, plan, rows, whole.likelihood.class_axis)
-    return Task(
-        problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.divisor, task.history, plan
-    )
+    history = task.history
+    if history.held_out:
+        assert isinstance(history.held_out.rows, Rows)
+        history = history.on(history.held_out.rows.take_columns(columns))
+    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.divisor, history, plan)
 
 
 def of_columns(theta: Array, columns: np.ndarray) -> Array:

@@ -3,7 +3,7 @@
 import itertools
 import queue
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params
 from jaxlogreg.progress import Progress, showing
+from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.solvers.first_order.solver import FirstOrder
 from jaxlogreg.solvers.plan import Plan
 from jaxlogreg.solvers.problem import Totals
@@ -32,6 +33,15 @@ from jaxlogreg.threads import map_in_threads
 
 
 @dataclass(frozen=True)
+class Watched:
+    """Held-out rows that are scored as the members go."""
+
+    scores: Scores
+    rows_for: Callable[[np.ndarray, Rows], Rows]  # (a run of variants, the training rows) -> rows on the same device
+    shared: bool = True  # among the variants; if not, each variant runs apart
+
+
+@dataclass(frozen=True)
 class Batch:
     rows: Rows  # as a single fit would see them
     n_classes: int
@@ -39,6 +49,7 @@ class Batch:
     totals: Totals | None = None  # of `rows`
     alike: bool = True  # the variants' fits lie near the fit to `rows`, so that they can start there
     init: Params | None = None
+    watched: Watched | None = None
     evidence: bool = False
     max_members: int | None = None
     mesh: Any = None
@@ -51,20 +62,32 @@ class Batch:
             solver = make_solver(options, Plan(0), self.rows, class_axis)
             if isinstance(solver, FirstOrder):  # so that its optimiser is traced only once
                 settings[index] = Setting(penalty, replace(options, solver=solver.rule))
-            kinds[penalty.is_smooth, jax.tree.structure(solver)].append(index)
+            named = None if options.first_order else options.solver
+            kinds[penalty.is_smooth, float(options.label_smoothing), named, jax.tree.structure(solver)].append(index)
         count = len(settings) * self.variants.count
         with showing(f"{count:,} fits", count) as progress:
             parts = [self._solve_alike([settings[i] for i in indices], progress) for indices in kinds.values()]
         order = np.argsort(np.concatenate(list(kinds.values())))
         return Members(*(field[order] for field in _joined(parts, axis=0)))
 
+    def held_out(self, rows: Rows, run: np.ndarray | None = None) -> HeldOut | None:
+        """Beside `rows`, for a run of variants: by default the first alone."""
+        run = np.arange(1) if run is None else run
+        return HeldOut(self.watched.rows_for(run, rows), self.watched.scores) if self.watched else None
+
+    def _watching(self, task: Task, run: np.ndarray) -> Task:
+        assert isinstance(task.problem.data, Rows)
+        if (held_out := self.held_out(task.problem.data, run)) is None:
+            return task
+        rows = held_out.rows.centred(task.centre) if np.any(task.centre) else held_out.rows
+        return replace(task, history=task.history.on(rows))
+
     def _solve_alike(self, settings: list[Setting], progress: Progress) -> Members:
         n_variants = self.variants.count
-        template = make_task(self.rows, self.n_classes, *settings[-1], self.totals, batched=True)
+        template = make_task(self.rows, self.n_classes, *settings[-1], self.totals, True, self.held_out(self.rows))
         lanes = lanes_of(template, self.mesh, len(settings) * n_variants)
-        width, at_once = stage_shape(
-            template, len(settings), n_variants, len(lanes), self.max_members, self.variants.most_at_once(self.rows)
-        )
+        most_variants = 1 if self.watched and not self.watched.shared else self.variants.most_at_once(self.rows)
+        width, at_once = stage_shape(template, len(settings), n_variants, len(lanes), self.max_members, most_variants)
         runs = [np.arange(first, min(first + at_once, n_variants)) for first in range(0, n_variants, at_once)]
         stages = [settings[first : first + width] for first in range(0, len(settings), width)]
         length = -(-len(stages) // -(-len(lanes) // len(runs)))  # so that every lane has a stretch to walk
@@ -82,7 +105,7 @@ class Batch:
             try:
                 with rows.placement.arithmetic():
                     pool = Pool(rows.variant or Variant(np.int32(0)), task.totals)
-                    path = Path(task, pool, *self.variants.placed(run, task), self.evidence)
+                    path = Path(self._watching(task, run), pool, *self.variants.placed(run, task), self.evidence)
                     walking = path.walk(stretches[stretch], starts[stretch])
                     for stage in stretches[stretch]:
                         with progress.part(len(stage) * len(run)):
@@ -117,10 +140,7 @@ class Batch:
 def _on(device: Any, task: Task) -> Task:
     rows = task.problem.data
     assert isinstance(rows, Rows)
-    if device == rows.placement.device:
-        return task
-    copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, rows)
-    return replace(task, problem=replace(task.problem, data=replace(copy, placement=rows.placement.moved_to(device))))
+    return replace(task, problem=replace(task.problem, data=rows.copied_to(device)))
 
 
 def _joined(parts: list[Members], axis: int) -> Members:

@@ -23,17 +23,20 @@ from jaxlogreg.sweeps.variants import Variants
 class Folds:
     training: Variants
     held_out: Callable[[int], np.ndarray] | None  # the indices of the rows that a fold is scored on; None is all
+    rows: np.ndarray  # (F,): the training rows that have weight,
+    weights: np.ndarray  # and their weight
+    padded: bool = True  # see `scored_rows`
 
     @property
     def count(self) -> int:
         return self.training.count
 
     def scored_rows(self, fold: int, rows: Rows) -> Rows:
-        """On a device they are made up with rows of no weight, so that the folds share programs."""
+        """If `padded`, on a device they are made up with rows of no weight, so that the folds share programs."""
         if self.held_out is None:
             return rows
         indices = self.held_out(fold).astype(np.int32)
-        size = len(indices) if rows.placement.on_host else self._shared_size
+        size = len(indices) if rows.placement.on_host or not self.padded else self._shared_size
         return rows.take(Choice(*rows.constants(np.resize(indices, size), np.arange(size) < len(indices))))
 
     @functools.cached_property
@@ -44,7 +47,9 @@ class Folds:
     @classmethod
     def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
         """From a number of stratified folds, each row's fold, a splitter, or (training, held-out) pairs of indices."""
-        y, n_rows = dataset.observations.y, len(dataset.observations)
+        if cv is None:
+            return cls(Variants(), None, np.array([dataset.n_rows]), dataset.classes.totals.sum(keepdims=True))
+        y, n_rows, weight = dataset.observations.y, len(dataset.observations), dataset.observations.weights()
         if isinstance(cv, Integral):
             if not 2 <= int(cv) <= dataset.n_rows:
                 raise ValueError(
@@ -54,10 +59,12 @@ class Folds:
                 (
                     np.random.default_rng(seed).random(n_rows),
                     y if y.ndim == 1 else leading_class(y),
-                    dataset.observations.weights() == 0,
+                    weight == 0,
                 )
             )
-            return cls._of_ids(put(order, order, np.arange(n_rows) % int(cv)))  # dealt out in turn, class by class
+            return cls._of_ids(
+                put(order, order, np.arange(n_rows) % int(cv)), weight
+            )  # dealt out in turn, class by class
         if hasattr(cv, "split") and not isinstance(cv, str):
             if "Group" in type(cv).__name__:
                 raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
@@ -72,14 +79,15 @@ class Folds:
             raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
         if labels.are_proportions or len(labels.values) < 2:
             raise ValueError("cv must name two or more folds, by whole numbers or by text")
-        return cls._of_ids(labels.codes)
+        return cls._of_ids(labels.codes, weight)
 
     @classmethod
-    def _of_ids(cls, ids: np.ndarray) -> "Folds":
+    def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
         count = int(ids.max()) + 1
         ids = ids.astype(np.int8 if count < 128 else np.int32)
         training = Variants(count, lambda run: Variant(run.astype(ids.dtype), folds=ids))
-        return cls(training, lambda fold: np.flatnonzero(ids == fold))
+        rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
+        return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights)
 
     @classmethod
     def _of_pairs(cls, pairs: list[Any], observations: Observations) -> "Folds":
@@ -95,4 +103,6 @@ class Folds:
             times = np.stack([np.bincount(pairs[fold][0], minlength=n_rows) for fold in run])
             return Variant(np.arange(len(run), dtype=np.int32), counts=times * observations.weights())
 
-        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1])
+        weight = observations.weights()
+        rows, weights = np.array([(np.count_nonzero(weight[own]), weight[own].sum()) for own, _ in pairs]).T
+        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1], rows, weights)

@@ -5,22 +5,25 @@ import inspect
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.numbers import read_penalty
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.first_order.optax_rule import Family, InFamily, is_optimiser
 from jaxlogreg.solvers.null_model import fit_null_model
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.task import make_task
+from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.text import unknown
 
-FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size")
+FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "label_smoothing", "solver")
+_PATHS = ("l1", "strength")  # the keys whose values may be "auto"
 MOST_SETTINGS = 100_000
 _PATH_LENGTH, _PATH_DECADES = 50, 3
 
@@ -33,24 +36,15 @@ def read_grids(grid: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 
 def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """name -> its values as a list, or "auto" for an L1 path. `keywords` are those given beside the grid."""
+    """name -> its values as a list, or "auto" for a path. `keywords` are those given beside the grid."""
     if not isinstance(grid, Mapping) or not grid:
         raise ValueError(f"grid is empty or is not a dict: it should be like {{'l2': [0.1, 1, 10]}}, but is {grid!r}")
-    solver = keywords.get("solver")
-    arguments = _solver_arguments(solver)
-    takes_any = any(argument.kind is argument.VAR_KEYWORD for argument in arguments.values())
+    own_keys = _own_keys(keywords.get("penalty"))
     axes: dict[str, Any] = {}
     for name, values in grid.items():
-        if name not in FIT_KEYS and name not in arguments and not takes_any:
-            hint = (
-                ""
-                if arguments
-                else " To vary an optimiser's arguments, pass the function that makes it, as in solver=optax.adam."
-            )
-            raise ValueError(unknown("grid key", name, [*FIT_KEYS, *arguments]) + hint)
         if name in keywords:
             raise ValueError(f"{name} is given both in the grid and as a keyword")
-        if isinstance(values, str) and (name, values) == ("l1", "auto"):
+        if isinstance(values, str) and values == "auto" and name in _PATHS and name in own_keys:
             axes[name] = values
         elif isinstance(values, str) or not np.iterable(values):
             raise ValueError(f"grid[{name!r}] must be a list of values, but is {values!r}")
@@ -58,6 +52,14 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(f"grid[{name!r}] is empty")
         else:
             axes[name] = listed
+    for solver, name in itertools.product(axes.get("solver", [keywords.get("solver")]), grid):
+        arguments = _solver_arguments(solver)
+        if name not in (*own_keys, *arguments) and all(
+            each.kind is not each.VAR_KEYWORD for each in arguments.values()
+        ):
+            hint = " To vary an optimiser's arguments, pass the function that makes it, as in solver=optax.adam."
+            whose = f"for the solver {describe_value(solver)}, " * ("solver" in axes)
+            raise ValueError(whose + unknown("grid key", name, [*own_keys, *arguments]) + hint * (not arguments))
     if (count := count_settings(axes)) > MOST_SETTINGS:
         raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return axes
@@ -67,16 +69,25 @@ def count_settings(axes: dict[str, Any]) -> int:
     return math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())
 
 
-def l1_path(batch: Batch) -> list[float]:
-    """Down from the strength at which the first coefficient enters: the largest slope of the null model."""
-    problem = make_task(batch.rows, batch.n_classes, Penalty(0.0), Options("lbfgs"), batch.totals).problem
-    entry = np.abs(fit_null_model(problem).gradient[..., :-1]).max() * (1 + np.sqrt(np.finfo(batch.rows.dtype).eps))
+def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encoding: Encoding) -> list[dict[str, Any]]:
+    """Every combination of each grid, with "auto" spelled out and the last key changing fastest."""
+
+    @functools.cache
+    def path(name: str) -> list[float]:
+        return _path(_with_keywords(request, {name: 1.0}), batch, encoding)
+
+    spelled = [{name: path(name) if values == "auto" else values for name, values in axes.items()} for axes in grids]
+    return [dict(zip(axes, values, strict=True)) for axes in spelled for values in itertools.product(*axes.values())]
+
+
+def _path(at_strength_one: Request, batch: Batch, encoding: Encoding) -> list[float]:
+    """Down from the strength at which the first coefficient enters the null model."""
+    options = Options("lbfgs", reduction=at_strength_one.reduction, label_smoothing=at_strength_one.label_smoothing)
+    task = make_task(batch.rows, batch.n_classes, read_penalty(at_strength_one, encoding), options, batch.totals)
+    assert task.problem.penalty.sparsity is not None
+    entry = task.problem.penalty.sparsity.pull(fit_null_model(task.problem).gradient)[..., :-1].max()
+    entry *= 1 + np.sqrt(np.finfo(batch.rows.dtype).eps)
     return list(map(float, entry * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)))
-
-
-def product(axes: dict[str, list[Any]]) -> list[dict[str, Any]]:
-    """Every combination, with the last key changing fastest."""
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
 
 
 def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]:
@@ -84,11 +95,23 @@ def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]
     families: dict[Any, Family] = {}
 
     def at(point: dict[str, Any]) -> Request:
-        own = replace(request, **{name: value for name, value in point.items() if name in FIT_KEYS})
-        arguments = {name: value for name, value in point.items() if name not in FIT_KEYS}
+        own = _with_keywords(request, point)
+        arguments = {name: value for name, value in point.items() if name not in _own_keys(request.penalty)}
         return replace(own, solver=_made(own.solver, arguments, families))
 
     return list(map(at, points))
+
+
+def _own_keys(penalty: Any) -> tuple[str, ...]:
+    """Those that are not for the solver."""
+    return (*FIT_KEYS, "strength") if is_dataclass(penalty) and not isinstance(penalty, type) else FIT_KEYS
+
+
+def _with_keywords(request: Request, point: dict[str, Any]) -> Request:
+    keywords = {name: value for name, value in point.items() if name in _own_keys(request.penalty)}
+    if "strength" in keywords:
+        keywords["penalty"] = replace(request.penalty, strength=keywords.pop("strength"))
+    return replace(request, **keywords)
 
 
 def _made(solver: Any, arguments: dict[str, Any], families: dict[Any, Family]) -> Any:
@@ -108,14 +131,6 @@ def _made(solver: Any, arguments: dict[str, Any], families: dict[Any, Family]) -
     key = id(solver), *((name, id(value)) for name, value in rest.items())
     family = families.setdefault(key, Family(functools.partial(solver, **rest)))
     return InFamily(made, family, numbers)
-
-
-def as_column(values: list[Any]) -> np.ndarray:
-    """Numbers as an array of numbers; schedules, None and mixtures as objects."""
-    alike = len({np.shape(value) for value in values}) == 1 and all(
-        np.asarray(value).dtype.kind in "biuf" for value in values
-    )
-    return np.array(values) if alike else np.fromiter(values, object)
 
 
 def _solver_arguments(solver: Any) -> Mapping[str, inspect.Parameter]:

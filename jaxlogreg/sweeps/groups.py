@@ -68,4 +68,6 @@ def _member_bytes(task: Task) -> int:
     if task.solver.first_order:  # a shuffled order, and a minibatch
         batch_size = getattr(task.solver, "batch_size", None)
         cells += 2 * task.problem.data.shape[0] + batch_size * (width + 4 * outputs) if batch_size else 4096 * outputs
+    if (held_out := task.history.held_out) and not held_out.scores.additive:  # all the log odds, and their ranks
+        cells += 4 * outputs * held_out.rows.shape[0]
     return 8 * cells

@@ -2,19 +2,21 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.dataset import Dataset, check_indexes
 from jaxlogreg.inputs.numbers import describe, to_numbers
+from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
 from jaxlogreg.model.summary import check_level
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
-from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.batch import Watched
 from jaxlogreg.sweeps.members import Members
 from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.resampling import resamples
@@ -33,12 +35,17 @@ class Fits:
     history: np.ndarray | None
     classes: np.ndarray
     feature_names: list[str]
+    validation_history: dict[str, np.ndarray] | None = None
+    best_step: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return (
             f"{type(self).__name__}(coef of shape {self.coef.shape}, "
             f"{int((self.status == Status.CONVERGED).sum()):,} converged)"
         )
+
+
+F = TypeVar("F", bound=Fits)
 
 
 class Resamples(Fits):
@@ -69,8 +76,7 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset = read_rows(X, y, request)
     variants = Variants(n_resamples, functools.partial(resamples, dataset.observations, seed), row_bytes=16)
-    members = _solve(request, dataset, variants, alike=True)
-    return Resamples(*_fields(members, request), dataset.classes.labels, dataset.encoding.feature_names)
+    return _solve(Resamples, request, dataset, variants, alike=True)
 
 
 @takes_a_request
@@ -83,15 +89,21 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
     dataset = read_rows(X, np.full(len(targets), 0.5), request)
 
-    def labels(run: np.ndarray) -> Variant:
-        table = np.ascontiguousarray(
-            targets[:, run[0] : run[-1] + 1].T, float if targets.dtype.kind == "f" else np.int8
-        )
-        return Variant(np.arange(len(run), dtype=np.int32), labels=table)
+    held_targets = None
+    if request.validation is not None:
+        held_X, held_Y, *rest = parts_of(request.validation)
+        check_indexes(X=held_X, Y=held_Y)
+        if (held_targets := _read_targets(held_Y)).shape[1] != targets.shape[1]:
+            raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
+        request = replace(request, validation=(held_X, np.full(len(held_targets), 0.5), *rest))
+    row_bytes = 8 if targets.dtype.kind == "f" else 1
+    variants = Variants(targets.shape[1], functools.partial(_labels, targets), row_bytes)
+    return _solve(Fits, request, dataset, variants, alike=False, held_targets=held_targets)
 
-    variants = Variants(targets.shape[1], labels, row_bytes=8 if targets.dtype.kind == "f" else 1)
-    members = _solve(request, dataset, variants, alike=False)
-    return Fits(*_fields(members, request), np.arange(2), dataset.encoding.feature_names)
+
+def _labels(targets: np.ndarray, run: np.ndarray) -> Variant:
+    table = np.ascontiguousarray(targets[:, run[0] : run[-1] + 1].T, float if targets.dtype.kind == "f" else np.int8)
+    return Variant(np.arange(len(run), dtype=np.int32), labels=table)
 
 
 def _read_targets(Y: Any) -> np.ndarray:
@@ -109,15 +121,40 @@ def _read_targets(Y: Any) -> np.ndarray:
     return targets if targets.dtype.kind in "biuf" else targets.astype(float)
 
 
-def _solve(request: Request, dataset: Dataset, variants: Variants, alike: bool) -> Members:
+def _solve(
+    kind: type[F],
+    request: Request,
+    dataset: Dataset,
+    variants: Variants,
+    alike: bool,
+    held_targets: np.ndarray | None = None,
+) -> F:
+    request.check()
+    request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
     setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
     with spec.placement.arithmetic():
-        batch = make_batch(request, dataset, spec, variants, request.batch_size is not None)
-        members = replace(batch, alike=alike).solve([setting])
-    warn_of_failures(members, runs_every_step(setting.options))
-    return Members(*(field[0] for field in members))
+        batch = replace(make_batch(request, dataset, spec, variants, request.batch_size is None), alike=alike)
+        if validation is not None:
+            rows_for = functools.partial(_held_out, validation.place(spec, padded=False), held_targets)
+            batch = replace(batch, watched=Watched(curve_scores(request, dataset), rows_for))
+        members = batch.solve([setting])
+    warn_of_failures(members, [setting])
+    members = Members(*(field[0] for field in members))
+    names = batch.watched.scores.names if batch.watched else []
+    history, validation_history = members.curves(names) if request.history else (None, None)
+    return kind(
+        *from_theta(members.theta),
+        members.status,
+        members.steps,
+        members.objective.astype(float),
+        history,
+        dataset.classes.labels,
+        dataset.encoding.feature_names,
+        validation_history,
+        members.best_step if request.patience else None,
+    )
 
 
-def _fields(members: Members, request: Request) -> tuple[Any, Any, Any, Any, Any, Any]:
-    history = members.curves() if request.history else None
-    return *from_theta(members.theta), members.status, members.steps, members.objective.astype(float), history
+def _held_out(held: Rows, targets: np.ndarray | None, run: np.ndarray, training: Rows) -> Rows:
+    held = held.copied_to(training.placement.device)
+    return held if targets is None else replace(held, variant=_labels(targets, run).sent(held.placement, len(targets)))

@@ -15,6 +15,7 @@ from jaxlogreg.batched import Batched, is_batched, shared_if_equal
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
@@ -37,14 +38,16 @@ class Members(NamedTuple):
     status: Array
     steps: Array
     objective: Array
-    history: Array
+    history: Array  # see `History`
+    best_step: Array
+    weight: Array  # of the rows in the objective
     collinear: Array
     log_evidence: Array
 
-    def curves(self) -> np.ndarray:
-        """The histories, as far as the longest."""
-        kept = self.history[..., :-1, 0].astype(float)
-        return kept[..., : (~np.isnan(kept)).sum(-1).max()]
+    def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
+        """(history, validation history), as far as the longest."""
+        kept = self.history[..., :-1, :]
+        return curves(kept[..., : (~np.isnan(kept[..., 0])).sum(-1).max(), :], names)
 
 
 class Pool(NamedTuple):

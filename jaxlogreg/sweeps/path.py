@@ -99,8 +99,13 @@ class Path:
         else:
             index, factors = of_variants((self.variants.index, self.variants.factors))
             rows = replace(rows, variant=replace(self.variants, index=index, factors=factors))
-        if template.solver.first_order:  # its passes are traced, and cannot see how many members there are
-            rows = replace(rows, outputs=rows.outputs * len(down))
+        history, members = template.history, len(down) if template.solver.first_order else 1
+        rows = replace(rows, outputs=rows.outputs * members)  # traced passes cannot see how many members there are
+        if history.held_out:
+            held, own = history.held_out.rows, rows.variant
+            assert isinstance(held, Rows) and own is not None
+            variant = replace(held.variant or Variant(own.index), index=own.index, factors=own.factors)
+            history = history.on(replace(held, variant=variant, outputs=rows.outputs))
         penalties = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty, _ in settings]
         problem = replace(template.problem, data=rows, penalty=stacked(penalties, down))
         plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
@@ -114,7 +119,7 @@ class Path:
             template.stopping,
             template.centre,
             plan,
-            template.history,
+            history,
             of_variants(self.totals),
         )
 
@@ -124,7 +129,9 @@ class Path:
         if self.evidence:
             log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
         status, collinear = run.watch.status, run.preconditioner.nullity > 0
-        return Members(point.theta, status, run.search.steps, point.value / task.divisor, run.history, collinear, log_p)
+        steps, best_step = run.search.steps, run.search.steps if run.best_step is None else run.best_step
+        objective, weight = point.value / task.divisor, task.totals.class_weights.sum() / task.divisor
+        return Members(point.theta, status, steps, objective, run.history, best_step, weight, collinear, log_p)
 
 
 def _lead(task: Task, trail: list[_Visited]) -> Lead:

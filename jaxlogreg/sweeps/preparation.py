@@ -13,6 +13,7 @@ from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
@@ -35,9 +36,9 @@ def read_setting(request: Request, encoding: Encoding) -> Setting:
     return Setting(read_penalty(request, encoding), request)
 
 
-def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Variants, minibatches: bool) -> Batch:
-    """This places the rows. Minibatches are drawn from them all, and so allow no padding."""
-    rows = dataset.observations.place(spec, padded=not minibatches)
+def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Variants, padded: bool) -> Batch:
+    """This places the rows. Minibatches are drawn from them all, and so allow none to be `padded` on."""
+    rows = dataset.observations.place(spec, padded)
     if dataset.classes.factors is not None:
         rows = replace(rows, variant=Variant(np.int32(0), factors=dataset.classes.factors))
     return Batch(
@@ -51,10 +52,12 @@ def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Va
     )
 
 
-def warn_of_failures(members: Members, ran_every_step: bool) -> None:
+def warn_of_failures(members: Members, settings: list[Setting]) -> None:
     """One warning for the whole batch."""
-    expected = [Status.CONVERGED, Status.MAX_STEPS] if ran_every_step else [Status.CONVERGED]
-    counts = {status: int((members.status == status).sum()) for status in Status if status not in expected}
+    as_asked = np.array([runs_every_step(options) for _, options in settings])[:, None] & (
+        members.status == Status.MAX_STEPS
+    )
+    counts = {status: int(((members.status == status) & ~as_asked).sum()) for status in REMEDIES}
     notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
     if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
         notes.append(

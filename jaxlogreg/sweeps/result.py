@@ -1,13 +1,19 @@
 """What a sweep returns."""
 
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg.model.model import Model
-from jaxlogreg.solvers.status import Status
-from jaxlogreg.text import aligned
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.axes import first_replicates, labelled, over_replicates, spread_of_replicates
+from jaxlogreg.text import aligned, printable, unknown
+from jaxlogreg.warning import warn
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,45 +34,111 @@ class SweepResult:
     best: Model | None  # refitted on all the rows; None with refit=False
     classes: np.ndarray
     feature_names: list[str]
+    validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
+    best_step: np.ndarray | None = None  # under `patience`, the step whose parameters each member has
+    _encoding: Encoding | None = None
+    _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
+
+    def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
+        """One member. `setting` is its index, or values that name it, such as `best_setting`."""
+        index, n_folds = self._index(setting), self.status.shape[1]
+        if not (isinstance(fold, Integral) and -n_folds <= fold < n_folds):
+            raise ValueError(f"fold must be from 0 to {n_folds - 1}, but is {fold!r}")
+        assert self._encoding is not None
+        at, shared = (index, fold), self._statistics[fold]
+        status, steps, coef = Status(self.status[at]), int(self.steps[at]), self.coef[at].copy()
+        if status in (*UNUSABLE, Status.SEPARATED):
+            warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
+
+        def curve(values: np.ndarray) -> np.ndarray:
+            return values[at][: steps // shared.history_every + 1].copy()
+
+        sets = len(self.classes) - 1
+        estimate = self._described(index) + f", fold {fold % n_folds}" * (n_folds > 1)
+        n_parameters = min(int(np.count_nonzero(coef)), sets * coef.shape[-1]) + sets * shared.intercept
+        return Model(
+            coef,
+            self.intercept[at].copy(),
+            self.classes,
+            status,
+            steps,
+            float(self.objective[at]),
+            None if self.history is None else curve(self.history),
+            replace(shared, estimate=estimate, n_parameters=n_parameters),
+            self._encoding,
+            "it is one fit of a sweep; only the refit has one, given covariance=",
+            self.validation_history and {name: curve(values) for name, values in self.validation_history.items()},
+            None if self.best_step is None else int(self.best_step[at]),
+        )
 
     def table(self) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars, with a row for each member."""
         n_settings, n_folds = self.status.shape
+        by_member = {"steps": self.steps, "best_step": self.best_step, "objective": self.objective, **self.scores}
         return (
             {name: _flat(values).repeat(n_folds) for name, values in self.settings.items()}
             | {"fold": np.tile(np.arange(n_folds), n_settings)}
             | {"status": np.array([status.name for status in Status])[self.status.ravel()]}
-            | {
-                name: values.ravel()
-                for name, values in {"steps": self.steps, "objective": self.objective, **self.scores}.items()
-            }
+            | {name: values.ravel() for name, values in by_member.items() if values is not None}
         )
 
     def summary(self, most_rows: int | None = None) -> str:
-        """A line for each setting, with the scores averaged over folds."""
-        shown = np.arange(len(self.status))[:most_rows]
+        """A line for each setting, with the scores averaged over folds. Over seeds they are a mean ± a deviation."""
+        first = first_replicates(self.settings)
+        distinct, n_seeds = np.unique(first), np.bincount(first).max()
+        shown = distinct[:most_rows]
         columns = {"": ["*" * int(index == self.best_index) for index in shown]}
-        columns |= {
-            name: [describe_value(value) for value in _flat(values)[shown]] for name, values in self.settings.items()
-        }
-        columns |= {name: [f"{mean:.5f}" for mean in fold_means(values)[shown]] for name, values in self.scores.items()}
-        columns["status"] = [Status(worst).name for worst in self.status.max(1)[shown]]
-        best = (
-            "none"
-            if self.best_setting is None
-            else ", ".join(f"{name} = {describe_value(value)}" for name, value in self.best_setting.items())
-        )
-        n_settings, n_folds = self.status.shape
+        columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
+        for name, values in self.scores.items():
+            means, spreads = (of(fold_means(values), first)[shown] for of in (over_replicates, spread_of_replicates))
+            columns[name] = [
+                f"{mean:.5f}" + f" ± {sd:.5f}" * int(n_seeds > 1) for mean, sd in zip(means, spreads, strict=True)
+            ]
+        worst = np.zeros(len(first), int)
+        np.maximum.at(worst, first, _GRAVITY[self.status].max(1))
+        columns["status"] = [_BY_GRAVITY[each].name for each in worst[shown]]
+
+        n_folds, hidden = self.status.shape[1], len(distinct) - len(shown)
+        seeds = f" x {n_seeds:,} seeds" if n_seeds > 1 else ""
         folds = f" x {n_folds:,} folds" if n_folds > 1 else ", not cross-validated"
+        best = "none" if self.best_index is None else self._described(self.best_index)
         lines = [
-            f"{n_settings:,} settings{folds}; chosen by {self.select}: {best}",
+            printable(f"{len(distinct):,} settings{seeds}{folds}; chosen by {self.select}: {best}"),
             *aligned(columns),
         ]
-        hidden = len(self.status) - len(shown)
         return "\n".join(lines + [f"... and {hidden:,} more: see summary() or table()"] * (hidden > 0))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a safetensors file, atomically, for `jaxlogreg.load`. Of a function in the grid it keeps the name."""
+        from jaxlogreg.sweeps.file import save
+
+        save(self, path)
 
     def __repr__(self) -> str:
         return self.summary(most_rows=30)
+
+    def _described(self, index: int) -> str:
+        return ", ".join(f"{name} = {labelled(values)[index]}" for name, values in self.settings.items())
+
+    def _index(self, setting: Any) -> int:
+        """Seeds that are not named stand at the first."""
+        count = len(self.status)
+        if not isinstance(setting, Mapping):
+            if not (isinstance(setting, Integral) and -count <= int(setting) < count):
+                raise ValueError(f"setting must be a dict, or an index from 0 to {count - 1}, but is {setting!r}")
+            return int(setting)
+        chosen = np.ones(count, bool) if "seed" in setting else first_replicates(self.settings) == np.arange(count)
+        for name, wanted in setting.items():
+            if name not in self.settings:
+                raise ValueError(unknown("axis", name, list(self.settings)))
+            chosen &= [value is wanted or np.array_equal(value, wanted) for value in self.settings[name]]
+        if not chosen.any() or (chosen.sum() > 1 and self.settings.keys() - setting.keys() - {"seed"}):
+            raise ValueError(f"{chosen.sum()} settings match {dict(setting)}: see result.settings")
+        return int(chosen.argmax())
+
+
+_BY_GRAVITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))
+_GRAVITY = np.argsort(_BY_GRAVITY)
 
 
 def fold_means(scores: np.ndarray) -> np.ndarray:
@@ -76,12 +148,4 @@ def fold_means(scores: np.ndarray) -> np.ndarray:
 
 
 def _flat(values: np.ndarray) -> np.ndarray:
-    return (
-        values if values.ndim == 1 and values.dtype != object else np.array([describe_value(value) for value in values])
-    )
-
-
-def describe_value(value: Any) -> str:
-    if callable(value):
-        return str(getattr(value, "__qualname__", value)).partition(".")[0]
-    return f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    return values if values.ndim == 1 and values.dtype != object else labelled(values)

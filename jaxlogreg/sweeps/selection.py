@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.scores.registry import SCORES, higher_is_better
+from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE
 from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.text import unknown
@@ -14,14 +14,10 @@ from jaxlogreg.warning import warn
 RULES = ("best", "one_se")
 
 
-def check_selection(select: str, rule: str, n_classes: int, n_folds: int, axes: dict[str, Any]) -> None:
-    if select not in [*SCORES, "log_evidence"]:
-        raise ValueError(unknown("score", select, [*SCORES, "log_evidence"]))
+def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
-    if select == "roc_auc" and n_classes > 2:
-        raise ValueError(f"roc_auc is for two classes, and there are {n_classes}")
-    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std"}):
+    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std", "strength"}):
         raise ValueError(
             "rule='one_se' picks the strongest penalty within a standard error over folds: "
             "it needs cv, and a penalty in the grid"

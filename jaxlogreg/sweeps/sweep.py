@@ -6,27 +6,29 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.data.observations import ModelSpec, Observations
-from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
-from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
-from jaxlogreg.inputs.features import read_features, refuse_non_finite
-from jaxlogreg.model.model import Model
+from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish
+from jaxlogreg.inputs.dataset import Dataset, check_indexes
+from jaxlogreg.inputs.validation import curve_scores, read_validation
+from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import usual_scores
-from jaxlogreg.solvers.plan import check_hessian_fits, runs_every_step
+from jaxlogreg.scores.registry import name_of, read_scores
+from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
-from jaxlogreg.solvers.task import make_task
-from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.task import check_combination, make_task
+from jaxlogreg.sweeps.axes import as_column, first_replicates, over_replicates
+from jaxlogreg.sweeps.batch import Batch, Watched
 from jaxlogreg.sweeps.folds import Folds
-from jaxlogreg.sweeps.grid import as_column, as_requests, count_settings, l1_path, product, read_grids
-from jaxlogreg.sweeps.members import Setting
+from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of, read_grids
+from jaxlogreg.sweeps.members import Members, Setting
 from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_members
-from jaxlogreg.sweeps.selection import check_selection, choose, warn_if_on_edge
-from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.sweeps.selection import check_rule, choose, warn_if_on_edge
 from jaxlogreg.warning import warn
 
 
@@ -37,8 +39,7 @@ def sweep(
     grid: dict[str, Any] | list[dict[str, Any]],
     *,
     cv: Any = None,
-    validation: tuple[Any, ...] | None = None,
-    select: str = "log_loss",
+    select: Any = "log_loss",
     rule: str = "best",
     refit: bool = True,
     **keywords: Any,
@@ -46,105 +47,145 @@ def sweep(
     """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
 
     Args:
-        grid: name -> values. The names are l2, l1, prior_std, seed, batch_size, and the arguments of `solver`,
-            which is then a function that makes one, such as `optax.adam` or `GradientDescent`.
-            `"l1": "auto"` is a path of 50 strengths, down from where the first coefficient enters.
+        grid: name -> values. The names are l2, l1, prior_std, label_smoothing, batch_size, seed, solver, the
+            `strength` of `penalty`, and the arguments of `solver`, which is then a function that makes one, such as
+            `optax.adam` or `GradientDescent`. Seeds are replicates, over which the scores are averaged.
+            For l1 or strength, "auto" is a path of 50, down from where the first coefficient enters.
             A list of such grids, with the same names, is swept one after another.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
             With neither, the scores are of the training rows, and favour the weakest penalty.
-        select: "log_loss", "accuracy", "brier", "roc_auc", or "log_evidence", which needs no held-out rows.
+        scores: Beside log_loss, accuracy, brier and roc_auc: "balanced_accuracy", "average_precision",
+            "top_5_accuracy" and the like, or a function of (logits, y, weight) for which higher is better.
+        select: Any score, or "log_evidence", which needs no held-out rows.
+        history: With held-out rows it keeps `validation_history` too.
+        patience: Each member stops by its own held-out rows. After `cv`, the refit takes the folds' mean best step.
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
         refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
     """
-    grids = read_grids(grid, keywords)
-    if cv is not None and validation is not None:
+    request, grids = Request.of("sweep", keywords), read_grids(grid, keywords)
+    if cv is not None and request.validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
-    request = Request.of("sweep", keywords)
+    holds_out = cv is not None or request.validation is not None
+    if request.patience and not holds_out:
+        raise ValueError("patience needs held-out rows: pass validation=(X, y), or cv")
     check_indexes(X=X, cv=cv)
     dataset = read_rows(X, y, request)
-    folds = Folds(Variants(), None) if cv is None else Folds.of(cv, dataset, request.seed)
-    held_out = None if validation is None else _read_validation(validation, dataset)
-    check_selection(select, rule, len(dataset.classes.labels), folds.count, grids[0])
+    scores, validation = _read_scores(request, select, dataset, grids[0]), read_validation(request.validation, dataset)
+    folds, select = replace(Folds.of(cv, dataset, request.seed), padded=not scores.any_users), name_of(select)
+    check_rule(rule, folds.count, grids[0])
+    solvers = [solver for axes in grids for solver in axes.get("solver", [request.solver])]
+    hardest = replace(request, solver=max(solvers, key=lambda solver: not isinstance(solver, str)))
+    spec = dataset.spec(hardest, sum(map(count_settings, grids)) * folds.count)
 
-    spec = dataset.spec(request, sum(map(count_settings, grids)) * folds.count)
     with spec.placement.arithmetic():
-        minibatches = request.batch_size is not None or "batch_size" in grids[0]
-        batch = make_batch(request, dataset, spec, folds.training, minibatches)
-        batch = replace(batch, evidence=(evidence := select == "log_evidence"))
-        points = _points(grids, batch)
+        padded = folds.padded and request.batch_size is None and "batch_size" not in grids[0]
+        batch = replace(make_batch(hardest, dataset, spec, folds.training, padded), evidence=select == "log_evidence")
+        held = None if validation is None else validation.place(spec, folds.padded)
+        if holds_out and (request.history or request.patience):
+            batch = replace(batch, watched=_watched(curve_scores(request, dataset), folds, held))
+        points = points_of(grids, request, batch, dataset.encoding)
         settings = [read_setting(own, dataset.encoding) for own in as_requests(request, points)]
-        for setting in {setting.penalty.is_smooth: setting for setting in settings}.values():
-            Uncertainty.of(
-                setting.options, dataset, setting.penalty
-            )  # now: a refit that is refused would lose the sweep
-        if evidence:
-            _check_evidence(settings, spec, dataset.encoding.n_features)
+        _check_ahead(settings, batch, dataset, spec)
+        if scores.any_users:  # now, since one that raises would lose the whole sweep
+            scores.on(folds.scored_rows(0, held or batch.rows), np.zeros((*spec.class_axis, batch.rows.shape[1] + 1)))
         members = batch.solve(settings)
-        scored = batch.rows if held_out is None else held_out.place(spec)
-        scores = score_members(members, batch, folds, scored, Scores(usual_scores(spec.n_classes)))
+        found = score_members(members, batch, folds, held or batch.rows, scores)
+    warn_of_failures(members, settings)
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
-    warn_of_failures(members, runs_every_step(settings[0].options))
-    index, best = choose(scores[select], members.status, settings, select, rule), None
+    columns = {name: as_column(values) for name, values in axes.items()}
+    first = first_replicates(columns)
+    index, best = choose(over_replicates(found[select], first), members.status, settings, select, rule), None
     if index is None:
         warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
-    elif cv is not None or validation is not None or evidence or settings[0].options.first_order:
+    elif holds_out or batch.evidence or settings[index].options.first_order:
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
         with spec.placement.arithmetic():
-            best = _refit(batch, settings[index], dataset)
-    coef, intercept = from_theta(members.theta)
+            best = _refit(batch, settings[index], dataset, round(members.best_step[first == index].mean()))
+
+    names = batch.watched.scores.names if batch.watched else []
+    history, validation_history = members.curves(names) if request.history else (None, None)
     return SweepResult(
-        settings={name: as_column(values) for name, values in axes.items()},
-        coef=coef,
-        intercept=intercept,
+        columns,
+        *from_theta(members.theta),
         status=members.status,
         steps=members.steps,
         objective=members.objective.astype(float),
-        history=members.curves() if request.history else None,
-        scores=scores,
+        history=history,
+        scores=found,
         select=select,
         best_index=index,
         best_setting=None if index is None else points[index],
         best=best,
         classes=dataset.classes.labels,
         feature_names=dataset.encoding.feature_names,
+        validation_history=validation_history,
+        best_step=members.best_step if request.patience else None,
+        _encoding=dataset.encoding,
+        _statistics=_statistics(request, batch, folds, members),
     )
 
 
-def _points(grids: list[dict[str, Any]], batch: Batch) -> list[dict[str, Any]]:
-    """Every combination of each grid, with "auto" spelled out."""
-    if any(axes.get("l1") == "auto" for axes in grids):
-        path = l1_path(batch)
-        grids = [axes | {"l1": path} if axes.get("l1") == "auto" else axes for axes in grids]
-    return [point for axes in grids for point in product(axes)]
+def _read_scores(request: Request, select: Any, dataset: Dataset, axes: dict[str, Any]) -> Scores:
+    n_classes = len(dataset.classes.labels)
+    usual = ["log_loss", "accuracy", "brier"] + ["roc_auc"] * (n_classes == 2)
+    scores = read_scores(usual, request.scores, n_classes)
+    if callable(select) or select not in ["log_evidence", *(score.name for score in scores)]:
+        asked = [score.function if score.users else score.name for score in scores]
+        scores = read_scores([], [*asked, select], n_classes)
+    for name in axes.keys() & {score.name for score in scores}:
+        raise ValueError(f"{name!r} names both a score and an axis of the grid")
+    return Scores(scores)
 
 
-def _refit(batch: Batch, setting: Setting, dataset: Dataset) -> Model:
-    """As `fit` would, on the rows that are placed already."""
-    task = make_task(batch.rows, batch.n_classes, *setting, batch.totals)
-    run = run_task(task, setting.options, batch.init)
+def _watched(scores: Scores, folds: Folds, validation: Rows | None) -> Watched:
+    if validation is None:
+        return Watched(scores, lambda run, rows: folds.scored_rows(run[0], replace(rows, variant=None)), shared=False)
+    return Watched(scores, lambda _, rows: validation.copied_to(rows.placement.device))
+
+
+def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: ModelSpec) -> None:
+    """What would otherwise be refused after some of the work, and lose it."""
+    kinds = {
+        (penalty.is_smooth, options.first_order, options.is_likelihood): (penalty, options)
+        for penalty, options in settings
+    }
+    for penalty, options in kinds.values():
+        check_combination(spec.n_classes, penalty, options)
+        Uncertainty.of(options, dataset, penalty)
+    if batch.evidence:
+        _check_evidence(settings, spec, dataset.encoding.n_features)
+
+
+def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> Model:
+    """As `fit` would, on the rows that are placed already. After folds, no rows are left to stop it early."""
+    (penalty, request), held_out = setting, None
+    if request.validation is not None and (held_out := batch.held_out(batch.rows)):
+        assert isinstance(held_out.rows, Rows)
+        held_out = replace(held_out, rows=replace(held_out.rows, variant=batch.rows.variant))
+    counted = bool(request.patience and not held_out)
+    options = replace(request, patience=None, max_steps=best_step) if counted else request
+    task = make_task(batch.rows, batch.n_classes, penalty, options, batch.totals, held_out=held_out)
+    run = run_task(task, options, batch.init)
     check_valid(task, run)
-    return finish(task, run, dataset, Uncertainty.of(setting.options, dataset, setting.penalty))
+    if counted:
+        status = np.int32(Status.STOPPED_EARLY) if run.watch.status == Status.MAX_STEPS else run.watch.status
+        run = run._replace(watch=run.watch._replace(status=status), best_step=run.search.steps)
+    return finish(task, run, dataset, Uncertainty.of(request, dataset, penalty))
 
 
-def _read_validation(validation: Any, dataset: Dataset) -> Observations:
-    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
-        raise ValueError("validation must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset)")
-    X, y, weight, offset = (*validation, None, None)[:4]
-    if offset is None and dataset.observations.offset is not None:
-        raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
-    try:
-        check_indexes(X=X, y=y, sample_weight=weight, offset=offset)
-        matrix = read_features(X, dataset.encoding)
-        check_not_empty(matrix)
-        refuse_non_finite(matrix, dataset.encoding)
-        labels, weight = read_labels(matrix, y, weight)
-        classes = dataset.classes.labels
-        return Observations(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
-    except ValueError as error:
-        raise ValueError(f"in validation, {error}") from error
+def _statistics(request: Request, batch: Batch, folds: Folds, members: Members) -> tuple[Statistics, ...]:
+    """For each fold, what its members have in common."""
+    rows = batch.rows
+    devices = device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat))
+    shared = Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind, devices=devices)
+    shared = replace(shared, offset=rows.offset is not None, history_every=int(request.history) or 1)
+    return tuple(
+        replace(shared, rows=int(count), weight=float(weight), objective_weight=float(total))
+        for count, weight, total in zip(folds.rows, folds.weights, members.weight[0], strict=True)
+    )
 
 
 def _check_evidence(settings: list[Setting], spec: ModelSpec, n_features: int) -> None:

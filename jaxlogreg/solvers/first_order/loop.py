@@ -18,6 +18,7 @@ from jaxlogreg.batched import Batched, each_member
 from jaxlogreg.control import any_member, in_type_of, select, when, while_loop
 from jaxlogreg.objective.params import Params
 from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.solvers.first_order.early import Best, back_at
 from jaxlogreg.solvers.first_order.solver import FirstOrder
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.review import pause_if_done, review
@@ -30,12 +31,13 @@ from jaxlogreg.threads import stop_if_abandoned
 
 _SLICE_SECONDS = 0.25
 _LOGGED_TURNS = 256  # the most in a slice, where a history is kept
+_LOG_LOSS = 1  # its place in an entry
 
 
 class _Log(NamedTuple):
     """A row for each turn. Its members write side by side, which their own histories would not allow."""
 
-    steps: Array
+    steps: Array  # -1 where there was no turn
     entries: Array
 
 
@@ -46,7 +48,7 @@ def follow(task: Task, start: Start) -> Run:
     dtype, keeps = task.problem.data.dtype, task.history.length > 0
     compiled = in_dtype(replace(task, history=replace(task.history, length=int(keeps))), dtype)
     search, log = in_xla(_begin, (), compiled, *in_dtype((start.theta, start.preconditioner), dtype))
-    work, (search, log) = search.work, fetch((search._replace(work=None), log))  # the rule's state stays on the device
+    work, (search, best, log) = search.work, _fetched(search, log)
     run, logs, turns = _run_at(task, search, start), [log], 1
 
     while any_member(running := run.watch.status == RUNNING):
@@ -54,16 +56,30 @@ def follow(task: Task, start: Start) -> Run:
         search = in_dtype(run.search._replace(paused=run.search.paused | ~running), dtype)._replace(work=work)
         preconditioner = in_dtype(run.preconditioner, dtype)
         search, log = in_xla(_advance, (length,), compiled, search, preconditioner, np.int32(turns))
-        work, (search, log) = search.work, fetch((search._replace(work=None), log))
+        work, (search, best, log) = search.work, _fetched(search, log)
         run, logs = run._replace(search=search), logs + [log] * keeps
         turns = int(np.clip(turns * min(_SLICE_SECONDS / (time.perf_counter() - began), 16), 1, length or 2**30))
         stop_if_abandoned()
         steps = search.steps.values if type(search.steps) is Batched else search.steps
         progress.reach(float(steps.max() / max(task.stopping.max_steps, 1)))
         if not any_member(~search.paused):
-            run = when(running, lambda: review(task, run), run)  # noqa: B023
+            run = when(running, lambda: _judged(task, run, best), run)  # noqa: B023
+    run = run if best is None else back_at(best, run, task.stopping.null_loss)
     whole = _Log(*(xp.concatenate(list(parts)) for parts in zip(*logs, strict=True)))
     return run._replace(history=each_member(task.history.with_entries, task.history.blank(float), *whole))
+
+
+def _fetched(search: Search, log: _Log) -> tuple[Search, Best | None, _Log]:
+    """The rule's state stays on the device."""
+    return fetch((search._replace(work=None), search.work.best, log))
+
+
+def _judged(task: Task, run: Run, best: Best | None) -> Run:
+    assert isinstance(task.solver, FirstOrder)
+    if best is None:
+        return review(task, run)
+    stopped = run._replace(watch=run.watch._replace(status=np.int32(Status.STOPPED_EARLY)))
+    return when(best.waited < task.solver.patience, lambda: review(task, run), stopped)
 
 
 def unrolled(max_steps: int, task: Task, init: Params | None) -> Run:
@@ -114,16 +130,30 @@ def _logged_turns(task: Task) -> int:
 def _begin(task: Task, theta: Array, preconditioner: Preconditioner) -> tuple[Search, _Log]:
     assert isinstance(task.solver, FirstOrder)
     search = task.solver.aim(task.solver.init(task.problem, theta), preconditioner, task.problem.penalty)
-    search = in_type_of(search, pause_if_done(task, search, preconditioner))
-    return search, _Log(jnp.zeros(1, np.int32), task.history.entry(search.point, task.divisor)[None])
+    entry = task.history.entry(search.point, task.divisor)
+    if task.solver.patience is not None:
+        search = search._replace(work=search.work._replace(best=Best.at(search, entry[_LOG_LOSS])))
+    return pause_if_done(task, search, preconditioner), _Log(jnp.zeros(1, np.int32), entry[None])
 
 
 def _turn(task: Task, search: Search, preconditioner: Preconditioner) -> tuple[Search, _Log]:
     """A search that has paused stands still."""
     assert isinstance(task.solver, FirstOrder)
-    moved = task.solver.turn(search, task.problem, task.stopping.max_steps, preconditioner)
-    moved = select(search.paused, search, pause_if_done(task, moved, preconditioner))
-    return in_type_of(search, moved), _Log(moved.steps, task.history.entry(moved.point, task.divisor))
+    solver, history, max_steps = task.solver, task.history, task.stopping.max_steps
+    moved = pause_if_done(task, solver.turn(search, task.problem, max_steps, preconditioner), preconditioner)
+
+    due = np.True_
+    if solver.stride % history.every:
+        due = ~search.paused & ((moved.steps % history.every == 0) | (moved.steps >= max_steps))
+    skipped: Array = jnp.zeros(history.width, moved.gap.dtype)
+    entry = when(due, lambda: history.entry(moved.point, task.divisor), skipped)
+    if solver.patience is not None:
+        best = select(due, moved.work.best.after(moved, entry[_LOG_LOSS]), moved.work.best)
+        moved = moved._replace(
+            paused=moved.paused | (best.waited >= solver.patience), work=moved.work._replace(best=best)
+        )
+    row = _Log(jnp.where(search.paused, -1, moved.steps), entry)
+    return in_type_of(search, select(search.paused, search, moved)), row
 
 
 def _advance(

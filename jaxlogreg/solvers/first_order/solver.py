@@ -14,6 +14,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.objective.params import Params, from_theta, to_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.first_order.early import Best
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent, HandWrittenRule
 from jaxlogreg.solvers.first_order.optax_rule import OptaxRule
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
@@ -37,12 +38,14 @@ class _Work(NamedTuple):
     rule_state: Any
     order: Array  # of the rows in this epoch
     ceiling: Array  # an objective above this will not come back
+    best: Best | None = None
 
 
 @pytree
 class FirstOrder:
     rule: Rule
     seed: Array
+    patience: Array | None
     n_rows: int = static()
     batch_size: int | None = static()
     stride: int = static()  # steps in a turn

@@ -1,0 +1,53 @@
+"""The held-out rows of `validation=`, and what is to be recorded on them."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxlogreg.data.observations import Observations
+from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
+from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import read_scores
+from jaxlogreg.solvers.request import Request
+
+
+def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:
+    if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
+        raise ValueError("validation must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset)")
+    X, y, weight, offset = (*validation, None, None)[:4]
+    return X, y, weight, offset
+
+
+def read_validation(validation: Any, dataset: Dataset) -> Observations | None:
+    """Without class weights."""
+    if validation is None:
+        return None
+    X, y, weight, offset = parts_of(validation)
+    if offset is None and dataset.observations.offset is not None:
+        raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
+    try:
+        check_indexes(X=X, y=y, sample_weight=weight, offset=offset)
+        matrix = read_features(X, dataset.encoding)
+        check_not_empty(matrix)
+        refuse_non_finite(matrix, dataset.encoding)
+        labels, weight = read_labels(matrix, y, weight)
+        if weight is not None and not weight.any():
+            raise ValueError("sample_weight is zero for every row")
+        classes = dataset.classes.labels
+        return Observations(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
+    except ValueError as error:
+        raise ValueError(f"in validation, {error}") from error
+
+
+def curve_scores(request: Request, dataset: Dataset) -> Scores:
+    return Scores(read_scores(["log_loss", "accuracy"], request.scores, len(dataset.classes.labels)))
+
+
+def with_curves(request: Request, dataset: Dataset) -> Request:
+    """Outside a sweep, held-out rows are there for their curves. By default those have an entry for each epoch."""
+    if request.validation is None:
+        for name in filter(lambda name: getattr(request, name), ["patience", "scores"]):
+            raise ValueError(f"{name} needs held-out rows: pass validation=(X, y)")
+        return request
+    epoch = len(dataset.observations) // request.batch_size if request.batch_size else 1
+    return replace(request, history=request.history or max(epoch, 1))

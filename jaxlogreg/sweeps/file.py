@@ -1,0 +1,92 @@
+"""The sweep file, which follows the model file's rules."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.model import file
+from jaxlogreg.sweeps.axes import Described, describe_value, levels
+from jaxlogreg.sweeps.result import SweepResult
+
+_FLOATS, _COUNTS = ("coef", "intercept", "objective", "history"), ("status", "steps", "best_step")
+_BY_NAME = ("scores", "validation_history")
+_BEST = "best."  # begins the names of the refit's arrays
+
+
+def save(result: SweepResult, path: str | os.PathLike[str]) -> None:
+    assert result._encoding is not None
+    arrays = {name: getattr(result, name) for name in (*_FLOATS, *_COUNTS)}
+    fields: dict[str, Any] = {
+        "settings": {name: _stored_axis(values) for name, values in result.settings.items()},
+        "select": result.select,
+        "best_index": result.best_index,
+        "best": None,
+        "classes": file.storable_classes(result.classes),
+        "encoding": asdict(result._encoding),
+        "statistics": list(map(asdict, result._statistics)),
+    }
+    for name in _BY_NAME:
+        arrays[name], fields[name] = file.stacked_by_name(getattr(result, name))
+    if result.best:
+        of_best, fields["best"] = file.as_record(result.best)
+        arrays |= {_BEST + name: array for name, array in of_best.items()}
+    file.write_record(path, "sweep", arrays, fields)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The `Model` or the `SweepResult` that was saved. A cut, damaged, foreign or newer file raises `ValueError`."""
+    kind, arrays, fields = file.read_record(path, "model", "sweep")
+    if kind == "model":
+        return file.from_record(arrays, fields)
+    settings, index = {name: _read_axis(axis) for name, axis in fields["settings"].items()}, fields["best_index"]
+    of_best = {name.removeprefix(_BEST): array for name, array in arrays.items() if name.startswith(_BEST)}
+    encoding = file.encoding_from(fields["encoding"])
+    parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOATS}
+    parts |= {name: arrays[name].astype(np.int32) for name in _COUNTS if name in arrays}
+    parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _BY_NAME}
+    return SweepResult(
+        settings,
+        select=fields["select"],
+        best_index=index,
+        best_setting=None if index is None else {name: _plain(values[index]) for name, values in settings.items()},
+        best=fields["best"] and file.from_record(of_best, fields["best"]),
+        classes=np.array(fields["classes"]),
+        feature_names=encoding.feature_names,
+        _encoding=encoding,
+        _statistics=tuple(map(file.statistics_from, fields["statistics"])),
+        **parts,
+    )
+
+
+def _stored_axis(values: np.ndarray) -> dict[str, Any]:
+    if values.dtype != object:
+        return {"numbers": values.tolist()}
+    places = levels(values)[0]
+    return {"places": places.tolist(), "values": list(map(_stored, values[np.unique(places, return_index=True)[1]]))}
+
+
+def _stored(value: Any) -> dict[str, Any]:
+    """Nothing that could be run."""
+    value = _plain(value)
+    if isinstance(value, float | int | str | None) and not isinstance(value, Described):
+        return {"value": value}
+    if isinstance(value, Mapping) and all(isinstance(key, str) and np.isreal(item) for key, item in value.items()):
+        return {"value": {key: float(item) for key, item in value.items()}}
+    if (array := np.asarray(value)).dtype.kind in "biuf":
+        return {"value" if isinstance(value, list) else "array": array.tolist()}
+    return {"described": describe_value(value)}
+
+
+def _read_axis(axis: dict[str, Any]) -> np.ndarray:
+    if "numbers" in axis:
+        return np.array(axis["numbers"])
+    readers: dict[str, Any] = {"value": lambda value: value, "array": np.array, "described": Described}
+    values = [readers[kind](value) for stored in axis["values"] for kind, value in stored.items()]
+    return np.fromiter(values, object)[axis["places"]]
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
