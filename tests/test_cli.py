@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import optax
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
@@ -105,6 +106,61 @@ def test_the_shipped_configs_show_what_they_say(config, folder):
         assert_allclose([fit["objective"] for fit in fits], fits[-1]["objective"], rtol=1e-8)
     else:
         assert results["sweep"]["best_setting"]["l2"] == 10
+
+
+STUDY = """
+[data]
+file = "data.csv"
+validation = "held.csv"
+target = "outcome"
+[fit]
+tol = 0
+max_steps = 3
+reduction = "mean"
+[fits.stepped.solver]
+name = "sgd"
+learning_rate = { name = "piecewise_constant_schedule", init_value = 0.5, boundaries_and_scales = { 2 = 0.1 } }
+[fits."../grouped"]
+tol = 1e-12
+max_steps = 50
+penalty = { name = "group_lasso", strength = 0.1, groups = [0, 0, 1, 1] }
+[sweep]
+grid = { solver = ["gradient_descent", { name = "sgd", momentum = 0.9 }], learning_rate = [0.1, 0.5] }
+"""
+
+
+def test_a_config_with_validation_schedules_solvers_and_overrides(folder):
+    FRAME[:50][["outcome", *"dcba"]].to_csv("held.csv", index=False)
+    Path("study.toml").write_text(STUDY)
+    command("run", "study.toml", "--set", "fit.max_steps=6", "--set", "sweep.select=accuracy", "--out", "out")
+    run = {"reduction": "mean", "tol": 0, "max_steps": 6, "validation": (X[:50], Y[:50])}
+    expected = jlr.fit(X, Y, solver=optax.sgd(lambda step: 0.5 - 0.45 * (step >= 2)), **run)
+    found = jlr.load("out/stepped.safetensors").validation_history["log_loss"]
+    assert_allclose(found, expected.validation_history["log_loss"], rtol=1e-6)
+    grouped = jlr.fit(X, Y, penalty=jlr.GroupLasso(30.0, [0, 0, 1, 1]))
+    assert_allclose(jlr.load("out/2--grouped.safetensors").coef, grouped.coef, atol=1e-5)
+    result = jlr.load("out/sweep.safetensors")
+    assert (result.select, result.best_setting) == (
+        "accuracy",
+        json.loads(Path("out/results.json").read_text())["sweep"]["best_setting"],
+    )
+    assert_allclose(result.coef[3, 0], jlr.fit(X, Y, solver=optax.sgd(0.5, 0.9), **run).coef)
+    assert not list(folder.glob("*.safetensors")) and Path("out/learning_curves.png").exists()
+    for override, cause in [("fit.tol=1", "would change nothing"), ("data.file.x=1", "not a table"), ("tol", "form")]:
+        with pytest.raises(ValueError, match=cause):
+            command("run", "out/config.json", "--set", override)
+
+
+def test_flags_for_research(folder):
+    shared = "data.csv", "--target", "outcome", "--validation", "data.parquet", "--reduction", "mean", "--json"
+    flags = "--solver", "gradient_descent", "--label-smoothing", 0.1, "--scores", "brier", "--patience", 2
+    found = json.loads(command("fit", *shared, *flags, "--learning-rate", 10))
+    keywords = {"label_smoothing": 0.1, "reduction": "mean", "validation": (X, Y), "patience": 2, "scores": "brier"}
+    expected = jlr.fit(X, Y, solver=jlr.GradientDescent(10), **keywords)
+    assert (found["status"], found["best_step"]) == ("STOPPED_EARLY", expected.best_step)
+    assert_allclose(found["validation_history"]["brier"], expected.validation_history["brier"])
+    found = json.loads(command("sweep", *shared, "--group-lasso", "0.01,0.1"))
+    assert_allclose(list(found["best"]["coef"].values()), jlr.fit(X, Y, l1=3.0).coef, atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from tests.cases import LN9
 VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
 
 
-@pytest.mark.parametrize(("version", "devices"), [(1, ()), (2, ("cpu",))])
+@pytest.mark.parametrize(("version", "devices"), [(1, ()), (2, ("cpu",)), (3, ("cpu",))])
 def test_a_file_of_each_version_opens_whole(version, devices):
     """Of the 2 x 2 table with 10 and 30 positives in 40, whose standard error is a closed form."""
     model = jlr.load(VERSION_1.with_stem(f"version-{version}"))
@@ -24,6 +24,7 @@ def test_a_file_of_each_version_opens_whole(version, devices):
     assert_allclose(model.posterior.stderr.coef, [np.sqrt(2 / 10 + 2 / 30)])
     assert_allclose(model.predict_proba(pd.DataFrame({"arm": ["control"]})), [[0.75, 0.25]])
     assert_allclose(model.history[0], 80 * np.log(2))
+    assert model.validation_history is None if version < 3 else model.validation_history["accuracy"][-1] == 0.75
     assert "80 rows" in model.summary()
 
 
