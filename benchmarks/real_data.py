@@ -8,17 +8,16 @@ docs/benchmarks.md credits each.
 """
 
 import gzip
-import re
 from pathlib import Path
 from typing import Any
 
 import joblib
 import numpy as np
 
+from examples.linear_probe import definitions, embed
+
 cached = joblib.Memory(Path(__file__).parent.parent / ".cache", verbose=0).cache
 FASHION = Path("/usr/share/datasets/fashion-mnist")
-WORDNET = Path("/usr/share/wordnet")
-ENCODER = "Xenova/all-MiniLM-L6-v2"
 PEOPLE = 18  # WordNet's topic noun.person
 
 
@@ -80,13 +79,6 @@ def fashion() -> tuple[Any, Any]:
     return after_header("images-idx3", 16).reshape(len(labels), -1) / np.float32(255), labels.astype(int)
 
 
-def definitions() -> tuple[list[str], np.ndarray]:
-    """WordNet's 117,659 definitions, and the topic of each, of 45."""
-    source = "".join((WORDNET / f"data.{part}").read_text() for part in ("noun", "verb", "adj", "adv"))
-    topics, texts = zip(*re.findall(r"^\d{8} (\d\d) .*?\| (.*?) *$", source, re.MULTILINE), strict=True)
-    return list(texts), np.array(topics, int)
-
-
 @cached
 def topics() -> tuple[Any, Any]:
     """The definitions, as sparse tf-idf rows."""
@@ -104,19 +96,5 @@ def people() -> tuple[Any, Any]:
 @cached
 def embeddings() -> tuple[Any, Any]:
     """A third of the definitions, as sentence embeddings of unit length."""
-    import onnxruntime
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
     texts, labels = definitions()
-    network = onnxruntime.InferenceSession(hf_hub_download(ENCODER, "onnx/model.onnx"))
-    tokenizer = Tokenizer.from_file(hf_hub_download(ENCODER, "tokenizer.json")).compile()
-    tokens = [np.trim_zeros(np.array(tokenizer.encode(text).ids[:32]), "b") for text in texts[::3]]
-    lengths, X = np.array(list(map(len, tokens))), np.empty((len(tokens), 384), np.float32)
-    for length in np.unique(lengths):  # texts of one length need no padding
-        alike = np.flatnonzero(lengths == length)
-        for rows in np.array_split(alike, -(-len(alike) // 64)):
-            ids = np.stack([tokens[row] for row in rows])
-            inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-            X[rows] = network.run(None, inputs)[0].mean(1)
-    return X / np.linalg.norm(X, axis=1)[:, None], labels[::3]
+    return embed(texts[::3]), labels[::3]

@@ -1,5 +1,6 @@
 """Time and peak memory as problems grow. Each measurement has a process of its own. It needs Linux."""
 
+import functools
 import re
 import tempfile
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 import jaxlogreg as jlr
 from benchmarks import workloads
@@ -80,8 +82,20 @@ def probe(classes: int, rows: int, columns: int, strengths: int) -> dict[str, An
     }
 
 
+def curves(classes: int, rows: int, columns: int, steps: int) -> dict[str, Any]:
+    """250 runs of Adam with their histories, and again with curves at every step on a fifth of the rows."""
+    X, y = workloads.embeddings(rows, columns, classes)
+    cut, grid = rows * 4 // 5, {"learning_rate": np.geomspace(1e-3, 0.3, 25), "l2": np.geomspace(0.01, 100, 10)}
+    run = {"solver": optax.adam, "tol": 0, "max_steps": steps, "history": True, "refit": False}
+    without, with_curves = (
+        best_time(functools.partial(jlr.sweep, X[:cut], y[:cut], grid, validation=held, **run), budget=30)
+        for held in (None, (X[cut:], y[cut:]))
+    )
+    return {"classes": classes, "history, s": without, "with curves, s": with_curves, "ratio": with_curves / without}
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (in_memory, stream, devices, probe)}
+    sections = {section.__name__: section for section in (in_memory, stream, devices, probe, curves)}
     for name, settings in chosen_sections(__doc__).items():
         sizes = settings.pop("sizes")
         print(markdown(name, [apart(sections[name], size, **settings) for size in sizes]), flush=True)

@@ -7,6 +7,10 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pytest
 
+import jaxlogreg as jlr
+from examples.linear_probe import probe
+from tests.cases import logistic
+
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "batched", "arrays", "control", "programs", "threads", "placement", "text", "files", "progress", "warning",
@@ -38,3 +42,10 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
     plt.close("all")
+
+
+@pytest.mark.filterwarnings("ignore:The best setting is on the edge")
+def test_the_linear_probe_runs_without_its_encoder(tmp_path):
+    X, y = logistic(1000, 6, classes=6)
+    assert min(probe(X, y, tmp_path).values()) > 2 / 6
+    assert jlr.load(tmp_path / "trained.safetensors").best_setting["seed"] == 0

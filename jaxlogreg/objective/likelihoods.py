@@ -112,7 +112,7 @@ class Bernoulli(_Pointwise):
         return (t >= 0) & (t <= 1)
 
     def _target(self, t: Array) -> Array:
-        return t if self.smoothing is None else t + self.smoothing.astype(t.dtype) * (0.5 - t)
+        return t if self.smoothing is None else t + xp.asarray(self.smoothing, dtype=t.dtype) * (0.5 - t)
 
 
 @pytree
@@ -190,7 +190,9 @@ class Softmax(_Pointwise):
     def _targets(self, t: Array, dtype: np.dtype) -> Array:
         shares = self.indicators(t).astype(dtype)
         return (
-            shares if self.smoothing is None else shares + self.smoothing.astype(dtype) * (1 / self.n_classes - shares)
+            shares
+            if self.smoothing is None
+            else shares + xp.asarray(self.smoothing, dtype=dtype) * (1 / self.n_classes - shares)
         )
 
 
