@@ -1,8 +1,9 @@
 """The public names. All else in the package may change between releases."""
 
-from jaxlogreg.fitting.fit import fit, fit_gaussian
+from jaxlogreg.fitting.fit import fit, fit_formula, fit_gaussian
 from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.model.comparison import lr_test
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.check import check_gradient
 from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
@@ -32,6 +33,7 @@ __all__ = [
     "bootstrap",
     "check_gradient",
     "fit",
+    "fit_formula",
     "fit_gaussian",
     "fit_many",
     "fit_stream",
@@ -40,6 +42,7 @@ __all__ = [
     "load",
     "logits",
     "loss",
+    "lr_test",
     "margin_loss",
     "predict_proba",
     "solve",

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from pathlib import Path
+from types import FrameType
 
 _PACKAGE = str(Path(__file__).parent)
 
@@ -13,7 +14,12 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Attributed to the first caller outside the package."""
-    level, frame = 1, inspect.currentframe()
+    warnings.warn(message, FitWarning, stacklevel=callers_frame()[0])
+
+
+def callers_frame() -> tuple[int, FrameType | None]:
+    """(how many frames up, that frame): the first outside the package."""
+    level, frame = 0, inspect.currentframe()
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
-    warnings.warn(message, FitWarning, stacklevel=level)
+    return level, frame

@@ -25,7 +25,20 @@ __all__ = ["fit", "predict", "run", "sweep"]
 
 Given = dict[str, Any]
 NOT_CONVERGED = 3  # the exit code
-_READ_APART = ("l2", "l1", "offset", "clusters", "categorical", "validation", "scores")  # not yet keywords' values
+_READ_APART = (
+    "missing",
+    "trials",
+    "formula",
+    "alpha",
+    "penalty_factor",
+    "l2",
+    "l1",
+    "offset",
+    "clusters",
+    "categorical",
+    "validation",
+    "scores",
+)  # not yet keywords' values
 _FOLDS = 5
 _MOST_LINES = 500  # of a printed table
 
@@ -33,7 +46,11 @@ _MOST_LINES = 500  # of a printed table
 def fit(given: Given) -> int:
     selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
     writing.check_can_write(out, image=plot)
-    keywords = _keywords(given, "fit_stream" if given["stream"] else "fit") | {"l2": given["l2"], "l1": given["l1"]}
+    keywords = _keywords(given, "fit_stream" if given["stream"] else "fit") | {
+        "l2": given["l2"],
+        "l1": given["l1"],
+        "alpha": given["alpha"],
+    }
     keywords |= {"solver": solver_from(_solver(given)), "categorical": selection.categorical or None}
     keywords |= {"covariance": _covariance(given), "scores": _items(given["scores"]) or ()}
     if given["group_lasso"] is not None:
@@ -63,7 +80,7 @@ def fit(given: Given) -> int:
 def sweep(given: Given) -> int:
     selection, (out, table, plot) = _selection(given), _paths(given, "out", "table", "plot")
     writing.check_can_write(out, table, image=plot)
-    axes: dict[str, list[str]] = {name: list(given[name]) for name in ("l2", "l1") if given[name]}
+    axes: dict[str, list[str]] = {name: list(given[name]) for name in ("l2", "l1", "alpha") if given[name]}
     axes |= {"strength": list(given["group_lasso"])} if given["group_lasso"] else {}
     for name, _, values in (axis.partition("=") for axis in given["grid"] or ()):
         axes.setdefault(name, []).append(values)
@@ -98,12 +115,13 @@ def sweep(given: Given) -> int:
 
 
 def predict(given: Given) -> int:
-    model = load_model(given["model"])
+    model = load_model(given["model"], given["trusted"])
     if model.statistics.offset and not given["offset"]:
         raise ValueError("the model was fitted with an offset: name its column in --offset")
-    encoding = model._encoding
-    names = model.feature_names if encoding.columns is None else [column.name for column in encoding.columns]
-    loaded = load(replace(_selection(given), features=names, known=encoding))
+    inputs = model._encoding.inputs
+    encoding = model._encoding if inputs is None else Encoding.of(list(inputs))
+    names = model.feature_names if inputs is None else [column.name for column in inputs]
+    loaded = load(replace(_selection(given), features=names or None, known=encoding))
     X, offset = loaded.arguments["X"], loaded.arguments.get("offset")
     with loaded.pointing_into_file():
         probabilities = model.predict_proba(X, offset)
@@ -116,8 +134,17 @@ def predict(given: Given) -> int:
 
 
 def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[api.Model, int]:
-    if selection.offset or selection.clusters or given["batch_size"] or given["patience"]:
-        raise ValueError("--stream cannot be combined with --offset, --clusters, --batch-size or --patience")
+    if (
+        selection.offset
+        or selection.clusters
+        or selection.trials
+        or selection.formula
+        or given["batch_size"]
+        or given["patience"]
+    ):
+        raise ValueError(
+            "--stream cannot be combined with --offset, --clusters, --trials, --formula, --batch-size or --patience"
+        )
     keywords["validation"] = load_validation(given["validation"], selection)
     batches, counts = parquet_batches(selection), [0, 0]
 
@@ -135,7 +162,9 @@ def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[ap
 
 def _keywords(given: Given, function: str) -> Given:
     """The options that are named as its keywords."""
-    return {name: given[name] for name in keywords_of(function) if name in given and name not in _READ_APART}
+    keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _READ_APART}
+    factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
+    return keywords | {"penalty_factor": factors or None}
 
 
 def _selection(given: Given) -> Selection:
@@ -199,11 +228,12 @@ def _values(name: str, text: str) -> Any:
 
 
 def _named(model: api.Model, loaded: Loaded) -> api.Model:
+    model = replace(model, statistics=replace(model.statistics, dropped=loaded.dropped))
     return replace(model, _encoding=Encoding.of(list(map(Column, loaded.names)))) if loaded.names else model
 
 
 def _describe_columns(model: api.Model) -> None:
-    columns = model._encoding.columns or ()
+    columns = () if model._encoding.formula else model._encoding.columns or ()
     if numbers := [column.name for column in columns if column.levels is None]:
         note(f"Read as numbers: {some_of(numbers)}.")
     for column in columns:

@@ -14,9 +14,23 @@ from jaxlogreg.text import unknown
 
 Config = dict[str, Any]
 
-_FROM_DATA = ("X", "y", "sample_weight", "offset", "clusters", "categorical", "init", "mesh", "validation")
+_FROM_DATA = (
+    "X",
+    "y",
+    "sample_weight",
+    "offset",
+    "clusters",
+    "categorical",
+    "init",
+    "mesh",
+    "validation",
+    "formula",
+    "trials",
+    "missing",
+)
 _FILE: Config = {
     "file": "", "validation": None, "target": None, "features": None, "categorical": {}, "weight": None, "offset": None,
+    "formula": None, "trials": None, "event": None,
     "clusters": None, "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
@@ -24,7 +38,7 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(
         ["file", "target", "weight", "offset", "clusters", "missing", "separator", "decimal", "encoding"], str
     ),
-    **dict.fromkeys(["validation", "generator", "dataset", "precision", "select", "rule"], str),
+    **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
     **dict.fromkeys(["standardise", "check_gradient", "refit"], bool),
     **dict.fromkeys(["data", "fit", "fits", "sweep", "grid"], dict),

@@ -16,7 +16,7 @@ import jaxlogreg
 from jaxlogreg import api
 from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
-from jaxlogreg.cli.reading import Selection, load, load_validation, note
+from jaxlogreg.cli.reading import Selection, as_proportions, load, load_validation, note
 from jaxlogreg.cli.solvers import penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
@@ -28,9 +28,11 @@ from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import aligned, printable
 
 
-def run(path: Path, folder: Path | None, overrides: Sequence[str] = ()) -> int:
+def run(path: Path, folder: Path | None, overrides: Sequence[str] = (), trusted: bool = False) -> int:
     """A fit that does not converge is one of an experiment's results, so the exit code is still 0."""
     config, folder = read_config(path, overrides), folder or Path("results") / path.stem
+    if (formula := config["data"].get("formula")) and not trusted:
+        raise ValueError(f"the config holds the formula {formula!r}, which is code: if you trust it, give --trusted")
     data = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
     sweep = config["sweep"] and _keywords(config["sweep"], data)
@@ -80,10 +82,7 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
         writing.save_csv(coefficient_table(model, posterior, 0.95), folder / f"{stem}.csv")
         if can_plot:
             writing.save_plot(folder / f"{stem}.png", lambda plots, ax: plots.coefficients(model, ax))  # noqa: B023
-    accuracy = {
-        name: model.score(*(fits[name].get(part) for part in ("X", "y", "sample_weight", "offset")))
-        for name, model in models.items()
-    }
+    accuracy = {name: model.score(*_labelled(fits[name])) for name, model in models.items()}
     columns = {
         "fit": list(models),
         "status": [model.status.name for model in models.values()],
@@ -108,6 +107,11 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
     }
 
 
+def _labelled(data: Config) -> tuple[Any, ...]:
+    """(X, y, sample_weight, offset)"""
+    return as_proportions(*map(data.get, ("X", "y", "sample_weight", "offset", "trials", "formula")))
+
+
 def _is_a_file_name(name: str, fits: Config) -> bool:
     """On any system, and that of no other result."""
     others = ["sweep", "sweep-best", *(other.lower() for other in fits if other != name)]
@@ -123,10 +127,11 @@ def _held_out_loss(model: api.Model) -> float:
 
 def _data(config: Config) -> Config:
     if "file" in config:
-        selection = Selection(**{name: value for name, value in config.items() if name != "validation"})
+        selection = Selection(**{name: value for name, value in config.items() if name not in ("validation", "event")})
         loaded = load(selection)
         validation = load_validation(config["validation"], selection, loaded)
-        return loaded.arguments | {"categorical": config["categorical"] or None, "validation": validation}
+        event = {} if config["event"] is None else {"event": config["event"]}
+        return loaded.arguments | event | {"categorical": config["categorical"] or None, "validation": validation}
     X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
     return {"X": X, "y": y}
 
@@ -144,14 +149,18 @@ def _keywords(config: Config, data: Config) -> Config:
     if config.get("cv") is not None:  # it has its own held-out rows
         keywords.pop("validation", None)
     if isinstance(weights := config["class_weight"], dict):  # TOML's keys are text
-        labels = {level_name(label): label for label in Labels.of(data["y"]).values.tolist()}
+        labels = {level_name(label): label for label in Labels.of(_labelled(data)[1]).values.tolist()}
         keywords["class_weight"] = {labels.get(name, name): weight for name, weight in weights.items()}
     return keywords
 
 
 def _check_gradient(data: Config) -> None:
     """At a random point, on the first rows."""
-    dataset = read_dataset(data["X"], data["y"], Request(categorical=data.get("categorical")))
+    dataset = read_dataset(
+        data["X"],
+        data["y"],
+        Request(**{name: data[name] for name in data.keys() & {"categorical", "formula", "trials"}}),
+    )
     rows, class_axis = dataset.observations[:2000], dataset.class_axis
     X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))
     coef = np.random.default_rng(0).standard_normal((*class_axis, X.shape[1])) / (1 + abs(X).max(0))

@@ -70,6 +70,19 @@ Scores = Annotated[
     list[str] | None,
     Option(metavar="A,B", help="More held-out scores: balanced_accuracy, average_precision, top_5_accuracy, ..."),
 ]
+Formula = Annotated[
+    str | None, Option(metavar="'Y ~ TERMS'", help="In place of --target and --features, as in 'y ~ np.log(a) * C(b)'.")
+]
+Event = Annotated[
+    str | None, Option(metavar="LABEL", help="The class to model. By default, the later in sorted order.")
+]
+Trials = Annotated[
+    str | None, Option(metavar="COL", help="A column of trials, of which the target counts the successes.")
+]
+L1Ratio = Annotated[float, Option(help="The share of --alpha that is L1.")]
+Factors = Annotated[list[str] | None, Option(metavar="A,B,...", help="A multiplier of each feature's penalty.")]
+Standardize = Annotated[bool, Option("--standardize", help="Penalise as if each column had unit variance.")]
+Trusted = Annotated[bool, Option("--trusted", help="Evaluate a formula in the file. A formula is code.")]
 Out = Annotated[Path | None, Option(metavar="MODEL", help="Save the model here, for `jaxlogreg predict`.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object in place of the table.")]
 Plot = Annotated[Path | None, Option(metavar="IMAGE", help="Save a plot here (.png, .svg or .pdf).")]
@@ -96,6 +109,9 @@ def fit(
     context: typer.Context,
     file: File,
     target: Target = None,
+    formula: Formula = None,
+    event: Event = None,
+    trials: Trials = None,
     features: Features = None,
     categorical: Categorical = None,
     l2: Annotated[float, Option(help="The strength of the penalty (l2 / 2) |w|^2, on a loss summed over rows.")] = 0.0,
@@ -103,6 +119,7 @@ def fit(
     group_lasso: Annotated[
         float | None, Option(help="Its strength. It sets all of a column's levels to zero together.")
     ] = None,
+    alpha: Annotated[float | None, Option(help="The strength of both, as glmnet states it; see --l1-ratio.")] = None,
     prior_std: Annotated[float | None, Option(help="A Gaussian prior's width, in place of --l2.")] = None,
     firth: Annotated[bool, Option("--firth", help="Firth's estimate, which is finite under separation.")] = False,
     covariance: Annotated[
@@ -127,6 +144,9 @@ def fit(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     seed: Seed = 0,
+    l1_ratio: L1Ratio = 1.0,
+    penalty_factor: Factors = None,
+    standardize: Standardize = False,
     reduction: Reduction = "sum",
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
@@ -149,6 +169,9 @@ def sweep(
     context: typer.Context,
     file: File,
     target: Target = None,
+    formula: Formula = None,
+    event: Event = None,
+    trials: Trials = None,
     features: Features = None,
     categorical: Categorical = None,
     l2: Annotated[
@@ -159,6 +182,9 @@ def sweep(
     ] = None,
     group_lasso: Annotated[
         list[str] | None, Option(metavar="A,B,...", help="Strengths to try, or 'auto' for a whole path.")
+    ] = None,
+    alpha: Annotated[
+        list[str] | None, Option(metavar="A,B,...", help="Strengths as glmnet states them, or 'auto'.")
     ] = None,
     grid: Annotated[
         list[str] | None,
@@ -189,6 +215,9 @@ def sweep(
     tol: Tol = None,
     max_steps: MaxSteps = None,
     seed: Seed = 0,
+    l1_ratio: L1Ratio = 1.0,
+    penalty_factor: Factors = None,
+    standardize: Standardize = False,
     reduction: Reduction = "sum",
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
@@ -208,6 +237,7 @@ def predict(
     context: typer.Context,
     model: Annotated[Path, Argument(metavar="MODEL", help="A file that `jaxlogreg fit --out` saved.")],
     file: File,
+    trusted: Trusted = False,
     offset: Offset = None,
     missing: Missing = "error",
     na: NotAvailable = None,
@@ -227,9 +257,10 @@ def run(
         list[str] | None,
         Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the config's value. May be repeated."),
     ] = None,
+    trusted: Trusted = False,
 ) -> None:
     """Repeat an experiment, and write its results, plots, config and versions to a folder."""
-    raise typer.Exit(_commands().run(config, out, overrides or []))
+    raise typer.Exit(_commands().run(config, out, overrides or [], trusted))
 
 
 def main() -> None:
@@ -241,7 +272,9 @@ def main() -> None:
     except (ValueError, OSError, MemoryError) as error:
         sys.exit(f"error: {printable(error) or 'out of memory'}")
     except ModuleNotFoundError as error:
-        extra = {"matplotlib": "plot", "sklearn": "sklearn"}.get((error.name or "").partition(".")[0])
+        extra = {"matplotlib": "plot", "sklearn": "sklearn", "formulaic": "formula"}.get(
+            (error.name or "").partition(".")[0]
+        )
         if extra is None:
             raise
         sys.exit(f"error: this needs {error.name}: in the project's folder, run pip install '.[{extra}]'")

@@ -17,6 +17,7 @@ import pyarrow.compute as pc
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
 from jaxlogreg.cli.cells import CellReader, as_truth_values, look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited
+from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.text import printable, unknown
@@ -38,6 +39,8 @@ class Selection:
     weight: str | None = None
     offset: str | None = None
     clusters: str | None = None
+    trials: str | None = None
+    formula: str | None = None  # which names the features and the target
     missing: str = "error"
     na: Sequence[str] | None = None  # the cells of text that are missing
     separator: str | None = None
@@ -49,7 +52,7 @@ class Selection:
     def roles(self) -> dict[str, str]:
         """keyword of `fit` -> column"""
         columns = {"y": self.target, "sample_weight": self.weight, "offset": self.offset, "clusters": self.clusters}
-        return {role: name for role, name in columns.items() if name is not None}
+        return {role: name for role, name in (columns | {"trials": self.trials}).items() if name is not None}
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,19 @@ def load_validation(path: Any, selection: Selection, training: Loaded | None = N
         arguments = load(selection).arguments
     except ValueError as error:
         raise ValueError(f"in the validation file, {error}") from error
-    return tuple(map(arguments.get, ("X", "y", "sample_weight", "offset")))
+    X, y, weight, offset = map(arguments.get, ("X", "y", "sample_weight", "offset"))
+    return as_proportions(X, y, weight, offset, arguments.get("trials"), selection.formula)
+
+
+def as_proportions(X: Any, y: Any, weight: Any, offset: Any, trials: Any, formula: str | None) -> tuple[Any, ...]:
+    """(X, y, sample_weight, offset), for what takes no trials."""
+    if formula:
+        from jaxlogreg.inputs.formula import as_pandas, response
+
+        y, of_formula = response(formula, as_pandas(X), {})
+        y, trials = np.asarray(y), trials if of_formula is None else of_formula
+    counts = None if trials is None else Counts.of(y, trials, weight)
+    return (X, y, weight, offset) if counts is None else (X, counts.proportions, counts.weight, offset)
 
 
 def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:
@@ -144,6 +159,10 @@ def note_dropped(dropped: int, total: int) -> None:
 
 def _read_text(selection: Selection) -> Loaded:
     wanted = [*selection.roles.values(), *(selection.features or ())]
+    if selection.formula:
+        from jaxlogreg.inputs.formula import names_in
+
+        wanted += names_in(selection.formula)
     if not wanted:
         raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
     text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding)
@@ -205,7 +224,9 @@ def _open_parquet(selection: Selection) -> tuple[Any, list[str]]:
 
 def _choose(names: list[str], selection: Selection) -> list[str]:
     """The features."""
-    if selection.target is None and selection.known is None:
+    if selection.formula and (selection.target or selection.categorical):
+        raise ValueError("the formula names the target and the categories: leave out --target and --categorical")
+    if selection.target is None and selection.known is None and not selection.formula:
         raise ValueError(f"--target is needed: the column to predict, among {some_of(names, 30)}")
     for name in [*selection.roles.values(), *(selection.features or ()), *selection.categorical]:
         if name not in names:
@@ -217,6 +238,11 @@ def _choose(names: list[str], selection: Selection) -> list[str]:
         if unnamed:
             note(f"Skipped {len(unnamed)} unnamed column{'s' * (len(unnamed) > 1)}, such as an index.")
         features = [name for name in names if name not in (*unnamed, *selection.roles.values())]
+    if selection.formula:
+        from jaxlogreg.inputs.formula import columns_used, names_in
+
+        named = [name for name in selection.roles.values() if name in names_in(selection.formula)]
+        features = columns_used(selection.formula, [*features, *named])
     if selection.target in features:
         raise ValueError(f"{selection.target!r} is both the target and a feature")
     if not features:
@@ -250,11 +276,17 @@ def _complete_rows(table: pa.Table, features: list[str], selection: Selection, w
     kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
     table = table if kept.all() else table.filter(kept)
     roles = {role: np.asarray(table[name]) for role, name in selection.roles.items()}
-    return Loaded({"X": table.select(features)} | roles, kept, where)
+    by_formula = {"y": None, "formula": selection.formula} if selection.formula else {}
+    return Loaded({"X": table.select(features)} | roles | by_formula, kept, where)
 
 
 def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
-    if selection.roles.keys() - {"y"} or (selection.features and not selection.known) or selection.categorical:
+    if (
+        selection.roles.keys() - {"y"}
+        or (selection.features and not selection.known)
+        or selection.categorical
+        or selection.formula
+    ):
         raise ValueError(f"the columns of {selection.file} have no names, so they cannot be chosen or given roles")
     arguments, kept = {"X": found.X} | ({} if found.y is None else {"y": found.y}), np.ones(found.X.shape[0], bool)
     if selection.missing == "drop":

@@ -41,6 +41,11 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
+    if np.count_nonzero(flat[: encoding.n_features]) == 1:
+        return (
+            f"X is rank-deficient: {name_columns(flat, encoding)} is constant (collinear), so its coefficient is not "
+            "unique. Drop it; or if it is a design matrix's own intercept, pass fit_intercept=False."
+        )
     return (
         f"X is rank-deficient: {name_columns(flat, encoding)} cannot be told "
         "apart from each other or from a constant (collinear), "

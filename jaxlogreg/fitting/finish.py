@@ -1,6 +1,7 @@
 """From a finished run to a `Model`."""
 
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.fitting.diagnosis import collinearity, diagnose
 from jaxlogreg.inference.covariance import covariance_of, log_evidence
 from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.inputs.clusters import few_clusters
+from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import Dataset
-from jaxlogreg.inputs.labels import Labels
-from jaxlogreg.model.model import NOT_ASKED, Model, Statistics
+from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, NOT_ASKED, Model, Statistics
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
@@ -41,6 +44,7 @@ class Uncertainty:
 
     kind: str
     clusters: np.ndarray | None
+    caveats: list[str]
 
     @classmethod
     def of(cls, request: Request, dataset: Dataset, penalty: Penalty) -> "Uncertainty | None":
@@ -65,11 +69,9 @@ class Uncertainty:
             instead = "a loss with label_smoothing" if request.label_smoothing else "the squared loss"
             raise ValueError(f"a covariance needs a likelihood, and {instead} is not one")
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
-        return (
-            cls(covariance, None)
-            if clusters is None
-            else cls("cluster", _read_clusters(clusters, len(dataset.observations)))
-        )
+        if dataset.clusters is None:
+            return cls(covariance, None, [])
+        return cls("cluster", dataset.clusters, few_clusters(dataset.clusters, dataset.observations.weight))
 
 
 def check_valid(task: Task, run: Run) -> None:
@@ -91,7 +93,7 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
     posterior: Posterior | str = NOT_ASKED
     if uncertainty is not None:
         posterior = _posterior(task, point, status, params, uncertainty, dataset)
-        notes += _caveats(posterior, dataset, warned=bool(notes))
+        notes += _caveats(posterior, dataset, warned=bool(notes)) + uncertainty.caveats
     for note in notes:
         warn(note)
     if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[:-1]):
@@ -140,9 +142,10 @@ def _posterior(
     if hessian.nullity:
         return collinearity(hessian.flat_columns(), dataset.encoding).rstrip(".")
     covariance = covariance_of(problem, point.theta, hessian, task.centre, asked.kind != "laplace", asked.clusters)
-    has_prior = np.all(task.problem.penalty.l2[:-1] > 0) and np.array_equal(task.problem.penalty.l2, problem.penalty.l2)
-    evidence = None
-    if has_prior and not isinstance(task.problem, FirthProblem):
+    evidence, l2 = None, problem.penalty.l2[:-1]
+    if l2.size and np.all(l2 > 0) and not isinstance(task.problem, FirthProblem):
+        decay = problem.penalty.value(point.theta) - task.problem.penalty.value(point.theta)  # which is a prior too
+        point = point._replace(value=point.value + decay)
         evidence = float(log_evidence(point, hessian, np.bool_(problem.data.intercept)))
     return Posterior(params, covariance, asked.kind, evidence)
 
@@ -182,10 +185,11 @@ def _statistics(
     sets, width = len(class_weights) - 1, problem.data.shape[1]
     aliased = int(preconditioner.nullity) * (1 if preconditioner.is_hessian else sets) if converged else 0
     n_coefficients = sets * width - aliased if penalty.is_smooth else int(np.count_nonzero(point.theta[..., :-1]))
-    strengths = {"l2": penalty.l2} | ({penalty.sparsity.name: penalty.kinks} if penalty.sparsity else {})
+    strengths = {"l2": task.implied_penalty.l2} | ({penalty.sparsity.name: penalty.kinks} if penalty.sparsity else {})
     terms = [_strength(name, values[:-1] / task.divisor) for name, values in strengths.items() if values[:-1].any()]
-    method = "MAP estimate" if terms else "maximum likelihood"
-    terms += ["on the mean loss"] * bool(task.divisor != 1)
+    method = "MAP estimate" if terms else MAXIMUM_LIKELIHOOD
+    terms += ["on the mean loss"] * bool(terms and task.divisor != 1)
+    terms += ["class weights"] * (dataset.classes.factors is not None)
     terms += [f"label smoothing {problem.likelihood.smoothing or 0:g}"] * bool(problem.likelihood.smoothing)
     if firth or squared:
         method = "Firth's estimate" if firth else "least squares"
@@ -195,8 +199,9 @@ def _statistics(
         weight=math.fsum(dataset.classes.totals),
         intercept=intercept,
         n_parameters=n_coefficients + sets * intercept,
-        deviance=deviance,
-        null_deviance=null,
+        **_deviances(deviance, null, dataset),
+        dropped=dataset.dropped,
+        fingerprint=() if terms else _fingerprint(task, dataset),
         device=problem.data.placement.device_kind,
         devices=device_names(problem.data),
         notes=notes,
@@ -210,8 +215,24 @@ def _strength(name: str, values: np.ndarray) -> str:
     return f"{name} = {values[0]:g}" if np.ptp(values) == 0 else f"{name} from {values.min():g} to {values.max():g}"
 
 
-def _read_clusters(clusters: Any, n_rows: int) -> np.ndarray:
-    labels = Labels.of(clusters, "clusters")
-    if len(labels.codes) != n_rows:
-        raise ValueError(f"X has {n_rows} rows, but clusters has {len(labels.codes)}")
-    return labels.codes
+def _deviances(deviance: float | None, null: float | None, dataset: Dataset) -> dict[str, Any]:
+    """Under `trials` they are measured from the model that fits each row exactly, as R's glm measures them."""
+    if deviance is None or dataset.counts is None:
+        return {"deviance": deviance, "null_deviance": null, "log_likelihood": deviance and -deviance / 2}
+    y, weight = weigh_classes(dataset.counts.proportions, dataset.counts.weight, dataset.classes.factors)
+    saturated = 2 * float(weight @ entropy(y))
+    return {
+        "deviance": max(deviance - saturated, 0.0),
+        "null_deviance": null and max(null - saturated, 0.0),
+        "log_likelihood": dataset.counts.log_arrangements() - deviance / 2,
+    }
+
+
+def _fingerprint(task: Task, dataset: Dataset) -> tuple[int, ...]:
+    """Checksums of the labels and weights, and of which rows were dropped, where those are at hand."""
+    rows = dataset.observations
+    if not (task.problem.data.in_memory and isinstance(rows.y, np.ndarray)) or isinstance(task.problem.data, Sharded):
+        return ()
+    weight = None if rows.weight is None or (rows.weight == 1).all() else rows.weight
+    parts = rows.y, weight, dataset.kept if dataset.dropped else None
+    return tuple(0 if part is None else zlib.crc32(np.ascontiguousarray(part).data) for part in parts)

@@ -11,9 +11,10 @@ from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
-from jaxlogreg.inputs.dataset import check_indexes, read_dataset
+from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
-from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.inputs.numbers import read_init
+from jaxlogreg.inputs.strengths import read_penalty, spread_of, standardized
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.likelihoods import cross_entropy
@@ -42,6 +43,13 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         l2, l1: Strengths: one number, or one a feature. The intercept is never penalised.
         prior_std: The width of a Gaussian prior, in place of l2 = 1 / prior_std².
         penalty: A `GroupLasso`, in place of `l1`.
+        alpha, l1_ratio: As glmnet states them, in place of l1 = alpha · l1_ratio and l2 = alpha · (1 - l1_ratio).
+        penalty_factor: A multiplier of each feature's strengths.
+        standardize: Penalise each coefficient as if its column had unit variance. `coef` stays in X's units.
+        trials: For each row, where y counts its successes.
+        event: Which of two classes is modelled. By default it is the later in sorted order.
+        missing: "error", or "drop" to leave out and count incomplete rows.
+        formula: See `fit_formula`.
         reduction: "sum", or "mean" to divide the sum over rows, and not the penalty, by their total weight.
         label_smoothing: The share of each label that is spread evenly over the classes.
         sample_weight: Counts: a row of weight 3 equals three such rows.
@@ -74,11 +82,10 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
     mesh, minibatches = request.mesh, request.batch_size is not None
     with among_processes(mesh) as gather:
         request.check()
-        check_indexes(X=X, clusters=request.clusters)
         dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
         observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
         penalty, init = read_penalty(request, encoding), read_init(request.init, spec.class_axis, encoding.n_features)
-        request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
+        request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
         uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         sharded = mesh is not None or bool(row_shards(observations.X))
         if sharded and (minibatches or request.clusters is not None):
@@ -91,6 +98,7 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         held_out = (
             None if validation is None else HeldOut(_beside(data, dataset.weighted(validation), spec, gather), scores)
         )
+        penalty = standardized(penalty, spread_of(data)) if request.standardize else penalty
         task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
         run = run_task(task, request, init)
         if run.watch.status == Status.INVALID_INPUT:
@@ -98,6 +106,15 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
                 refuse_non_finite(observations.X, encoding)
         check_valid(task, run)
         return finish(task, run, dataset, uncertainty)
+
+
+def fit_formula(formula: str, frame: Any, **keywords: Any) -> Model:
+    """`fit`, on the terms of a formula such as "y ~ np.log(a) * C(b) + bs(c, df=4)". It needs the `formula` extra.
+
+    The model predicts from frames, with the training rows' levels and knots. "successes + failures ~ ..." gives
+    counts. `sample_weight`, `offset`, `trials` and `clusters` may name columns, and `validation` may be a frame.
+    """
+    return fit(frame, None, formula=formula, **keywords)
 
 
 def _beside(data: Data, observations: Observations, spec: ModelSpec, gather: Gather) -> Data:

@@ -10,8 +10,9 @@ import numpy as np
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
-from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.source import Source
+from jaxlogreg.inputs.strengths import read_penalty, spread_of, standardized
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.file import read_record, write_record
 from jaxlogreg.model.model import Model
@@ -49,11 +50,11 @@ def fit_stream(
             "a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes"
         )
     with showing("reading") as progress:
-        source = Source(chunks, y, request.sample_weight, request.categorical, progress)
-        dataset = source.take_census(request.class_weight)
+        source = Source(chunks, y, request, progress)
+        dataset = source.take_census()
         spec, n_features = dataset.spec(request), dataset.encoding.n_features
         penalty = read_penalty(request, dataset.encoding)
-        request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
+        request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
         uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         init = _resume(checkpoint, source.fingerprint) if checkpoint and Path(checkpoint).exists() else request.init
         init = read_init(init, spec.class_axis, n_features)
@@ -70,6 +71,7 @@ def fit_stream(
             sample = dataset.weighted()
             data = Streamed(read, source.n_rows, sample, sample.place(spec), spec)
             held_out = None if validation is None else HeldOut(dataset.weighted(validation).place(spec, False), scores)
+            penalty = standardized(penalty, spread_of(data)) if request.standardize else penalty
             task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
             run = minimise(task, find_start(task, init), save)
             check_valid(task, run)

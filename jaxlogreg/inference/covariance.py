@@ -73,8 +73,7 @@ def _squared_cluster_scores(problem: Problem, theta: Array, directions: Array, c
         state = rows.compute(_add_clusters, rows.take(choice), model, places, state)
     sums, last = fetch(state)
     sums = sums + np.outer(last, last)
-    if (n_clusters := round(sums[-1, -1])) < 2:
-        raise ValueError("clusters has only one cluster, and cluster-robust errors need many")
+    n_clusters = round(sums[-1, -1])
     return np.asarray(sums[:-1, :-1] * n_clusters / (n_clusters - 1))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, ndtr
+from scipy.special import expit, logsumexp, ndtr, ndtri
 
 from jaxlogreg.matrix.host import HostMatrix
 from jaxlogreg.objective.likelihoods import probabilities_of
@@ -46,6 +46,25 @@ class Posterior:
         safe = np.where(units > 0, units, 1)
         values, vectors = np.linalg.eigh(self.covariance / safe / safe[:, None])
         return np.asarray(units[:, None] * (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, as in 0.95, but is {level!r}")
+
+
+def probability_bounds(posterior: Posterior, level: float, X: HostMatrix, log_odds: np.ndarray) -> np.ndarray:
+    """(..., 2): a Wald interval for the log odds of a class against all the others, as probabilities."""
+    reach = ndtri((1 + level) / 2) * np.array([-1, 1])
+    if log_odds.ndim == 1:
+        return expit(log_odds[:, None] + reach * log_odds_stderr(posterior, X)[:, None])
+    n_classes = log_odds.shape[1]
+    others = np.where(np.eye(n_classes, dtype=bool), -np.inf, log_odds[:, None, :])
+    of_others = logsumexp(others, axis=2)
+    slopes, variance = np.eye(n_classes) - np.exp(others - of_others[..., None]), np.zeros_like(log_odds)
+    for direction in posterior._root().T.reshape(-1, *to_theta(posterior.mean).shape):
+        variance += np.einsum("nkl,nl->nk", slopes, X @ direction[:, :-1].T + direction[:, -1]) ** 2
+    return expit((log_odds - of_others)[..., None] + reach * np.sqrt(variance)[..., None])
 
 
 def log_odds_stderr(posterior: Posterior, X: HostMatrix) -> np.ndarray:

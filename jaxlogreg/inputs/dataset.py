@@ -9,6 +9,9 @@ import numpy as np
 from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.variant import weigh_classes
+from jaxlogreg.inputs.arrival import arrive
+from jaxlogreg.inputs.clusters import read_clusters
+from jaxlogreg.inputs.counts import Counts, hint_at_trials
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features
 from jaxlogreg.inputs.labels import Classes, Labels
@@ -33,6 +36,10 @@ class Dataset:
     encoding: Encoding
     n_rows: int  # with weight, in all the processes or all of a stream
     totals: Totals | None = None  # where it is at hand, which spares the solver a pass and its compilation
+    dropped: int = 0  # incomplete rows,
+    kept: np.ndarray | None = None  # and whether each of those given was not one
+    counts: Counts | None = None  # under `trials`
+    clusters: np.ndarray | None = None
 
     @property
     def weights_are_repeats(self) -> bool:
@@ -53,7 +60,7 @@ class Dataset:
 
     def spec(self, request: Request, members: int = 1) -> ModelSpec:
         """With the call's placement. NumPy cannot take a first-order solver's steps."""
-        precision, mesh = request.precision, request.mesh
+        precision, mesh, formula = request.precision, request.mesh, self.encoding.formula
         if (
             isinstance(precision, str)
             and precision.lower() not in PRECISIONS
@@ -63,22 +70,31 @@ class Dataset:
         X, outputs = self.observations.X, max(self.class_axis, default=1)
         work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
         placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], request.first_order)
-        return ModelSpec(placement, len(self.classes.labels), bool(request.fit_intercept))
+        return ModelSpec(
+            placement, len(self.classes.labels), bool(request.fit_intercept and (formula is None or formula.intercept))
+        )
 
 
 def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_device: bool = False) -> Dataset:
     """With `on_device`, labels and weights that are beside X on an accelerator may stay there."""
-    sample_weight, class_weight, offset = request.sample_weight, request.class_weight, request.offset
-    if any(isinstance(part, jax.core.Tracer) for part in (X, y, sample_weight, offset)):
+    if any(isinstance(part, jax.core.Tracer) for part in (X, y, request.sample_weight, request.offset)):
         raise ValueError("this reads the data on the host, so it cannot run under jit, vmap or grad: use solve")
     if len(getattr(X, "shape", "")) == 1 and len(getattr(y, "shape", "")) == 2:
         raise ValueError(f"X has shape {X.shape} and y has shape {y.shape}: the features come first, then the labels")
-    check_indexes(X=X, y=y, sample_weight=sample_weight, offset=offset)
-    matrix, encoding = learn_features(X, request.categorical, gather)
-    check_not_empty(matrix)
+    data, class_weight = arrive(X, y, request), request.class_weight
+    y, sample_weight = data.y, data.sample_weight
+    if data.encoding and len(gather(None)) > 1:
+        raise ValueError("a formula learns its levels and knots in one process, and this mesh spans several")
+    matrix, encoding = (data.X, data.encoding) if data.encoding else learn_features(data.X, request.categorical, gather)
+    check_not_empty(matrix, encoding)
     if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
-    if on_device and class_weight is None and (found := read_on_device(matrix, y, sample_weight)):
+    if (
+        on_device
+        and class_weight is None
+        and request.event is None
+        and (found := read_on_device(matrix, y, sample_weight))
+    ):
         values, totals, codes, n_rows = found
         observations, classes = (
             Observations(matrix, codes, sample_weight),
@@ -86,16 +102,20 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         )
     else:
         labels, weight = read_labels(matrix, y, sample_weight)
-        classes = Classes.of((pair for totals in gather(labels.totals(weight)) for pair in totals), class_weight)
+        pairs = (pair for totals in gather(labels.totals(weight)) for pair in totals)
+        classes = Classes.of(pairs, class_weight, request.event)
+        hint_at_trials(labels, weight)
         observations = labelled(matrix, labels, weight, classes)
         if any(gather(labels.are_proportions)):
             observations = replace(observations, y=observations.y.astype(float))
         n_rows = sum(gather(observations.count_weighted()))
-    observations = replace(observations, offset=read_offset(offset, matrix, len(classes.labels)))
+    observations = replace(observations, offset=read_offset(data.offset, matrix, len(classes.labels)))
     plain = all(gather(observations.weight is None and observations.offset is None and classes.factors is None))
     no_offsets = np.zeros(cross_entropy(len(classes.labels)).class_axis)
     sums = Totals(classes.totals, classes.totals.sum(), no_offsets) if plain else None
-    return Dataset(observations, classes, encoding, n_rows, sums)
+    dropped = 0 if data.kept is None else sum(gather(int((~data.kept).sum())))
+    clusters = None if data.clusters is None else read_clusters(data.clusters, len(observations))
+    return Dataset(observations, classes, encoding, n_rows, sums, dropped, data.kept, data.counts, clusters)
 
 
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:
@@ -123,17 +143,7 @@ def read_offset(offset: Any, X: HostMatrix, n_classes: int) -> np.ndarray | None
     return array
 
 
-def check_not_empty(X: HostMatrix) -> None:
-    if 0 in X.shape:
+def check_not_empty(X: HostMatrix, encoding: Encoding) -> None:
+    """A formula may ask for the intercept alone."""
+    if not X.shape[0] or not (X.shape[1] or (encoding.formula and encoding.formula.intercept)):
         raise ValueError(f"X is empty: it has {X.shape[0]} rows and {X.shape[1]} columns")
-
-
-def check_indexes(**inputs: Any) -> None:
-    """Rows pair by position, which is not what pandas' users expect where indexes differ."""
-    indexes = {name: value.index for name, value in inputs.items() if hasattr(getattr(value, "index", None), "equals")}
-    names = list(indexes)
-    for name in names[1:]:
-        if len(indexes[name]) == len(indexes[names[0]]) and not indexes[name].equals(indexes[names[0]]):
-            raise ValueError(
-                f"{names[0]} and {name} have different pandas indexes: align them, or pass {name}.to_numpy()"
-            )

@@ -17,16 +17,43 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Formula:
+    """A formula, and all that it learned from the training rows. See `inputs.formula`."""
+
+    text: str
+    columns: list[str]  # of the training frame, for which `.` stands
+    variables: dict[str, list[Any] | None]  # the columns that its terms read -> their levels, if they are categories
+    intercept: bool
+    terms: list[int]  # that each feature is from
+    transforms: dict[str, Any]  # knots, means and the like
+    categories: dict[str, list[Any]]  # of each categorical factor
+    context: dict[str, Any]  # the caller's own names that it uses
+
+
+@dataclass(frozen=True)
 class Encoding:
     n_features: int
     columns: tuple[Column, ...] | None = None  # None for an array, whose columns have no names
+    formula: Formula | None = None  # which makes those columns from a frame
 
     @classmethod
     def of(cls, columns: list[Column]) -> "Encoding":
         return cls(sum(1 if column.levels is None else len(column.levels) - 1 for column in columns), tuple(columns))
 
     @property
+    def inputs(self) -> tuple[Column, ...] | None:
+        """The columns that a frame must have."""
+        if self.formula is None:
+            return self.columns
+        return tuple(
+            Column(name, tuple(levels) if levels and all(isinstance(level, str) for level in levels) else None)
+            for name, levels in self.formula.variables.items()
+        )
+
+    @property
     def column_of_each_feature(self) -> np.ndarray:
+        if self.formula:
+            return np.array(self.formula.terms, int)
         if self.columns is None:
             return np.arange(self.n_features)
         return np.arange(len(self.columns)).repeat([len(column.feature_names) for column in self.columns])

@@ -37,7 +37,11 @@ def learn_features(X: Any, categorical: Any = None, gather: Gather = alone) -> t
 
 def read_features(X: Any, encoding: Encoding, first_row: int = 0) -> HostMatrix:
     """X for a model that has an encoding."""
-    if is_frame(X):
+    if encoding.formula:
+        from jaxlogreg.inputs.formula import design
+
+        matrix = design(encoding.formula, X)
+    elif is_frame(X):
         from jaxlogreg.inputs.frames import Frame
 
         matrix = Frame(X, first_row).matrix(encoding)

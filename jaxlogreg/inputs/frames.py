@@ -64,12 +64,22 @@ class Frame:
             self._arrays[name, coded] = self._array(name).dictionary_encode() if coded else self._convert(name)
         return self._arrays[name, coded]
 
-    def _convert(self, name: str) -> Any:
+    def incomplete(self) -> np.ndarray:
+        """Whether each row lacks a value."""
+        gaps = np.zeros(self.n_rows, bool)
+        for name in self.names:
+            gaps |= np.asarray(pc.is_null(self._in_arrow(name), nan_is_null=True))
+        return gaps
+
+    def _in_arrow(self, name: str) -> Any:
         try:
             array = self._frame.get_column(self._keys[name]).to_arrow()
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise ValueError(f"column {name!r} mixes kinds of value: {error}") from error
-        array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+        return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+
+    def _convert(self, name: str) -> Any:
+        array = self._in_arrow(name)
         missing = pc.is_null(array, nan_is_null=True)
         if missing.true_count:
             raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")

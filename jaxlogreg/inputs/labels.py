@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.numbers import finite_numbers, some_of, to_array
 from jaxlogreg.objective.likelihoods import SUM_TOLERANCE
 
@@ -51,14 +52,15 @@ class Labels:
         if (wrong := abs(sums - 1) > SUM_TOLERANCE).any():
             raise ValueError(
                 f"y has shape {shares.shape}, and sums to {sums[wrong][0]:g} at row {wrong.argmax()}: "
-                "give one label a row, or soft labels that sum to 1; for several targets use fit_many"
+                "give one label a row, or soft labels that sum to 1; for counts pass the successes and trials=, "
+                "and for several targets use fit_many"
             )
         return cls(np.arange(shares.shape[1]), shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None])
 
     @classmethod
     def _of_objects(cls, labels: list[Any], name: str) -> "Labels":
         distinct = set(labels)
-        for missing in filter(_is_missing, distinct):
+        for missing in filter(is_missing, distinct):
             row = next(row for row, label in enumerate(labels) if label is missing)
             raise ValueError(f"{name} has a missing label ({missing}) at row {row}")
         if all(isinstance(label, int | float | np.number | np.bool_) for label in distinct):
@@ -82,6 +84,8 @@ class Labels:
         places = {label: place for place, label in enumerate(classes.tolist())}
         known = np.array([label in places for label in self.values.tolist()], bool)
         if self.are_proportions:
+            if classes.tolist() == [1, 0]:
+                return 1 - self.codes, known
             if classes.tolist() != [0, 1]:
                 raise ValueError(
                     f"y holds proportions, so the classes must be 0 and 1, but they are {some_of(classes.tolist())}"
@@ -121,7 +125,7 @@ class Classes:
     factors: np.ndarray | None  # from `class_weight`
 
     @classmethod
-    def of(cls, totals: Iterable[tuple[Any, float]], class_weight: Any = None) -> "Classes":
+    def of(cls, totals: Iterable[tuple[Any, float]], class_weight: Any = None, event: Any = None) -> "Classes":
         """A label whose rows all weigh nothing is absent, as those rows are."""
         merged: dict[Any, float] = {}
         for label, total in totals:
@@ -139,9 +143,25 @@ class Classes:
             )
         if present.sum() > MOST_CLASSES:
             raise ValueError(
-                f"y has {present.sum():,} classes, and the limit is {MOST_CLASSES:,}: is it continuous, or an ID?"
+                f"y has {present.sum():,} classes, and the limit is {MOST_CLASSES:,}: is it continuous, or an ID? "
+                "For counts of successes, pass trials="
             )
-        return cls(labels[present], weights[present], None if factors is None else factors[present])
+        kept = np.flatnonzero(present)
+        if event is not None:
+            if len(kept) > 2:
+                raise ValueError(f"event is for two classes, and there are {len(kept)}: see table(baseline=)")
+            kept = kept if place_among(labels[kept], event, "event") else kept[::-1]
+        return cls(labels[kept], weights[kept], None if factors is None else factors[kept])
+
+
+def place_among(classes: np.ndarray, label: Any, name: str) -> int:
+    """Text, as from a command line, may stand for a number or a truth value."""
+    for place, each in enumerate(classes.tolist()):
+        if each == label or (
+            isinstance(label, str) and not isinstance(each, str) and level_name(each).lower() == label.lower()
+        ):
+            return place
+    raise ValueError(f"{name} is {label!r}, and the classes are {some_of(classes.tolist())}")
 
 
 def leading_class(y: np.ndarray) -> np.ndarray:
@@ -202,7 +222,7 @@ def _distinct(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return values, codes
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     """None, or a value that is not plainly equal to itself: NaN, and pandas' NA and NaT."""
     same = label == label
     return label is None or not (same is True or same is np.True_)

@@ -2,18 +2,13 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.objective.functions import penalty_of, sparsity_of
 from jaxlogreg.objective.params import Params
-from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.request import Request
 
 
 def to_array(value: Any, name: str) -> Any:
@@ -57,28 +52,6 @@ def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.n
             at = tuple(np.argwhere(bad)[0])
             raise ValueError(f"{name} must {wanted}, but is {describe(array[at])}{' at ' + position(at) if at else ''}")
     return array
-
-
-def read_penalty(request: Request, encoding: Encoding) -> Penalty:
-    n_features, prior_std = encoding.n_features, request.prior_std
-
-    def strength(value: Any, name: str) -> np.ndarray:
-        if encoding.columns and hasattr(value, "keys") and all(isinstance(key, str) for key, _ in value.items()):
-            if strangers := sorted(set(encoding.feature_names) ^ set(value.keys())):
-                raise ValueError(f"{name} must name each feature and nothing else, but differs in {some_of(strangers)}")
-            value = [value[feature] for feature in encoding.feature_names]
-        array = finite_numbers(value, name, negative_allowed=False)
-        if array.shape not in ((), (n_features,)):
-            raise ValueError(
-                f"{name} must be one number, or one for each of {n_features} features, but has shape {array.shape}"
-            )
-        return array
-
-    if prior_std is not None and not (prior_std := strength(prior_std, "prior_std")).all():
-        raise ValueError("prior_std must be positive, but is 0")
-    sparsity = None if request.penalty is None else sparsity_of(request.penalty, encoding.column_of_each_feature)
-    sparsity = sparsity and replace(sparsity, strength=strength(sparsity.strength, "the penalty's strength"))
-    return penalty_of(strength(request.l2, "l2"), strength(request.l1, "l1"), prior_std, sparsity)
 
 
 def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params | None:

@@ -11,14 +11,18 @@ import scipy.sparse
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import read_ahead
 from jaxlogreg.data.variant import weigh_classes
-from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, labelled, read_labels
+from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.counts import Counts
+from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import is_frame, learn_features, read_features, refuse_non_finite
 from jaxlogreg.inputs.labels import Classes, Labels
+from jaxlogreg.inputs.missing import check_missing, complete_rows, rows_kept
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.progress import Progress
 from jaxlogreg.solvers.problem import Totals
+from jaxlogreg.solvers.request import Request
 
 _CELLS_IN_SLICE = 1 << 22
 _MODULUS = 1 << 64
@@ -32,7 +36,17 @@ class _Chunk(NamedTuple):
 
 
 class Source:
-    def __init__(self, chunks: Any, y: Any, sample_weight: Any, categorical: Any, progress: Progress) -> None:
+    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress) -> None:
+        check_missing(request.missing)
+        sample_weight, self._counts = request.sample_weight, None
+        if request.trials is not None:
+            if y is None or request.missing == "drop" or request.event is not None:
+                raise ValueError(
+                    "in a stream, trials goes beside an array y, with no event or missing='drop': "
+                    "otherwise give proportions, with the trials as their weights"
+                )
+            self._counts = Counts.of(y, request.trials, sample_weight)
+            y, sample_weight = self._counts.proportions, self._counts.weight
         if hasattr(chunks, "shape") and y is not None:
             self._open = lambda: _slices(chunks, y, sample_weight)
         elif callable(chunks) and y is None and sample_weight is None:
@@ -42,14 +56,14 @@ class Source:
                 "a stream is read several times, and an iterator can be read only once: pass a function that returns "
                 "a fresh iterable of (X, y) or (X, y, sample_weight), or pass an array X with y"
             )
-        self._categorical, self._progress, self._passes = categorical, progress, 0
+        self._request, self._progress, self._passes, self._dropped = request, progress, 0, 0
         self._encoding: Encoding | None = None
         self._dtype: Any = None
         self._proportions = False
         self.n_rows = 0
         self.fingerprint: list[int] | None = None
 
-    def take_census(self, class_weight: Any) -> Dataset:
+    def take_census(self) -> Dataset:
         """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
         totals: dict[Any, float] = {}
         shapes: set[tuple[int, ...]] = set()
@@ -72,13 +86,13 @@ class Source:
             )
         if not self.n_rows or self._encoding is None:
             raise ValueError("the stream is empty, or can be read only once: it gave no rows")
-        classes = Classes.of(totals.items(), class_weight)
+        classes = Classes.of(totals.items(), self._request.class_weight, self._request.event)
         sample = reservoir.sample()
         sample = self._labelled(_Chunk(sample.X, Labels.of(sample.y), sample.weight, 0), classes)
         factors = np.ones(1) if classes.factors is None else classes.factors
         class_axis = classes.labels.shape if len(classes.labels) > 2 else ()
         sums = Totals(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))
-        return Dataset(sample, classes, self._encoding, n_weighted, sums)
+        return Dataset(sample, classes, self._encoding, n_weighted, sums, self._dropped, counts=self._counts)
 
     def read(self, classes: Classes) -> Iterator[Observations]:
         """One more pass, with the labels encoded and the class weights applied."""
@@ -113,19 +127,25 @@ class Source:
 
     def _raw_chunks(self) -> Iterator[tuple[Any, Any, Any]]:
         self._progress.restart(f"pass {self._passes}", self.n_rows or None)
+        dropped = 0
         for chunk in self._open():
             if not isinstance(chunk, tuple | list) or len(chunk) not in (2, 3):
                 raise ValueError(f"a chunk must be (X, y) or (X, y, sample_weight), but is {type(chunk).__name__}")
             X, y, weight = (*chunk, None)[:3]
+            if self._request.missing == "drop":
+                check_indexes(X=X, y=y, sample_weight=weight)
+                kept = complete_rows(X=X, y=y, sample_weight=weight)
+                (X, y, weight), dropped = (rows_kept(part, kept) for part in (X, y, weight)), dropped + (~kept).sum()
             if np.shape(y)[:1] != (0,) or np.shape(X)[0]:
                 yield X, y, weight
+        self._dropped = int(dropped)
 
     def _read(self, X: Any, y: Any, weight: Any, first_row: int) -> _Chunk:
         check_indexes(X=X, y=y, sample_weight=weight)
         if self._encoding is None:
             self._encoding = self._learn_encoding(X)
         matrix = read_features(X, self._encoding)
-        check_not_empty(matrix)
+        check_not_empty(matrix, self._encoding)
         return _Chunk(self._in_one_dtype(matrix), *read_labels(matrix, y, weight), first_row)
 
     def _in_one_dtype(self, X: HostMatrix) -> HostMatrix:
@@ -140,14 +160,16 @@ class Source:
     def _learn_encoding(self, first: Any) -> Encoding:
         """Categories take a pass of their own, since a level may first appear in the last chunk."""
         if not is_frame(first):
-            return learn_features(first, self._categorical)[1]
+            return learn_features(first, self._request.categorical)[1]
         from jaxlogreg.inputs.frames import Frame, choose_encoding
 
-        survey = Frame(first).survey(self._categorical)
+        survey = Frame(first).survey(self._request.categorical)
         if not any(survey.values()):
-            return choose_encoding([(survey, 0)], self._categorical)
+            return choose_encoding([(survey, 0)], self._request.categorical)
         frames = (Frame(X) for X, _, _ in self._raw_chunks())
-        return choose_encoding(((frame.survey(self._categorical), frame.n_rows) for frame in frames), self._categorical)
+        return choose_encoding(
+            ((frame.survey(self._request.categorical), frame.n_rows) for frame in frames), self._request.categorical
+        )
 
 
 def _slices(X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:

@@ -3,38 +3,50 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.inputs.dataset import Dataset, check_indexes, check_not_empty, read_labels, read_offset
-from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.inputs.arrival import arrive
+from jaxlogreg.inputs.dataset import Dataset, check_not_empty, read_labels, read_offset
+from jaxlogreg.inputs.features import is_frame, read_features, refuse_non_finite
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
 from jaxlogreg.solvers.request import Request
 
 
 def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:
+    if is_frame(validation):  # for a formula, which has the labels
+        return validation, None, None, None
     if not isinstance(validation, tuple | list) or not 2 <= len(validation) <= 4:
         raise ValueError("validation must be (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset)")
     X, y, weight, offset = (*validation, None, None)[:4]
     return X, y, weight, offset
 
 
-def read_validation(validation: Any, dataset: Dataset) -> Observations | None:
-    """Without class weights."""
-    if validation is None:
-        return None
-    X, y, weight, offset = parts_of(validation)
-    if offset is None and dataset.observations.offset is not None:
+def read_validation(request: Request, dataset: Dataset) -> tuple[Observations | None, np.ndarray | None]:
+    """(the rows, without class weights; whether each of those given is among them)"""
+    if request.validation is None:
+        return None, None
+    X, y, weight, offset = parts_of(request.validation)
+    beside = {"sample_weight": weight, "offset": offset, "trials": None}
+    if y is None:  # the columns that were named are read again
+        beside = {
+            name: given if isinstance(given := getattr(request, name), str) else own for name, own in beside.items()
+        }
+    if beside["offset"] is None and dataset.observations.offset is not None:
         raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
     try:
-        check_indexes(X=X, y=y, sample_weight=weight, offset=offset)
-        matrix = read_features(X, dataset.encoding)
-        check_not_empty(matrix)
+        data = arrive(X, y, replace(request, clusters=None, **beside), dataset.encoding)
+        matrix, y, weight, offset = read_features(data.X, dataset.encoding), data.y, data.sample_weight, data.offset
+        check_not_empty(matrix, dataset.encoding)
         refuse_non_finite(matrix, dataset.encoding)
         labels, weight = read_labels(matrix, y, weight)
         if weight is not None and not weight.any():
             raise ValueError("sample_weight is zero for every row")
         classes = dataset.classes.labels
-        return Observations(matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes)))
+        return Observations(
+            matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes))
+        ), data.kept
     except ValueError as error:
         raise ValueError(f"in validation, {error}") from error
 

@@ -40,6 +40,12 @@ class Codes:
     def __getitem__(self, rows: Any) -> "Codes":
         return replace(self, numbers=self.numbers[rows], codes=self.codes[rows])
 
+    def with_level(self, category: int, code: int) -> "Codes":
+        """With every row at one level of one category."""
+        codes = self.codes.copy()
+        codes[:, category] = code
+        return replace(self, codes=codes)
+
     def __matmul__(self, coef: np.ndarray) -> np.ndarray:
         with_reference = np.concatenate([coef, np.zeros_like(coef[:1])])
         return np.asarray(
@@ -80,9 +86,9 @@ def stored_width(X: HostMatrix) -> int:
     return max(1, X.numbers.shape[1] + X.codes.shape[1] if isinstance(X, Codes) else int(X.shape[1]))
 
 
-def slices(X: HostMatrix) -> Iterator[tuple[int, HostMatrix]]:
-    """(first row, rows) in host memory, small enough to convert to float64."""
-    size = max(1, _CELLS_IN_SLICE // stored_width(X))
+def slices(X: HostMatrix, cells: int = _CELLS_IN_SLICE, beside: int = 0) -> Iterator[tuple[int, HostMatrix]]:
+    """(first row, rows) in host memory, small enough to convert to float64 with `beside` more numbers a row."""
+    size = max(1, cells // (stored_width(X) + beside))
     for start in range(0, max(X.shape[0], 1), size):
         rows = X[start : start + size]
         yield start, np.asarray(rows) if isinstance(rows, jax.Array) else rows

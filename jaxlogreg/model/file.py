@@ -1,8 +1,9 @@
-"""The model file: safetensors, with the arrays as tensors and all else as JSON. Nothing in it is ever run."""
+"""The model file: safetensors, with the arrays as tensors and all else as JSON. Only a trusted formula is ever run."""
 
 import json
 import os
 import zlib
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,12 +13,12 @@ import safetensors.numpy
 
 from jaxlogreg.files import write_atomically
 from jaxlogreg.inference.posterior import Posterior
-from jaxlogreg.inputs.encoding import Column, Encoding
+from jaxlogreg.inputs.encoding import Column, Encoding, Formula
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
-# A model of version 1 does not list its devices, and one before 3 has no validation history.
+# A model of version 1 does not list its devices, and one before 3 has no validation history or formula.
 VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 1}
 
 
@@ -25,8 +26,8 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     write_record(path, "model", *as_record(model))
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
-    return from_record(*read_record(path, "model")[1:])
+def load_model(path: str | os.PathLike[str], trusted: bool = False) -> Model:
+    return from_record(*read_record(path, "model")[1:], trusted)
 
 
 def storable_classes(classes: np.ndarray) -> list[Any]:
@@ -46,7 +47,7 @@ def as_record(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
         "best_step": model.best_step,
         "objective": model.objective,
         "statistics": asdict(model.statistics),
-        "encoding": asdict(model._encoding),
+        "encoding": encoding_fields(model._encoding),
         "posterior": posterior,
     }
     if isinstance(posterior, Posterior):
@@ -56,7 +57,7 @@ def as_record(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
     return arrays, fields
 
 
-def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Model:
+def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> Model:
     params, posterior = Params(arrays["coef"], arrays["intercept"][()]), fields["posterior"]
     if not isinstance(posterior, str):
         posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
@@ -69,7 +70,7 @@ def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Model:
         fields["objective"],
         arrays.get("history"),
         statistics_from(fields["statistics"]),
-        encoding_from(fields["encoding"]),
+        encoding_from(fields["encoding"], trusted),
         posterior,
         by_name(arrays.get("validation_history"), fields.get("validation_history")),
         fields.get("best_step"),
@@ -77,14 +78,47 @@ def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Model:
 
 
 def statistics_from(fields: dict[str, Any]) -> Statistics:
-    return replace(Statistics(**fields), notes=tuple(fields["notes"]), devices=tuple(fields.get("devices", ())))
+    tuples: dict[str, Any] = {name: tuple(fields.get(name, ())) for name in ("notes", "devices", "fingerprint")}
+    return Statistics(**fields | tuples)
 
 
-def encoding_from(fields: dict[str, Any]) -> Encoding:
+def encoding_fields(encoding: Encoding) -> dict[str, Any]:
+    return asdict(replace(encoding, formula=None)) | {"formula": encoding.formula and _tagged(vars(encoding.formula))}
+
+
+def encoding_from(fields: dict[str, Any], trusted: bool) -> Encoding:
+    formula = fields.get("formula") and Formula(**_untagged(fields["formula"]))
+    if formula and not trusted:
+        raise ValueError(
+            f"the file holds the formula {formula.text!r}, which is code that prediction would run: "
+            "if you trust it, load it with trusted=True, or --trusted"
+        )
     columns = fields["columns"]
     if columns is not None:
         columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
-    return Encoding(fields["n_features"], columns)
+    return Encoding(fields["n_features"], columns, formula)
+
+
+def _tagged(value: Any, name: Any = None) -> Any:
+    """For JSON, whose keys are text and which has no arrays."""
+    if isinstance(value, Mapping):
+        return {"items": [[_tagged(key, name), _tagged(item, key)] for key, item in value.items()]}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return {"array": value.tolist()}
+    if isinstance(value, list | tuple):
+        return [_tagged(item, name) for item in value]
+    if isinstance(value := value.item() if isinstance(value, np.generic) else value, float | int | str | None):
+        return value
+    raise ValueError(
+        f"the formula depends on {name!r}, a {type(value).__name__}, and a file holds only numbers and text: "
+        "make that term a column of the frame"
+    )
+
+
+def _untagged(value: Any) -> Any:
+    if isinstance(value, dict):
+        return np.array(value["array"]) if "array" in value else {key: _untagged(item) for key, item in value["items"]}
+    return list(map(_untagged, value)) if isinstance(value, list) else value
 
 
 def stacked_by_name(named: dict[str, np.ndarray] | None) -> tuple[np.ndarray | None, list[str] | None]:

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.inference.posterior import Posterior, mean_probabilities
-from jaxlogreg.inputs.dataset import check_indexes, read_labels, read_offset
+from jaxlogreg.inference.posterior import Posterior, check_level, mean_probabilities, probability_bounds
+from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.dataset import read_labels, read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.inputs.given import read_params
@@ -19,9 +20,11 @@ from jaxlogreg.model.on_device import log_odds_on_device
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.scores.registry import SCORES
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.warning import warn
 
+MAXIMUM_LIKELIHOOD = "maximum likelihood"  # the `estimate` of a fit with no penalty of any kind
 NOT_ASKED = "it was fitted without one; pass covariance='laplace' or 'sandwich' to fit"
 
 
@@ -34,7 +37,7 @@ class Statistics:
     weight: float  # of those rows
     intercept: bool  # whether one was fitted
     n_parameters: int  # free, and under L1 nonzero
-    deviance: float | None  # -2 ln likelihood
+    deviance: float | None  # -2 ln likelihood; under `trials`, less that of the model that fits each row exactly
     null_deviance: float | None  # of the intercept alone
     device: str  # its kind
     notes: tuple[str, ...] = ()  # the warnings of the fit
@@ -42,6 +45,9 @@ class Statistics:
     history_every: int = 1
     devices: tuple[str, ...] = ()  # each that ran the fit; "cpu" where NumPy did it all
     objective_weight: float | None = None  # of all the rows in the objective, with class weights: 1 for a mean
+    log_likelihood: float | None = None
+    dropped: int = 0  # incomplete rows
+    fingerprint: tuple[int, ...] = ()  # of the rows, for `lr_test`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -124,20 +130,62 @@ class Model:
         right, total = SCORES["accuracy"].function(logits, labels.encode_known(self.classes), weight)
         return float(right / total)
 
-    def table(self, level: float = 0.95) -> dict[str, np.ndarray]:
-        """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio, and for K > 2 classes, class.
+    def table(self, level: float = 0.95, *, baseline: Any = None) -> dict[str, np.ndarray]:
+        """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio and its own low and high.
 
-        The intercept's row is first. `low` and `high` bound the coefficient, at confidence `level`.
+        The intercept's row is first, and intervals are at confidence `level`. For K > 2 classes there is also class,
+        and with a `baseline` the rows are each other class's contrasts with that one.
         """
         from jaxlogreg.model.summary import coefficient_table
 
-        return coefficient_table(self, self.posterior, level)
+        return coefficient_table(self, self.posterior, level, baseline)
 
-    def summary(self, level: float = 0.95) -> str:
+    def summary(self, level: float = 0.95, *, baseline: Any = None) -> str:
         """The coefficient table and the statistics of the fit, as text."""
         from jaxlogreg.model.summary import summarise
 
-        return summarise(self, level)
+        return summarise(self, level, baseline=baseline)
+
+    def marginal_effects(
+        self, X: Any, level: float = 0.95, *, sample_weight: Any = None, offset: Any = None
+    ) -> dict[str, np.ndarray]:
+        """The mean, over the rows of X, of each variable's effect on the probability, with delta-method errors.
+
+        For a number that is a slope, and for a level the change from its reference. The columns are as `table`'s,
+        with effect for coef. Under a formula, a variable acts through all the terms that it is in.
+        """
+        from jaxlogreg.model.effects import marginal_effects
+
+        return marginal_effects(self, X, level, sample_weight, offset)
+
+    def predict_interval(self, X: Any, level: float = 0.95, *, offset: Any = None) -> tuple[np.ndarray, np.ndarray]:
+        """(low, high) for the event's probability, from the log odds. For K > 2 classes each is (N, K)."""
+        check_level(level)
+        bounds = self._by_slices(
+            X, offset, functools.partial(probability_bounds, self.posterior, level), needs_rows=True
+        )
+        return bounds[..., 0], bounds[..., 1]
+
+    def residuals(
+        self,
+        X: Any,
+        y: Any = None,
+        kind: str = "deviance",
+        *,
+        trials: Any = None,
+        sample_weight: Any = None,
+        offset: Any = None,
+    ) -> np.ndarray:
+        """ "deviance", "pearson" or "response", for two classes, as R's glm gives them. A formula can supply y."""
+        from jaxlogreg.model.residuals import residuals
+
+        return residuals(self, X, y, kind, Request(trials=trials, sample_weight=sample_weight, offset=offset))
+
+    def to_sklearn(self) -> Any:
+        """A fitted scikit-learn estimator, or for frames a `Pipeline`, that needs no JAX. Its classes are sorted."""
+        from jaxlogreg.model.serving import to_sklearn
+
+        return to_sklearn(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `jaxlogreg.load`."""
@@ -153,15 +201,18 @@ class Model:
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(repr(self))}</pre>"
 
-    def _by_slices(
-        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray], needs_rows: bool = False
-    ) -> np.ndarray:
-        """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
+    def _read(self, X: Any, offset: Any) -> tuple[HostMatrix, np.ndarray | None]:
         check_indexes(X=X, offset=offset)
         if offset is None and self.statistics.offset:
             warn("The model was fitted with an offset, and none is given: pass offset=, or offset=0 to leave it out.")
         matrix = read_features(X, self._encoding)
-        offset = read_offset(offset, matrix, len(self.classes))
+        return matrix, read_offset(offset, matrix, len(self.classes))
+
+    def _by_slices(
+        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray], needs_rows: bool = False
+    ) -> np.ndarray:
+        """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
+        matrix, offset = self._read(X, offset)
         if not needs_rows and (z := log_odds_on_device(matrix, self.params)) is not None:
             if not np.isfinite(z).all():
                 refuse_non_finite(matrix, self._encoding)

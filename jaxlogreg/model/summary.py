@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.inference.posterior import Posterior, check_level
+from jaxlogreg.inputs.labels import place_among
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.model import NOT_ASKED, Model, posterior_if_any
-from jaxlogreg.objective.params import Params, to_theta
+from jaxlogreg.objective.params import to_theta
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import aligned, printable
 
@@ -27,41 +28,60 @@ class Summary(str):
         return str(self)
 
 
-def check_level(level: float) -> None:
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, as in 0.95, but is {level!r}")
+def coefficient_table(
+    model: Model, posterior: Posterior | None, level: float, baseline: Any = None
+) -> dict[str, np.ndarray]:
+    theta, classes = np.atleast_2d(to_theta(model.params)), model.classes
+    contrasts = np.eye(len(theta))
+    if baseline is not None and len(classes) == 2:
+        contrasts *= 1 - 2 * place_among(classes, baseline, "baseline")
+    elif baseline is not None:
+        place = place_among(classes, baseline, "baseline")
+        contrasts, classes = np.delete(contrasts - contrasts[place], place, 0), np.delete(classes, place)
+
+    def column(by_class: np.ndarray) -> np.ndarray:
+        return np.roll(by_class, 1, axis=-1)[:, int(not model.statistics.intercept) :].ravel()
+
+    stderr = None
+    if posterior is not None:
+        within_terms = np.einsum("kdld->dkl", posterior.covariance.reshape(*theta.shape, *theta.shape))
+        stderr = column(np.sqrt(np.einsum("ck,dkl,cl->cd", contrasts, within_terms, contrasts, optimize=True)))
+    terms = [INTERCEPT] * model.statistics.intercept + model.feature_names
+    coef = column(theta if baseline is None else contrasts @ theta)
+    table = estimates(terms, classes if model.coef.ndim == 2 else None, "coef", coef, stderr, level)
+    with np.errstate(over="ignore"):
+        ratios = {"odds_ratio": "coef", "odds_ratio_low": "low", "odds_ratio_high": "high"}
+        return table | {name: np.exp(table[source]) for name, source in ratios.items() if source in table}
 
 
-def coefficient_table(model: Model, posterior: Posterior | None, level: float) -> dict[str, np.ndarray]:
+def estimates(
+    terms: list[str], classes: np.ndarray | None, name: str, values: np.ndarray, stderr: np.ndarray | None, level: float
+) -> dict[str, np.ndarray]:
+    """Columns with Wald's tests and intervals. The values go class by class."""
     check_level(level)
-    has_intercept = model.statistics.intercept
-
-    def column(params: Params) -> np.ndarray:
-        return np.roll(to_theta(params), 1, axis=-1)[..., int(not has_intercept) :].ravel()
-
-    terms = np.array([INTERCEPT] * has_intercept + model.feature_names)
-    table = (
-        {"term": terms}
-        if model.coef.ndim == 1
-        else {"class": model.classes.repeat(len(terms)), "term": np.tile(terms, len(model.classes))}
-    )
-    table["coef"] = coef = column(model.params)
-    with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
-        if posterior is not None:
-            stderr, reach = column(posterior.stderr), ndtri((1 + level) / 2)
-            z = coef / stderr
-            table |= {
-                "stderr": stderr,
-                "z": z,
-                "p": 2 * ndtr(-abs(z)),
-                "low": coef - reach * stderr,
-                "high": coef + reach * stderr,
-            }
-        return table | {"odds_ratio": np.exp(coef)}
+    table = {"term": np.array(terms, str)}
+    if classes is not None:
+        table = {"class": classes.repeat(len(terms)), "term": np.tile(table["term"], len(classes))}
+    if stderr is None:
+        return table | {name: values}
+    with np.errstate(divide="ignore", invalid="ignore"):
+        z, reach = values / stderr, ndtri((1 + level) / 2) * stderr
+    return table | {
+        name: values,
+        "stderr": stderr,
+        "z": z,
+        "p": 2 * ndtr(-abs(z)),
+        "low": values - reach,
+        "high": values + reach,
+    }
 
 
 def summarise(
-    model: Model, level: float = 0.95, most_rows: int | None = None, more: str = "summary() or table()"
+    model: Model,
+    level: float = 0.95,
+    most_rows: int | None = None,
+    more: str = "summary() or table()",
+    baseline: Any = None,
 ) -> Summary:
     stats, classes = model.statistics, model.classes.tolist()
     posterior = posterior_if_any(model)
@@ -71,16 +91,22 @@ def summarise(
         else f"{len(classes):,} classes ({some_of(classes, 5)})"
     )
     weight = "" if stats.weight == stats.rows else f", of total weight {stats.weight:,.6g}"
+    weight += f"; {stats.dropped:,} incomplete rows dropped" if stats.dropped else ""
+    if baseline is not None:
+        place = place_among(model.classes, baseline, "baseline")
+        outcome = f"{classes[1 - place]!r}" if len(classes) == 2 else f"{len(classes) - 1:,} classes"
+        outcome += f" against {classes[place]!r}"
     best = "" if model.best_step is None else f", with the parameters of step {model.best_step:,}"
     ended = f"{model.status.name} after {model.steps:,} steps on {stats.device}{best}; {stats.rows:,} rows{weight}"
     lines = [
         printable(f"Logistic regression of {outcome}: {stats.estimate}"),
         *[ended] * (model.status != Status.NOT_FITTED),
         "",
-        *_table_lines(coefficient_table(model, posterior, level), level, most_rows, more),
+        *_table_lines(coefficient_table(model, posterior, level, baseline), level, most_rows, more),
         "",
     ]
-    aic = None if stats.deviance is None else stats.deviance + 2 * stats.n_parameters
+    misfit = stats.deviance if stats.log_likelihood is None else -2 * stats.log_likelihood
+    aic = None if misfit is None else misfit + 2 * stats.n_parameters
     figures = {
         "Deviance": stats.deviance,
         "Null deviance": stats.null_deviance,
@@ -99,8 +125,8 @@ def summarise(
         notes.insert(0, f"Standard errors: {_KINDS[posterior.kind]}.")
     elif model._posterior != NOT_ASKED:
         notes.insert(0, f"No standard errors: {model._posterior}.")
-    if len(classes) > 2:
-        notes.append("There is no baseline class: between two, the log odds ratio is their coefficients' difference.")
+    if len(classes) > 2 and baseline is None:
+        notes.append("There is no baseline class: for contrasts with one, pass baseline= to summary or table.")
     return Summary("\n".join(lines + [line for note in notes for line in textwrap.wrap(printable(note), 100)]))
 
 
@@ -120,6 +146,7 @@ def _table_lines(table: dict[str, np.ndarray], level: float, most_rows: int | No
     cells = {
         headings.get(name, name): [formats.get(name, "{:#.5g}".format)(cell) for cell in column[:most_rows]]
         for name, column in table.items()
+        if not name.startswith("odds_ratio_")  # the lines would be too long
     }
     hidden = len(table["term"]) - len(cells["term"])
     return aligned(cells, left=1 + ("class" in table)) + [f"... and {hidden:,} more: see {more}"] * (hidden > 0)

@@ -12,6 +12,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _MANY = ["bootstrap", "fit_many"]
 _NOT_PURE = ["solve"], "it needs the data on the host: use fit"
+_SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
 
 
 class KeywordError(ValueError, TypeError):
@@ -24,6 +25,16 @@ class Request(Options):
     l1: Any = 0.0
     prior_std: Any = None
     penalty: Any = None
+    alpha: Any = keyword(None, *_SPELL_OUT)
+    l1_ratio: Any = keyword(1.0, *_SPELL_OUT)
+    penalty_factor: Any = keyword(None, *_SPELL_OUT)
+    standardize: bool = keyword(False, *_SPELL_OUT)
+    formula: str | None = keyword(
+        None, ["solve", "fit_stream", "fit_many"], "it needs one frame in memory, and one response"
+    )
+    trials: Any = keyword(None, ["solve"], "give proportions, with the trials as sample_weight")
+    event: Any = keyword(None, ["solve", "fit_many"], "the event is 1 there")
+    missing: str = keyword("error", *_NOT_PURE)
     sample_weight: Any = None
     class_weight: Any = keyword(None, *_NOT_PURE)
     offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")
@@ -36,7 +47,7 @@ class Request(Options):
         None, ["solve", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"
     )
     clusters: Any = keyword(
-        None, ["solve", "fit_stream", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"
+        None, ["solve", "fit_stream", "fit_many"], "it is for standard errors in fit and sweep, and for bootstrap"
     )
     categorical: Any = keyword(None, *_NOT_PURE)
     mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")
@@ -55,6 +66,7 @@ class Request(Options):
     def check(self) -> None:
         super().check()
         check_flag("fit_intercept", self.fit_intercept)
+        check_flag("standardize", self.standardize)
         check_count("max_members", self.max_members, least=1, optional=True)
 
 

@@ -13,8 +13,10 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.strengths import spread_of, standardized
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params
+from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.progress import Progress, showing
 from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.solvers.first_order.solver import FirstOrder
@@ -28,7 +30,7 @@ from jaxlogreg.solvers.task import Task, make_solver, make_task
 from jaxlogreg.sweeps.groups import lanes_of, stage_shape
 from jaxlogreg.sweeps.members import Members, Pool, Setting
 from jaxlogreg.sweeps.path import Path, walking_order
-from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.sweeps.variants import Variants, of_each_variant
 from jaxlogreg.threads import map_in_threads
 
 
@@ -53,6 +55,7 @@ class Batch:
     evidence: bool = False
     max_members: int | None = None
     mesh: Any = None
+    spread: np.ndarray | None = None  # of each column in all the rows, under `standardize`
 
     def solve(self, settings: Sequence[Setting]) -> Members:
         """Settings that differ in more than numbers cannot run together, and are solved apart."""
@@ -70,6 +73,9 @@ class Batch:
         order = np.argsort(np.concatenate(list(kinds.values())))
         return Members(*(field[order] for field in _joined(parts, axis=0)))
 
+    def on_all_rows(self, penalty: Penalty) -> Penalty:
+        return penalty if self.spread is None else standardized(penalty, self.spread)
+
     def held_out(self, rows: Rows, run: np.ndarray | None = None) -> HeldOut | None:
         """Beside `rows`, for a run of variants: by default the first alone."""
         run = np.arange(1) if run is None else run
@@ -84,7 +90,15 @@ class Batch:
 
     def _solve_alike(self, settings: list[Setting], progress: Progress) -> Members:
         n_variants = self.variants.count
-        template = make_task(self.rows, self.n_classes, *settings[-1], self.totals, True, self.held_out(self.rows))
+        template = make_task(
+            self.rows,
+            self.n_classes,
+            self.on_all_rows(settings[-1].penalty),
+            settings[-1].options,
+            self.totals,
+            True,
+            self.held_out(self.rows),
+        )
         lanes = lanes_of(template, self.mesh, len(settings) * n_variants)
         most_variants = 1 if self.watched and not self.watched.shared else self.variants.most_at_once(self.rows)
         width, at_once = stage_shape(template, len(settings), n_variants, len(lanes), self.max_members, most_variants)
@@ -105,7 +119,11 @@ class Batch:
             try:
                 with rows.placement.arithmetic():
                     pool = Pool(rows.variant or Variant(np.int32(0)), task.totals)
-                    path = Path(self._watching(task, run), pool, *self.variants.placed(run, task), self.evidence)
+                    variants, totals = self.variants.placed(run, task)
+                    spreads = None if self.spread is None else self.spread[None]
+                    if spreads is not None and variants is not None:
+                        spreads = of_each_variant(spread_of, rows, variants)
+                    path = Path(self._watching(task, run), pool, variants, totals, spreads, self.evidence)
                     walking = path.walk(stretches[stretch], starts[stretch])
                     for stage in stretches[stretch]:
                         with progress.part(len(stage) * len(run)):
@@ -128,7 +146,7 @@ class Batch:
         from_zero = not penalty.is_smooth and self.variants.count == 1 and len(stage) > 1  # as a path begins
         if self.alike and not options.first_order and not from_zero:
             rough = replace(options, solver="lbfgs", tol=1e-5, max_steps=30, history=False)
-            anchor = make_task(template.problem.data, self.n_classes, penalty, rough, template.totals)
+            anchor = make_task(template.problem.data, self.n_classes, self.on_all_rows(penalty), rough, template.totals)
             anchor = replace(anchor, plan=replace(anchor.plan, by_class=False))
             run = run_task(anchor, rough, self.init)
             on_its_way = run.watch.status == Status.MAX_STEPS and not anchor.stopping.may_separate

@@ -25,7 +25,7 @@ def save(result: SweepResult, path: str | os.PathLike[str]) -> None:
         "best_index": result.best_index,
         "best": None,
         "classes": file.storable_classes(result.classes),
-        "encoding": asdict(result._encoding),
+        "encoding": file.encoding_fields(result._encoding),
         "statistics": list(map(asdict, result._statistics)),
     }
     for name in _BY_NAME:
@@ -36,14 +36,17 @@ def save(result: SweepResult, path: str | os.PathLike[str]) -> None:
     file.write_record(path, "sweep", arrays, fields)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The `Model` or the `SweepResult` that was saved. A cut, damaged, foreign or newer file raises `ValueError`."""
+def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
+    """The `Model` or the `SweepResult` that was saved. A cut, damaged, foreign or newer file raises `ValueError`.
+
+    A formula is code, so a file that holds one opens only if it is `trusted`.
+    """
     kind, arrays, fields = file.read_record(path, "model", "sweep")
     if kind == "model":
-        return file.from_record(arrays, fields)
+        return file.from_record(arrays, fields, trusted)
     settings, index = {name: _read_axis(axis) for name, axis in fields["settings"].items()}, fields["best_index"]
     of_best = {name.removeprefix(_BEST): array for name, array in arrays.items() if name.startswith(_BEST)}
-    encoding = file.encoding_from(fields["encoding"])
+    encoding = file.encoding_from(fields["encoding"], trusted)
     parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOATS}
     parts |= {name: arrays[name].astype(np.int32) for name in _COUNTS if name in arrays}
     parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _BY_NAME}
@@ -52,7 +55,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         select=fields["select"],
         best_index=index,
         best_setting=None if index is None else {name: _plain(values[index]) for name, values in settings.items()},
-        best=fields["best"] and file.from_record(of_best, fields["best"]),
+        best=fields["best"] and file.from_record(of_best, fields["best"], trusted),
         classes=np.array(fields["classes"]),
         feature_names=encoding.feature_names,
         _encoding=encoding,

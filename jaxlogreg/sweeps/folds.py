@@ -2,19 +2,21 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg.arrays import put
+from jaxlogreg.arrays import Array, put
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, leading_class
+from jaxlogreg.inputs.missing import rows_kept
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
 
@@ -25,6 +27,7 @@ class Folds:
     held_out: Callable[[int], np.ndarray] | None  # the indices of the rows that a fold is scored on; None is all
     rows: np.ndarray  # (F,): the training rows that have weight,
     weights: np.ndarray  # and their weight
+    held_trials: Callable[[int], Variant] | None = None  # in place of `held_out`, where rows are split
     padded: bool = True  # see `scored_rows`
 
     @property
@@ -33,6 +36,9 @@ class Folds:
 
     def scored_rows(self, fold: int, rows: Rows) -> Rows:
         """If `padded`, on a device they are made up with rows of no weight, so that the folds share programs."""
+        if self.held_trials:
+            variant = self.held_trials(fold).sent(rows.placement, rows.shape[0])
+            return replace(rows, variant=replace(variant, factors=rows.variant and rows.variant.factors))
         if self.held_out is None:
             return rows
         indices = self.held_out(fold).astype(np.int32)
@@ -51,6 +57,8 @@ class Folds:
             return cls(Variants(), None, np.array([dataset.n_rows]), dataset.classes.totals.sum(keepdims=True))
         y, n_rows, weight = dataset.observations.y, len(dataset.observations), dataset.observations.weights()
         if isinstance(cv, Integral):
+            if dataset.counts and dataset.counts.trials.max() > 1 and 2 <= int(cv) <= max(dataset.n_rows, 100):
+                return cls._of_counts(dataset.counts, int(cv), seed)
             if not 2 <= int(cv) <= dataset.n_rows:
                 raise ValueError(
                     f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
@@ -65,21 +73,40 @@ class Folds:
             return cls._of_ids(
                 put(order, order, np.arange(n_rows) % int(cv)), weight
             )  # dealt out in turn, class by class
+        kept = dataset.kept
         if hasattr(cv, "split") and not isinstance(cv, str):
             if "Group" in type(cv).__name__:
                 raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
-            cv = cv.split(np.empty((n_rows, 0)), leading_class(y))
+            cv, kept = cv.split(np.empty((n_rows, 0)), leading_class(y)), None
         if not np.iterable(cv) or isinstance(cv, str):
             raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
         cv = cv if hasattr(cv, "shape") else list(cv)
         if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
-            return cls._of_pairs(cv, dataset.observations)
-        labels = Labels.of(cv, "cv")
+            return cls._of_pairs(cv, dataset.observations, kept)
+        labels = Labels.of(cv if kept is None or len(cv) != len(kept) else rows_kept(cv, kept), "cv")
         if len(labels.codes) != n_rows:
             raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
         if labels.are_proportions or len(labels.values) < 2:
             raise ValueError("cv must name two or more folds, by whole numbers or by text")
         return cls._of_ids(labels.codes, weight)
+
+    @classmethod
+    def _of_counts(cls, counts: Counts, n_folds: int, seed: int) -> "Folds":
+        """Each trial falls in a fold by chance, as it would if it had a row of its own."""
+        outcomes = np.array([counts.successes, counts.trials - counts.successes], np.int64)
+        held = np.random.default_rng(seed).multinomial(outcomes, np.full(n_folds, 1 / n_folds)).transpose(2, 0, 1)
+
+        def as_variant(outcomes: np.ndarray, index: Array) -> Variant:
+            trials = outcomes.sum(-2)
+            return Variant(index, counts=trials * counts.repeats, labels=outcomes[..., 0, :] / np.maximum(trials, 1))
+
+        training = Variants(
+            n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run), dtype=np.int32)), 16
+        )
+        weights = (outcomes - held).sum(1) * counts.repeats
+        return cls(
+            training, None, (weights > 0).sum(1), weights.sum(1), lambda fold: as_variant(held[fold], np.int32(0))
+        )
 
     @classmethod
     def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
@@ -90,12 +117,17 @@ class Folds:
         return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights)
 
     @classmethod
-    def _of_pairs(cls, pairs: list[Any], observations: Observations) -> "Folds":
-        every = np.arange(n_rows := len(observations))
+    def _of_pairs(cls, pairs: list[Any], observations: Observations, kept: np.ndarray | None) -> "Folds":
+        """The indices count the rows as they were given, before any were dropped."""
+        n_rows = len(observations)
+        every = np.arange(n_rows) if kept is None else np.where(kept, kept.cumsum() - 1, -1)
         try:
             pairs = [(every[training], every[held_out]) for training, held_out in pairs]
         except (IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"each fold of cv must be two lists of indices into the {n_rows} rows: {error}") from error
+            raise ValueError(
+                f"each fold of cv must be two lists of indices into the {len(every)} rows: {error}"
+            ) from error
+        pairs = [[part[part >= 0] for part in pair] for pair in pairs]
         if not all(len(part) for pair in pairs for part in pair):
             raise ValueError("a fold of cv has no training rows, or no held-out rows")
 

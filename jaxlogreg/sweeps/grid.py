@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.numbers import read_penalty
+from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
 from jaxlogreg.solvers.first_order.optax_rule import Family, InFamily, is_optimiser
 from jaxlogreg.solvers.null_model import fit_null_model
@@ -22,9 +22,11 @@ from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.text import unknown
 
-FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "label_smoothing", "solver")
-_PATHS = ("l1", "strength")  # the keys whose values may be "auto"
+FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "solver")
+_UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing")  # an optimiser may have an argument of the same name
+_PATHS = ("l1", "alpha", "strength")  # the keys whose values may be "auto"
 MOST_SETTINGS = 100_000
+_LEAST_L1_RATIO = 0.001  # a path of ridge penalties starts as if it had this, as glmnet's does
 _PATH_LENGTH, _PATH_DECADES = 50, 3
 
 
@@ -39,7 +41,7 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
     """name -> its values as a list, or "auto" for a path. `keywords` are those given beside the grid."""
     if not isinstance(grid, Mapping) or not grid:
         raise ValueError(f"grid is empty or is not a dict: it should be like {{'l2': [0.1, 1, 10]}}, but is {grid!r}")
-    own_keys = _own_keys(keywords.get("penalty"))
+    own_keys = _own_keys(keywords.get("penalty"), keywords.get("solver"))
     axes: dict[str, Any] = {}
     for name, values in grid.items():
         if name in keywords:
@@ -53,7 +55,7 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
         else:
             axes[name] = listed
     for solver, name in itertools.product(axes.get("solver", [keywords.get("solver")]), grid):
-        arguments = _solver_arguments(solver)
+        arguments, own_keys = _solver_arguments(solver), _own_keys(keywords.get("penalty"), solver)
         if name not in (*own_keys, *arguments) and all(
             each.kind is not each.VAR_KEYWORD for each in arguments.values()
         ):
@@ -73,21 +75,28 @@ def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encod
     """Every combination of each grid, with "auto" spelled out and the last key changing fastest."""
 
     @functools.cache
-    def path(name: str) -> list[float]:
-        return _path(_with_keywords(request, {name: 1.0}), batch, encoding)
+    def entry(name: str) -> float:
+        return _entry(_with_keywords(replace(request, l1_ratio=1.0), {name: 1.0}), batch, encoding)
 
-    spelled = [{name: path(name) if values == "auto" else values for name, values in axes.items()} for axes in grids]
-    return [dict(zip(axes, values, strict=True)) for axes in spelled for values in itertools.product(*axes.values())]
+    points, shares = [], np.logspace(0, -_PATH_DECADES, _PATH_LENGTH).tolist()
+    for axes in grids:
+        paths = [name for name, values in axes.items() if values == "auto"]
+        for values in itertools.product(*(shares if name in paths else values for name, values in axes.items())):
+            point = dict(zip(axes, values, strict=True))
+            ratio = max(point.get("l1_ratio", request.l1_ratio), _LEAST_L1_RATIO) if "alpha" in paths else 1
+            points.append(point | {name: point[name] * entry(name) / ratio for name in paths})
+    return points
 
 
-def _path(at_strength_one: Request, batch: Batch, encoding: Encoding) -> list[float]:
-    """Down from the strength at which the first coefficient enters the null model."""
+def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:
+    """The strength at which the first penalised coefficient enters the fit of the others."""
     options = Options("lbfgs", reduction=at_strength_one.reduction, label_smoothing=at_strength_one.label_smoothing)
-    task = make_task(batch.rows, batch.n_classes, read_penalty(at_strength_one, encoding), options, batch.totals)
-    assert task.problem.penalty.sparsity is not None
-    entry = task.problem.penalty.sparsity.pull(fit_null_model(task.problem).gradient)[..., :-1].max()
-    entry *= 1 + np.sqrt(np.finfo(batch.rows.dtype).eps)
-    return list(map(float, entry * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)))
+    penalty = batch.on_all_rows(read_penalty(at_strength_one, encoding))
+    problem = make_task(batch.rows, batch.n_classes, penalty, options, batch.totals).problem
+    if (sparsity := problem.penalty.sparsity) is None or not (held := sparsity.strength[:-1] > 0).any():
+        raise ValueError('"auto" is a path of penalties, and no feature is penalised')
+    pull = sparsity.pull(fit_null_model(problem, ~held).gradient)[..., :-1]
+    return float(pull[..., held].max() * (1 + np.sqrt(np.finfo(batch.rows.dtype).eps)))
 
 
 def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]:
@@ -96,19 +105,23 @@ def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]
 
     def at(point: dict[str, Any]) -> Request:
         own = _with_keywords(request, point)
-        arguments = {name: value for name, value in point.items() if name not in _own_keys(request.penalty)}
+        arguments = {name: value for name, value in point.items() if name not in _own_keys(own.penalty, own.solver)}
         return replace(own, solver=_made(own.solver, arguments, families))
 
     return list(map(at, points))
 
 
-def _own_keys(penalty: Any) -> tuple[str, ...]:
+def _own_keys(penalty: Any, solver: Any) -> tuple[str, ...]:
     """Those that are not for the solver."""
-    return (*FIT_KEYS, "strength") if is_dataclass(penalty) and not isinstance(penalty, type) else FIT_KEYS
+    arguments = _solver_arguments(solver)
+    free = () if any(each.kind is each.VAR_KEYWORD for each in arguments.values()) else _UNLESS_THE_SOLVERS
+    strength = ["strength"] * (is_dataclass(penalty) and not isinstance(penalty, type))
+    return (*FIT_KEYS, *strength, *(name for name in free if name not in arguments))
 
 
 def _with_keywords(request: Request, point: dict[str, Any]) -> Request:
-    keywords = {name: value for name, value in point.items() if name in _own_keys(request.penalty)}
+    own_keys = _own_keys(request.penalty, point.get("solver", request.solver))
+    keywords = {name: value for name, value in point.items() if name in own_keys}
     if "strength" in keywords:
         keywords["penalty"] = replace(request.penalty, strength=keywords.pop("strength"))
     return replace(request, **keywords)

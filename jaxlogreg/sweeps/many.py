@@ -8,10 +8,13 @@ import numpy as np
 
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
-from jaxlogreg.inputs.dataset import Dataset, check_indexes
+from jaxlogreg.inference.posterior import check_level
+from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.clusters import few_clusters
+from jaxlogreg.inputs.counts import Counts
+from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.numbers import describe, to_numbers
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
-from jaxlogreg.model.summary import check_level
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.request import Request, takes_a_request
@@ -19,8 +22,9 @@ from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Watched
 from jaxlogreg.sweeps.members import Members
 from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
-from jaxlogreg.sweeps.resampling import resamples
+from jaxlogreg.sweeps.resampling import resamples, resamples_of_clusters
 from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.warning import warn
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,14 +73,18 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
     """Refit on `n_resamples` resamples of the rows, each held as counts. The keywords are as for `sweep`.
 
     Whole-number weights are counts, and the rows that they stand for are resampled. Others stay with their rows.
-    The default `tol` is 1e-10, which is far inside the error of resampling.
+    With `clusters`, whole clusters are resampled. The default `tol` is 1e-10, far inside the error of resampling.
     """
     check_count("n_resamples", n_resamples, least=1)
     request = Request.of("bootstrap", keywords, seed=seed)
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset = read_rows(X, y, request)
-    variants = Variants(n_resamples, functools.partial(resamples, dataset.observations, seed), row_bytes=16)
-    return _solve(Resamples, request, dataset, variants, alike=True)
+    draw = functools.partial(resamples, dataset.observations, seed)
+    if dataset.clusters is not None:
+        draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, seed)
+        for note in few_clusters(dataset.clusters, dataset.observations.weight):
+            warn(note)
+    return _solve(Resamples, request, dataset, Variants(n_resamples, draw, row_bytes=16), alike=True)
 
 
 @takes_a_request
@@ -84,18 +92,21 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
     """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`."""
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
-    targets = _read_targets(Y)
+    if request.trials is not None:
+        Y, request = _as_proportions(Y, request)
+    targets = _read_targets(Y, request.missing)
     if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset = read_rows(X, np.full(len(targets), 0.5), request)
+    dataset = read_rows(X, _stand_in(targets), request)
+    targets = targets if dataset.kept is None else targets[dataset.kept]
 
     held_targets = None
     if request.validation is not None:
         held_X, held_Y, *rest = parts_of(request.validation)
         check_indexes(X=held_X, Y=held_Y)
-        if (held_targets := _read_targets(held_Y)).shape[1] != targets.shape[1]:
+        if (held_targets := _read_targets(held_Y, request.missing)).shape[1] != targets.shape[1]:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
-        request = replace(request, validation=(held_X, np.full(len(held_targets), 0.5), *rest))
+        request = replace(request, validation=(held_X, _stand_in(held_targets), *rest))
     row_bytes = 8 if targets.dtype.kind == "f" else 1
     variants = Variants(targets.shape[1], functools.partial(_labels, targets), row_bytes)
     return _solve(Fits, request, dataset, variants, alike=False, held_targets=held_targets)
@@ -106,14 +117,30 @@ def _labels(targets: np.ndarray, run: np.ndarray) -> Variant:
     return Variant(np.arange(len(run), dtype=np.int32), labels=table)
 
 
-def _read_targets(Y: Any) -> np.ndarray:
+def _stand_in(targets: np.ndarray) -> np.ndarray:
+    """A y that is missing where any target is."""
+    return np.where(np.isnan(targets).any(1), np.nan, 0.5) if targets.dtype.kind == "f" else np.full(len(targets), 0.5)
+
+
+def _as_proportions(Y: Any, request: Request) -> tuple[np.ndarray, Request]:
+    successes = np.asarray(to_numbers(Y, "Y"))
+    if successes.ndim != 2 or not successes.size:
+        return successes, request
+    counts = [Counts.of(column, request.trials, request.sample_weight) for column in successes.T]
+    return np.stack([each.proportions for each in counts], 1), replace(
+        request, trials=None, sample_weight=counts[0].weight
+    )
+
+
+def _read_targets(Y: Any, missing: str) -> np.ndarray:
     targets = np.asarray(to_numbers(Y, "Y"))
     if targets.ndim != 2 or 0 in targets.shape:
         raise ValueError(
             f"Y must have a row for each of X's and a column for each target, but has shape {targets.shape}"
         )
-    if not (targets.min() >= 0 and targets.max() <= 1):
-        row, column = np.argwhere(~((targets >= 0) & (targets <= 1)))[0]
+    checked = np.nan_to_num(targets) if missing == "drop" else targets
+    if not (checked.min() >= 0 and checked.max() <= 1):
+        row, column = np.argwhere(~((checked >= 0) & (checked <= 1)))[0]
         raise ValueError(
             "Y must hold 0, 1 or proportions, "
             f"but is {describe(float(targets[row, column]))} at row {row}, column {column}"
@@ -130,7 +157,8 @@ def _solve(
     held_targets: np.ndarray | None = None,
 ) -> F:
     request.check()
-    request, validation = with_curves(request, dataset), read_validation(request.validation, dataset)
+    request, (validation, kept) = with_curves(request, dataset), read_validation(request, dataset)
+    held_targets = held_targets if held_targets is None or kept is None else held_targets[kept]
     setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
     with spec.placement.arithmetic():
         batch = replace(make_batch(request, dataset, spec, variants, request.batch_size is None), alike=alike)

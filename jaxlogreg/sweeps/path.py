@@ -13,6 +13,7 @@ from jaxlogreg.control import select, when
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.covariance import log_evidence
+from jaxlogreg.inputs.strengths import standardized
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.plan import is_small, make_plan
@@ -48,6 +49,7 @@ class Path:
     pool: Pool
     variants: Variant | None  # `index` and `factors` have a row for each; None is the rows as they are
     totals: Totals  # each part has a row for each
+    spreads: np.ndarray | None  # of the columns, likewise, under `standardize`
     evidence: bool
 
     def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Members]:
@@ -107,7 +109,10 @@ class Path:
             variant = replace(held.variant or Variant(own.index), index=own.index, factors=own.factors)
             history = history.on(replace(held, variant=variant, outputs=rows.outputs))
         penalties = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty, _ in settings]
-        problem = replace(template.problem, data=rows, penalty=stacked(penalties, down))
+        penalty = stacked(penalties, down)
+        if self.spreads is not None:
+            penalty = standardized(penalty, of_variants(np.pad(self.spreads, [(0, 0), (0, 1)], constant_values=1)))
+        problem = replace(template.problem, data=rows, penalty=penalty)
         plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
         solver = stacked(
             [make_solver(options, plan, rows, problem.likelihood.class_axis) for _, options in settings], down

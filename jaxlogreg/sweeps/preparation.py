@@ -12,7 +12,8 @@ from jaxlogreg.fitting.diagnosis import REMEDIES
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
-from jaxlogreg.inputs.numbers import read_init, read_penalty
+from jaxlogreg.inputs.numbers import read_init
+from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.status import Status
@@ -49,6 +50,7 @@ def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Va
         init=read_init(request.init, spec.class_axis, dataset.encoding.n_features),
         max_members=request.max_members,
         mesh=request.mesh,
+        spread=spread_of(rows) if request.standardize else None,
     )
 
 
@@ -61,7 +63,8 @@ def warn_of_failures(members: Members, settings: list[Setting]) -> None:
     notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
     if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
         notes.append(
-            f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2)."
+            f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2). "
+            "If X has its own intercept column, pass fit_intercept=False."
         )
     if notes:
         failed = sum(counts.values()) + collinear

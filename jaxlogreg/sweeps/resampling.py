@@ -17,6 +17,13 @@ def resamples(observations: Observations, seed: int, run: np.ndarray) -> Variant
     return Variant(index, counts=successes + failures, labels=successes / np.maximum(successes + failures, 1))
 
 
+def resamples_of_clusters(observations: Observations, clusters: np.ndarray, seed: int, run: np.ndarray) -> Variant:
+    """Each cluster that has any weight is as likely as any other."""
+    weight = observations.weights()
+    times = _of_rows(np.sign(np.bincount(clusters, weight)), seed, run)
+    return Variant(np.arange(len(run), dtype=np.int32), counts=times[:, clusters.astype(np.intp)] * weight)
+
+
 def _of_counts(counts: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
     """Drawn from the rows that the counts stand for."""
     total = counts.sum()

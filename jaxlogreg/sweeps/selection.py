@@ -17,7 +17,7 @@ RULES = ("best", "one_se")
 def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
-    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std", "strength"}):
+    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std", "alpha", "strength"}):
         raise ValueError(
             "rule='one_se' picks the strongest penalty within a standard error over folds: "
             "it needs cv, and a penalty in the grid"
@@ -45,7 +45,7 @@ def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
     """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
     edges = []
     for name, values in axes.items():
-        ordered = name not in ("seed", "batch_size") and all(isinstance(value, Real) for value in values)
+        ordered = name not in ("seed", "batch_size", "l1_ratio") and all(isinstance(value, Real) for value in values)
         if ordered and len(set(values)) > 2 and best[name] != 0 and best[name] in (min(values), max(values)):
             edges.append(
                 f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value"

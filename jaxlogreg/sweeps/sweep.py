@@ -9,7 +9,8 @@ import numpy as np
 from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish
-from jaxlogreg.inputs.dataset import Dataset, check_indexes
+from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.validation import curve_scores, read_validation
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import from_theta
@@ -47,10 +48,10 @@ def sweep(
     """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
 
     Args:
-        grid: name -> values. The names are l2, l1, prior_std, label_smoothing, batch_size, seed, solver, the
-            `strength` of `penalty`, and the arguments of `solver`, which is then a function that makes one, such as
-            `optax.adam` or `GradientDescent`. Seeds are replicates, over which the scores are averaged.
-            For l1 or strength, "auto" is a path of 50, down from where the first coefficient enters.
+        grid: name -> values. The names are l2, l1, prior_std, alpha, l1_ratio, label_smoothing, batch_size, seed,
+            solver, the `strength` of `penalty`, and the arguments of `solver`, which is then a function that makes
+            one, such as `optax.adam`. Seeds are replicates, over which the scores are averaged.
+            For l1, alpha or strength, "auto" is a path of 50, down from where the first coefficient enters.
             A list of such grids, with the same names, is swept one after another.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
@@ -71,7 +72,7 @@ def sweep(
         raise ValueError("patience needs held-out rows: pass validation=(X, y), or cv")
     check_indexes(X=X, cv=cv)
     dataset = read_rows(X, y, request)
-    scores, validation = _read_scores(request, select, dataset, grids[0]), read_validation(request.validation, dataset)
+    scores, validation = _read_scores(request, select, dataset, grids[0]), read_validation(request, dataset)[0]
     folds, select = replace(Folds.of(cv, dataset, request.seed), padded=not scores.any_users), name_of(select)
     check_rule(rule, folds.count, grids[0])
     solvers = [solver for axes in grids for solver in axes.get("solver", [request.solver])]
@@ -124,7 +125,7 @@ def sweep(
         validation_history=validation_history,
         best_step=members.best_step if request.patience else None,
         _encoding=dataset.encoding,
-        _statistics=_statistics(request, batch, folds, members),
+        _statistics=_statistics(request, batch, folds, members, dataset.dropped),
     )
 
 
@@ -167,7 +168,7 @@ def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> 
         held_out = replace(held_out, rows=replace(held_out.rows, variant=batch.rows.variant))
     counted = bool(request.patience and not held_out)
     options = replace(request, patience=None, max_steps=best_step) if counted else request
-    task = make_task(batch.rows, batch.n_classes, penalty, options, batch.totals, held_out=held_out)
+    task = make_task(batch.rows, batch.n_classes, batch.on_all_rows(penalty), options, batch.totals, held_out=held_out)
     run = run_task(task, options, batch.init)
     check_valid(task, run)
     if counted:
@@ -176,12 +177,12 @@ def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> 
     return finish(task, run, dataset, Uncertainty.of(request, dataset, penalty))
 
 
-def _statistics(request: Request, batch: Batch, folds: Folds, members: Members) -> tuple[Statistics, ...]:
+def _statistics(request: Request, batch: Batch, folds: Folds, members: Members, dropped: int) -> tuple[Statistics, ...]:
     """For each fold, what its members have in common."""
     rows = batch.rows
     devices = device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat))
     shared = Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind, devices=devices)
-    shared = replace(shared, offset=rows.offset is not None, history_every=int(request.history) or 1)
+    shared = replace(shared, dropped=dropped, offset=rows.offset is not None, history_every=int(request.history) or 1)
     return tuple(
         replace(shared, rows=int(count), weight=float(weight), objective_weight=float(total))
         for count, weight, total in zip(folds.rows, folds.weights, members.weight[0], strict=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +15,8 @@ from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.solvers.problem import Totals, totals_of
 from jaxlogreg.solvers.task import Task
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -48,8 +51,12 @@ class Variants:
         return replace(variants, factors=xp.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
 
 
-def _totals(rows: Rows, likelihood: Likelihood, variants: Variant) -> Totals:
+def of_each_variant(function: Callable[[Rows], T], rows: Rows, variants: Variant) -> T:
+    """Each part of what it returns has a row for each."""
     with batch_of(len(variants.index)):
         index, factors = jax.tree.map(Batched, (variants.index, variants.factors))
-        rows = replace(rows, variant=replace(variants, index=index, factors=factors), centre=None)
-        return Totals(*map(by_member, totals_of(rows, likelihood)))
+        return jax.tree.map(by_member, function(replace(rows, variant=replace(variants, index=index, factors=factors))))
+
+
+def _totals(rows: Rows, likelihood: Likelihood, variants: Variant) -> Totals:
+    return of_each_variant(lambda own: totals_of(own, likelihood), replace(rows, centre=None), variants)

@@ -1,0 +1,76 @@
+"""The keywords that state a penalty, in our way or in glmnet's."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, xp
+from jaxlogreg.data.block import Block, Data
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.numbers import finite_numbers, some_of
+from jaxlogreg.objective.functions import penalty_of, sparsity_of
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.solvers.request import Request
+
+
+def read_penalty(request: Request, encoding: Encoding) -> Penalty:
+    """Before any standardising."""
+    l2, l1 = (_by_feature(getattr(request, name), name, encoding) for name in ("l2", "l1"))
+    prior_std = None if request.prior_std is None else _by_feature(request.prior_std, "prior_std", encoding)
+    if prior_std is not None and not prior_std.all():
+        raise ValueError("prior_std must be positive, but is 0")
+    if request.alpha is not None:
+        if l1.any() or l2.any() or prior_std is not None:
+            raise ValueError("alpha says the same as l1, l2 and prior_std: give one or the others")
+        alpha, ratio = (
+            _by_feature(request.alpha, "alpha", encoding),
+            _by_feature(request.l1_ratio, "l1_ratio", encoding),
+        )
+        if (ratio > 1).any():
+            raise ValueError(f"l1_ratio must be from 0 to 1, but is {ratio.max():g}")
+        l1, l2 = alpha * ratio, alpha * (1 - ratio)
+    elif np.any(request.l1_ratio != 1):
+        raise ValueError("l1_ratio shares out alpha, which is not given")
+
+    sparsity = None if request.penalty is None else sparsity_of(request.penalty, encoding.column_of_each_feature)
+    if sparsity:
+        if request.standardize or request.penalty_factor is not None:
+            raise ValueError("standardize and penalty_factor are for l1 and l2: with penalty=, rescale the columns")
+        sparsity = replace(sparsity, strength=_by_feature(sparsity.strength, "the penalty's strength", encoding))
+    if request.penalty_factor is None:
+        return penalty_of(l2, l1, prior_std, sparsity)
+    factor = _by_feature(request.penalty_factor, "penalty_factor", encoding)
+    return penalty_of(penalty_of(l2, 0.0, prior_std).l2 * factor, l1 * factor)
+
+
+def spread_of(data: Data) -> Array:
+    """Each column's weighted standard deviation, with the divisor N, or 1 if it is constant. It costs a pass."""
+    centre = data.typical_row()
+    first, second = (data.about(centre) if isinstance(data, Rows) else data.centred(centre)).total(_moments)
+    mean, mean_square = first[:-1] / first[-1], second / first[-1]
+    variance = mean_square - mean**2
+    return xp.sqrt(xp.where(variance > 100 * np.finfo(data.dtype).eps * mean_square, variance, 1))
+
+
+def standardized(penalty: Penalty, spread: Array) -> Penalty:
+    """The same penalty on the coefficients of standardised columns. X itself is left alone."""
+    return replace(penalty, l2=penalty.l2 * spread**2).with_kinks(penalty.kinks * spread)
+
+
+def _moments(block: Block) -> tuple[Array, Array]:
+    return replace(block, constant=1).transposed_times(block.weight), block.X.squared().transposed_times(block.weight)
+
+
+def _by_feature(value: Any, name: str, encoding: Encoding) -> np.ndarray:
+    if encoding.columns and hasattr(value, "keys") and all(isinstance(key, str) for key, _ in value.items()):
+        if strangers := sorted(set(encoding.feature_names) ^ set(value.keys())):
+            raise ValueError(f"{name} must name each feature and nothing else, but differs in {some_of(strangers)}")
+        value = [value[feature] for feature in encoding.feature_names]
+    array = finite_numbers(value, name, negative_allowed=False)
+    if array.shape not in ((), (encoding.n_features,)):
+        raise ValueError(
+            f"{name} must be one number, or one for each of {encoding.n_features} features, but has shape {array.shape}"
+        )
+    return array

@@ -1,0 +1,67 @@
+"""The likelihood-ratio test of nested fits."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import chdtrc
+
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, Model, posterior_if_any
+from jaxlogreg.warning import warn
+
+
+class LikelihoodRatio(NamedTuple):
+    statistic: float
+    df: int
+    p: float
+
+
+def lr_test(smaller: Model, larger: Model) -> LikelihoodRatio:
+    """Whether `larger`, of which `smaller` is a special case, fits better than by chance: `.statistic`, `.df`, `.p`.
+
+    Where the chi-squared distribution would not hold, it raises `ValueError` with the reason.
+    """
+    for name, model in (("smaller", smaller), ("larger", larger)):
+        if reason := _unsuited(model):
+            raise ValueError(f"a likelihood-ratio test cannot use the {name} model: {reason}")
+    small, large = smaller.statistics, larger.statistics
+    assert small.deviance is not None and large.deviance is not None
+    if not _same_rows(smaller, larger):
+        raise ValueError(
+            f"the models were fitted to different rows, labels or weights ({small.rows:,} and {large.rows:,} rows): "
+            "fit both to the rows that are complete for the larger, in the same order"
+        )
+    statistic, df = small.deviance - large.deviance, large.n_parameters - small.n_parameters
+    if df <= 0:
+        raise ValueError(
+            f"the larger model comes second, and these have {small.n_parameters} and {large.n_parameters} parameters"
+        )
+    if statistic < -1e-6 * large.weight:
+        raise ValueError("the larger model fits worse, so the smaller is not a special case of it")
+    inputs = [[column.name for column in model._encoding.inputs or ()] for model in (smaller, larger)]
+    if inputs[1] and (lacking := [name for name in inputs[0] if name not in inputs[1]]):
+        warn(f"The larger model lacks {some_of(lacking)}. The test holds only if the smaller is a special case of it.")
+    return LikelihoodRatio(max(statistic, 0.0), df, float(chdtrc(df, max(statistic, 0.0))))
+
+
+def _unsuited(model: Model) -> str | None:
+    posterior = posterior_if_any(model)
+    if model.statistics.estimate != MAXIMUM_LIKELIHOOD:
+        return f"it needs maximum likelihood, with no penalty, and this is: {model.statistics.estimate}"
+    if not model.converged:
+        return f"it did not converge ({model.status.name})"
+    if posterior and posterior.kind != "laplace":
+        return "its errors are robust, because the likelihood is in doubt; use the Wald tests of table()"
+    return None
+
+
+def _same_rows(one: Model, other: Model) -> bool:
+    first, second = one.statistics, other.statistics
+    same = first.rows == second.rows and np.isclose(first.weight, second.weight)
+    same &= one.classes.tolist() == other.classes.tolist()
+    if first.null_deviance and second.null_deviance and not (first.offset or second.offset):
+        same &= first.intercept != second.intercept or np.isclose(first.null_deviance, second.null_deviance)
+    if first.fingerprint and second.fingerprint:
+        same &= first.fingerprint[:2] == second.fingerprint[:2]
+        same &= not (first.dropped and second.dropped) or first.fingerprint == second.fingerprint
+    return bool(same)

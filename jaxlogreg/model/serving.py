@@ -1,0 +1,58 @@
+"""A model as scikit-learn objects, which need neither JAX nor this package."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
+
+from jaxlogreg.inputs.encoding import Column
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.model.model import Model
+
+
+def to_sklearn(model: Model) -> Any:
+    encoding, coef = model._encoding, np.atleast_2d(model.coef)
+    if model.statistics.offset:
+        raise ValueError("the model was fitted with an offset, which a scikit-learn estimator cannot be given")
+    if formula := encoding.formula:
+        from jaxlogreg.inputs.formula import spec_of
+
+        if formula.context:
+            raise ValueError(f"the formula uses {some_of(list(formula.context))} of yours, which a server would lack")
+        steps = map(FunctionTransformer, (spec_of(formula).get_model_matrix, np.asarray))
+        return make_pipeline(*steps, _classifier(model, np.pad(coef, [(0, 0), (int(formula.intercept), 0)])))
+    if encoding.columns is None:
+        return _classifier(model, coef)
+
+    import pandas as pd
+
+    columns, parts = [], []
+    ends = np.cumsum([len(column.feature_names) for column in encoding.columns])
+    for place, (column, own) in enumerate(zip(encoding.columns, np.split(coef, ends[:-1], axis=1), strict=True)):
+        step, own = ("passthrough", own) if column.levels is None else _of_category(column, own)
+        columns.append((f"column{place}", step, [column.name]))
+        parts.append(own)
+    example = pd.DataFrame({column.name: [column.levels[0] if column.levels else 0.0] for column in encoding.columns})
+    return make_pipeline(ColumnTransformer(columns).fit(example), _classifier(model, np.hstack(parts)))
+
+
+def _of_category(column: Column, coef: np.ndarray) -> tuple[Any, np.ndarray]:
+    """(its encoder, a coefficient for each of that one's outputs). As in the fit, 2, 2.0 and "2" are one level."""
+    assert column.levels is not None
+    places = {f"{level}.0": place for place, level in enumerate(column.levels) if level.lstrip("-").isdecimal()}
+    places |= {level: place for place, level in enumerate(column.levels)}
+    as_text = FunctionTransformer(np.asarray, kw_args={"dtype": str})
+    encoder = make_pipeline(as_text, OneHotEncoder(categories=[np.array(list(places), object)]))
+    return encoder, np.pad(coef, [(0, 0), (1, 0)])[:, list(places.values())]
+
+
+def _classifier(model: Model, coef: np.ndarray) -> Any:
+    """scikit-learn's scorers take the classes to be sorted."""
+    order, intercept, classifier = np.argsort(model.classes), np.atleast_1d(model.intercept), LogisticRegression()
+    turn = np.eye(len(order))[order] if len(order) > 2 else np.eye(1) * (1 - 2 * order[0])
+    classifier.classes_, classifier.coef_, classifier.intercept_ = model.classes[order], turn @ coef, turn @ intercept
+    classifier.n_features_in_ = coef.shape[1]
+    return classifier
