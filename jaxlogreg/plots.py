@@ -54,6 +54,8 @@ def learning_curves(models: Model | Mapping[str, Model], ax: Axes | None = None,
 
     Beside the log loss, dashed, is the training objective for each unit of weight, with its penalty.
     """
+    if isinstance(models, SweepResult):
+        raise ValueError("choose the members to draw, as in learning_curves(result.model(result.best_setting))")
     ax, lines, labels = _axes(ax), [], []
     for name, model in (models if isinstance(models, Mapping) else {"": models}).items():
         if model.validation_history is None or model.history is None:

@@ -77,6 +77,7 @@ def test_the_optimum_of_a_mean_of_a_decayed_rule_and_of_a_group_lasso():
     [
         lambda scale: jlr.solve(X, Y, solver=optax.sgd(0.001 * scale), max_steps=5).params.coef[0],
         lambda scale: jlr.solve(X, Y, l2=scale, solver=jlr.GradientDescent(0.001), max_steps=5).objective,
+        lambda scale: jlr.solve(X, Y, solver=optax.adamw(0.1, weight_decay=scale / 1e4), tol=1e-3).params.coef[0],
         lambda scale: jlr.solve(X, Y, l2=scale, max_steps=1).params.coef[0],
         lambda scale: jlr.solve(X, Y, l2=scale, history=True, max_steps=20).history[1],
         lambda scale: jlr.solve(scale * np.c_[Y - 0.5], Y).params.coef[0],
@@ -87,8 +88,8 @@ def test_what_cannot_be_right_is_nan(function):
     assert np.isfinite(value) and np.isnan(slope)
 
 
-def test_a_history_that_is_not_used_spoils_nothing():
+def test_what_is_not_used_or_varied_spoils_nothing():
     def first(l2, history):
-        return jlr.solve(X, Y, l2=l2, history=history, max_steps=20).params.coef[0]
+        return jlr.solve(X, Y, l2=l2, solver=optax.sgd(0.05), history=history).params.coef[0]
 
     assert_allclose(jax.grad(jax.jit(first, static_argnums=1))(1.0, True), jax.grad(first)(1.0, False), rtol=1e-4)

@@ -33,13 +33,20 @@ def n_zero_groups(coef, groups):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
-@pytest.mark.parametrize("scales", [np.ones(12), 10.0 ** (np.arange(12) % 3 - 2)])
+@pytest.mark.parametrize("scales", [np.ones(12), 10.0 ** (np.arange(12) % 3 * 2 - 2)])
 @pytest.mark.parametrize("fit", [jlr.fit, jlr.fit_stream])
 def test_one_fit(classes, scales, fit):
     y, groups, scaled = logistic(300, 12, classes)[1], np.r_[GROUPS, 4, 4], np.c_[X * scales, X[::-1, :2] / 9]
     model = fit(scaled, y, l2=0.1, penalty=jlr.GroupLasso(5.0, groups))
     assert violation(model, scaled, y, 5.0, groups, l2=0.1) < 1e-5
     assert 0 < n_zero_groups(model.coef, groups) < 5
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_columns_that_are_nearly_alike_take_few_steps(classes):
+    y, alike = logistic(300, 12, classes)[1], X[:, :1] + X / 1000
+    model = jlr.fit(alike, y, penalty=jlr.GroupLasso(0.01, GROUPS), max_steps=12)
+    assert violation(model, alike, y, 0.01, GROUPS) < 1e-4
 
 
 def test_groups_of_one_are_the_lasso_and_each_group_may_have_its_strength():
@@ -97,6 +104,8 @@ def test_on_a_device_and_in_a_batch():
         ({"penalty": jlr.GroupLasso(1.0), "l1": 1.0}, "give only one"),
         ({"penalty": jlr.GroupLasso(1.0), "solver": jlr.GradientDescent()}, "group lasso cannot be combined"),
         ({"penalty": jlr.GroupLasso(1.0), "covariance": "laplace"}, "not valid after the group lasso"),
+        ({"penalty": jlr.GroupLasso(pd.Series({"b": 1.0, "a": 2.0}))}, "by position"),
+        ({"penalty": jlr.GroupLasso(1.0, [[0, 1], [2]])}, "a sortable label for each"),
         ({"penalty": "l2"}, "l1 and l2 are keywords"),
     ],
 )

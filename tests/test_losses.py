@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax, softmax
@@ -71,6 +72,14 @@ def test_a_soft_label_is_a_row_for_each_class(keywords):
         model = fit(X, SOFT, sample_weight=WEIGHT, **keywords)
         assert model.classes.tolist() == expected.classes.tolist()
         assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("y", [np.array(["emu", "cat"])[Y], np.array(["emu", "cat", "dog"])[Y3]])
+def test_a_frame_of_soft_labels_is_matched_by_name(y):
+    frame, expected = pd.get_dummies(y).iloc[:, ::-1], jlr.fit(X, y)
+    assert expected.score(X, frame) == expected.score(X, y)
+    for model in (jlr.fit(X, frame), jlr.fit_stream(X, frame)):
+        assert (model.predict(X) == expected.predict(X)).all()
 
 
 def test_soft_labels_in_every_other_call():

@@ -9,8 +9,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
+from jaxlogreg.objective.active_set import minimise_by_signs
 from jaxlogreg.solvers import working_set
-from jaxlogreg.solvers.active_set import minimise_by_signs
 from tests.cases import optimality_violation
 
 RANDOM = np.random.default_rng(0)

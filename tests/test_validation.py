@@ -67,12 +67,16 @@ def test_every_kind_of_fit_has_curves(call):
     assert_allclose(model.validation_history["log_loss"][-1], expected, rtol=1e-7)
 
 
-@pytest.mark.parametrize(("keywords", "every"), [({}, 1), ({"history": 2}, 2), ({"batch_size": 40}, 2)])
+@pytest.mark.parametrize(
+    ("keywords", "every"),
+    [({}, 1), ({"history": 2}, 2), ({"batch_size": 40}, 2), ({"batch_size": 40, "history": True}, 1)],
+)
 def test_patience_returns_the_best_step(keywords, every):
     run = ADAM | keywords
     curve = jlr.fit(X, Y, validation=HELD, max_steps=60, **run).validation_history["log_loss"]
     stopped = jlr.fit(X, Y, validation=HELD, patience=4, **run)
-    assert 0 < stopped.best_step == every * curve.argmin() == stopped.steps - 4 * every
+    epochs = 80 // keywords.get("batch_size", 80)
+    assert 0 < stopped.best_step == every * curve.argmin() == stopped.steps - 4 * epochs
     cut_short = jlr.fit(X, Y, validation=HELD, patience=400, max_steps=60, **run)
     alone = jlr.fit(X, Y, max_steps=stopped.best_step, **run)
     for model in (stopped, cut_short):
@@ -83,6 +87,8 @@ def test_patience_returns_the_best_step(keywords, every):
 def test_patience_does_not_hide_a_rate_that_is_too_large():
     with pytest.warns(jlr.FitWarning, match="Lower the learning rate"):
         jlr.fit(X, Y, l2=1.0, validation=HELD, patience=2, solver=optax.sgd(3.0))
+    with pytest.warns(jlr.FitWarning, match="No step did better"):
+        assert jlr.fit(X, Y, validation=(X, 1 - Y), patience=2, **ADAM).status == jlr.Status.STOPPED_EARLY
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu", "mesh"])
@@ -203,6 +209,7 @@ def in_numpy(logits, y, weight):
         ({"validation": HELD, "scores": ["auc"]}, "did you mean 'roc_auc'"),
         ({"validation": HELD, "scores": [lambda *_: 0, lambda *_: 1]}, "two scores are named"),
         ({"validation": HELD, "scores": [lambda z, *_: z]}, "must return one number"),
+        ({"validation": HELD, "scores": [metrics.f1_score]}, "wrap it"),
         ({"validation": HELD, "scores": [in_numpy]} | ADAM, "'in_numpy' is computed in a compiled run"),
     ],
 )

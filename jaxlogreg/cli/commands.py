@@ -16,7 +16,6 @@ from jaxlogreg.cli.reading import Loaded, Selection, load, load_validation, note
 from jaxlogreg.cli.solvers import solver_from
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.file import load_model
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.request import keywords_of
@@ -115,7 +114,9 @@ def sweep(given: Given) -> int:
 
 
 def predict(given: Given) -> int:
-    model = load_model(given["model"], given["trusted"])
+    model = api.load(given["model"], trusted=given["trusted"])
+    if (model := model if isinstance(model, api.Model) else model.best) is None:
+        raise ValueError(f"{given['model']} is a sweep that was not refitted, so it has no one model")
     if model.statistics.offset and not given["offset"]:
         raise ValueError("the model was fitted with an offset: name its column in --offset")
     inputs = model._encoding.inputs

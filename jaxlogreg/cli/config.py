@@ -96,6 +96,8 @@ def _override(config: Config, assignment: str) -> list[str]:
         if not nested:
             table[key] = value
             return keys
+        if keys[:-1] == ["fits"] and key not in table:
+            raise ValueError(f"--set {dotted}: {unknown('fit', key, list(table))}")
         table[key] = {} if table.get(key) is None else table[key]
         table = table[key]
     raise ValueError(f"--set {dotted}: {'.'.join(keys) or 'the config'} is not a table")

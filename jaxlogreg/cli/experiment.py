@@ -119,10 +119,10 @@ def _is_a_file_name(name: str, fits: Config) -> bool:
 
 
 def _held_out_loss(model: api.Model) -> float:
-    """At the best step, or at the last that was recorded."""
+    """The entry at the step whose parameters it has, or the last before it."""
     assert model.validation_history is not None
-    curve = model.validation_history["log_loss"]
-    return float(curve[-1] if model.best_step is None else curve.min())
+    step = model.steps if model.best_step is None else model.best_step
+    return float(model.validation_history["log_loss"][step // model.statistics.history_every])
 
 
 def _data(config: Config) -> Config:

@@ -26,6 +26,8 @@ REMEDIES = {
 
 def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     status = Status(int(run.watch.status))
+    if status == Status.STOPPED_EARLY and run.best_step == 0:
+        return ["No step did better on the held-out rows than the start, which is returned. Try a lower learning rate."]
     if status == Status.STOPPED_EARLY or (task.stopping.tol < 0 and status == Status.MAX_STEPS):  # as was asked
         return []
     if status == Status.SEPARATED:

@@ -64,7 +64,7 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         history: Keep the objective at every step, or at every k-th.
         validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
         scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
-        patience: Stop a first-order run after this many entries with no new least held-out log loss, and
+        patience: Stop a first-order run after this many epochs with no new least held-out log loss, and
             return the parameters that had it.
         precision: JAX's, for the products with X. The default is the highest.
         covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
@@ -84,7 +84,10 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
         request.check()
         dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
         observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
-        penalty, init = read_penalty(request, encoding), read_init(request.init, spec.class_axis, encoding.n_features)
+        penalty, init = (
+            read_penalty(request, encoding),
+            read_init(request.init, dataset.classes.labels, encoding.n_features),
+        )
         request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
         uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         sharded = mesh is not None or bool(row_shards(observations.X))

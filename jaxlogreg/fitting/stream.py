@@ -57,7 +57,7 @@ def fit_stream(
         request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
         uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
         init = _resume(checkpoint, source.fingerprint) if checkpoint and Path(checkpoint).exists() else request.init
-        init = read_init(init, spec.class_axis, n_features)
+        init = read_init(init, dataset.classes.labels, n_features)
 
         def read() -> Iterator[Observations]:
             return source.read(dataset.classes)

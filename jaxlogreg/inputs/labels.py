@@ -17,7 +17,7 @@ MOST_CLASSES = 5000
 @dataclass(frozen=True)
 class Labels:
     values: np.ndarray  # distinct, and sorted
-    codes: np.ndarray  # each row's place among them; its proportion of the second of [0, 1]; or (N, K) shares
+    codes: np.ndarray  # each row's place among them; its proportion of the second of two; or (N, K) shares
 
     @classmethod
     def of(cls, y: Any, name: str = "y") -> "Labels":
@@ -27,7 +27,7 @@ class Labels:
         if array.ndim == 2 and array.shape[1] == 1:
             array = array[:, 0]
         if array.ndim == 2 and name == "y" and array.dtype.kind in "biufV" and array.shape[1]:
-            return cls._of_shares(finite_numbers(array, name, negative_allowed=False))
+            return cls._of_shares(finite_numbers(array, name, negative_allowed=False), _column_names(y))
         if array.ndim != 1:
             raise ValueError(f"{name} must hold one label a row, but has shape {array.shape}")
         if array.dtype.kind in "OT":
@@ -47,7 +47,13 @@ class Labels:
         return cls(*_distinct(array))
 
     @classmethod
-    def _of_shares(cls, shares: np.ndarray) -> "Labels":
+    def _of_shares(cls, shares: np.ndarray, names: list[Any] | None) -> "Labels":
+        """A frame's columns are named for their classes."""
+        values = np.arange(shares.shape[1]) if names is None else sort_labels(set(names))
+        if names is not None:
+            if len(values) < len(names):
+                raise ValueError(f"y has more than one column for a class: {some_of(names)}")
+            shares = shares[:, [names.index(value) for value in values.tolist()]]
         sums = np.ascontiguousarray(shares).sum(1)
         if (wrong := abs(sums - 1) > SUM_TOLERANCE).any():
             raise ValueError(
@@ -55,7 +61,7 @@ class Labels:
                 "give one label a row, or soft labels that sum to 1; for counts pass the successes and trials=, "
                 "and for several targets use fit_many"
             )
-        return cls(np.arange(shares.shape[1]), shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None])
+        return cls(values, shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None])
 
     @classmethod
     def _of_objects(cls, labels: list[Any], name: str) -> "Labels":
@@ -84,11 +90,12 @@ class Labels:
         places = {label: place for place, label in enumerate(classes.tolist())}
         known = np.array([label in places for label in self.values.tolist()], bool)
         if self.are_proportions:
-            if classes.tolist() == [1, 0]:
+            if classes.tolist() == self.values.tolist()[::-1]:
                 return 1 - self.codes, known
-            if classes.tolist() != [0, 1]:
+            if classes.tolist() != self.values.tolist():
                 raise ValueError(
-                    f"y holds proportions, so the classes must be 0 and 1, but they are {some_of(classes.tolist())}"
+                    f"y holds proportions, so the classes must be {self.values[0]} and {self.values[1]}, "
+                    f"but they are {some_of(classes.tolist())}"
                 )
             return self.codes, known
         table = np.array(
@@ -108,12 +115,13 @@ class Labels:
         return codes
 
     def _shares_among(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A column for each class; or the classes are the numbers of some of the columns."""
-        if len(classes) == len(self.values):
+        """By name; or by position, if the columns are only numbered and are as many as the classes."""
+        names, wanted = self.values.tolist(), classes.tolist()
+        if names == wanted or (names == list(range(len(wanted))) and set(names) != set(wanted)):
             return self.codes, np.ones(len(classes), bool)
-        if not set(classes.tolist()) < set(self.values.tolist()):
-            raise ValueError(f"y has {len(self.values)} columns, and the classes are {some_of(classes.tolist())}")
-        kept = self.codes[:, classes.astype(int)] + np.finfo(float).tiny
+        if not set(wanted) <= set(names):
+            raise ValueError(f"y has the columns {some_of(names)}, and the classes are {some_of(wanted)}")
+        kept = self.codes[:, list(map(names.index, wanted))] + np.finfo(float).tiny
         kept /= kept.sum(1, keepdims=True)
         return kept[:, 1] if len(classes) == 2 else kept, np.isin(self.values, classes)
 
@@ -210,6 +218,11 @@ def sort_labels(labels: Iterable[Any]) -> np.ndarray:
         raise ValueError(f"the labels are of mixed kinds that cannot be sorted: {some_of(labels)}") from error
     array = np.array(ordered)
     return array if array.ndim == 1 else np.fromiter(ordered, object)
+
+
+def _column_names(y: Any) -> list[Any] | None:
+    names = getattr(y, "column_names", getattr(y, "columns", None))
+    return None if names is None else [name.item() if isinstance(name, np.generic) else name for name in names]
 
 
 def _distinct(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -54,8 +54,9 @@ def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.n
     return array
 
 
-def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params | None:
-    """From `Params`, or a `Model`."""
+def read_init(init: Any, classes: np.ndarray, n_features: int) -> Params | None:
+    """From `Params`, or a `Model`, whose classes may be in another order."""
+    class_axis = classes.shape if len(classes) > 2 else ()
     if init is None:
         return None
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
@@ -66,7 +67,15 @@ def read_init(init: Any, class_axis: tuple[int, ...], n_features: int) -> Params
         raise ValueError(
             f"init's coef and intercept must have shapes {wanted}, but have {coef.shape} and {intercept.shape}"
         )
-    return Params(coef, np.broadcast_to(intercept, class_axis))
+    intercept, ours, theirs = (
+        np.broadcast_to(intercept, class_axis),
+        classes.tolist(),
+        list(getattr(init, "classes", ())),
+    )
+    if ours == theirs or set(ours) != set(theirs):
+        return Params(coef, intercept)
+    order = list(map(theirs.index, ours))
+    return Params(coef[order], intercept[order]) if class_axis else Params(-coef, -intercept)
 
 
 def position(at: Sequence[int] | np.ndarray) -> str:

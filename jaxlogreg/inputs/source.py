@@ -16,7 +16,7 @@ from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import is_frame, learn_features, read_features, refuse_non_finite
-from jaxlogreg.inputs.labels import Classes, Labels
+from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
 from jaxlogreg.inputs.missing import check_missing, complete_rows, rows_kept
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
@@ -88,7 +88,8 @@ class Source:
             raise ValueError("the stream is empty, or can be read only once: it gave no rows")
         classes = Classes.of(totals.items(), self._request.class_weight, self._request.event)
         sample = reservoir.sample()
-        sample = self._labelled(_Chunk(sample.X, Labels.of(sample.y), sample.weight, 0), classes)
+        labels = Labels(sort_labels(totals), sample.y.astype(float)) if self._proportions else Labels.of(sample.y)
+        sample = self._labelled(_Chunk(sample.X, labels, sample.weight, 0), classes)
         factors = np.ones(1) if classes.factors is None else classes.factors
         class_axis = classes.labels.shape if len(classes.labels) > 2 else ()
         sums = Totals(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))

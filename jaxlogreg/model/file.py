@@ -26,10 +26,6 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
     write_record(path, "model", *as_record(model))
 
 
-def load_model(path: str | os.PathLike[str], trusted: bool = False) -> Model:
-    return from_record(*read_record(path, "model")[1:], trusted)
-
-
 def storable_classes(classes: np.ndarray) -> list[Any]:
     if classes.dtype.kind not in "biufU":
         raise ValueError(f"a file holds labels that are numbers or text, and these are {type(classes[0]).__name__}")

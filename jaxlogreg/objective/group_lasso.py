@@ -1,16 +1,19 @@
 """The group lasso (Yuan and Lin 2006), which sets whole groups of coefficients to zero."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, is_traced, pytree, static, xp
+from jaxlogreg.arrays import Array, eigh, inner, is_traced, put, pytree, static, xp
 from jaxlogreg.control import while_loop
 from jaxlogreg.matrix.indexing import gather, scatter_sum
+from jaxlogreg.objective.active_set import solve_damped
 from jaxlogreg.objective.sparsity import Sparsity
 
-_MOST_NEWTON_STEPS = 30
+_MOST_NEWTON_STEPS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +29,19 @@ class GroupLasso:
 
     def on_features(self, columns: np.ndarray) -> Sparsity:
         """`columns` numbers the column of the data that each feature is from."""
-        labels = np.asarray(columns if self.groups is None else self.groups)
+        for name, given in (("strength", self.strength), ("groups", self.groups)):
+            if hasattr(given, "keys") and not all(key == place for place, key in enumerate(given.keys())):
+                raise ValueError(f"{name} is read by position, and not by name: pass a list")
+        try:
+            labels = np.asarray(columns if self.groups is None else self.groups)
+            names, group = np.unique(labels, return_inverse=True)
+            strength = jnp.asarray(self.strength) if is_traced(self.strength) else np.asarray(self.strength, float)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                "strength must be numbers, and groups a sortable label for each feature, not traced"
+            ) from error
         if labels.shape != columns.shape:
             raise ValueError(f"groups needs a label for each of {len(columns)} features, but has shape {labels.shape}")
-        names, group = np.unique(labels, return_inverse=True)
-        strength = self.strength if is_traced(self.strength) else np.asarray(self.strength, float)
         if strength.shape not in ((), names.shape):
             raise ValueError(
                 f"strength must be one number, or one for each of {len(names)} groups, but has shape {strength.shape}"
@@ -86,6 +97,11 @@ class _Groups(Sparsity):
     def pull(self, slope: Array) -> Array:
         return self._length(slope) / self.strength
 
+    def exact_step(self, w: np.ndarray, slope: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        strength, group = (np.broadcast_to(part, w.shape).ravel() for part in (self.strength, self.group))
+        members = (group == np.unique(group[strength > 0])[:, None]).astype(float)
+        return _AsRidges(matrix, slope.ravel(), w.ravel(), members, (members * strength).max(1, initial=0)).step()
+
     def with_companions(self, chosen: Array) -> Array:
         return self._total(1.0 * chosen) > 0
 
@@ -96,6 +112,76 @@ class _Groups(Sparsity):
 
     def _length(self, w: Array) -> Array:
         return xp.sqrt(self._total(w * w))
+
+
+class _AsRidges(NamedTuple):
+    """strength ‖w‖ is the least, over v ≥ 0, of (‖w‖² / v + strength² v) / 2: a ridge, with a variance for each group.
+
+    What remains after solving for w is smooth and convex in the variances, and Newton's method finds them.
+    """
+
+    matrix: np.ndarray
+    slope: np.ndarray
+    w: np.ndarray
+    members: np.ndarray  # (groups, P), of 0 and 1
+    strength: np.ndarray  # of each group
+
+    def step(self) -> np.ndarray:
+        variances = np.sqrt(self.members @ self.w**2) / self.strength
+        at = self._at(variances)
+        for _ in range(_MOST_NEWTON_STEPS):
+            pulls = np.sqrt(self.members @ at.slope**2) / self.strength
+            if (np.where(variances > 0, abs(pulls - 1), pulls - 1) <= 1e-11).all():
+                return at.step
+            for target in self._targets(variances, pulls, at):
+                if (found := self._at(target)).value <= at.value + 1e-14 * at.size:
+                    break
+            else:
+                break
+            if np.allclose(target, variances, rtol=1e-10, atol=0):
+                return found.step if abs(pulls[variances > 0] - 1).max(initial=0) < 1e-4 else found.step + np.nan
+            variances, at = target, found
+        return at.step + np.nan
+
+    def _at(self, variances: np.ndarray) -> "_Ridge":
+        variance, penalised = variances @ self.members, self.members.any(0)
+        free = np.flatnonzero(np.where(penalised, variance > 0, self.matrix.diagonal() > 0))
+        precision = penalised / np.where(variance > 0, variance, np.inf)
+        step = np.where(penalised & (variance == 0), -self.w, 0)
+        system = self.matrix[np.ix_(free, free)] + np.diag(precision[free])
+        step[free] = -solve_damped(system, (self.slope + self.matrix @ step + precision * self.w)[free])
+        bent = self.matrix @ step
+        terms = np.array(
+            [step @ (self.slope + bent / 2), precision @ (self.w + step) ** 2 / 2, self.strength**2 @ variances / 2]
+        )
+        return _Ridge(step, self.slope + bent, terms.sum(), abs(terms).sum(), free, system)
+
+    def _targets(self, variances: np.ndarray, pulls: np.ndarray, at: "_Ridge") -> Iterator[np.ndarray]:
+        """Newton's step on 1 / pull, which is nearly linear in a variance; then on the value, ever shorter."""
+        from scipy.optimize import nnls  # slow to load
+
+        moving = np.flatnonzero((variances > 0) | (pulls > 1))
+        slopes = self.members[moving] * at.slope
+        bent = slopes @ self.matrix
+        hessian = bent @ slopes.T - bent[:, at.free] @ solve_damped(at.system, bent[:, at.free].T)
+        units = np.sqrt(np.maximum(hessian.diagonal(), 1e-14 * (bent * slopes).sum(1)) + np.finfo(float).tiny)
+        values, vectors = eigh(hessian / units / units[:, None])
+        root = np.sqrt(np.maximum(values, 1e-12))[:, None] * vectors.T
+        pull, squared = pulls[moving], self.strength[moving] ** 2
+        for force, shares in ((pull**2 * (pull - 1), [1.0]), ((pull**2 - 1) / 2, 0.5 ** np.arange(30))):
+            wanted = root @ (units * variances[moving]) + (root @ (squared * force / units)) / np.maximum(values, 1e-12)
+            if np.isfinite(wanted).all():
+                target = put(np.zeros_like(variances), moving, nnls(root, wanted, maxiter=50 * len(moving))[0] / units)
+                yield from (target if share == 1 else variances + share * (target - variances) for share in shares)
+
+
+class _Ridge(NamedTuple):
+    step: np.ndarray
+    slope: np.ndarray  # of the quadratic, after the step
+    value: float
+    size: float  # of the value's terms
+    free: np.ndarray  # the entries that were solved for,
+    system: np.ndarray  # and their matrix
 
 
 def _nonzero(divisor: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, xp
+from jaxlogreg.objective.active_set import minimise_by_signs
 
 
 @pytree
@@ -46,6 +47,13 @@ class Sparsity(ABC):
     def pull(self, slope: Array) -> Array:
         """For each column, a number above 1 if it cannot stay at zero. It is inversely proportional to the strength."""
 
+    def exact_step(self, w: np.ndarray, slope: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        """The s that minimises slope · s + s · matrix s / 2 + value(w + s), all flattened, in NumPy.
+
+        NaN leaves it to proximal steps, which are slow where columns are alike.
+        """
+        return np.full(w.size, np.nan)
+
     def with_companions(self, chosen: Array) -> Array:
         """Flags on columns, and on those that enter and leave with them."""
         return chosen
@@ -75,3 +83,6 @@ class L1(Sparsity):
 
     def pull(self, slope: Array) -> Array:
         return abs(slope) / self.strength
+
+    def exact_step(self, w: np.ndarray, slope: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        return minimise_by_signs(matrix, slope.ravel(), w.ravel(), np.broadcast_to(self.strength, w.shape).ravel())

@@ -4,6 +4,7 @@ A proportion or a soft label scores as the rows that it stands for.
 """
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -104,6 +105,12 @@ def name_of(score: Any) -> str:
 def _users(function: Callable[[Array, Array, Array], Any]) -> Score:
     if (name := name_of(function)) in [*SCORES, *_RESERVED]:
         raise ValueError(f"the name {name!r} is taken, so a score of your own needs another __name__")
+    try:
+        inspect.signature(function).bind("logits", "y", "weight")
+    except TypeError as error:
+        raise ValueError(
+            f"the score {name!r} must take (logits, y, weight): wrap it in a function that does"
+        ) from error
     return Score(name, function, users=True)
 
 

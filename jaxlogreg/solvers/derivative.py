@@ -1,10 +1,12 @@
 """The derivative of an optimum, by the implicit function theorem: H dθ = -dg over the nonzero parameters."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
@@ -56,11 +58,12 @@ def without_derivative(value: Array, unknown: Array, causes: list[Array]) -> Arr
     return value
 
 
-@without_derivative.defjvp
+@functools.partial(without_derivative.defjvp, symbolic_zeros=True)
 def _spoil(primals: Any, tangents: Any) -> Any:
     value = jnp.asarray(without_derivative(*primals))
-    changes = [change.sum().astype(value.dtype) for change in tangents[2] if change.dtype != jax.dtypes.float0]
-    return value, tangents[0] + jnp.where(primals[1], jnp.nan, 0).astype(value.dtype) * sum(changes)
+    own = jnp.zeros_like(value) if isinstance(tangents[0], SymbolicZero) else tangents[0]
+    changes = [change.sum().astype(value.dtype) for change in tangents[2] if not isinstance(change, SymbolicZero)]
+    return value, own + jnp.where(primals[1], jnp.nan, 0).astype(value.dtype) * sum(changes) if changes else own
 
 
 def _objective_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:

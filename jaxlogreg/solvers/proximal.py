@@ -1,8 +1,8 @@
 """The step under a penalty with a kink: the minimum of a quadratic model plus the penalty, with exact zeros.
 
 Accelerated proximal gradient descent, with restarts, needs only products with the model's Hessian. So it serves
-every preconditioner, can be traced, and for a batch is one matrix product an iteration. For L1, where the Hessian
-is an array in NumPy, `active_set` is far quicker, and is tried first.
+every preconditioner, can be traced, and for a batch is one matrix product an iteration. Where the Hessian is an
+array in NumPy, the penalty's own `exact_step` is far quicker, and is tried first.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,7 @@ from jaxlogreg.arrays import Array, in_jax, inner, xp
 from jaxlogreg.batched import count_present, each_member, is_batched
 from jaxlogreg.control import repeat, select, when, while_loop
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sparsity import L1, Sparsity
-from jaxlogreg.solvers.active_set import minimise_by_signs
+from jaxlogreg.objective.sparsity import Sparsity
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.full import Hessian
@@ -42,9 +41,9 @@ def proximal_step(
     """(step, the fall that the model expects of it)"""
     model = point, penalty, memory, preconditioner
     many_and_small = is_batched(model) and count_present() > 1000 / point.theta.size**0.5 > 125
-    if in_jax(model) or many_and_small or not (isinstance(preconditioner, Hessian) and type(penalty.sparsity) is L1):
+    if in_jax(model) or many_and_small or not isinstance(preconditioner, Hessian):
         return _by_descent(*model)
-    found = each_member(_by_signs, *model)
+    found = each_member(_exactly, *model)
     return when(xp.isnan(found[1]) & xp.isfinite(point.value), lambda: _by_descent(*model), found)
 
 
@@ -52,13 +51,13 @@ def _fall(point: Point, penalty: Penalty, step: Array, bent: Array) -> Array:
     return -penalty.first_order_change(point.theta, step, point.gradient) - inner(step, bent) / 2
 
 
-def _by_signs(point: Point, penalty: Penalty, memory: Memory, preconditioner: Hessian) -> tuple[Array, Array]:
+def _exactly(point: Point, penalty: Penalty, memory: Memory, preconditioner: Hessian) -> tuple[Array, Array]:
     _, scale, added, removed = memory.curvature(preconditioner)
     matrix, shape = preconditioner.to_array() / scale, point.theta.shape
     if len(added):
         matrix += np.r_[added, removed].T @ np.r_[added, -removed]
-    theta, l1 = point.theta.ravel().astype(float), xp.broadcast_to(penalty.kinks, shape).ravel()
-    step = minimise_by_signs(matrix, point.gradient.ravel(), theta, l1)
+    assert penalty.sparsity is not None
+    step = penalty.sparsity.exact_step(point.theta.astype(float), point.gradient, matrix)
     return step.reshape(shape), abs(_fall(point, penalty, step.reshape(shape), (matrix @ step).reshape(shape)))
 
 

@@ -18,6 +18,7 @@ from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
 from jaxlogreg.solvers.first_order.loop import unrolled
+from jaxlogreg.solvers.first_order.optax_rule import OptaxRule
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import Request, takes_a_request
@@ -95,11 +96,19 @@ def _with_an_optimums_derivatives(task: Task, init: Params | None) -> Run:
     # Under weight decay the objective is not the one whose optimum this is.
     decayed = task.implied_penalty.value(theta) - task.problem.penalty.value(theta) if task.solver.first_order else 0
     value = value - (decayed - constant(decayed))
-    causes = [leaf for leaf in jax.tree.leaves((task, init)) if is_traced(leaf)]
-    missed = (run.watch.status != Status.CONVERGED) & (run.watch.status != Status.STALLED)
+    causes, missed = (
+        _traced_floats(task, init),
+        (run.watch.status != Status.CONVERGED) & (run.watch.status != Status.STALLED),
+    )
     theta, value = (without_derivative(part, missed, causes) for part in (theta, value))
+    if isinstance(rule := getattr(task.solver, "rule", None), OptaxRule):  # any of its numbers may move the optimum
+        theta, value = (without_derivative(part, True, _traced_floats(rule)) for part in (theta, value))
     history = without_derivative(in_dtype(run.history, dtype), True, causes)
     return run._replace(search=run.search._replace(point=point._replace(theta=theta, value=value)), history=history)
+
+
+def _traced_floats(*trees: Any) -> list[Array]:
+    return [leaf for leaf in jax.tree.leaves(trees) if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)]
 
 
 def _minimise(task: Task, init: Params | None) -> Run:

@@ -114,8 +114,9 @@ def make_solver(options: Options, plan: Plan, data: Data, class_axis: tuple[int,
         return LineSearch(plan.memory, plan.patience)
     n_rows, seed = data.shape[0], xp.asarray(options.seed, dtype=np.int32)
     batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
-    stride = (int(options.history) or n_rows // batch_size) if batch_size else 1
-    patience = None if options.patience is None else np.int32(options.patience)
+    epoch = n_rows // batch_size if batch_size else 1
+    stride = (int(options.history) or epoch) if batch_size else 1
+    patience = None if options.patience is None else np.int32(min(options.patience * epoch, 2**31 - 1))
     return FirstOrder(rule_of(options.solver, data, class_axis), seed, patience, n_rows, batch_size, stride)
 
 

@@ -72,6 +72,13 @@ def spread_of_replicates(values: np.ndarray, first: np.ndarray) -> np.ndarray:
     )
 
 
+def is_value(value: Any, wanted: Any) -> bool:
+    """A function that has been stored is known by its name."""
+    if isinstance(value, Described) and not isinstance(wanted, Described):
+        return value == describe_value(wanted)
+    return value is wanted or (not _is_opaque(value) and np.array_equal(value, wanted))
+
+
 def _is_opaque(value: Any) -> bool:
     return callable(value) or is_optimiser(value) or isinstance(value, Described)
 

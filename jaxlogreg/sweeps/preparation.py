@@ -47,7 +47,7 @@ def make_batch(request: Request, dataset: Dataset, spec: ModelSpec, variants: Va
         spec.n_classes,
         replace(variants, balanced=isinstance(request.class_weight, str)),
         dataset.totals,
-        init=read_init(request.init, spec.class_axis, dataset.encoding.n_features),
+        init=read_init(request.init, dataset.classes.labels, dataset.encoding.n_features),
         max_members=request.max_members,
         mesh=request.mesh,
         spread=spread_of(rows) if request.standardize else None,

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.axes import first_replicates, labelled, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
 from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.warning import warn
 
@@ -131,7 +131,7 @@ class SweepResult:
         for name, wanted in setting.items():
             if name not in self.settings:
                 raise ValueError(unknown("axis", name, list(self.settings)))
-            chosen &= [value is wanted or np.array_equal(value, wanted) for value in self.settings[name]]
+            chosen &= [is_value(value, wanted) for value in self.settings[name]]
         if not chosen.any() or (chosen.sum() > 1 and self.settings.keys() - setting.keys() - {"seed"}):
             raise ValueError(f"{chosen.sum()} settings match {dict(setting)}: see result.settings")
         return int(chosen.argmax())

@@ -15,21 +15,20 @@ class Best(NamedTuple):
     point: Point
     step: Array
     loss: Array
-    waited: Array  # checks since
 
     @classmethod
     def at(cls, search: Search, loss: Array) -> "Best":
-        return cls(search.point, search.steps, loss, np.int32(0))
+        return cls(search.point, search.steps, loss)
 
     def after(self, search: Search, loss: Array) -> "Best":
-        return select(loss < self.loss, Best.at(search, loss), self._replace(waited=self.waited + 1))
+        return select(loss < self.loss, Best.at(search, loss), self)
 
 
 def back_at(best: Best, run: Run, null_loss: Array) -> Run:
-    """The finished run, at its best point. One that rose from the start and was never better has diverged."""
+    """The finished run, at its best point. One that was never better than its start, and has doubled, has diverged."""
     search, status = run.search, run.watch.status
-    risen = (best.step == 0) & (search.point.value > xp.maximum(run.watch.first_value, null_loss))
-    early = (best.step < search.steps) & (status != Status.DIVERGED)
+    risen = (best.step == 0) & (search.point.value > 2 * xp.maximum(run.watch.first_value, null_loss))
+    early = (best.step < search.steps) & ~xp.isinf(search.gap)
     status = xp.where(risen, np.int32(Status.DIVERGED), xp.where(early, np.int32(Status.STOPPED_EARLY), status))
     return run._replace(
         search=search._replace(point=best.point), watch=run.watch._replace(status=status), best_step=best.step

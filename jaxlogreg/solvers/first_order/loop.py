@@ -79,7 +79,7 @@ def _judged(task: Task, run: Run, best: Best | None) -> Run:
     if best is None:
         return review(task, run)
     stopped = run._replace(watch=run.watch._replace(status=np.int32(Status.STOPPED_EARLY)))
-    return when(best.waited < task.solver.patience, lambda: review(task, run), stopped)
+    return when(run.search.steps - best.step < task.solver.patience, lambda: review(task, run), stopped)
 
 
 def unrolled(max_steps: int, task: Task, init: Params | None) -> Run:
@@ -150,7 +150,8 @@ def _turn(task: Task, search: Search, preconditioner: Preconditioner) -> tuple[S
     if solver.patience is not None:
         best = select(due, moved.work.best.after(moved, entry[_LOG_LOSS]), moved.work.best)
         moved = moved._replace(
-            paused=moved.paused | (best.waited >= solver.patience), work=moved.work._replace(best=best)
+            paused=moved.paused | (due & (moved.steps - best.step >= solver.patience)),
+            work=moved.work._replace(best=best),
         )
     row = _Log(jnp.where(search.paused, -1, moved.steps), entry)
     return in_type_of(search, select(search.paused, search, moved)), row

@@ -45,7 +45,7 @@ class _Work(NamedTuple):
 class FirstOrder:
     rule: Rule
     seed: Array
-    patience: Array | None
+    patience: Array | None  # in steps
     n_rows: int = static()
     batch_size: int | None = static()
     stride: int = static()  # steps in a turn

@@ -29,7 +29,7 @@ def minimise_by_signs(matrix: np.ndarray, gradient: np.ndarray, theta: np.ndarra
         while True:
             active = np.flatnonzero((signs != 0) | (free & usable))
             block, pull = matrix.take(active, 0).take(active, 1), (slope + l1 * signs)[active]
-            move = -_solve(block, pull)
+            move = -solve_damped(block, pull)
             backwards = (at[active] == 0) & (signs[active] * move < 0)
             if not backwards.any():
                 break
@@ -51,7 +51,7 @@ def minimise_by_signs(matrix: np.ndarray, gradient: np.ndarray, theta: np.ndarra
     return step + np.nan
 
 
-def _solve(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
+def solve_damped(matrix: np.ndarray, vector: np.ndarray) -> np.ndarray:
     """With the least damping that lets Cholesky through. Along a flat direction the move runs on to a zero."""
     if not len(vector):
         return vector
