@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import jax
 import numpy as np
+import pandas as pd
 from scipy.special import expit, softmax
 
 LN9 = np.log(9)
@@ -58,3 +59,14 @@ def compilations():
         yield seen
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def trial():
+    """A frame of two numbers, a numeric code, a word and an outcome."""
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {"dose": rng.gamma(3, size=400), "age": rng.uniform(20, 80, 400), "ward": rng.integers(1, 4, 400)}
+    )
+    frame["site"] = rng.choice(["west", "east", "north"], 400)
+    z = np.log(frame.dose) + (frame.age - 50) / 30 - frame.ward / 2 + (frame.site == "west")
+    return frame.assign(y=(z + rng.logistic(size=400) > 0).astype(int))

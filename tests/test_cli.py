@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import jaxlogreg as jlr
 from jaxlogreg.cli.main import app
-from tests.cases import logistic
+from tests.cases import logistic, trial
 
 CONFIGS = sorted((Path(__file__).parent.parent / "configs").glob("*.toml"))
 X, Y = logistic()
@@ -149,6 +149,30 @@ def test_a_config_with_validation_schedules_solvers_and_overrides(folder):
     for override, cause in [("fit.tol=1", "would change nothing"), ("data.file.x=1", "not a table"), ("tol", "form")]:
         with pytest.raises(ValueError, match=cause):
             command("run", "out/config.json", "--set", override)
+
+
+def test_formulas_counts_and_the_event(folder):
+    frame = trial().assign(n=3).eval("s = y * ward")
+    frame.assign(note=None).to_csv("trial.csv", index=False)
+    formula = "s ~ bs(age, df=4) + site"
+    expected = jlr.fit_formula(formula, frame, trials="n", alpha=2.0, l1_ratio=0.5, standardize=True)
+    flags = "--trials", "n", "--alpha", 2, "--l1-ratio", 0.5, "--standardize", "--validation", "trial.csv"
+    command("fit", "trial.csv", "--formula", formula, *flags, "--out", "m")
+    with pytest.raises(ValueError, match="--trusted"):
+        command("predict", "m", "trial.csv")
+    printed = pd.read_csv(io.StringIO(command("predict", "m", "trial.csv", "--trusted")))
+    assert_allclose(printed["p(1)"], expected.predict_proba(frame)[:, 1])
+    found = json.loads(command("sweep", "trial.csv", "--formula", "y ~ age", "--event", 0, "--l2", 0, "--json"))
+    assert_allclose(found["best"]["coef"]["age"], -jlr.fit(frame[["age"]], frame.y).coef)
+
+    Path("study.toml").write_text(
+        f'check_gradient = true\n[data]\nfile = "trial.csv"\nformula = "{formula}"\ntrials = "n"\n'
+        "[fit]\nalpha = 2\nl1_ratio = 0.5\nstandardize = true"
+    )
+    with pytest.raises(ValueError, match="--trusted"):
+        command("run", "study.toml")
+    command("run", "study.toml", "--trusted")
+    assert_allclose(jlr.load("results/study/fit.safetensors", trusted=True).coef, expected.coef)
 
 
 def test_flags_for_research(folder):
