@@ -94,8 +94,19 @@ def curves(classes: int, rows: int, columns: int, steps: int) -> dict[str, Any]:
     return {"classes": classes, "history, s": without, "with curves, s": with_curves, "ratio": with_curves / without}
 
 
+def effects(rows: int, columns: int) -> dict[str, Any]:
+    """Marginal effects with their errors, beside the fit with its covariance."""
+    X, y = workloads.dense(rows, columns)
+    model = jlr.fit(X, y, covariance="laplace")
+    Path("/proc/self/clear_refs").write_text("5")
+    before = gigabytes("VmRSS")
+    seconds = best_time(lambda: model.marginal_effects(X))
+    figures = {"rows": rows, "X GB": X.nbytes / 1e9, "extra GB": gigabytes("VmHWM") - before, "effects, s": seconds}
+    return figures | {"fit, s": best_time(lambda: jlr.fit(X, y, covariance="laplace"))}
+
+
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (in_memory, stream, devices, probe, curves)}
+    sections = {section.__name__: section for section in (in_memory, stream, devices, probe, curves, effects)}
     for name, settings in chosen_sections(__doc__).items():
         sizes = settings.pop("sizes")
         print(markdown(name, [apart(sections[name], size, **settings) for size in sizes]), flush=True)
