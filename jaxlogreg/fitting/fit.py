@@ -89,7 +89,7 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
             read_init(request.init, dataset.classes.labels, encoding.n_features),
         )
         request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
-        uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
+        uncertainty = Uncertainty.of(request, dataset, penalty)
         sharded = mesh is not None or bool(row_shards(observations.X))
         if sharded and (minibatches or request.clusters is not None):
             raise ValueError(
@@ -98,9 +98,11 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
 
     with spec.placement.arithmetic():
         data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
-        held_out = (
-            None if validation is None else HeldOut(_beside(data, dataset.weighted(validation), spec, gather), scores)
-        )
+        held_out = None
+        if validation is not None:
+            held_out = HeldOut(
+                _beside(data, dataset.weighted(validation), spec, gather), curve_scores(request, dataset)
+            )
         penalty = standardized(penalty, spread_of(data)) if request.standardize else penalty
         task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
         run = run_task(task, request, init)

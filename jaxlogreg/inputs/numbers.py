@@ -46,6 +46,8 @@ def to_numbers(value: Any, name: str) -> Any:
 
 
 def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.ndarray:
+    if type(value) is float and 0 <= value < np.inf:  # a strength, of which a grid has many
+        return np.array(value)
     array = np.asarray(to_numbers(value, name), dtype=float)
     for bad, wanted in ((~np.isfinite(array), "be finite"), ((array < 0) & (not negative_allowed), "not be negative")):
         if bad.any():

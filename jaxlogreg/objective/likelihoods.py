@@ -83,6 +83,10 @@ class Bernoulli(_Pointwise):
         missed = step - self._target(t.astype(z.dtype))
         return missed * z + log1p(small), missed + flip * small / (1 + small)
 
+    def error(self, z: Array, t: Array) -> Array:
+        """y - t, quickly and only to absolute precision."""
+        return 1 / (1 + xp.exp(-z)) - t
+
     def curvature(self, z: Array) -> Array:
         """σ(z) σ(-z), which is even and so has no slope at 0 for `abs` to spoil."""
         small = xp.exp(-abs(z))
@@ -161,6 +165,9 @@ class Softmax(_Pointwise):
             return loss, residual
         elsewhere = xp.where(own, 0, self._targets(t, z.dtype))
         return loss + (elsewhere * (z_own - below)).sum(0), residual + xp.where(own, elsewhere.sum(0), -elsewhere)
+
+    def error(self, z: Array, t: Array) -> Array:
+        return softmax(z) - self.indicators(t)
 
     def own_curvature(self, z: Array) -> Array:
         y = softmax(z)

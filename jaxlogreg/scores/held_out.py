@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static, xp
+from jaxlogreg.arrays import Array, in_dtype, in_numpy, is_traced, pytree, static, xp
 from jaxlogreg.batched import each_member
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
@@ -44,10 +44,12 @@ class Scores:
         if is_traced(arrays):
             return _of_all_rows(self, *arrays)
         if on_host or self.any_users:
+            scores, labels = self, arrays[1:]
+            if on_host and in_numpy(*labels):
+                scores = Scores(tuple(score.for_many_fits(*labels) for score in self.each))
             workers = 1 if self.any_users or rows.shape[0] <= 10_000 else cpu_cores()
-            return fetch(
-                each_member(_of_all_rows, self, *arrays, over=functools.partial(map_in_threads, workers=workers))
-            )
+            over = functools.partial(map_in_threads, workers=workers)
+            return fetch(each_member(functools.partial(_of_all_rows, scores), *arrays, over=over))
         return fetch(in_xla(_of_all_rows, (), self, *arrays))
 
 

@@ -1,5 +1,7 @@
 """Scores of how well log odds rank the rows of two classes. A proportion scores as the rows that it stands for."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_numpy, inner, running_max, xp
@@ -7,12 +9,17 @@ from jaxlogreg.arrays import Array, in_numpy, inner, running_max, xp
 
 def roc_auc(logits: Array, y: Array, weight: Array) -> Array:
     """The chance that a positive outranks a negative, with a tie as half."""
+    return roc_auc_given(y, weight)(logits) if in_numpy(logits) else _weighted_area(logits, *_as_either(y, weight))
+
+
+def roc_auc_given(y: Array, weight: Array) -> Callable[[Array], Array]:
+    """For logits in NumPy."""
     sides = _as_either(y, weight)
-    if in_numpy(logits, sides):
+    if in_numpy(sides):
         places = [np.flatnonzero(side != 0) for side in sides]
         if all(len(at) and np.ptp(side[at]) == 0 for at, side in zip(places, sides, strict=True)):
-            return _plain_area(*(np.sort(logits[at]) for at in places))  # values sort far faster than indices
-    return _weighted_area(logits, *sides)
+            return lambda z: _plain_area(*(np.sort(z[at]) for at in places))  # values sort far faster than indices
+    return lambda z: _weighted_area(z, *sides)
 
 
 def average_precision(logits: Array, y: Array, weight: Array) -> Array:
@@ -30,7 +37,7 @@ def _as_either(y: Array, weight: Array) -> tuple[Array, Array]:
     return weight * y, weight * (1 - y)
 
 
-def _plain_area(positives: np.ndarray, negatives: np.ndarray) -> float:
+def _plain_area(positives: np.ndarray, negatives: np.ndarray) -> Array:
     outranked = sum(int(np.searchsorted(negatives, positives, side).sum()) for side in ("left", "right"))
     return outranked / (2 * len(positives) * len(negatives))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, inner, matmul, xp
 from jaxlogreg.objective.likelihoods import likeliest_of, likelihood_of
-from jaxlogreg.scores.ranking import average_precision, roc_auc
+from jaxlogreg.scores.ranking import average_precision, roc_auc, roc_auc_given
 from jaxlogreg.text import unknown
 
 
@@ -24,6 +24,12 @@ class Score(NamedTuple):
     higher_is_better: bool = True
     two_classes_only: bool = False
     users: bool = False  # so it may not expect rows of no weight, nor bear tracing
+    given: Callable[[Array, Array], Callable[[Array], Array]] | None = None  # (y, weight) -> it, of logits alone
+
+    def for_many_fits(self, y: Array, weight: Array) -> "Score":
+        """Having done, in NumPy, the work that depends only on the labels."""
+        of_logits = self.given and self.given(y, weight)
+        return self._replace(function=lambda logits, *_: of_logits(logits)) if of_logits else self
 
 
 def _log_loss(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
@@ -59,7 +65,7 @@ def _top(count: int) -> Score:
 
 
 def _brier(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    squares = likelihood_of(logits).residual(logits.T, y) ** 2
+    squares = likelihood_of(logits).error(logits.T, y) ** 2
     squares = squares + (y * (1 - y)).T if y.dtype.kind == "f" else squares
     return _weighed(squares if logits.ndim == 1 else squares.sum(0), weight)
 
@@ -74,7 +80,7 @@ SCORES = {
         Score("log_loss", _log_loss, additive=True, higher_is_better=False),
         Score("accuracy", _accuracy, additive=True),
         Score("brier", _brier, additive=True, higher_is_better=False),
-        Score("roc_auc", roc_auc, two_classes_only=True),
+        Score("roc_auc", roc_auc, two_classes_only=True, given=roc_auc_given),
         Score("balanced_accuracy", _balanced_accuracy, additive=True),
         Score("average_precision", average_precision, two_classes_only=True),
     ]

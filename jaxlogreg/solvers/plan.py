@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from jaxlogreg.arrays import constant, is_traced
+from jaxlogreg.arrays import is_traced
 from jaxlogreg.batched import is_batched
 from jaxlogreg.control import any_member
 from jaxlogreg.data.rows import Rows
@@ -88,7 +88,7 @@ def check_hessian_fits(n_parameters: int, asked: str, way_out: str) -> None:
 
 def _preconditioner(problem: Problem) -> type[Preconditioner]:
     n_parameters, penalty = math.prod(problem.theta_shape), problem.penalty
-    spared = constant(penalty).spares[:-1].any()
+    spared = penalty.spares[:-1].any()
     penalised = not is_traced(spared) and not any_member(spared)
     widest_gram = _USEFUL_HESSIAN if problem.data.is_dense else _CHEAP_HESSIAN
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.

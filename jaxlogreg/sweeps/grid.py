@@ -105,7 +105,8 @@ def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]
 
     def at(point: dict[str, Any]) -> Request:
         own = _with_keywords(request, point)
-        arguments = {name: value for name, value in point.items() if name not in _own_keys(own.penalty, own.solver)}
+        own_keys = _own_keys(own.penalty, own.solver)
+        arguments = {name: value for name, value in point.items() if name not in own_keys}
         return replace(own, solver=_made(own.solver, arguments, families))
 
     return list(map(at, points))
