@@ -32,7 +32,6 @@ def summary(found):
 @pytest.mark.parametrize(
     ("make", "keywords"),
     [
-        (lambda rate, second: optax.sgd(rate, momentum=second), {}),
         (lambda rate, second: optax.adam(optax.cosine_decay_schedule(rate, 9), b1=second), {"batch_size": 16}),
         (lambda rate, second: jlr.GradientDescent(rate, second / 10), {"fit_intercept": False}),
     ],

@@ -47,10 +47,10 @@ def test_multinomial_contrasts_equal_statsmodels():
 
 def test_cluster_robust_errors_across_chunks(monkeypatch):
     monkeypatch.setattr(covariance, "_CELLS_IN_CHUNK", 5 * 64)
-    groups = np.arange(300) % 13
+    groups = np.arange(300) % 23
     peer = sm.Logit(Y, DESIGN).fit(disp=0, cov_type="cluster", cov_kwds={"groups": groups, "use_correction": False})
     model = jlr.fit(X, Y, covariance="sandwich", clusters=[f"site {group}" for group in groups])
-    assert_allclose(model.table()["stderr"], peer.bse * np.sqrt(13 / 12), rtol=1e-6)
+    assert_allclose(model.table()["stderr"], peer.bse * np.sqrt(23 / 22), rtol=1e-6)
 
 
 def test_95_percent_intervals_cover_95_percent():

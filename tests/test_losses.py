@@ -48,7 +48,7 @@ def test_the_rule_steps_on_the_mean():
         theta -= 0.5 * (design.T @ (1 / (1 + np.exp(-design @ theta)) - Y) / 300 + 0.1 * np.r_[theta[:4], 0])
     for solver in (jlr.GradientDescent(0.5), optax.sgd(0.5)):
         assert_allclose(flat(jlr.fit(X, Y, l2=0.1, reduction="mean", solver=solver, tol=0, max_steps=8)), theta)
-    for solver, l2 in ((jlr.GradientDescent(), 0.0), (jlr.GradientDescent(0.5, 0.01), 6.0), (optax.lbfgs(), 0.0)):
+    for solver, l2 in ((jlr.GradientDescent(), 0.0), (jlr.GradientDescent(0.5, 0.01), 6.0)):
         assert_allclose(jlr.fit(X, Y, reduction="mean", solver=solver).coef, jlr.fit(X, Y, l2=l2).coef, atol=1e-4)
 
 

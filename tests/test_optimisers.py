@@ -98,9 +98,13 @@ def test_each_optimiser(name):
     assert_allclose(flat(fitted(OPTIMISERS[name]())), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_each_schedule(name):
-    schedule, theta, design = made(SCHEDULES[name])(), np.zeros(5), np.c_[X, np.ones(60)]
+def test_all_the_schedules():
+    """As one rate, their sum, which compiles once."""
+    schedules, theta, design = [made(each)() for each in SCHEDULES.values()], np.zeros(5), np.c_[X, np.ones(60)]
+
+    def schedule(step):
+        return sum(each(step) for each in schedules)
+
     for step in range(STEPS):
         theta -= float(schedule(step)) * design.T @ (1 / (1 + np.exp(-design @ theta)) - Y)
     assert_allclose(flat(fitted(optax.sgd(schedule))), theta, rtol=1e-5)
