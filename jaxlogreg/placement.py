@@ -1,5 +1,6 @@
 """Where a call's work runs, in what dtype, and in blocks of what size. Nothing else asks about the hardware."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ _NUMPY_BLOCK_BYTES = 1 << 22  # larger, since each block costs some calls of Pyt
 _NUMPY_BLOCK_OUTPUTS = 1 << 16
 _WORTH_A_THREAD = 0.001  # seconds
 _GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
+_started_in: int | None = None  # the process in which a call started JAX's back end
 
 
 class Hardware(NamedTuple):
@@ -83,11 +85,16 @@ class Placement:
 
         Small work does not even start JAX's back end, which on an accelerator takes seconds.
         """
+        global _started_in
+        if _started_in not in (None, os.getpid()):  # XLA's threads did not survive the fork, and it would hang
+            if device or xla or isinstance(X, jax.Array) or jax.config.jax_default_device:  # type: ignore[attr-defined]
+                raise RuntimeError("JAX cannot run in a forked process: start workers with the method 'spawn'")
+            return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
         free = device is None and not xla
         if free and work.seconds() < WORTH_COMPILING:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
-        device = device or jax.local_devices()[0]
+        device, _started_in = device or jax.local_devices()[0], os.getpid()
         hardware = describe(device)
         dtype = _arithmetic_dtype(X.dtype, hardware.platform != "tpu")
         return cls(dtype, precision, device, hardware, on_host=free and hardware.platform == "cpu")

@@ -6,10 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
 from sklearn.utils.extmath import safe_sparse_dot
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -143,6 +145,8 @@ class LogisticRegression(_Classifier):
             raise ValueError("alpha and C say the same thing (alpha = 1 / C): give only one")
         alpha = self.alpha if isinstance(self.C, str) else _inverse(self.C)
         init = getattr(self, "model_", None) if self.warm_start else None
+        if init and (init.coef.shape[-1] != X.shape[1] or init.classes.tolist() != np.unique(y).tolist()):
+            init = None
         self.model_: Model = fit(X, y, init=init, **self._strengths(alpha, self.l1_ratio), **keywords)
         self.n_iter_ = np.array([min(max(self.model_.steps, 1), self.max_iter)], np.int32)
         return self._keep(self.model_.params, self.model_.classes.astype(y.dtype), X.dtype)
@@ -179,7 +183,17 @@ class LogisticRegressionCV(_Classifier):
         self.refit, self.intercept_scaling, self.random_state = refit, intercept_scaling, random_state
         self.use_legacy_attributes = use_legacy_attributes
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def get_metadata_routing(self) -> Any:
+        splitting, scoring = (MethodMapping().add(caller="fit", callee=callee) for callee in ("split", "score"))
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router = router.add(splitter=self.cv, method_mapping=splitting) if hasattr(self.cv, "split") else router
+        return router.add(scorer=get_scorer(self.scoring or "accuracy"), method_mapping=scoring)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Self:
+        """`metadata`, such as `groups`, goes to the splitter or the scorer that asks for it."""
+        if metadata and not get_config()["enable_metadata_routing"]:
+            raise ValueError(f"{', '.join(metadata)} needs sklearn.set_config(enable_metadata_routing=True)")
+        routed = process_routing(self, "fit", **metadata) if metadata else {}
         if self.use_legacy_attributes is True:
             raise ValueError("use_legacy_attributes=True is not offered: scores_ and coefs_paths_ are arrays")
         X, y, keywords = self._read(X, y, sample_weight)
@@ -191,23 +205,28 @@ class LogisticRegressionCV(_Classifier):
             self.Cs_ = 1 / self.alphas_
         pairs = np.array([(alpha, ratio) for ratio in self.l1_ratios_ for alpha in self.alphas_])
         grid = [{name: [value] for name, value in self._strengths(*pair).items()} for pair in pairs]
-        folds = list(check_cv(self.cv, y, classifier=True).split(X, y))
+        folds = list(check_cv(self.cv, y, classifier=True).split(X, y, **routed.get("splitter", {}).get("split", {})))
         with warnings.catch_warnings():
             # That is by the sweep's own score, and the choice here is by `scoring`.
             warnings.filterwarnings("ignore", "The best setting is on the edge")
             result = sweep(X, y, grid, cv=folds, refit=False, **keywords)
 
-        classes, scores = result.classes.astype(y.dtype), self._scores(result, X, y, folds, keywords["sample_weight"])
+        classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
+        scores = self._scores(result, X, y, folds, keywords["sample_weight"], for_scorer)
         shape = len(folds), len(self.l1_ratios_), len(self.alphas_)
         paths = to_theta(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
+        scored = np.flatnonzero(~np.isnan(scores).all(0))  # a fold that holds out one class has no ROC curve
+        if not len(scored):
+            raise ValueError(f"no fold has a score by {self.scoring!r}: does each hold out only one class?")
+        scores = np.where(np.isnan(scores), -np.inf, scores)[:, scored]
         if self.refit:
             self.alpha_, self.l1_ratio_ = pairs[scores.sum(1).argmax()].tolist()
             self.model_: Model = fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords)
             params, self.C_ = self.model_.params, 1 / self.alpha_ if self.alpha_ else np.inf
         else:  # the mean of each fold's best
-            best = scores.argmax(0), np.arange(len(folds))
+            best = scores.argmax(0), scored
             self.alpha_, self.l1_ratio_ = pairs[best[0]].mean(0).tolist()
             params = Params(result.coef[best].mean(0), result.intercept[best].mean(0))
             self.C_ = float(np.tile(self.Cs_, shape[1])[best[0]].mean())
@@ -224,19 +243,23 @@ class LogisticRegressionCV(_Classifier):
             return np.logspace(4, -4, int(given))
         return np.array(given if isinstance(self.Cs, str) else list(map(_inverse, given)), float)
 
-    def _scores(self, result: SweepResult, X: Any, y: Any, folds: list[Any], weight: Any) -> np.ndarray:
+    def _scores(
+        self, result: SweepResult, X: Any, y: Any, folds: list[Any], weight: Any, metadata: dict[str, Any]
+    ) -> np.ndarray:
         """(S, F). The sweep's own scores count class weights, which scikit-learn's do not."""
         scoring = self.scoring or "accuracy"
         name, sign = _OWN_SCORES.get(scoring, ("", 0))
         if name in result.scores and self.class_weight is None:
             return sign * result.scores[name]
+        metadata = metadata | ({} if weight is None else {"sample_weight": weight})
         scorer, scores = get_scorer(scoring), np.empty(result.status.shape)
         for setting, fold in np.ndindex(scores.shape):
             params, rows = Params(result.coef[setting, fold], result.intercept[setting, fold]), folds[fold][1]
             member = LogisticRegression()._keep(params, result.classes.astype(y.dtype), X.dtype)
-            scores[setting, fold] = scorer(
-                member, X[rows], y[rows], **({} if weight is None else {"sample_weight": weight[rows]})
-            )
+            own = {
+                key: np.asarray(part)[rows] if np.shape(part)[:1] == y.shape else part for key, part in metadata.items()
+            }
+            scores[setting, fold] = scorer(member, X[rows], y[rows], **own)
         return scores
 
 

@@ -95,8 +95,9 @@ def test_resuming_after_being_killed(tmp_path):
         jlr.fit_stream(2 * X, Y, checkpoint=tmp_path / "state")
 
 
-def test_a_version_1_checkpoint_resumes(tmp_path):
-    shutil.copy(Path(__file__).parent / "data" / "checkpoint-1.safetensors", tmp_path / "state")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
+    shutil.copy(Path(__file__).parent / "data" / f"checkpoint-{version}.safetensors", tmp_path / "state")
     resumed = jlr.fit_stream(*two_by_two(), checkpoint=tmp_path / "state")
     assert resumed.steps < jlr.fit_stream(*two_by_two()).steps
     assert_allclose(resumed.coef, [LN9])
@@ -131,17 +132,27 @@ def test_bad_sources():
             jlr.fit_stream(source)
 
 
-def test_the_next_chunk_is_read_while_this_one_is_in_use():
-    second_read = threading.Event()
+def test_a_source_stays_in_the_callers_thread_and_may_reuse_its_weights():
+    weight, buffer, caller = 1.0 + 5 * Y, np.empty(100), threading.get_ident()
 
-    def items():
-        yield 1
-        second_read.set()
-        yield 2
+    def chunks():
+        for start in (0, 100, 200):
+            assert threading.get_ident() == caller
+            buffer[:] = weight[start : start + 100]
+            yield X[start : start + 100], Y[start : start + 100], buffer
+            buffer[:] = 1e6
 
-    reader = streamed.read_ahead(items())
-    assert next(reader) == 1
-    assert second_read.wait(30)
+    expected = jlr.fit(X, Y, sample_weight=weight, class_weight="balanced", l2=9.0)
+    assert_allclose(jlr.fit_stream(chunks, class_weight="balanced", l2=9.0).coef, expected.coef, atol=1e-7)
+
+
+@pytest.mark.parametrize("layout", [np.float32, np.float64, scipy.sparse.csr_array])
+@pytest.mark.parametrize("change", [np.flipud, np.negative])
+def test_a_change_of_partners_or_of_sign_is_noticed(layout, change):
+    flags = 1.0 * (X > 0)
+    passes = itertools.chain([flags], itertools.repeat(change(flags)))
+    with pytest.raises(ValueError, match="changed between passes"):
+        jlr.fit_stream(lambda: [(layout(next(passes)), Y)])
 
 
 def test_columns_that_change_places_between_passes_are_noticed():

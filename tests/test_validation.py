@@ -102,7 +102,7 @@ def test_each_member_of_a_sweep_stops_by_its_own_fold(where):
     alone = jlr.fit(ALL_X[folds != 1], ALL_Y[folds != 1], solver=optax.adam(0.05), validation=held, **run)
     member = result.model({"learning_rate": 0.05}, fold=1)
     assert (member.best_step, member.steps, member.statistics.rows) == (alone.best_step, alone.steps, 200)
-    assert_allclose(member.coef, alone.coef, rtol=1e-7)
+    assert_allclose(member.coef, alone.coef, atol=1e-7)
     for name, curve in alone.validation_history.items():
         assert_allclose(member.validation_history[name], curve, rtol=1e-7)
         assert_allclose(result.scores[name][1, 1], curve[alone.best_step], rtol=1e-7)

@@ -24,6 +24,14 @@ def _grouped(mark: str) -> str:
     return rf"^[+-]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
 
 
+def _evident_decimal_mark(column: Any) -> str | None:
+    """From a cell that can be read only one way, such as 1,373.50 or 1.373.500."""
+    for decimal, other in (".,", ",."):
+        if pc.any(pc.match_substring_regex(column, rf"{_grouped(other)}([{decimal}]\d+|[{other}]\d{{3}})$")).as_py():
+            return decimal
+    return None
+
+
 def trimmed(column: Any) -> Any:
     return pc.utf8_trim(column, ' \t"\xa0')
 
@@ -89,11 +97,11 @@ class CellReader:
     def _numeric(self, text: Any) -> tuple[Any, Any]:
         """(the cells without thousands marks, whether each is then a number)"""
         numeric = pc.replace_substring(_without(text, _MISSING_NUMBER if self.missing is None else [""]), "−", "-")
-        if self.decimal:
-            other = "." if self.decimal == "," else ","
-            grouped = pc.match_substring_regex(numeric, rf"{_grouped(other)}([{self.decimal}]\d*)?$")
+        if decimal := self.decimal or _evident_decimal_mark(numeric):
+            other = "." if decimal == "," else ","
+            grouped = pc.match_substring_regex(numeric, rf"{_grouped(other)}([{decimal}]\d*)?$")
             numeric = pc.if_else(grouped, pc.replace_substring(numeric, other, ""), numeric)
-        return numeric, pc.match_substring_regex(numeric, _number(self.decimal or ".,"))
+        return numeric, pc.match_substring_regex(numeric, _number(decimal or ".,"))
 
     def _numbers(self, name: str, numeric: Any) -> Any:
         self._note_marks(name, numeric)

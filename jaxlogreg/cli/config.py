@@ -32,6 +32,7 @@ _FILE: Config = {
     "file": "", "validation": None, "target": None, "features": None, "categorical": {}, "weight": None, "offset": None,
     "formula": None, "trials": None, "event": None,
     "clusters": None, "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
+    "header": True,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
     **{name: field.type for name, field in keywords_of("sweep").items() if field.type is not Any},
@@ -40,7 +41,7 @@ _KINDS: dict[str, Any] = {
     ),
     **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
-    **dict.fromkeys(["standardise", "check_gradient", "refit"], bool),
+    **dict.fromkeys(["header", "standardise", "check_gradient", "refit"], bool),
     **dict.fromkeys(["data", "fit", "fits", "sweep", "grid"], dict),
     "features": list,
     "na": list,

@@ -4,6 +4,7 @@ import codecs
 import csv
 import io
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import charset_normalizer
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -26,12 +28,15 @@ class Delimited:
     path: Path
     encoding: str
     separator: str
-    header_line: int  # from 0
+    header_line: int  # from 0; -1 where there is none
     names: list[str]
+    padded: bool  # with spaces between cells, or before quotes
 
     @classmethod
-    def open(cls, path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None) -> "Delimited":
-        """The header is the first line that has the most of the `wanted` names."""
+    def open(
+        cls, path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None, header: bool = True
+    ) -> "Delimited":
+        """The header is the first line that has the most of the `wanted` names. With none, columns are numbered."""
         encoding = _encoding_of(path, encoding)
         separator = {"tab": "\t", r"\t": "\t", "space": " "}.get(separator or "", separator)
         if separator is not None and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):
@@ -41,6 +46,9 @@ class Delimited:
         if not any(line.strip(_PADDING) for line in head):
             raise ValueError(f"{path} is empty")
 
+        if not header:
+            head, wanted = [next(line for line in head if line.strip(_PADDING))], ()
+
         def likeness(line: str, mark: str) -> tuple[int, bool]:
             cells = _cells(line, mark)
             return len(set(cells) & set(wanted)), sum(map(bool, cells)) > 1
@@ -48,13 +56,32 @@ class Delimited:
         readings = {
             (index, mark): likeness(line, mark) for index, line in enumerate(head) for mark in separator or SEPARATORS
         }
+        if not separator and not max(readings.values())[0]:  # words have spaces too, so those are tried last
+            spaced = {(index, " "): likeness(line, " ") for index, line in enumerate(head)}
+            readings = spaced if max(spaced.values())[0] or not (header or max(readings.values())[1]) else readings
         best = max(readings.values())
         header_line = min(index for (index, _), value in readings.items() if value == best)
         marks = [mark for (index, mark), value in readings.items() if (index, value) == (header_line, best)]
         mark = marks[0] if len(marks) == 1 or not best[1] else _sniff(head[header_line : header_line + 20], marks)
         if not best[1] and not separator:  # a single column, whose commas are decimal marks
             mark = "\t"
-        return cls(path, encoding, mark, header_line, _cells(head[header_line], mark))
+        names, text = _cells(head[header_line], mark), "".join(head)
+        padded = f'{mark} "' in text or (mark == " " and bool(re.search(r"  |^ | $", text, re.MULTILINE)))
+        if not header:
+            return cls(path, encoding, mark, -1, list(map(str, range(len(names)))), padded)
+        if _is_data(names, [_cells(line, mark) for line in head[:header_line]]):
+            raise ValueError(
+                f"line {header_line + 1} of {path} looks like data, and no header: "
+                "if there is none give --no-header, and number the columns from 0"
+            )
+        rows = [_cells(line, mark) for line in head[header_line + 1 :] if line.strip(_PADDING)]
+        if (
+            rows
+            and all(len(row) == len(names) + 1 and row[-1] for row in rows)
+            and _are_row_names(head[header_line + 1], rows)
+        ):
+            names = ["", *names]
+        return cls(path, encoding, mark, header_line, names, padded)
 
     def read(self) -> pa.Table:
         """Every cell as text. The columns are named by their places."""
@@ -65,6 +92,10 @@ class Delimited:
         def on_ragged_row(row: Any) -> str:
             return "error" if row.text.strip(_PADDING + self.separator) else "skip"
 
+        if self.padded:  # Arrow takes a quote only at the very start of a cell, and each space as a separator
+            self.refuse_broken_row()
+            columns = list(zip(*(cells for _, cells in self._rows()), strict=True)) or [()] * len(places)
+            return pa.table([pa.array(column, pa.string()) for column in columns], places)
         encoding = "utf8" if codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig", "ascii") else self.encoding
         try:
             return pyarrow.csv.read_csv(
@@ -103,17 +134,44 @@ class Delimited:
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(2**31 - 1)
         with self.path.open(encoding=self.encoding, errors="replace", newline="") as file:
-            reader = csv.reader(itertools.islice(file, self.header_line + 1, None), delimiter=self.separator)
+            reader = csv.reader(
+                itertools.islice(file, self.header_line + 1, None),
+                delimiter=self.separator,
+                skipinitialspace=self.padded,
+            )
             line = self.header_line + 2
             for cells in reader:
+                cells = (
+                    cells[:-1]
+                    if self.separator == " " and cells[-1:] == [""] and len(cells) > len(self.names)
+                    else cells
+                )
                 if any(cell.strip(_PADDING) for cell in cells):
                     yield line, cells
                 line = self.header_line + 2 + reader.line_num
 
 
+def _are_row_names(first_line: str, rows: list[list[str]]) -> bool:
+    """R writes them first, with no heading: distinct, and quoted unless they count the rows."""
+    names = [row[0] for row in rows]
+    return len(set(names)) == len(names) and (first_line[0] == '"' or names == list(map(str, range(1, len(rows) + 1))))
+
+
+def _is_data(cells: list[str], before: list[list[str]]) -> bool:
+    """Most of its cells are numbers, and not a first line's run of them, such as years."""
+    numbers = [float(cell) for cell in cells if re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?", cell)]
+    rises = [later - earlier for earlier, later in itertools.pairwise(numbers)]
+    a_run = min(rises, default=1) > 0 and (len(set(rises)) == 1 or len(numbers) >= 8)
+    return len(numbers) > len(cells) / 2 and not (a_run and all(sum(map(bool, line)) < len(cells) for line in before))
+
+
 def _encoding_of(path: Path, given: str | None) -> str:
     if given is None:
-        found = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        # With no threshold on how odd the text may look, valid UTF-8 is always among the readings.
+        readings = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=np.inf)
+        found = next(
+            (each for each in readings if each.encoding == "utf_8" and b"\0" not in each.raw[:99]), readings.best()
+        )
         if found is None:
             raise ValueError(
                 f"{path} is not UTF-8, UTF-16 or Windows-1252 text: give --encoding, or save a workbook as CSV"
@@ -127,9 +185,8 @@ def _encoding_of(path: Path, given: str | None) -> str:
 
 
 def _cells(line: str, separator: str) -> list[str]:
-    cells = next(
-        csv.reader([line.lstrip("\ufeff")[:10_000_000]], delimiter=separator, skipinitialspace=separator != " "), []
-    )
+    cells = next(csv.reader([line.lstrip("\ufeff")[:10_000_000]], delimiter=separator, skipinitialspace=True), [])
+    cells = cells[:-1] if separator == " " and cells[-1:] == [""] else cells
     return [cell.strip(_PADDING) for cell in cells]
 
 

@@ -50,6 +50,7 @@ Decimal = Annotated[
 Encoding = Annotated[
     str | None, Option(metavar="NAME", help="Of the text, if it is not UTF-8, UTF-16 or Windows-1252.")
 ]
+Header = Annotated[bool, Option("--header/--no-header", help="Without one, the columns are numbered from 0.")]
 Balanced = Annotated[Literal["balanced"] | None, Option(help="Give each class the same total weight.")]
 Intercept = Annotated[bool, Option("--intercept/--no-intercept", help="Fit an intercept.")]
 Solver = Annotated[
@@ -138,6 +139,7 @@ def fit(
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    header: Header = True,
     solver: Solver = "auto",
     learning_rate: Rate = None,
     batch_size: BatchSize = None,
@@ -209,6 +211,7 @@ def sweep(
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    header: Header = True,
     solver: Solver = "auto",
     learning_rate: Rate = None,
     batch_size: BatchSize = None,
@@ -244,6 +247,7 @@ def predict(
     separator: Separator = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
+    header: Header = True,
 ) -> None:
     """Print each row's likeliest class and its probabilities, as CSV. Columns are matched by name."""
     raise typer.Exit(_commands().predict(dict(context.params)))

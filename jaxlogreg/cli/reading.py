@@ -46,6 +46,7 @@ class Selection:
     separator: str | None = None
     decimal: str | None = None
     encoding: str | None = None
+    header: bool = True
     known: Encoding | None = None  # of the model that is to predict
 
     @property
@@ -165,9 +166,10 @@ def _read_text(selection: Selection) -> Loaded:
         wanted += names_in(selection.formula)
     if not wanted:
         raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
-    text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding)
+    text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding, selection.header)
     features = _choose(text.names, selection)
     table = _without_blank_rows(whole := text.read())
+    _refuse_totals(table, text)
     if selection.known and (blank := len(whole) - len(table)):
         note(f"Skipped {blank:,} empty row{'s' * (blank > 1)}, for which there is no prediction.")
     cells, needed = (
@@ -203,6 +205,16 @@ def _read_text(selection: Selection) -> Loaded:
     return _complete_rows(pa.table({name: columns[name] for name in needed}), features, selection, text.where)
 
 
+def _refuse_totals(table: pa.Table, text: Delimited) -> None:
+    """A last row that is called a total, and is the only one."""
+    for column in table.columns if len(table) > 2 else ():
+        word = column[-1].as_py()
+        if re.fullmatch(r"\W*(grand )?(totals?|sum)\W*", word, re.I) and pc.sum(pc.equal(column, word)).as_py() == 1:
+            raise ValueError(
+                f"{text.where(len(table) - 1)} is a row of totals ({word.strip()!r}), and no data: remove it"
+            )
+
+
 def _without_blank_rows(table: pa.Table) -> pa.Table:
     blank = pc.equal(trimmed(table[0]), "")
     for column in table.columns[1:]:
@@ -219,11 +231,12 @@ def _open_parquet(selection: Selection) -> tuple[Any, list[str]]:
         file = pyarrow.parquet.ParquetFile(selection.file, pre_buffer=False, buffer_size=1 << 16)
     except pa.ArrowInvalid as error:
         raise ValueError(f"{selection.file} is not a Parquet file, or was cut short: {error}") from error
-    return file, _choose(file.schema_arrow.names, selection)
+    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    return file, _choose(file.schema_arrow.names, selection, index)
 
 
-def _choose(names: list[str], selection: Selection) -> list[str]:
-    """The features."""
+def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -> list[str]:
+    """The features. A frame's `index` is one only if it is asked for."""
     if selection.formula and (selection.target or selection.categorical):
         raise ValueError("the formula names the target and the categories: leave out --target and --categorical")
     if selection.target is None and selection.known is None and not selection.formula:
@@ -234,9 +247,11 @@ def _choose(names: list[str], selection: Selection) -> list[str]:
             raise ValueError(f"in {selection.file}, {unknown('column', name, list(filter(None, names)))}{hint}")
     features = selection.features
     if features is None:
-        unnamed = [name for name in names if not name or name.startswith(("Unnamed: ", "__index_level_"))]
+        unnamed = [
+            name for name in names if not name or name in index or name.startswith(("Unnamed: ", "__index_level_"))
+        ]
         if unnamed:
-            note(f"Skipped {len(unnamed)} unnamed column{'s' * (len(unnamed) > 1)}, such as an index.")
+            note(f"Skipped {len(unnamed)} unnamed or index column{'s' * (len(unnamed) > 1)}.")
         features = [name for name in names if name not in (*unnamed, *selection.roles.values())]
     if selection.formula:
         from jaxlogreg.inputs.formula import columns_used, names_in

@@ -1,7 +1,6 @@
-"""Rows that pass through memory a chunk at a time. The next chunk is read while this one is computed with."""
+"""Rows that pass through memory a chunk at a time. The caller's thread reads one while the last is computed with."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -105,13 +104,3 @@ def in_chunks_of(size: int, parts: Iterable[Observations]) -> Iterator[Observati
                 held, room = [], size
     if held:
         yield Observations.joined(held).window(0, size)
-
-
-def read_ahead(items: Iterable[T]) -> Iterator[T]:
-    """The same items, each fetched in another thread while the one before it is in use."""
-    iterator = iter(items)
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, iterator, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, iterator, None)
-            yield item

@@ -50,13 +50,14 @@ def fit_stream(
             "a stream is for solver='auto', 'lbfgs' or 'newton': a first-order solver needs too many passes"
         )
     with showing("reading") as progress:
-        source = Source(chunks, y, request, progress)
+        saved = read_record(checkpoint, "checkpoint")[1:] if checkpoint and Path(checkpoint).exists() else None
+        source = Source(chunks, y, request, progress, old_too=saved is not None and "fingerprint" in saved[1])
         dataset = source.take_census()
         spec, n_features = dataset.spec(request), dataset.encoding.n_features
         penalty = read_penalty(request, dataset.encoding)
         request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
         uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
-        init = _resume(checkpoint, source.fingerprint) if checkpoint and Path(checkpoint).exists() else request.init
+        init = _resume(checkpoint, *saved, source) if saved else request.init
         init = read_init(init, dataset.classes.labels, n_features)
 
         def read() -> Iterator[Observations]:
@@ -65,7 +66,7 @@ def fit_stream(
         def save(search: Search) -> None:
             if checkpoint is not None:
                 theta = shift_origin(search.point.theta, -np.asarray(task.centre, float))
-                write_record(checkpoint, "checkpoint", {"theta": theta}, {"fingerprint": source.fingerprint})
+                write_record(checkpoint, "checkpoint", {"theta": theta}, {"checksum": source.fingerprint})
 
         with spec.placement.arithmetic():
             sample = dataset.weighted()
@@ -78,9 +79,8 @@ def fit_stream(
             return finish(task, run, dataset, uncertainty)
 
 
-def _resume(path: str | os.PathLike[str], fingerprint: list[int] | None) -> Params:
+def _resume(path: Any, arrays: dict[str, np.ndarray], fields: dict[str, Any], source: Source) -> Params:
     """Only the parameters are kept. They are a sound start whatever the settings, and the guards run afresh."""
-    _, arrays, fields = read_record(path, "checkpoint")
-    if fields["fingerprint"] != fingerprint:
+    if fields not in ({"checksum": source.fingerprint}, {"fingerprint": source.old_fingerprint}):
         raise ValueError(f"the checkpoint {path} is of other data: delete it, or name another file")
     return from_theta(arrays["theta"])

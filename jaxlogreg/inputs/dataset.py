@@ -24,6 +24,7 @@ from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
 
+MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
 
@@ -40,6 +41,13 @@ class Dataset:
     kept: np.ndarray | None = None  # and whether each of those given was not one
     counts: Counts | None = None  # under `trials`
     clusters: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if (count := max(self.class_axis, default=1) * self.encoding.n_features) > MOST_COEFFICIENTS:
+            raise ValueError(
+                f"X has {self.encoding.n_features:,} columns, which makes {count:,} coefficients, and the limit is "
+                f"{MOST_COEFFICIENTS:,}: renumber the columns that are used, or hash them into fewer"
+            )
 
     @property
     def weights_are_repeats(self) -> bool:

@@ -1,5 +1,6 @@
 """X, in whatever form it comes."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,19 @@ def is_frame(X: Any) -> bool:
 
     if narwhals.dependencies.is_polars_lazyframe(X):
         raise ValueError("X is a LazyFrame: collect() it, or pass its batches to fit_stream")
-    return narwhals.dependencies.is_into_dataframe(X)
+    return narwhals.dependencies.is_into_dataframe(X) or _is_record_batch(X)
+
+
+def in_narwhals(frame: Any) -> Any:
+    import narwhals
+
+    return narwhals.from_native(
+        sys.modules["pyarrow"].table(frame) if _is_record_batch(frame) else frame, eager_only=True
+    )
+
+
+def _is_record_batch(X: Any) -> bool:
+    return "pyarrow" in sys.modules and isinstance(X, sys.modules["pyarrow"].RecordBatch)
 
 
 def learn_features(X: Any, categorical: Any = None, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:

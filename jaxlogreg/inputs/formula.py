@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import formulaic
-import narwhals
 import numpy as np
 import pandas as pd
 from formulaic.errors import DataMismatchWarning, FormulaicError
@@ -15,7 +14,7 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 
 from jaxlogreg.inputs.encoding import Column, Encoding, Formula
-from jaxlogreg.inputs.features import is_frame
+from jaxlogreg.inputs.features import in_narwhals, is_frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.warning import callers_frame
 
@@ -41,7 +40,7 @@ def columns_used(text: str, available: list[str]) -> list[str]:
 def as_pandas(frame: Any) -> pd.DataFrame:
     if not is_frame(frame):
         raise ValueError(f"a formula needs a data frame, and was given {type(frame).__name__}")
-    return narwhals.from_native(frame, eager_only=True).to_pandas().rename(columns=str)
+    return in_narwhals(frame).to_pandas().rename(columns=str)
 
 
 def callers_names(text: str) -> dict[str, Any]:

@@ -1,20 +1,24 @@
 """Data frames: pandas, Polars, Arrow and whatever else narwhals knows. Loaded only when one is given."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-import narwhals as nw
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.inputs.encoding import Column, Encoding, level_name
+from jaxlogreg.inputs.features import in_narwhals
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
+from jaxlogreg.warning import warn
 
 MOST_LEVELS = 1_000_000
 _ID_LEVELS, _ID_SHARE = 50, 0.9  # a column with more levels than this, and nearly one for each row, is an ID
 
+_MOST_NUMBERS_AS_LEVELS = 30
+_NUMBER = r"\s*[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf)\s*"
 Survey: TypeAlias = dict[str, list[Any] | None]  # column -> the levels seen, or None for numbers
 
 
@@ -22,7 +26,7 @@ class Frame:
     """A frame's columns as Arrow arrays, converted when first asked for."""
 
     def __init__(self, native: Any, first_row: int = 0) -> None:
-        self._frame = nw.from_native(native, eager_only=True)
+        self._frame = in_narwhals(native)
         self._keys = {str(key): key for key in self._frame.columns}
         self._arrays: dict[tuple[str, bool], Any] = {}
         self._first_row = first_row  # for messages
@@ -72,10 +76,13 @@ class Frame:
         return gaps
 
     def _in_arrow(self, name: str) -> Any:
+        column = self._frame.get_column(self._keys[name])
         try:
-            array = self._frame.get_column(self._keys[name]).to_arrow()
+            sparse = getattr(column.to_native(), "sparse", None)  # pandas', which Arrow does not take
+            array = column.to_arrow() if sparse is None else pa.array(sparse.to_dense())
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise ValueError(f"column {name!r} mixes kinds of value: {error}") from error
+        array = array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
         return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
     def _convert(self, name: str) -> Any:
@@ -83,7 +90,11 @@ class Frame:
         missing = pc.is_null(array, nan_is_null=True)
         if missing.true_count:
             raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")
-        if pa.types.is_temporal(array.type) or pa.types.is_nested(array.type):
+        if (
+            pa.types.is_temporal(array.type)
+            or pa.types.is_nested(array.type)
+            or isinstance(array.type, pa.BaseExtensionType)
+        ):
             raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
         if getattr(getattr(array.type, "value_type", None), "extension_name", "") == "pandas.interval":  # from `cut`
             return pa.DictionaryArray.from_arrays(array.indices, list(map(str, array.dictionary.to_pandas())))
@@ -156,7 +167,13 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             f"column {name!r} has {len(seen):,} levels in {n_rows:,} rows, so it looks like an ID: "
             "leave it out, or name it as categorical if each level really needs a coefficient"
         )
-    levels = [level_name(level) for level in sorted(seen, key=lambda level: (isinstance(level, str), level))]
+    numeric = sum(isinstance(level, str) and bool(re.fullmatch(_NUMBER, level)) for level in seen)
+    if name not in named and numeric > max(_MOST_NUMBERS_AS_LEVELS, len(seen) / 2):
+        warn(
+            f"Column {name!r} holds numbers as text, and is taken as {len(seen):,} levels: "
+            "convert it to numbers, or name it as categorical."
+        )
+    levels = [level_name(level) for level in sorted(seen, key=_place_of_level)]
     if named.get(name) is not None:
         if (reference := level_name(named[name])) not in levels:
             raise ValueError(
@@ -164,6 +181,14 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             )
         levels = [reference, *levels]
     return Column(name, tuple(dict.fromkeys(levels)))
+
+
+def _place_of_level(level: Any) -> tuple[Any, ...]:
+    """Numbers, then bands such as (20, 100] by their ends, then other text."""
+    if not isinstance(level, str):
+        return 0, level
+    band = re.fullmatch(rf"[(\[]({_NUMBER}),({_NUMBER})[)\]]", level)
+    return (1, float(band[1]), float(band[2]), level) if band else (2, level)
 
 
 def _check_level_count(name: str, count: int) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import jax.numpy as jnp
@@ -71,6 +73,8 @@ class Labels:
             raise ValueError(f"{name} has a missing label ({missing}) at row {row}")
         if all(isinstance(label, int | float | np.number | np.bool_) for label in distinct):
             return cls.of(np.array(labels), name)
+        if all(isinstance(label, Decimal | Real) for label in distinct) and any(label % 1 for label in distinct):
+            return cls.of(np.array(labels, float), name)
         values = sort_labels(distinct)
         places = {label: place for place, label in enumerate(values.tolist())}
         return cls(values, np.fromiter(map(places.__getitem__, labels), np.int32, len(labels)))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from jaxlogreg.inputs.features import is_frame
+from jaxlogreg.inputs.features import in_narwhals, is_frame
 from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import to_array
 
@@ -30,9 +30,7 @@ def rows_kept(value: Any, kept: np.ndarray) -> Any:
     if not _has_rows(value) or kept.all():
         return value
     if is_frame(value):
-        import narwhals
-
-        return narwhals.from_native(value, eager_only=True)[np.flatnonzero(kept)].to_native()
+        return in_narwhals(value)[np.flatnonzero(kept)].to_native()
     if scipy.sparse.issparse(value):
         return scipy.sparse.csr_array(value)[kept]
     return _as_array(value, "the data")[kept]

@@ -1,6 +1,5 @@
 """A user's source of chunks: checked as it is read, and held to giving the same rows each time."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -9,9 +8,9 @@ import numpy as np
 import scipy.sparse
 
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.data.streamed import read_ahead
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.checksum import checksum, old_checksums
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
@@ -25,7 +24,6 @@ from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
 
 _CELLS_IN_SLICE = 1 << 22
-_MODULUS = 1 << 64
 
 
 class _Chunk(NamedTuple):
@@ -36,7 +34,8 @@ class _Chunk(NamedTuple):
 
 
 class Source:
-    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress) -> None:
+    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress, old_too: bool = False) -> None:
+        """With `old_too` it also takes the fingerprint that checkpoints of version 1 hold."""
         check_missing(request.missing)
         sample_weight, self._counts = request.sample_weight, None
         if request.trials is not None:
@@ -62,13 +61,14 @@ class Source:
         self._proportions = False
         self.n_rows = 0
         self.fingerprint: list[int] | None = None
+        self.old_fingerprint: list[int] | None = [] if old_too else None
 
     def take_census(self) -> Dataset:
         """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
         totals: dict[Any, float] = {}
         shapes: set[tuple[int, ...]] = set()
         reservoir, n_weighted, squares = Reservoir(), 0, 0.0
-        for X, labels, weight, first_row in read_ahead(self._chunks()):
+        for X, labels, weight, first_row in self._chunks():
             assert self._encoding is not None
             refuse_non_finite(X, self._encoding, first_row)
             for label, total in labels.totals(weight):
@@ -108,23 +108,25 @@ class Source:
 
     def _chunks(self) -> Iterator[_Chunk]:
         self._passes += 1
-        n_rows, sums = 0, [0, 0, 0]
+        n_rows, sums, old_too = 0, np.zeros(4, np.uint64), self.old_fingerprint == []
         for X, y, weight in self._raw_chunks():
             try:
                 chunk = self._read(X, y, weight, n_rows)
             except ValueError as error:
                 raise ValueError(f"in the chunk that starts at row {n_rows:,}: {error}") from error
             n_rows += chunk.X.shape[0]
-            sums = [(total + part) % _MODULUS for total, part in zip(sums, _checksums(chunk), strict=True)]
+            sums += np.array([checksum(*chunk[:3]), *(old_checksums(*chunk[:3]) if old_too else [0] * 3)], np.uint64)
             self._progress.advance(chunk.X.shape[0])
             yield chunk
-        if self.fingerprint not in (None, [n_rows, *sums]):
+        if self.fingerprint not in (None, [n_rows, int(sums[0])]):
             how = "gave no rows, so it can be read only once" if not n_rows else "changed"
             raise ValueError(
                 f"the stream {how} between passes ({self.n_rows:,} rows at first, {n_rows:,} in pass {self._passes}): "
                 "each call must return a fresh iterable over the same values"
             )
-        self.n_rows, self.fingerprint = n_rows, [n_rows, *sums]
+        self.n_rows, self.fingerprint = n_rows, [n_rows, int(sums[0])]
+        if old_too:
+            self.old_fingerprint = [n_rows, *sums[1:].tolist()]
 
     def _raw_chunks(self) -> Iterator[tuple[Any, Any, Any]]:
         self._progress.restart(f"pass {self._passes}", self.n_rows or None)
@@ -182,39 +184,3 @@ def _slices(X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:
     for start in range(0, X.shape[0], size):
         rows = slice(start, start + size)
         yield X[rows], y[rows], None if weight is None else weight[rows]
-
-
-def _checksums(chunk: _Chunk) -> list[int]:
-    """Sums over rows of integers, so that neither their order nor the chunks' sizes matter."""
-    X, labels = chunk.X, chunk.labels
-    if scipy.sparse.issparse(X):
-        by_row = scipy.sparse.csr_array(
-            (_bits(X.data) * (2 * X.indices.astype(np.uint64) + 1), X.indices, X.indptr), X.shape
-        ).sum(1)
-    elif isinstance(X, Codes):
-        by_row = _row_sums(X.numbers) + X.codes.sum(1, dtype=np.uint64)
-    else:
-        by_row = _row_sums(X)
-    if labels.codes.ndim == 2:
-        marks = _row_sums(labels.codes)
-    elif labels.are_proportions or labels.values.dtype.kind in "biuf":
-        marks = _bits((labels.codes if labels.are_proportions else labels.values[labels.codes]).astype(float))
-    else:
-        marks = np.array([zlib.crc32(str(label).encode()) for label in labels.values], np.uint64)[labels.codes]
-    weights = _bits(np.ones(len(marks)) if chunk.weight is None else chunk.weight)
-    # Labels and weights are tied to their rows, so that shuffling one without the others shows.
-    return [int(part.sum()) for part in (by_row, (by_row + 1) * _spread(marks), (by_row + 1) * _spread(weights))]
-
-
-def _row_sums(numbers: np.ndarray) -> np.ndarray:
-    """Each column has its own odd factor, so that their order matters."""
-    bits = _bits(numbers)
-    return np.asarray(np.einsum("nd,d->n", bits, 2 * np.arange(bits.shape[1], dtype=bits.dtype) + 1), np.uint64)
-
-
-def _bits(numbers: np.ndarray) -> np.ndarray:
-    return numbers.view(f"u{numbers.itemsize}")
-
-
-def _spread(bits: np.ndarray) -> np.ndarray:
-    return np.asarray(bits ^ (bits >> np.uint64(40)))

@@ -19,7 +19,7 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
 # A model of version 1 does not list its devices, and one before 3 has no validation history or formula.
-VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 1}
+VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 2}
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, is_traced, matmul_transposed
+from jaxlogreg.arrays import Array, inner, is_traced, matmul_transposed, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
@@ -163,7 +163,8 @@ def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None, sparsity: S
     if prior_std is not None:
         if not is_traced(l2) and np.any(l2):
             raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
-        l2 = l2 + 1 / prior_std**2
+        with np.errstate(all="ignore"):  # a width of 0 is a bad value, and those never raise here
+            l2 = l2 + 1 / xp.asarray(1.0 * prior_std) ** 2
     given = [each for each in (L1(1.0 * l1), sparsity) if each and (is_traced(each.strength) or np.any(each.strength))]
     if len(given) > 1:
         raise ValueError("l1 and penalty both set coefficients to zero: give only one")

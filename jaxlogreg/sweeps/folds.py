@@ -19,6 +19,9 @@ from jaxlogreg.inputs.labels import Labels, leading_class
 from jaxlogreg.inputs.missing import rows_kept
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.warning import warn
+
+_FEW_ROWS_A_FOLD = 20  # of equal weight
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,13 @@ class Folds:
             if not 2 <= int(cv) <= dataset.n_rows:
                 raise ValueError(
                     f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
+                )
+            if weight.sum() > 10 * dataset.n_rows and weight.sum() ** 2 < _FEW_ROWS_A_FOLD * int(cv) * (
+                weight @ weight
+            ):
+                warn(
+                    "A few rows hold most of the weight, and each stays whole, so the folds differ widely. "
+                    "For a table of counts, pass the successes with trials=, which are split."
                 )
             order = np.lexsort(
                 (

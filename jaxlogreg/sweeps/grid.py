@@ -34,6 +34,8 @@ def read_grids(grid: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
     grids = [_read_grid(one, keywords) for one in (grid if isinstance(grid, list) and grid else [grid])]
     if any(axes.keys() != grids[0].keys() for axes in grids):
         raise ValueError("each of a list of grids must have the same keys")
+    if (count := sum(map(count_settings, grids))) > MOST_SETTINGS:
+        raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return grids
 
 
@@ -62,8 +64,6 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             hint = " To vary an optimiser's arguments, pass the function that makes it, as in solver=optax.adam."
             whose = f"for the solver {describe_value(solver)}, " * ("solver" in axes)
             raise ValueError(whose + unknown("grid key", name, [*own_keys, *arguments]) + hint * (not arguments))
-    if (count := count_settings(axes)) > MOST_SETTINGS:
-        raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return axes
 
 
