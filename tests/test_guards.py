@@ -122,7 +122,9 @@ def timestamps():
 @pytest.mark.parametrize("tol", [None, 1e-6])
 def test_a_diagonal_metric_does_not_miss_the_difference_of_two_columns(tol):
     start, length, y = timestamps()
-    frame = pd.DataFrame({"start": start, "end": start + length, "shop": (np.arange(6000) % 400).astype(str)})
+    frame = pd.DataFrame(
+        {"start": start, "end": start + length, "shop": np.char.add("s", (np.arange(6000) % 400).astype(str))}
+    )
     model = jlr.fit(frame, y, l2=1.0, tol=tol)
     assert model.converged
     assert_allclose(model.objective, jlr.fit(frame, y, l2=1.0, solver="newton").objective, rtol=1e-6)
@@ -149,3 +151,17 @@ def test_l1_in_float32_does_not_wander_along_what_all_classes_share():
     model = jlr.fit(X, y, l1=1.0)
     assert model.converged
     assert_allclose(model.objective, jlr.fit(X.astype(float), y, l1=1.0).objective, rtol=1e-6)
+
+
+@pytest.mark.parametrize(("n_rows", "seed"), [(3000, 21), (3000, 112), (3000, 129), (80_000, 0), (80_000, 1)])
+def test_neither_float32_nor_the_order_of_rows_hides_a_pure_reference_level(n_rows, seed):
+    rng = np.random.default_rng(seed)
+    level, y = rng.integers(1, 4, n_rows), (rng.random(n_rows) < 0.5).astype(int)
+    level[:3], y[:3] = 0, 1
+    X = np.c_[rng.normal(size=n_rows), np.eye(4)[level, 1:]].astype(np.float32)
+    expected = jlr.fit(X.astype(float), y, l2=1e-4, covariance="laplace").posterior.stderr.coef
+    for order in (np.arange(n_rows), np.argsort(y, kind="stable")):
+        with pytest.warns(jlr.FitWarning, match="separated"):
+            jlr.fit(X[order], y[order])
+        weak = jlr.fit(X[order], y[order], l2=1e-4, covariance="laplace")
+        np.testing.assert_allclose(weak.posterior.stderr.coef, expected, rtol=0.03)

@@ -42,6 +42,15 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     return notes
 
 
+def needs_more_digits(run: Run, dtype: np.dtype) -> bool:
+    """Whether a direction is so flat that rounding may have stopped the fit, or moved it, along there.
+
+    With rows sorted by label the errors of a long sum do not cancel, and can balance the slope of a few separated rows.
+    """
+    hessian = run.preconditioner
+    return hessian.is_hessian and bool((hessian.diagonal * hessian.variances()).max() * np.finfo(dtype).eps > 1e-3)
+
+
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
     if np.count_nonzero(flat[: encoding.n_features]) == 1:
         return (

@@ -1,5 +1,6 @@
 """`fit` and `fit_gaussian`."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, among_processes
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.fitting.diagnosis import name_columns
+from jaxlogreg.fitting.diagnosis import name_columns, needs_more_digits
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import read_dataset
@@ -96,21 +97,31 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
-    with spec.placement.arithmetic():
-        data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
-        held_out = None
-        if validation is not None:
-            held_out = HeldOut(
-                _beside(data, dataset.weighted(validation), spec, gather), curve_scores(request, dataset)
+    def attempt(spec: ModelSpec) -> Model | None:
+        with spec.placement.arithmetic():
+            data = (
+                observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
             )
-        penalty = standardized(penalty, spread_of(data)) if request.standardize else penalty
-        task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
-        run = run_task(task, request, init)
-        if run.watch.status == Status.INVALID_INPUT:
-            with among_processes(mesh):
-                refuse_non_finite(observations.X, encoding)
-        check_valid(task, run)
-        return finish(task, run, dataset, uncertainty)
+            held_out = None
+            if validation is not None:
+                held_out = HeldOut(
+                    _beside(data, dataset.weighted(validation), spec, gather), curve_scores(request, dataset)
+                )
+            own = standardized(penalty, spread_of(data)) if request.standardize else penalty
+            task = make_task(data, spec.n_classes, own, request, dataset.totals, held_out=held_out)
+            run = run_task(task, request, init)
+            if run.watch.status == Status.INVALID_INPUT:
+                with among_processes(mesh):
+                    refuse_non_finite(observations.X, encoding)
+            check_valid(task, run)
+            if spec != wider and not request.first_order and needs_more_digits(run, spec.placement.dtype):
+                return None
+            return finish(task, run, dataset, uncertainty)
+
+    wider = replace(spec, placement=spec.placement.widest())
+    model = attempt(spec) or attempt(wider)
+    assert model is not None
+    return model
 
 
 def fit_formula(formula: str, frame: Any, **keywords: Any) -> Model:

@@ -36,9 +36,13 @@ class Frame:
         named = references(categorical)
         if unknown := [name for name in named if name not in self._keys]:
             raise ValueError(f"categorical names {some_of(unknown)}, and the columns are {some_of(self.names)}")
-        return {
+        survey = {
             name: self._levels(name) if name in named or not self._is_numeric(name) else None for name in self.names
         }
+        for name, levels in survey.items():
+            if levels and name not in named and not pa.types.is_dictionary(self._array(name).type):
+                _warn_if_numbers(name, levels[:1000])
+        return survey
 
     def matrix(self, encoding: Encoding) -> HostMatrix:
         """X, with the columns matched by name. Categories stay codes."""
@@ -167,12 +171,6 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             f"column {name!r} has {len(seen):,} levels in {n_rows:,} rows, so it looks like an ID: "
             "leave it out, or name it as categorical if each level really needs a coefficient"
         )
-    numeric = sum(isinstance(level, str) and bool(re.fullmatch(_NUMBER, level)) for level in seen)
-    if name not in named and numeric > max(_MOST_NUMBERS_AS_LEVELS, len(seen) / 2):
-        warn(
-            f"Column {name!r} holds numbers as text, and is taken as {len(seen):,} levels: "
-            "convert it to numbers, or name it as categorical."
-        )
     levels = [level_name(level) for level in sorted(seen, key=_place_of_level)]
     if named.get(name) is not None:
         if (reference := level_name(named[name])) not in levels:
@@ -181,6 +179,12 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             )
         levels = [reference, *levels]
     return Column(name, tuple(dict.fromkeys(levels)))
+
+
+def _warn_if_numbers(name: str, levels: list[Any]) -> None:
+    numeric = sum(isinstance(level, str) and bool(re.fullmatch(_NUMBER, level)) for level in levels)
+    if numeric > max(_MOST_NUMBERS_AS_LEVELS, len(levels) / 2):
+        warn(f"Column {name!r} holds numbers as text, each taken as a level: convert it, or name it as categorical.")
 
 
 def _place_of_level(level: Any) -> tuple[Any, ...]:

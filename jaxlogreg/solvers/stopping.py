@@ -130,7 +130,8 @@ def verdict(
     believed = settled & ~found.moving & ~found.lost_rank  # and the guards find no fault with it
 
     allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(point.value)), PROMISE)
-    runaway = found.moving & settled & (spent | (gap <= stopping.vanished(point, preconditioner)))
+    # Whatever the tolerance: beyond a gap that has vanished, rounding could balance the slope and pass for an optimum.
+    runaway = found.moving & ((settled & spent) | (gap <= stopping.vanished(point, preconditioner)))
     out_of_steps = search.steps >= stopping.max_steps
     risen = point.value > xp.maximum(watch.first_value, stopping.null_loss) + noise
     outcomes = {
