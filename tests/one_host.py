@@ -24,6 +24,12 @@ def main(port, rank):
     labels = np.array(["ant", "bee", "cat"])[y[mine]]
     theta = flat(jlr.fit(X[mine], labels, l2=1.0, mesh=mesh))
     try:
+        jlr.fit(X[mine], labels, l2=1.0 + rank, mesh=mesh)
+    except ValueError as error:
+        assert "disagree about l2" in str(error)
+    else:
+        raise AssertionError("the processes' strengths differ")
+    try:
         jlr.fit(X[mine], labels, sample_weight=np.full(len(labels), 1 - 2 * rank), mesh=mesh)
     except ValueError as error:
         print(json.dumps({"theta": theta.tolist(), "error": str(error)}))

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, among_processes
+from jaxlogreg.data.hosts import Gather, alone, among_processes
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.fitting.agreement import check_agreement
 from jaxlogreg.fitting.diagnosis import name_columns, needs_more_digits
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
@@ -83,6 +84,8 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
     mesh, minibatches = request.mesh, request.batch_size is not None
     with among_processes(mesh) as gather:
         request.check()
+        if gather is not alone:
+            check_agreement(request, gather)
         dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
         observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
         penalty, init = (
