@@ -1,5 +1,6 @@
 """Ordinary inputs that are easy to get wrong in silence."""
 
+import io
 import json
 import os
 import subprocess
@@ -16,6 +17,7 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import GroupKFold
 
 import jaxlogreg as jlr
+from jaxlogreg.cli.writing import write_csv
 from jaxlogreg.sklearn import LogisticRegression, LogisticRegressionCV
 from tests.cases import LN9, logistic, two_by_two
 from tests.test_cli import command
@@ -40,6 +42,18 @@ def test_bands_sort_by_their_ends_and_numbers_as_text_are_noticed():
     assert jlr.fit(bands, Y).feature_names == ["a[(-5, 5]]", "a[(5, 20]]", "a[(20, 500]]"]
     with pytest.warns(jlr.FitWarning, match="'a' holds numbers as text"):
         jlr.fit(FRAME[["a"]].round(1).astype(str), Y, l2=1.0)
+
+
+def test_two_ways_to_write_an_accent_are_one_level():
+    drinks = pd.DataFrame({"k": np.array(["caf\u00e9", "cafe\u0301", "tea"])[np.arange(300) % 3]})
+    model = jlr.fit(drinks, Y)
+    assert model.feature_names == ["k[tea]"] and len(set(model.decision_function(drinks[:2]))) == 1
+
+
+def test_a_terminal_is_sent_no_escape_codes():
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    write_csv({"prediction": ["\x1b[2Jyes"]}, terminal)
+    assert terminal.getvalue() == "prediction\n\\x1b[2Jyes\n"
 
 
 def test_files(tmp_path):

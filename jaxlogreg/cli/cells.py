@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxlogreg.inputs.encoding import level_name
+
 _MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", r"\n", "?", ".", "-", "--", "–", "—"]
 _MISSING_NUMBER = ["none", "missing", "nil", "unknown"]  # among words these may be real levels
 _DRESSING = r"[\s\x{a0}\x{202f}'%$€£¥(),.]|^(USD|EUR|GBP)|(USD|EUR|GBP)$"
@@ -151,7 +153,7 @@ def look_alikes(column: Any) -> list[list[str]]:
     groups = defaultdict(list)
     for level in pc.unique(column).drop_null().to_pylist():
         groups["".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".\0")].append(level)
-    return [sorted(group) for group in groups.values() if len(group) > 1]
+    return [sorted(group) for group in groups.values() if len(set(map(level_name, group))) > 1]
 
 
 def _without(text: Any, spellings: list[str], keep: Collection[str] = ()) -> Any:

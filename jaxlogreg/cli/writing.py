@@ -12,6 +12,7 @@ import numpy as np
 from jaxlogreg.model.model import Model, posterior_if_any
 from jaxlogreg.sweeps.axes import describe_value, levels
 from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.text import printable
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -57,7 +58,10 @@ def to_json(value: Any) -> str:
 def write_csv(columns: Mapping[str, Any], file: TextIO) -> None:
     """Text that a spreadsheet would run as a formula is marked as text, with a leading apostrophe."""
 
+    on_a_terminal = file.isatty()
+
     def guarded(cell: Any) -> Any:
+        cell = printable(cell) if on_a_terminal and isinstance(cell, str) else cell
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS) else cell
 
     writer = csv.writer(file, lineterminator="\n")

@@ -1,5 +1,6 @@
 """How a table's columns become the features of X."""
 
+import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,5 +67,8 @@ class Encoding:
 
 
 def level_name(level: Any) -> str:
-    """Levels are matched as text, so that 2, 2.0 and "2" are one level however a file was read."""
-    return str(int(level)) if isinstance(level, float) and level.is_integer() else str(level)
+    """Levels are matched as text, so that 2, 2.0 and "2" are one level however a file was read.
+
+    So are the two ways that Unicode has of writing an accent.
+    """
+    return unicodedata.normalize("NFC", str(int(level) if isinstance(level, float) and level.is_integer() else level))

@@ -126,7 +126,11 @@ class Frame:
         assert column.levels is not None
         places = {level: first + index for index, level in enumerate(column.levels[1:])} | {column.levels[0]: reference}
         coded = self._array(column.name, coded=True)
-        levels, indices = [level_name(level) for level in coded.dictionary.to_pylist()], coded.indices.to_numpy()
+        places = {
+            level_name(level): place for level, place in places.items()
+        } | places  # an older model's are as written
+        levels = [level if level in places else level_name(level) for level in coded.dictionary.to_pylist()]
+        indices = coded.indices.to_numpy()
         codes = np.array([places.get(level, -1) for level in levels], np.int32).take(indices)
         if codes.min(initial=0) < 0:
             raise ValueError(
@@ -191,6 +195,7 @@ def _place_of_level(level: Any) -> tuple[Any, ...]:
     """Numbers, then bands such as (20, 100] by their ends, then other text."""
     if not isinstance(level, str):
         return 0, level
+    level = level_name(level)
     band = re.fullmatch(rf"[(\[]({_NUMBER}),({_NUMBER})[)\]]", level)
     return (1, float(band[1]), float(band[2]), level) if band else (2, level)
 
