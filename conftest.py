@@ -4,12 +4,17 @@ import atexit
 import os
 import shutil
 import tempfile
+from importlib.metadata import version
 
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 "
+QUICK_TO_COMPILE = [
+    "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",
     "--xla_llvm_disable_expensive_passes=true",
-)
+]
+if version("jaxlib").startswith("0.10."):  # a flag that XLA does not know ends the process
+    QUICK_TO_COMPILE.append("--xla_cpu_use_fusion_emitters=false")
+
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_TO_COMPILE))
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("MPLBACKEND", "agg")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # workers and subprocesses inherit it
