@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.solvers.guards import curvature_faded, too_flat
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.state import Run, Search
 from jaxlogreg.solvers.status import Status
@@ -42,13 +43,17 @@ def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
     return notes
 
 
-def needs_more_digits(run: Run, dtype: np.dtype) -> bool:
-    """Whether a direction is so flat that rounding may have stopped the fit, or moved it, along there.
-
-    With rows sorted by label the errors of a long sum do not cancel, and can balance the slope of a few separated rows.
-    """
-    hessian = run.preconditioner
-    return hessian.is_hessian and bool((hessian.diagonal * hessian.variances()).max() * np.finfo(dtype).eps > 1e-3)
+def doubts_about_errors(task: Task, run: Run) -> list[str]:
+    """Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not."""
+    last, eps = run.preconditioner, task.stopping.eps
+    if run.within is None and too_flat(last, eps).any():
+        first = task.measure(None, task.cold_start())
+        if curvature_faded(last, first, eps):
+            return [
+                f"Some rows are nearly separated, and {task.problem.data.dtype} rounding may have spoilt "
+                "the largest standard errors: pass X as float64, or strengthen the penalty."
+            ]
+    return []
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:

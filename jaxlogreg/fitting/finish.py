@@ -10,7 +10,7 @@ import numpy as np
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import weigh_classes
-from jaxlogreg.fitting.diagnosis import collinearity, diagnose
+from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors
 from jaxlogreg.inference.covariance import covariance_of, log_evidence
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.clusters import few_clusters
@@ -94,6 +94,8 @@ def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | No
     if uncertainty is not None:
         posterior = _posterior(task, point, status, params, uncertainty, dataset)
         notes += _caveats(posterior, dataset, warned=bool(notes)) + uncertainty.caveats
+        if isinstance(posterior, Posterior):
+            notes += doubts_about_errors(task, run)
     for note in notes:
         warn(note)
     if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[:-1]):

@@ -10,7 +10,7 @@ from jaxlogreg.data.hosts import Gather, alone, among_processes
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.agreement import check_agreement
-from jaxlogreg.fitting.diagnosis import name_columns, needs_more_digits
+from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import read_dataset
@@ -24,6 +24,7 @@ from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.guards import too_flat
 from jaxlogreg.solvers.plan import check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.run import run_task
@@ -117,7 +118,7 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
                 with among_processes(mesh):
                     refuse_non_finite(observations.X, encoding)
             check_valid(task, run)
-            if spec != wider and not request.first_order and needs_more_digits(run, spec.placement.dtype):
+            if spec != wider and not request.first_order and too_flat(run.preconditioner, task.stopping.eps).any():
                 return None
             return finish(task, run, dataset, uncertainty)
 

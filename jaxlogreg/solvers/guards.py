@@ -14,6 +14,7 @@ from jaxlogreg.solvers.problem import Problem
 
 _OUTLYING = 15  # times the mean leverage
 _COLLAPSE = 30
+_SUM_ERROR = 1000  # in units of rounding: with rows sorted by label, the errors of a long sum do not cancel
 
 
 def draw_sample(problem: Problem, theta: Array, preconditioner: Preconditioner, size: int) -> Sample:
@@ -44,6 +45,20 @@ def curvature_collapsed(problem: Problem, theta: Array, preconditioner: Precondi
 
 def _overstates(preconditioner: Preconditioner, diagonal: Array, l2: Array) -> Array:
     return ((preconditioner.diagonal > _COLLAPSE * (diagonal + l2)) & (diagonal + l2 > 0)).any()
+
+
+def too_flat(preconditioner: Preconditioner, eps: float) -> Array:
+    """Whether, along each coordinate, the rounding of the gradient could stop a fit, or move it."""
+    return _inflation(preconditioner) * eps * _SUM_ERROR > 1 if preconditioner.is_hessian else np.False_
+
+
+def curvature_faded(preconditioner: Preconditioner, at_start: Preconditioner, eps: float) -> Array:
+    """Whether that is the fit's doing, and not X's. Rounding may then have balanced the slope of separated rows."""
+    return (too_flat(preconditioner, eps) & (_inflation(preconditioner) > 10 * _inflation(at_start))).any()
+
+
+def _inflation(preconditioner: Preconditioner) -> Array:
+    return preconditioner.diagonal * preconditioner.variances()
 
 
 def still_moving(

@@ -8,7 +8,7 @@ from jaxlogreg.arrays import Array, xp
 from jaxlogreg.control import when, while_loop
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.guards import curvature_collapsed, draw_sample, still_moving
+from jaxlogreg.solvers.guards import curvature_collapsed, curvature_faded, draw_sample, still_moving, too_flat
 from jaxlogreg.solvers.preconditioners.base import Preconditioner
 from jaxlogreg.solvers.state import Run, Search, Watch
 from jaxlogreg.solvers.stopping import Findings, StoppingRule, headway, verdict
@@ -71,13 +71,14 @@ def _inspect(
     def moves() -> Array:
         return still_moving(task.on(sample), theta, search.direction, preconditioner, stopping.may_separate)
 
-    def has_lost_rank() -> Array:
-        return preconditioner.nullity > task.measure(None, task.cold_start()).nullity
+    def since_the_start() -> tuple[Array, Array]:
+        first = task.measure(None, task.cold_start())
+        return preconditioner.nullity > first.nullity, curvature_faded(preconditioner, first, stopping.eps)
 
     # Each default is a flag of the batch's shape: a fit that is not near is moving, and one that is not flat has rank.
     moving = when(signs.near, moves, otherwise=~signs.near)
-    lost_rank = when(signs.flat, has_lost_rank, otherwise=signs.flat)
-    return Findings(signs.reached, signs.hides_little, moving, lost_rank, fresh)
+    lost_rank, faded = when(signs.flat, since_the_start, otherwise=(signs.flat, signs.flat))
+    return Findings(signs.reached, signs.hides_little, moving, lost_rank, faded, fresh)
 
 
 def pause_if_done(task: Task, search: Search, preconditioner: Preconditioner) -> Search:
@@ -104,12 +105,14 @@ def _needs(
 class _Signs(NamedTuple):
     reached: Array  # the tolerance seems met,
     near: Array  # or near enough for the guards to matter,
-    flat: Array  # and the preconditioner has no curvature somewhere
+    flat: Array  # and the preconditioner has no curvature somewhere, or too little to trust
     hides_little: Array  # see `StoppingRule.hides_little`
 
 
 def _signs(stopping: StoppingRule, penalty: Penalty, search: Search, preconditioner: Preconditioner) -> _Signs:
     reached = stopping.reached(search, preconditioner, penalty)
     near = reached | ((search.gap <= 1e-7 * stopping.null_loss) & (stopping.tol >= 0))
-    flat = near & stopping.may_separate & (preconditioner.nullity > 0)
+    flat = near & stopping.may_separate
+    if flat is not np.False_:
+        flat &= (preconditioner.nullity > 0) | too_flat(preconditioner, stopping.eps).any()
     return _Signs(reached, near, flat, stopping.hides_little(search, preconditioner, penalty))

@@ -44,6 +44,10 @@ class StoppingRule:
         )
         return 4 * self.eps**2 * rounded
 
+    def blurred(self, point: Point, preconditioner: Preconditioner) -> Array:
+        """Whether log odds are differences of terms so large, as for a row at 1e8, that rounding keeps them moving."""
+        return self.eps**2 * (preconditioner.diagonal * point.theta**2).sum() > 1e-10 * self.null_loss
+
     def vanished(self, point: Point, preconditioner: Preconditioner) -> Array:
         """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
         return xp.maximum(self.floor(point, preconditioner), 1e-14 * self.null_loss * self.may_separate)
@@ -109,6 +113,7 @@ class Findings(NamedTuple):
     hides_little: Array
     moving: Array  # see `guards.still_moving`
     lost_rank: Array  # the Hessian is flat in a direction in which X is not: those rows' curvature has underflowed
+    faded: Array  # see `guards.curvature_faded`
     fresh: Array  # the rows looked at were all of them, or a sample drawn just now
 
 
@@ -132,11 +137,12 @@ def verdict(
     allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(point.value)), PROMISE)
     # Whatever the tolerance: beyond a gap that has vanished, rounding could balance the slope and pass for an optimum.
     runaway = found.moving & ((settled & spent) | (gap <= stopping.vanished(point, preconditioner)))
+    can_tell = stopping.may_separate & found.fresh & ~first_order & ~stopping.blurred(point, preconditioner)
     out_of_steps = search.steps >= stopping.max_steps
     risen = point.value > xp.maximum(watch.first_value, stopping.null_loss) + noise
     outcomes = {
-        Status.CONVERGED: believed & (stopping.floor(point, preconditioner) <= allowed),
-        Status.SEPARATED: stopping.may_separate & found.fresh & ~first_order & (runaway | (settled & found.lost_rank)),
+        Status.CONVERGED: believed & ~found.faded & (stopping.floor(point, preconditioner) <= allowed),
+        Status.SEPARATED: can_tell & (runaway | (settled & found.lost_rank)),
         Status.DIVERGED: first_order & (xp.isinf(gap) | (out_of_steps & risen)),
         Status.MAX_STEPS: out_of_steps,
         Status.STALLED: believed | spent,
