@@ -76,6 +76,26 @@ def test_files(tmp_path):
         fitted("totals.csv", "--target", "y")
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "npz"])
+def test_a_name_in_another_case_matches_if_only_one_does(suffix, tmp_path):
+    def saved(name, **columns):
+        path, frame = tmp_path / f"{name}.{suffix}", pd.DataFrame(columns)
+        savers = {
+            "csv": frame.to_csv,
+            "parquet": frame.to_parquet,
+            "npz": lambda path, index: np.savez(path, **columns),
+        }
+        savers[suffix](path, index=False)
+        return path
+
+    lower, upper = saved("lower", dose=X[:, 0], dead=Y), saved("upper", DEAD=Y, DOSE=X[:, 0])
+    found = json.loads(command("fit", upper, "--target", "dead", "--json", "--out", tmp_path / "model"))
+    assert found["coef"] == pytest.approx({"DOSE": jlr.fit(X[:, :1], Y).coef[0]})
+    assert command("predict", tmp_path / "model", lower) == command("predict", tmp_path / "model", upper)
+    with pytest.raises(ValueError, match="unknown column 'dead'"):
+        command("fit", saved("both", DEAD=Y, Dead=1 - Y, dose=X[:, 0]), "--target", "dead")
+
+
 @pytest.mark.parametrize(
     ("header", "row"),
     [

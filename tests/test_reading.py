@@ -45,7 +45,7 @@ def test_as_people_save_it(content, tmp_path):
     [
         ("", "empty"),
         ("age,sick\n", "no rows"),
-        (CLEAN.replace("sick", "SICK"), "did you mean 'SICK'"),
+        (CLEAN.replace("sick", "sicks"), "did you mean 'sicks'"),
         (CLEAN.replace("dose", "age"), "more than one column named 'age'"),
         ("Title\n" + CLEAN.replace("\n37", "\n\n3y"), "line 5, column 'age': '3y' is text among numbers"),
         (CLEAN.replace("0.5", "NA"), "line 2, column 'dose': the value is missing"),

@@ -49,9 +49,10 @@ class Delimited:
         if not header:
             head, wanted = [next(line for line in head if line.strip(_PADDING))], ()
 
-        def likeness(line: str, mark: str) -> tuple[int, bool]:
+        def likeness(line: str, mark: str) -> tuple[int, bool, int]:
             cells = _cells(line, mark)
-            return len(set(cells) & set(wanted)), sum(map(bool, cells)) > 1
+            in_any_case = {cell.casefold() for cell in cells} & {name.casefold() for name in wanted}
+            return len(in_any_case), sum(map(bool, cells)) > 1, len(set(cells) & set(wanted))
 
         readings = {
             (index, mark): likeness(line, mark) for index, line in enumerate(head) for mark in separator or SEPARATORS

@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -55,6 +56,17 @@ class Selection:
         columns = {"y": self.target, "sample_weight": self.weight, "offset": self.offset, "clusters": self.clusters}
         return {role: name for role, name in (columns | {"trials": self.trials}).items() if name is not None}
 
+    @property
+    def columns(self) -> list[str]:
+        """Those that it names, outside a formula."""
+        return [*self.roles.values(), *(self.features or ()), *self.categorical]
+
+    def respelled(self, names: Sequence[str]) -> list[str]:
+        """A file's column `names`, in the letter case in which they are asked for, where that leaves no doubt."""
+        folded, asked = Counter(name.casefold() for name in names), set(self.columns)
+        spellings = {name.casefold(): name for name in self.columns if folded[name.casefold()] == 1}
+        return [name if name in asked else spellings.get(name.casefold(), name) for name in names]
+
 
 @dataclass(frozen=True)
 class Loaded:
@@ -96,11 +108,12 @@ def load(selection: Selection) -> Loaded:
         found = read_arrays(path, selection.target, selection.known)
         if isinstance(found, Arrays):
             return _from_arrays(found, selection)
+        found = found.rename_columns(selection.respelled(found.column_names))
         features = _choose(found.column_names, selection)
         loaded = _complete_rows(found.select(_needed(features, selection)), features, selection, _by_row(0))
     elif suffix in PARQUET_SUFFIXES:
-        file, features = _open_parquet(selection)
-        loaded = _complete_rows(file.read(_needed(features, selection)), features, selection, _by_row(0))
+        file, features, columns = _open_parquet(selection)
+        loaded = _complete_rows(file.read(list(columns)).rename_columns(columns), features, selection, _by_row(0))
     else:
         loaded = _read_text(selection)
     if not loaded.kept.any():
@@ -141,13 +154,14 @@ def as_proportions(X: Any, y: Any, weight: Any, offset: Any, trials: Any, formul
 def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:
     if selection.file.suffix.lower() not in PARQUET_SUFFIXES:
         raise ValueError(f"--stream reads Parquet files, and {selection.file} is not one")
-    file, features = _open_parquet(selection)
-    columns = _needed(features, selection)
+    file, features, columns = _open_parquet(selection)
 
     def batches() -> Iterator[Loaded]:
         first = 0
-        for batch in file.iter_batches(max(1024, _CELLS_IN_BATCH // len(columns)), columns=columns):
-            yield _complete_rows(pa.Table.from_batches([batch]), features, selection, _by_row(first))
+        for batch in file.iter_batches(max(1024, _CELLS_IN_BATCH // len(columns)), columns=list(columns)):
+            yield _complete_rows(
+                pa.Table.from_batches([batch]).rename_columns(columns), features, selection, _by_row(first)
+            )
             first += len(batch)
 
     return batches
@@ -167,6 +181,7 @@ def _read_text(selection: Selection) -> Loaded:
     if not wanted:
         raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
     text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding, selection.header)
+    text = replace(text, names=selection.respelled(text.names))
     features = _choose(text.names, selection)
     table = _without_blank_rows(whole := text.read())
     _refuse_totals(table, text)
@@ -224,7 +239,8 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
     return table.filter(pc.invert(blank))
 
 
-def _open_parquet(selection: Selection) -> tuple[Any, list[str]]:
+def _open_parquet(selection: Selection) -> tuple[Any, list[str], dict[str, str]]:
+    """(the file, the features, each needed column's name in the file -> in the selection)"""
     import pyarrow.parquet
 
     try:
@@ -232,7 +248,9 @@ def _open_parquet(selection: Selection) -> tuple[Any, list[str]]:
     except pa.ArrowInvalid as error:
         raise ValueError(f"{selection.file} is not a Parquet file, or was cut short: {error}") from error
     index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-    return file, _choose(file.schema_arrow.names, selection, index)
+    names = selection.respelled(file.schema_arrow.names)
+    features, in_file = _choose(names, selection, index), dict(zip(names, file.schema_arrow.names, strict=True))
+    return file, features, {in_file[name]: name for name in _needed(features, selection)}
 
 
 def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -> list[str]:
@@ -241,7 +259,7 @@ def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -
         raise ValueError("the formula names the target and the categories: leave out --target and --categorical")
     if selection.target is None and selection.known is None and not selection.formula:
         raise ValueError(f"--target is needed: the column to predict, among {some_of(names, 30)}")
-    for name in [*selection.roles.values(), *(selection.features or ()), *selection.categorical]:
+    for name in selection.columns:
         if name not in names:
             hint = " If the columns ran together, give --separator." * (len(names) == 1)
             raise ValueError(f"in {selection.file}, {unknown('column', name, list(filter(None, names)))}{hint}")
