@@ -20,8 +20,10 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, to_theta
 from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.selection import deciding_folds
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.text import unknown
+from jaxlogreg.warning import warn
 
 __all__ = ["LogisticRegression", "LogisticRegressionCV"]
 
@@ -217,9 +219,10 @@ class LogisticRegressionCV(_Classifier):
         paths = to_theta(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
-        scored = np.flatnonzero(~np.isnan(scores).all(0))  # a fold that holds out one class has no ROC curve
+        scored = np.flatnonzero(deciding_folds(scores, result.status))
         if not len(scored):
-            raise ValueError(f"no fold has a score by {self.scoring!r}: does each hold out only one class?")
+            warn(f"No fold has a score by {self.scoring!r} that can be trusted, so the first setting is taken.")
+            scored, scores = np.arange(len(folds)), np.zeros_like(scores)
         scores = np.where(np.isnan(scores), -np.inf, scores)[:, scored]
         if self.refit:
             self.alpha_, self.l1_ratio_ = pairs[scores.sum(1).argmax()].tolist()

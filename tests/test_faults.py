@@ -129,11 +129,26 @@ def test_saving_keeps_permissions_and_spares_a_pipe(tmp_path):
 def test_limits_and_bad_values():
     with pytest.raises(ValueError, match="2,000,000,000 columns"):
         jlr.fit(scipy.sparse.csr_array(([1.0, 1.0], ([0, 1], [0, 1_999_999_999]))), [0, 1])
+    with pytest.raises(ValueError, match="1,000 fits to 10,000,000 columns"):
+        jlr.bootstrap(scipy.sparse.csr_array(([1.0, 1.0], ([0, 1], [0, 9_999_999]))), [0, 1], l2=1.0)
     with pytest.raises(ValueError, match="120,000 settings"):
         jlr.sweep(X, Y, [{"l2": range(300), "l1": range(200)}] * 2)
     assert jlr.solve(*two_by_two(), prior_std=0).status == jlr.Status.INVALID_INPUT
     with pytest.warns(jlr.FitWarning, match="trials="):
         jlr.sweep([[0], [0], [1], [1]] * 2, [0, 1] * 4, {"l2": [1.0]}, cv=2, sample_weight=[300, 100, 100, 300] * 2)
+
+
+@pytest.mark.parametrize("y", [Y, Y + (X[:, 0] > 1)], ids=["two classes", "three"])
+@pytest.mark.parametrize("axis", ["l2", "l1"])
+def test_a_fold_that_trains_without_a_class_has_no_optimum_and_no_say(y, axis):
+    rows, grid = np.arange(300), {axis: [1e6, 0.5]}
+    folds = [(rows[::2], rows[1::2]), (rows[1::2], rows[::2]), (rows[y < y.max()], rows[y == y.max()])]
+    with pytest.warns(jlr.FitWarning, match="2 SEPARATED.*lack a class"):
+        result = jlr.sweep(X, y, grid, cv=folds)
+        in_sklearn = LogisticRegressionCV(Cs=[1e-6, 2.0], cv=folds, scoring="neg_log_loss").fit(X, y)
+    assert (result.status[:, 2] == jlr.Status.SEPARATED).all() and not result.status[:, :2].any()
+    assert result.best_setting == jlr.sweep(X, y, grid, cv=folds[:2]).best_setting == {axis: 0.5}
+    assert in_sklearn.C_ == 2
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")

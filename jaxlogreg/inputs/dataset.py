@@ -25,6 +25,7 @@ from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
+MOST_BATCH_COEFFICIENTS = 2**32  # the result alone takes 32 GiB
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
 
@@ -76,6 +77,11 @@ class Dataset:
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
         X, outputs = self.observations.X, max(self.class_axis, default=1)
+        if (count := members * outputs * self.encoding.n_features) > MOST_BATCH_COEFFICIENTS:
+            raise ValueError(
+                f"{members:,} fits to {self.encoding.n_features:,} columns make {count:,} coefficients, and the limit "
+                f"is {MOST_BATCH_COEFFICIENTS:,}: ask for fewer at a time, or leave out the columns that are empty"
+            )
         work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
         placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], request.first_order)
         return ModelSpec(

@@ -27,7 +27,9 @@ class StoppingRule:
     max_steps: Array
     null_loss: Array  # at zero
     typical_weight: Array
+    always_finite: Array  # the optimum, whatever the data: under Firth's penalty, or label smoothing
     may_separate: Array  # nothing rules it out that there is no optimum
+    lacks_a_class: Array  # so there is certainly none, as in a fold or a resample that misses a rare one
     eps: float = static()
 
     def noise(self, point: Point, preconditioner: Preconditioner) -> Array:
@@ -80,14 +82,15 @@ class StoppingRule:
 
 
 def fitted_to(stopping: StoppingRule, totals: Totals, penalty: Penalty, has_intercept: Array) -> StoppingRule:
-    """`goal`, with what depends on the data filled in."""
+    """`stopping`, with what depends on the data filled in."""
     total = totals.class_weights.sum()
     lacks_a_class = (totals.class_weights == 0).any() & has_intercept
     return replace(
         stopping,
         null_loss=total * np.log(len(totals.class_weights)).item(),
         typical_weight=totals.squared_weights / total,
-        may_separate=stopping.may_separate & (penalty.spares[:-1].any() | lacks_a_class),
+        may_separate=~stopping.always_finite & (penalty.spares[:-1].any() | lacks_a_class),
+        lacks_a_class=~stopping.always_finite & lacks_a_class,
     )
 
 
@@ -137,12 +140,14 @@ def verdict(
     allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(point.value)), PROMISE)
     # Whatever the tolerance: beyond a gap that has vanished, rounding could balance the slope and pass for an optimum.
     runaway = found.moving & ((settled & spent) | (gap <= stopping.vanished(point, preconditioner)))
-    can_tell = stopping.may_separate & found.fresh & ~first_order & ~stopping.blurred(point, preconditioner)
+    can_tell = stopping.may_separate & found.fresh & ~stopping.blurred(point, preconditioner)
+    separated = (can_tell & (runaway | (settled & found.lost_rank))) | (stopping.lacks_a_class & (settled | spent))
+    resolved = ~found.faded & (stopping.floor(point, preconditioner) <= allowed)
     out_of_steps = search.steps >= stopping.max_steps
     risen = point.value > xp.maximum(watch.first_value, stopping.null_loss) + noise
     outcomes = {
-        Status.CONVERGED: believed & ~found.faded & (stopping.floor(point, preconditioner) <= allowed),
-        Status.SEPARATED: can_tell & (runaway | (settled & found.lost_rank)),
+        Status.CONVERGED: believed & resolved & ~stopping.lacks_a_class,
+        Status.SEPARATED: separated & ~first_order,
         Status.DIVERGED: first_order & (xp.isinf(gap) | (out_of_steps & risen)),
         Status.MAX_STEPS: out_of_steps,
         Status.STALLED: believed | spent,

@@ -138,8 +138,10 @@ def _stopping_rule(options: Options, plan: Plan, max_steps: Array, dtype: Any) -
         tol=xp.asarray(tol, dtype=dtype),
         ceiling=xp.asarray(ceiling, dtype=dtype),
         max_steps=xp.asarray(max_steps, dtype=np.int32),
-        null_loss=np.zeros((), dtype),  # these two wait for `fitted_to`
+        always_finite=np.bool_(options.firth) | (options.label_smoothing != 0),
+        null_loss=np.zeros((), dtype),  # these four wait for `fitted_to`
         typical_weight=np.zeros((), dtype),
-        may_separate=np.bool_(not options.firth) & (options.label_smoothing == 0),
+        lacks_a_class=np.False_,
+        may_separate=np.True_,
         eps=float(np.finfo(dtype).eps),
     )

@@ -61,6 +61,8 @@ def warn_of_failures(members: Members, settings: list[Setting]) -> None:
     )
     counts = {status: int(((members.status == status) & ~as_asked).sum()) for status in REMEDIES}
     notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
+    if (members.status == Status.SEPARATED).all(0).any():
+        notes.append("No penalty helps a fold, a resample or a target whose rows lack a class.")
     if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
         notes.append(
             f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2). "
