@@ -34,7 +34,7 @@ def arguments_of(function):
 
 def made(function):
     needed = [name for name, p in arguments_of(function).items() if p.default is p.empty or name in ARGUMENTS]
-    return lambda: function(**{name: ARGUMENTS[name] for name in needed})
+    return lambda: function(**{name: (ARGUMENTS | {"seed": 0})[name] for name in needed})
 
 
 def is_optimiser(name, arguments):
