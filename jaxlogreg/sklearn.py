@@ -1,5 +1,6 @@
 """scikit-learn's `LogisticRegression` and `LogisticRegressionCV`, fitted by jaxlogreg."""
 
+import itertools
 import warnings
 from numbers import Integral
 from typing import Any, Self
@@ -20,7 +21,6 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, to_theta
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.selection import deciding_folds
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
@@ -219,7 +219,7 @@ class LogisticRegressionCV(_Classifier):
         paths = to_theta(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
-        scored = np.flatnonzero(deciding_folds(scores, result.status))
+        scored = np.flatnonzero(~np.isnan(scores).all(0))  # a fold that holds out one class has no ROC curve
         if not len(scored):
             warn(f"No fold has a score by {self.scoring!r} that can be trusted, so the first setting is taken.")
             scored, scores = np.arange(len(folds)), np.zeros_like(scores)
@@ -255,14 +255,20 @@ class LogisticRegressionCV(_Classifier):
         if name in result.scores and self.class_weight is None:
             return sign * result.scores[name]
         metadata = metadata | ({} if weight is None else {"sample_weight": weight})
-        scorer, scores = get_scorer(scoring), np.empty(result.status.shape)
-        for setting, fold in np.ndindex(scores.shape):
+        scorer, scores, n_classes = get_scorer(scoring), np.full(result.status.shape, np.nan), len(np.unique(y))
+        in_training, held_out = np.array([[len(np.unique(y[rows])) for rows in fold] for fold in folds]).T
+        needed = n_classes if name == "log_loss" else 2  # which has no bound on a class that the fit never saw
+        for setting, fold in itertools.product(range(len(scores)), np.flatnonzero(in_training >= needed)):
             params, rows = Params(result.coef[setting, fold], result.intercept[setting, fold]), folds[fold][1]
             member = LogisticRegression()._keep(params, result.classes.astype(y.dtype), X.dtype)
             own = {
                 key: np.asarray(part)[rows] if np.shape(part)[:1] == y.shape else part for key, part in metadata.items()
             }
-            scores[setting, fold] = scorer(member, X[rows], y[rows], **own)
+            try:
+                scores[setting, fold] = scorer(member, X[rows], y[rows], **own)
+            except ValueError:  # as some scorers do, on rows that lack a class
+                if held_out[fold] == n_classes:
+                    raise
         return scores
 
 

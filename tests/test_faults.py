@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import scipy.sparse
+import scipy.special
 import sklearn
 from numpy.testing import assert_allclose
 from sklearn.model_selection import GroupKFold
@@ -138,17 +139,49 @@ def test_limits_and_bad_values():
         jlr.sweep([[0], [0], [1], [1]] * 2, [0, 1] * 4, {"l2": [1.0]}, cv=2, sample_weight=[300, 100, 100, 300] * 2)
 
 
-@pytest.mark.parametrize("y", [Y, Y + (X[:, 0] > 1)], ids=["two classes", "three"])
+HALVES = [(np.arange(300)[::2], np.arange(300)[1::2]), (np.arange(300)[1::2], np.arange(300)[::2])]
+
+
 @pytest.mark.parametrize("axis", ["l2", "l1"])
-def test_a_fold_that_trains_without_a_class_has_no_optimum_and_no_say(y, axis):
-    rows, grid = np.arange(300), {axis: [1e6, 0.5]}
-    folds = [(rows[::2], rows[1::2]), (rows[1::2], rows[::2]), (rows[y < y.max()], rows[y == y.max()])]
-    with pytest.warns(jlr.FitWarning, match="2 SEPARATED.*lack a class"):
-        result = jlr.sweep(X, y, grid, cv=folds)
-        in_sklearn = LogisticRegressionCV(Cs=[1e-6, 2.0], cv=folds, scoring="neg_log_loss").fit(X, y)
+def test_a_fold_that_trains_on_one_class_has_no_optimum_and_no_say(axis):
+    grid, folds = {axis: [1e6, 0.5]}, [*HALVES, (np.flatnonzero(Y), np.flatnonzero(1 - Y))]
+    with pytest.warns(jlr.FitWarning, match="2 on rows that lack a class"):
+        result = jlr.sweep(X, Y, grid, cv=folds)
     assert (result.status[:, 2] == jlr.Status.SEPARATED).all() and not result.status[:, :2].any()
-    assert result.best_setting == jlr.sweep(X, y, grid, cv=folds[:2]).best_setting == {axis: 0.5}
-    assert in_sklearn.C_ == 2
+    assert np.isnan(result.scores["log_loss"][:, 2]).all() and result.best_setting == {axis: 0.5}
+
+
+@pytest.mark.parametrize("keywords", [{}, {"tol": 1e-6}, {"max_steps": 12}])
+def test_the_loss_of_a_class_that_a_fold_never_saw_is_left_out(keywords):
+    y, grid = np.r_[2, 3, Y[2:]], {"l2": [1e3, 0.5]}  # so that each fold lacks one
+    with pytest.warns(jlr.FitWarning, match="4 on rows that lack a class"):
+        result = jlr.sweep(X, y, grid, cv=HALVES, refit=False, **keywords)
+    for fold, (_, held) in enumerate(HALVES):
+        z = X[held[1:]] @ result.coef[1, fold].T + result.intercept[1, fold]
+        expected = -scipy.special.log_softmax(z, 1)[np.arange(149), y[held[1:]]].mean()
+        assert result.scores["log_loss"][1, fold] == pytest.approx(expected)
+    assert result.best_setting == {"l2": 0.5}
+
+
+@pytest.mark.filterwarnings("ignore:.*lack a class")
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_scikit_learn_folds_without_a_class(class_weight):
+    ones, zeros = np.flatnonzero(Y), np.flatnonzero(1 - Y)
+    folds = [*HALVES, (ones, np.r_[zeros, ones[0]]), (np.r_[zeros, ones[9:]], ones[:9])]
+    model = LogisticRegressionCV(Cs=[1e-6, 2.0], cv=folds, scoring="neg_log_loss", class_weight=class_weight)
+    assert model.fit(X, Y).C_ == 2
+
+
+def test_fractional_weights_with_whole_totals_are_not_counts():
+    with pytest.warns(jlr.FitWarning, match="sampling weights"):
+        jlr.fit([[0], [1], [0], [1]], [0, 0, 1, 1], sample_weight=[0.5, 1.5, 1.5, 0.5], covariance="sandwich")
+
+
+def test_only_a_first_order_run_may_end_unconverged_with_exit_code_0(tmp_path):
+    FRAME.assign(y=Y).to_csv(tmp_path / "data.csv", index=False)
+    run = [sys.executable, "-m", "jaxlogreg", "fit", tmp_path / "data.csv", "--target=y", "--tol=0", "--max-steps=1"]
+    solvers = [], ["--solver=sgd", "--learning-rate=0.001"]
+    assert [subprocess.run([*run, *solver], capture_output=True).returncode for solver in solvers] == [3, 0]
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")

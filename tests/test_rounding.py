@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import pytest
 import scipy.sparse
@@ -70,6 +71,20 @@ def test_a_status_is_true_or_stalled(make, route):
         X = X.astype(np.float32)
         found |= {int(ROUTES[route](*rows)) for rows in ((X, y), by_label(X, y))}
     assert found - {jlr.Status.STALLED} == {TRUTH[make]}
+
+
+def test_a_stalled_fit_that_may_have_no_optimum_has_no_derivative():
+    def first_level(weight, X, y):
+        solution = jlr.solve(X, y, sample_weight=weight)
+        return solution.params.coef[1], solution.status
+
+    statuses = set()
+    for seed in range(8):
+        X, y = by_label(*a_rare_pure_reference(np.random.default_rng(seed)))
+        slope, status = jax.grad(first_level, has_aux=True)(np.ones(ROWS, np.float32), X.astype(np.float32), y)
+        assert np.isnan(slope).all()
+        statuses.add(int(status))
+    assert jlr.Status.STALLED in statuses
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -18,6 +18,8 @@ from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import keywords_of
 
 __all__ = ["fit", "predict", "run", "sweep"]
@@ -73,7 +75,7 @@ def fit(given: Given) -> int:
         writing.save_plot(
             plot, lambda plots, ax: (plots.learning_curves if given["validation"] else plots.coefficients)(model, ax)
         )
-    return _exit_code(model, given)
+    return _exit_code(model, keywords)
 
 
 def sweep(given: Given) -> int:
@@ -110,7 +112,7 @@ def sweep(given: Given) -> int:
         writing.save_csv(result.table(), table)
     if plot:
         writing.save_sweep_plot(plot, result)
-    return _exit_code(best, given) if best else NOT_CONVERGED
+    return _exit_code(best, keywords | (result.best_setting or {})) if best else NOT_CONVERGED
 
 
 def predict(given: Given) -> int:
@@ -202,8 +204,9 @@ def _solver(given: Given) -> Given:
     return {"name": given["solver"]} | rate
 
 
-def _exit_code(model: api.Model, given: Given) -> int:
-    as_asked = model.status == api.Status.STOPPED_EARLY or (given["tol"] == 0 and model.status == api.Status.MAX_STEPS)
+def _exit_code(model: api.Model, keywords: Given) -> int:
+    every_step = runs_every_step(Options(solver=keywords["solver"], tol=keywords["tol"]))
+    as_asked = model.status == api.Status.STOPPED_EARLY or (every_step and model.status == api.Status.MAX_STEPS)
     return 0 if model.converged or as_asked else NOT_CONVERGED
 
 

@@ -65,7 +65,14 @@ class Selection:
         """A file's column `names`, in the letter case in which they are asked for, where that leaves no doubt."""
         folded, asked = Counter(name.casefold() for name in names), set(self.columns)
         spellings = {name.casefold(): name for name in self.columns if folded[name.casefold()] == 1}
-        return [name if name in asked else spellings.get(name.casefold(), name) for name in names]
+        if self.formula:  # which is code, and keeps its spelling
+            from jaxlogreg.inputs.formula import names_in
+
+            asked |= set(names_in(self.formula))
+        respelled = [name if name in asked else spellings.get(name.casefold(), name) for name in names]
+        if changed := [f"{old!r} for {new!r}" for old, new in zip(names, respelled, strict=True) if old != new]:
+            note(f"In {self.file}, took the column {', '.join(changed)}.")
+        return respelled
 
 
 @dataclass(frozen=True)

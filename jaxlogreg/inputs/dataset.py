@@ -52,10 +52,11 @@ class Dataset:
 
     @property
     def weights_are_repeats(self) -> bool:
-        """Whether the row weights can stand for copies of their rows, as far as their sums show."""
+        """Whether the row weights can stand for copies of their rows, as far as the sums and rows at hand show."""
         if self.observations.y.dtype.kind == "f":  # a proportion's weight is its trials
             return bool(np.isclose(self.classes.totals.sum(), self.n_rows))
-        return not (self.classes.totals % 1).any()
+        weight = self.observations.weight
+        return not ((self.classes.totals % 1).any() or (weight is not None and (weight % 1).any()))
 
     def weighted(self, others: Observations | None = None) -> Observations:
         """Its own rows, or `others`, with the class weights."""

@@ -96,10 +96,8 @@ def _with_an_optimums_derivatives(task: Task, init: Params | None) -> Run:
     # Under weight decay the objective is not the one whose optimum this is.
     decayed = task.implied_penalty.value(theta) - task.problem.penalty.value(theta) if task.solver.first_order else 0
     value = value - (decayed - constant(decayed))
-    causes, missed = (
-        _traced_floats(task, init),
-        (run.watch.status != Status.CONVERGED) & (run.watch.status != Status.STALLED),
-    )
+    near_one = (run.watch.status == Status.STALLED) & ~task.stopping.may_separate
+    causes, missed = _traced_floats(task, init), (run.watch.status != Status.CONVERGED) & ~near_one
     theta, value = (without_derivative(part, missed, causes) for part in (theta, value))
     if isinstance(rule := getattr(task.solver, "rule", None), OptaxRule):  # any of its numbers may move the optimum
         theta, value = (without_derivative(part, True, _traced_floats(rule)) for part in (theta, value))

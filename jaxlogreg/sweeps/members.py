@@ -43,6 +43,7 @@ class Members(NamedTuple):
     weight: Array  # of the rows in the objective
     collinear: Array
     log_evidence: Array
+    lacking: Array  # (K,): the classes that the rows lack, where that leaves no optimum
 
     def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
         """(history, validation history), as far as the longest."""

@@ -136,7 +136,8 @@ class Path:
         status, collinear = run.watch.status, run.preconditioner.nullity > 0
         steps, best_step = run.search.steps, run.search.steps if run.best_step is None else run.best_step
         objective, weight = point.value / task.divisor, task.totals.class_weights.sum() / task.divisor
-        return Members(point.theta, status, steps, objective, run.history, best_step, weight, collinear, log_p)
+        lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
+        return Members(point.theta, status, steps, objective, run.history, best_step, weight, collinear, log_p, lacking)
 
 
 def _lead(task: Task, trail: list[_Visited]) -> Lead:

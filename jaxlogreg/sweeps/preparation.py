@@ -16,7 +16,7 @@ from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import Request
-from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.members import Members, Setting
 from jaxlogreg.sweeps.variants import Variants
@@ -59,15 +59,18 @@ def warn_of_failures(members: Members, settings: list[Setting]) -> None:
     as_asked = np.array([runs_every_step(options) for _, options in settings])[:, None] & (
         members.status == Status.MAX_STEPS
     )
-    counts = {status: int(((members.status == status) & ~as_asked).sum()) for status in REMEDIES}
+    lacking = members.lacking.any(-1) & ~np.isin(members.status, UNUSABLE)
+    counts = {status: int(((members.status == status) & ~as_asked & ~lacking).sum()) for status in REMEDIES}
     notes = [f"{count:,} {status.name}: {REMEDIES[status]}" for status, count in counts.items() if count]
-    if (members.status == Status.SEPARATED).all(0).any():
-        notes.append("No penalty helps a fold, a resample or a target whose rows lack a class.")
+    if lacking.any():
+        notes.append(
+            f"{lacking.sum():,} on rows that lack a class, which no penalty mends: Merge or drop rare classes."
+        )
     if collinear := int((members.collinear & (members.status == Status.CONVERGED)).sum()):
         notes.append(
             f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2). "
             "If X has its own intercept column, pass fit_intercept=False."
         )
     if notes:
-        failed = sum(counts.values()) + collinear
+        failed = sum(counts.values()) + int(lacking.sum()) + collinear
         warn(f"{failed:,} of {members.status.size:,} fits are not at a unique optimum (see .status). {' '.join(notes)}")

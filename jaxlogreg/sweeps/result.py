@@ -47,7 +47,7 @@ class SweepResult:
         assert self._encoding is not None
         at, shared = (index, fold), self._statistics[fold]
         status, steps, coef = Status(self.status[at]), int(self.steps[at]), self.coef[at].copy()
-        if status in (*UNUSABLE, Status.SEPARATED):
+        if status in (*UNUSABLE, Status.SEPARATED, Status.STALLED):
             warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
 
         def curve(values: np.ndarray) -> np.ndarray:

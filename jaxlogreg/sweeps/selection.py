@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.scores.registry import higher_is_better
-from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.solvers.status import UNUSABLE
 from jaxlogreg.sweeps.members import Setting
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
@@ -28,7 +28,7 @@ def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], sele
     """The index of the setting to use, from (S, F) scores. None if there is no setting whose fits can be trusted."""
     eligible = ~np.isin(status, UNUSABLE).any(1)
     losses = -scores if higher_is_better(select) else scores
-    losses = losses[:, deciding_folds(losses[eligible], status[eligible])]
+    losses = losses[:, ~np.isnan(losses[eligible]).all(0)]  # a fold that holds out one class has no ROC curve
     eligible &= np.isfinite(losses).all(1) & (losses.size > 0)
     if not eligible.any():
         return None
@@ -39,16 +39,6 @@ def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], sele
         return best
     near = np.flatnonzero(means <= means[best] + losses[best].std(ddof=1) / np.sqrt(losses.shape[1]))
     return int(max(near, key=lambda index: (*_strength(settings[index]), -means[index])))
-
-
-def deciding_folds(scores: np.ndarray, status: np.ndarray) -> np.ndarray:
-    """(F,): those that have a say in the choice.
-
-    One that holds out a single class has no ROC curve. One that trains without some class has no optimum under any
-    setting, and its scores tell only where each fit gave up.
-    """
-    has_optimum = (status != Status.SEPARATED).any(0)
-    return ~np.isnan(scores).all(0) & (has_optimum | ~has_optimum.any())
 
 
 def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
