@@ -177,11 +177,12 @@ def test_fractional_weights_with_whole_totals_are_not_counts():
         jlr.fit([[0], [1], [0], [1]], [0, 0, 1, 1], sample_weight=[0.5, 1.5, 1.5, 0.5], covariance="sandwich")
 
 
+@pytest.mark.filterwarnings("ignore::jaxlogreg.FitWarning")
 def test_only_a_first_order_run_may_end_unconverged_with_exit_code_0(tmp_path):
     FRAME.assign(y=Y).to_csv(tmp_path / "data.csv", index=False)
-    run = [sys.executable, "-m", "jaxlogreg", "fit", tmp_path / "data.csv", "--target=y", "--tol=0", "--max-steps=1"]
-    solvers = [], ["--solver=sgd", "--learning-rate=0.001"]
-    assert [subprocess.run([*run, *solver], capture_output=True).returncode for solver in solvers] == [3, 0]
+    run = "fit", tmp_path / "data.csv", "--target=y", "--tol=0", "--max-steps=1"
+    command(*run, code=3)
+    command(*run, "--solver=sgd", "--learning-rate=0.001", code=0)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")

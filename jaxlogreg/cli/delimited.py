@@ -49,10 +49,12 @@ class Delimited:
         if not header:
             head, wanted = [next(line for line in head if line.strip(_PADDING))], ()
 
+        as_given, folded = set(wanted), {name.casefold() for name in wanted}
+
         def likeness(line: str, mark: str) -> tuple[int, bool, int]:
             cells = _cells(line, mark)
-            in_any_case = {cell.casefold() for cell in cells} & {name.casefold() for name in wanted}
-            return len(in_any_case), sum(map(bool, cells)) > 1, len(set(cells) & set(wanted))
+            in_any_case = folded.intersection(map(str.casefold, cells))
+            return len(in_any_case), sum(map(bool, cells)) > 1, len(as_given.intersection(cells))
 
         readings = {
             (index, mark): likeness(line, mark) for index, line in enumerate(head) for mark in separator or SEPARATORS

@@ -61,14 +61,19 @@ class Selection:
         """Those that it names, outside a formula."""
         return [*self.roles.values(), *(self.features or ()), *self.categorical]
 
+    @property
+    def in_formula(self) -> list[str]:
+        """The names that may be columns. A formula is code, so they keep their spelling."""
+        if not self.formula:
+            return []
+        from jaxlogreg.inputs.formula import names_in
+
+        return names_in(self.formula)
+
     def respelled(self, names: Sequence[str]) -> list[str]:
         """A file's column `names`, in the letter case in which they are asked for, where that leaves no doubt."""
-        folded, asked = Counter(name.casefold() for name in names), set(self.columns)
+        folded, asked = Counter(name.casefold() for name in names), {*self.columns, *self.in_formula}
         spellings = {name.casefold(): name for name in self.columns if folded[name.casefold()] == 1}
-        if self.formula:  # which is code, and keeps its spelling
-            from jaxlogreg.inputs.formula import names_in
-
-            asked |= set(names_in(self.formula))
         respelled = [name if name in asked else spellings.get(name.casefold(), name) for name in names]
         if changed := [f"{old!r} for {new!r}" for old, new in zip(names, respelled, strict=True) if old != new]:
             note(f"In {self.file}, took the column {', '.join(changed)}.")
@@ -180,11 +185,7 @@ def note_dropped(dropped: int, total: int) -> None:
 
 
 def _read_text(selection: Selection) -> Loaded:
-    wanted = [*selection.roles.values(), *(selection.features or ())]
-    if selection.formula:
-        from jaxlogreg.inputs.formula import names_in
-
-        wanted += names_in(selection.formula)
+    wanted = [*selection.roles.values(), *(selection.features or ()), *selection.in_formula]
     if not wanted:
         raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
     text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding, selection.header)
@@ -279,9 +280,9 @@ def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -
             note(f"Skipped {len(unnamed)} unnamed or index column{'s' * (len(unnamed) > 1)}.")
         features = [name for name in names if name not in (*unnamed, *selection.roles.values())]
     if selection.formula:
-        from jaxlogreg.inputs.formula import columns_used, names_in
+        from jaxlogreg.inputs.formula import columns_used
 
-        named = [name for name in selection.roles.values() if name in names_in(selection.formula)]
+        named = [name for name in selection.roles.values() if name in selection.in_formula]
         features = columns_used(selection.formula, [*features, *named])
     if selection.target in features:
         raise ValueError(f"{selection.target!r} is both the target and a feature")

@@ -34,21 +34,19 @@ class StoppingRule:
 
     def noise(self, point: Point, preconditioner: Preconditioner) -> Array:
         """The rounding error of an objective: of its sum, and of log odds whose terms cancel."""
-        cancelling = 10 * self.eps * xp.sqrt((preconditioner.diagonal * point.theta**2).sum())
+        cancelling = 10 * self.eps * xp.sqrt(_squared_terms(point, preconditioner))
         return 100 * self.eps * abs(point.value) + xp.minimum(cancelling, 1e-9 * abs(point.value))
 
     def floor(self, point: Point, preconditioner: Preconditioner) -> Array:
         """The gap that rounding the parameters, the log odds and the gradient leaves."""
         rounded = (
-            (preconditioner.diagonal * point.theta**2).sum()
-            + abs(point.value)
-            + self.typical_weight * preconditioner.inflation
+            _squared_terms(point, preconditioner) + abs(point.value) + self.typical_weight * preconditioner.inflation
         )
         return 4 * self.eps**2 * rounded
 
     def blurred(self, point: Point, preconditioner: Preconditioner) -> Array:
         """Whether log odds are differences of terms so large, as for a row at 1e8, that rounding keeps them moving."""
-        return self.eps**2 * (preconditioner.diagonal * point.theta**2).sum() > 1e-10 * self.null_loss
+        return self.eps**2 * _squared_terms(point, preconditioner) > 1e-10 * self.null_loss
 
     def vanished(self, point: Point, preconditioner: Preconditioner) -> Array:
         """A gap as good as none. Under separation L itself may go to 0, and gap / L never falls."""
@@ -79,6 +77,11 @@ class StoppingRule:
         if not (penalty.is_smooth or close is np.False_):  # a coefficient that belongs at zero must be there exactly
             close &= ~((point.theta != 0) & (point.theta + search.direction == 0) & (penalty.kinks > 0)).any()
         return close & (self.tol >= 0)
+
+
+def _squared_terms(point: Point, preconditioner: Preconditioner) -> Array:
+    """Σ h (x θ)² over rows and columns: the size of the terms that are rounded in forming the log odds."""
+    return (preconditioner.diagonal * point.theta**2).sum()
 
 
 def fitted_to(stopping: StoppingRule, totals: Totals, penalty: Penalty, has_intercept: Array) -> StoppingRule:

@@ -11,6 +11,7 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import read_scores
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.working_set import of_columns
 from jaxlogreg.sweeps.batch import Batch
@@ -28,18 +29,19 @@ def score_members(members: Members, batch: Batch, folds: Folds, rows: Rows, scor
     if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
         rows, thetas = rows.take_columns(used), of_columns(thetas, used)
 
-    def of_fold(fold: int, factors: np.ndarray | None) -> np.ndarray:
+    def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
         weighted = replace(rows, variant=None if factors is None else Variant(np.int32(0), factors=factors))
         return _of_fits(scores, folds.scored_rows(fold, weighted), thetas[:, fold])
 
     by_fold, log_loss = [], scores.names.index("log_loss")
+    loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
     for fold, seen in enumerate(np.asarray(~members.lacking.any(0))):
         factors = batch.variants.class_factors(fold, batch.rows, cross_entropy(batch.n_classes))
-        by_fold.append(of_fold(fold, factors))
+        by_fold.append(of_fold(scores, fold, factors))
         if seen.sum() < 2:
             by_fold[fold][:] = np.nan
         elif not seen.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
-            by_fold[fold][:, log_loss] = of_fold(fold, seen * (1.0 if factors is None else factors))[:, log_loss]
+            by_fold[fold][:, log_loss] = of_fold(loss_alone, fold, seen * (1.0 if factors is None else factors))[:, 0]
     values = np.where(np.isin(members.status, UNUSABLE)[..., None], np.nan, np.stack(by_fold, 1))
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
     if batch.evidence:
