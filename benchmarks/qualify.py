@@ -48,7 +48,7 @@ def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     data = replace(data, centre=data.typical_row())
     for megabytes in block_megabytes if data.placement.accelerated else [None]:
         with mock.patch.object(placement, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):
-            seconds = best_time(lambda: data.total(loss_and_gradient, Bernoulli(), np.full(columns + 1, 0.01)))
+            seconds = best_time(lambda: data.total(loss_and_gradient, Bernoulli(), np.full((1, 1, columns + 1), 0.01)))
         speeds = {"GB/s": X.nbytes / seconds / 1e9, "a plain sum's GB/s": X.nbytes / plain / 1e9}
         table.append({"block, MB": megabytes or "", "pass, s": seconds, **speeds, "share": plain / seconds})
     return table

@@ -5,11 +5,19 @@ from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.model.comparison import lr_test
 from jaxlogreg.model.model import Model
-from jaxlogreg.objective.check import check_gradient
-from jaxlogreg.objective.functions import gradient, hessian, logits, loss, margin_loss, predict_proba, squared_loss
+from jaxlogreg.objective.functions import (
+    check_gradient,
+    gradient,
+    hessian,
+    logits,
+    loss,
+    margin_loss,
+    predict_proba,
+    squared_loss,
+)
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
+from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.file import load

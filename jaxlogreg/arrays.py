@@ -1,76 +1,67 @@
 """Array code that is written once, and runs in NumPy or in JAX as its arguments do.
 
-Compiling costs seconds where a small pass, or the algebra between passes, costs microseconds. So both are
-written against `xp`, which is `jax.numpy` for JAX arguments, and `numpy` for NumPy and `Batched` ones.
+Compiling costs seconds where a small pass, or the algebra between passes, costs microseconds. So both are written
+against `xp`, which is `jax.numpy` if any argument is JAX's, and otherwise `numpy`.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+from scipy.linalg import lapack
 
-from jaxlogreg import batched
-from jaxlogreg.batched import Batched, as_rows, by_member, each_member
-
-# Checked as a NumPy array, which a `Batched` one, a JAX array, a tracer or a number may stand in for.
+# Inside the package: a NumPy array, a JAX array, a tracer or a number. Public signatures use `jaxlogreg.types`.
 Array: TypeAlias = np.ndarray[Any, Any] | Any
 T = TypeVar("T")
-_NUMPY, _BATCHED, _JAX, _TRACED = range(4)
+_NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
+NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
 def static(**options: Any) -> Any:
-    """A field of a `pytree` that is part of its structure: a new value compiles again."""
+    """Declare a field of a `pytree` to be part of its structure, so that a new value compiles again."""
     return dataclasses.field(metadata={"static": True}, **options)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
-    """A frozen dataclass that JAX transformations can see into."""
+    """Make a class a frozen dataclass that JAX's transformations can see into."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
 @functools.cache
 def _kind(cls: type) -> int:
-    """`isinstance(x, jax.Array)` is slow."""
-    if issubclass(cls, jax.core.Tracer):
-        return _TRACED
-    return _JAX if issubclass(cls, jax.Array) else _BATCHED if cls is Batched else _NUMPY
+    """Classify a type once, because `isinstance(x, jax.Array)` is slow."""
+    return _TRACED if issubclass(cls, jax.core.Tracer) else _JAX if issubclass(cls, jax.Array) else _NUMPY
 
 
 def _highest_kind(values: Sequence[Any]) -> int:
-    if _PLAIN.issuperset(map(type, values)):
-        return _NUMPY
     return max(map(_kind, map(type, jax.tree_util.tree_leaves(values))), default=_NUMPY)
 
 
-def in_numpy(*values: Any) -> bool:
-    """Whether they are plain values, on which Python can branch."""
-    return _highest_kind(values) == _NUMPY
-
-
 def in_jax(*values: Any) -> bool:
-    return _highest_kind(values) >= _JAX
+    """Return whether any array among them is JAX's."""
+    return not _PLAIN.issuperset(map(type, values)) and _highest_kind(values) >= _JAX
 
 
 def is_traced(*values: Any) -> bool:
-    return _highest_kind(values) == _TRACED
+    """Return whether any array among them is a tracer, on which Python cannot branch."""
+    return not _PLAIN.issuperset(map(type, values)) and _highest_kind(values) == _TRACED
 
 
 class _Namespace:
     def __getattr__(self, name: str) -> Callable[..., Array]:
-        functions = getattr(np, name), functools.partial(batched.apply, name), getattr(jnp, name), getattr(jnp, name)
+        of_numpy, of_jax = getattr(np, name), getattr(jnp, name)
 
         def call(*args: Any, **options: Any) -> Array:
-            if _PLAIN.issuperset(map(type, args)):
-                return functions[_NUMPY](*args, **options)
-            return functions[_highest_kind(args[0] if type(args[0]) is list else args)](*args, **options)
+            plain = _PLAIN.issuperset(map(type, args[0] if type(args[0]) is list else args))
+            return (of_numpy if plain or _highest_kind(args) == _NUMPY else of_jax)(*args, **options)
 
         setattr(self, name, call)
         return call
@@ -80,12 +71,12 @@ xp = _Namespace()
 
 
 def as_dtype(array: Array, dtype: Any) -> Array:
-    """Without the copy that NumPy's `astype` makes of an array that has it already."""
+    """Return `array` in `dtype`, without the copy that NumPy makes of an array that has it already."""
     return array if array.dtype == dtype else array.astype(dtype)
 
 
 def in_dtype(tree: T, dtype: Any) -> T:
-    """With its float32 and float64 arrays in `dtype`. Narrower floats are a way of storing X, and stay."""
+    """Return `tree` with its float32 and float64 arrays in `dtype`. Narrower floats are a way to store X, and stay."""
 
     def convert(leaf: Array) -> Array:
         return leaf.astype(dtype) if (own := getattr(leaf, "dtype", None)) in _WIDE_FLOATS and own != dtype else leaf
@@ -93,86 +84,98 @@ def in_dtype(tree: T, dtype: Any) -> T:
     return cast(T, jax.tree.map(convert, tree))
 
 
-def constant(tree: T) -> T:
-    """To autodiff."""
+def stop_gradient(tree: T) -> T:
+    """Return `tree` as a constant to autodiff, and leave what is not traced as it is."""
     return cast(T, jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree))
 
 
+def nonzero(divisor: Array) -> Array:
+    """Return `divisor` where it is positive, and 1 elsewhere."""
+    return xp.where(divisor > 0, divisor, 1)
+
+
 def matmul(a: Array, b: Array, precision: Any = None) -> Array:
-    """Every product goes through here: left alone, a GPU multiplies float32 in TF32 and a TPU in bfloat16."""
-    if type(a) is type(b) is np.ndarray or not in_jax(a, b):
-        return a @ b
-    return jnp.matmul(a, b, precision=precision or "highest")
+    """Return a @ b. Where all members share b, that is one matrix product.
+
+    Every product goes through here: left alone, a GPU multiplies float32 in TF32, and a TPU in bfloat16.
+    """
+    b = b[0] if b.ndim == a.ndim == 3 and len(b) == 1 else b
+    if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
+        return jnp.matmul(a, b, precision=precision or "highest")
+    if b.ndim == 2 < a.ndim and len(a) > 1:
+        return (a.reshape(math.prod(a.shape[:-1]), len(b)) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
-    """`a @ b.T`. Given that, XLA's CPU back end would write out the transpose."""
-    if in_jax(a, b):
+    """Return a @ b.T for a matrix b. Given that expression, XLA's CPU back end would write out the transpose."""
+    if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
         return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
-    return a @ b.T if a.ndim <= 2 else (as_rows(a) @ b.T).reshape(*a.shape[:-1], len(b))
+    return (a.reshape(math.prod(a.shape[:-1]), b.shape[1]) @ b.T).reshape(*a.shape[:-1], len(b))
 
 
 def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
-    """Σ h x xᵀ over the rows of x, for h ≥ 0."""
-    n_rows, width = x.shape
-    if in_numpy(x, h):
-        scaled = x * np.sqrt(h)[:, None]
-        return scaled.T @ scaled  # BLAS sees the symmetry, and does half the work
-    if width <= 12:  # a batch of fits then shares the outer products, and is one matrix product
-        return matmul(h, (x[:, :, None] * x[:, None, :]).reshape(n_rows, -1), precision).reshape(width, width)
-    return matmul(x.T * h, x, precision) if in_jax(x, h) else each_member(weighted_gram, x, h)
+    """Return Σ h x xᵀ over rows, (M, d, d). x is (n, d) or (M, n, d), and h ≥ 0 is (M, 1, n)."""
+    n_rows, width = x.shape[-2:]
+    in_numpy = type(x) is type(h) is np.ndarray
+    if x.ndim == 2 and width <= NARROW_GRAM and (len(h) > 1 or not in_numpy):
+        outer = (x[:, :, None] * x[:, None, :]).reshape(n_rows, width * width)
+        return matmul(h, outer, precision).reshape(len(h), width, width)
+    if not in_numpy:
+        return matmul(x.mT * h, x, precision)
+    x = x if x.ndim == 3 else x[None]
+    grams = np.empty((max(len(x), len(h)), width, width), np.result_type(x, h))
+    for member, gram in enumerate(grams):
+        scaled = x[member % len(x)] * np.sqrt(h[member % len(h)]).T
+        np.matmul(scaled.T, scaled, out=gram)  # BLAS sees the symmetry, and does half the work
+    return grams
 
 
-def inner(a: Array, b: Array) -> Array:
-    """In NumPy a dot product is the faster form, and in a batch under XLA it is far the slower."""
-    return (a * b).sum() if in_jax(a, b) or a.shape != b.shape else a.ravel() @ b.ravel()
+def diagonal_of(matrices: Array) -> Array:
+    """Return the diagonals of (M, Q, Q) matrices, as (M, 1, Q)."""
+    return matrices.diagonal(0, 1, 2)[:, None]
+
+
+def as_diagonal(vectors: Array) -> Array:
+    """Return the (M, Q, Q) matrices whose diagonals are the (M, 1, Q) `vectors`."""
+    return xp.where(np.eye(vectors.shape[-1], dtype=bool), vectors, 0)
 
 
 def log1p(x: Array) -> Array:
-    """For x > -1/2. On most CPUs NumPy's own takes several times as long as its `log`."""
-    if in_jax(x):
-        return jnp.log1p(x)
+    """Return ln(1 + x), for x > -1/2. On most CPUs NumPy's own takes several times as long as its `log`."""
+    if in_jax(x) or x.size < 2048:
+        return xp.log1p(x)
     rounded = 1 + x
-    return xp.log(rounded) + (x - (rounded - 1)) / rounded
+    return np.log(rounded) + (x - (rounded - 1)) / rounded
 
 
 def running_max(values: Array) -> Array:
     return jax.lax.cummax(jnp.asarray(values)) if in_jax(values) else np.maximum.accumulate(values)
 
 
-def put(array: Array, index: Array, value: Array, consume: bool = False) -> Array:
-    """`array` with `value` at `index`. With `consume` the caller is done with `array`, which may be written over."""
+def put(array: Array, index: Array, value: Array) -> Array:
+    """Return a copy of `array` with `value` at `index`."""
     if in_jax(array, index, value):
         return jnp.asarray(array).at[index].set(jnp.asarray(value, array.dtype))
-    if in_numpy(array, index, value):
-        array = array if consume and array.flags.writeable else array.copy()
-        array[index] = value
-        return array
-    values = by_member(array)
-    place = (np.arange(len(values)), index.values) if type(index) is Batched else (slice(None), index)
-    return Batched(put(values, place, by_member(value), consume))
+    array = array.copy()
+    array[index] = value
+    return array
 
 
-def cholesky(matrix: Array) -> Array:
-    """The lower factor, or NaN where the matrix is not positive definite."""
-    if in_jax(matrix):
-        return jnp.linalg.cholesky(matrix)
-    if type(matrix) is Batched:
-        return each_member(cholesky, matrix)
-    factor, failed = scipy.linalg.lapack.dpotrf(matrix, lower=True)
-    return factor + np.nan if failed else factor
+def inverse_cholesky(matrices: Array) -> Array:
+    """Return L⁻¹ for each of (M, Q, Q) matrices L Lᵀ, or NaN for one that is not positive definite."""
+    if in_jax(matrices):
+        identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
+        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True)
+    inverses = np.empty_like(matrices)
+    for matrix, inverse in zip(matrices, inverses, strict=True):
+        lower, failed = lapack.dpotrf(matrix.T, lower=True)
+        inverse[:] = np.nan if failed else lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
+    return inverses
 
 
-def invert_lower(matrix: Array) -> Array:
-    if in_jax(matrix):
-        return jax.scipy.linalg.solve_triangular(matrix, jnp.eye(len(matrix), dtype=matrix.dtype), lower=True)
-    if type(matrix) is Batched:
-        return each_member(invert_lower, matrix)
-    return scipy.linalg.lapack.dtrtri(matrix, lower=True)[0]
-
-
-def eigh(matrix: Array) -> tuple[Array, Array]:
-    """Eigenvalues in rising order, and eigenvectors as columns. NumPy would raise on NaN."""
-    finite = xp.where(xp.isfinite(matrix), matrix, 0)
-    values, vectors = jnp.linalg.eigh(finite) if in_jax(matrix) else each_member(np.linalg.eigh, finite)
-    return values, vectors
+def eigh(matrices: Array) -> tuple[Array, Array]:
+    """Return the eigenvalues in rising order, (..., 1, Q), and the eigenvectors as columns. NaN does not raise."""
+    finite = xp.where(xp.isfinite(matrices), matrices, 0)
+    values, vectors = jnp.linalg.eigh(finite) if in_jax(matrices) else np.linalg.eigh(finite)
+    return values[..., None, :], vectors

@@ -1,9 +1,10 @@
-"""Loops and branches that run in Python where their condition is known, and in XLA where it is traced.
+"""Branches and loops on a flag for each member. They run in Python where the flags are known, and in XLA where traced.
 
-One driver therefore serves `jit`, `vmap`, a `Batched` batch and data that only Python can read. In Python a
-branch runs for just the members that take it, and what the members share stays shared.
+So one solver serves a single fit, a batch, `jit`, `vmap`, and data that only Python can read. In Python, a branch
+that no member takes costs nothing and compiles nothing.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -12,115 +13,139 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, is_traced, xp
-from jaxlogreg.batched import Batched, among, by_member, each_member
+from jaxlogreg.members import put_members, take_members
 
+C = TypeVar("C")
 T = TypeVar("T")
 
 
-@jax.custom_batching.custom_vmap
-def _any_member(flag: Array) -> Array:
-    return flag
+def any_member(flags: Array) -> Array:
+    """Return whether a flag holds for any member, or for any in an enclosing `vmap`: one answer for them all."""
+    return _across_vmaps(flags.any()) if is_traced(flags) else np.count_nonzero(flags) > 0
 
 
-@_any_member.def_vmap
-def _reduce_members(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
-    return _any_member(flags.any()), False
+def may_hold(flags: Array) -> bool:
+    """Return False if it is known that no member's flag holds. Traced flags are not known."""
+    return is_traced(flags) or bool(np.count_nonzero(flags))
 
 
-@jax.custom_batching.custom_vmap
-def _within_branch(flag: Array) -> Array:
-    """A branch's own flag, which is true unless a `vmap` has brought other members along."""
-    return jnp.ones_like(flag)
+def select(flags: Array, new: T, old: T) -> T:
+    """Return `new` for the flagged members, and `old` for the rest. A leaf that both share is left alone."""
+    if not (traced := is_traced(flags)) and (count := np.count_nonzero(flags)) in (0, flags.size):
+        return new if count else old
+
+    def choose(a: Array, b: Array) -> Array:
+        if a is b:
+            return b
+        shaped = flags.reshape(-1, *(1,) * (np.ndim(b) - 1)) if flags.ndim and np.ndim(b) >= 3 else flags.squeeze()
+        chosen = xp.where(shaped if flags.size == 1 or np.ndim(b) >= 3 else flags, a, b)
+        return chosen.astype(jnp.result_type(b)) if traced else chosen
+
+    return cast(T, jax.tree.map(choose, new, old))
 
 
-@_within_branch.def_vmap
-def _by_member(_size: int, _batched: Any, flags: Array) -> tuple[Array, bool]:
-    return flags, True
-
-
-def any_member(flag: Array) -> Array:
-    """Whether `flag` holds for any member of the batch, or of the enclosing `vmap`s: one answer for them all."""
-    if type(flag) is Batched:
-        return flag.values.any()
-    return _any_member(flag) if _is_unknown(flag) else flag
-
-
-def select(flag: Array, new: T, old: T) -> T:
-    """`new` where `flag` holds, else `old`. A leaf that is the same object in both is left alone."""
-    if not _is_unknown(flag):
-        return when(flag, lambda: new, old)
-    return cast(
-        T, jax.tree.map(lambda a, b: b if a is b else jnp.where(flag, a, b).astype(jnp.result_type(b)), new, old)
-    )
-
-
-def when(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
-    """`compute()` where `flag` holds. Unlike `lax.cond`, a `vmap` skips the work if no member needs it."""
-    if type(flag) is np.bool_:
-        return compute() if flag else otherwise
-    if type(flag) is Batched:
-        return _for_some(flag.values, compute, otherwise)
-    if not _is_unknown(flag):
-        return compute() if flag else otherwise
+def when(flags: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """Return `select(flags, compute(), otherwise)`, and skip the work if no member needs it, even under `vmap`."""
+    if not is_traced(flags):
+        return select(flags, compute(), otherwise) if np.count_nonzero(flags) else otherwise
 
     def branch() -> T:
-        return select(_within_branch(flag), compute(), otherwise)
+        return select(_true_unless_vmapped(flags) if flags.size == 1 else flags, compute(), otherwise)
 
-    return cast(T, jax.lax.cond(any_member(flag), branch, lambda: otherwise))
+    return cast(T, jax.lax.cond(any_member(flags), branch, lambda: otherwise))
 
 
-def while_loop(going: Callable[[T], Array], advance: Callable[[T], T], state: T) -> T:
-    """`lax.while_loop`. A member that has finished leaves a `Batched` batch, and under `vmap` stands still."""
-    while True:
-        flag = going(state)
-        if _is_unknown(flag):
-            return jax.lax.while_loop(going, lambda old: in_type_of(old, advance(old)), state)
-        if not any_member(flag):
+def for_members(flags: Array, function: Callable[..., T], args: tuple[Any, ...], otherwise: T) -> T:
+    """Return `function(*args)` for the flagged members, and `otherwise` for the rest. In Python it sees only those."""
+    if is_traced(flags):
+        return when(flags, lambda: function(*args), otherwise)
+    if (count := np.count_nonzero(flags)) in (0, flags.size):
+        return function(*args) if count else otherwise
+    own = take_members(args, places := np.flatnonzero(flags))
+    before = own[-1] if args[-1] is otherwise else take_members(otherwise, places)
+    return put_members(otherwise, flags, before, function(*own))
+
+
+def while_any(going: Callable[[T], Array], state: T, *stages: Callable[[T], T]) -> T:
+    """Take all the members through the `stages` in turn, again and again, for as long as any is going."""
+    while not is_traced(flags := going(state)):
+        if not np.count_nonzero(flags):
             return state
-        if type(flag) is Batched and flag.values.mean() <= 1 / 2:  # the rest go on without copying those that are done
-            return when(flag, lambda: while_loop(going, advance, state), state)  # noqa: B023
-        state = when(flag, lambda: advance(state), state)  # noqa: B023
+        for stage in stages:
+            state = stage(state)
+
+    def advance(old: T) -> T:
+        return like(old, functools.reduce(lambda state, stage: stage(state), stages, old))
+
+    return jax.lax.while_loop(lambda state: any_member(going(state)), advance, state)
 
 
-def repeat(count: int, advance: Callable[[T], T], state: T, uses: Any = ()) -> T:
-    """A loop of known length, which an accelerator runs without being asked after each turn whether to go on.
+def while_each(going: Callable[[T], Array], advance: Callable[[C, T], T], context: C, state: T) -> T:
+    """Advance each member for as long as it is going. In Python, one that has stopped leaves, and costs no more.
+
+    In XLA shapes are fixed and no member can leave, so `advance` must let one that has stopped stand still.
+    """
+    whole, present, taken = state, None, state
+    while not is_traced(flags := going(state)):
+        if (count := np.count_nonzero(flags)) < flags.size:
+            whole = state if present is None else put_members(whole, present, taken, state)
+            if not count:
+                return whole
+            present = flags.ravel() if present is None else _narrowed(present, flags)
+            context, state = take_members((context, state), np.flatnonzero(flags))
+            taken = state
+        state = advance(context, state)
+    return while_any(going, state, functools.partial(advance, context))
+
+
+def repeat(count: Array, advance: Callable[[T], T], state: T, uses: Any = ()) -> T:
+    """Advance `count` times. An accelerator does that without being asked after each turn whether to go on.
 
     `uses` holds the arrays that `advance` reads, where they may be traced though `state` is not.
     """
-    if count and in_jax(state, uses):
-        return cast(T, jax.lax.fori_loop(0, count, lambda _, state: in_type_of(state, advance(state)), state))
+    if in_jax(count, state, uses):
+        return cast(T, jax.lax.fori_loop(0, count, lambda _, at: like(at, advance(at)), state))
     for _ in range(count):
         state = advance(state)
     return state
 
 
-def one_at_a_time(function: Callable[..., T], *args: Any) -> T:
-    """`function(*args)`, for work so large that the members of a batch must take turns at it."""
-    if is_traced(args):
-        return cast(T, jax.custom_batching.sequential_vmap(function)(*args))
-    return each_member(function, *args)
+def upper_bound(counts: Array, most: int) -> int:
+    """Return the largest of the members' `counts`, up to `most`. Where they are traced, that is `most`."""
+    return most if is_traced(counts) else min(int(counts.max()), most)
 
 
-def in_type_of(old: T, new: T) -> T:
-    return cast(T, jax.tree.map(lambda a, b: xp.asarray(a, dtype=b.dtype), new, old))
+def like(old: T, new: T) -> T:
+    """Return `new` in the dtypes and shapes of `old`, which a compiled loop must keep."""
+
+    def convert(a: Array, b: Array) -> Array:
+        return a if a is b else jnp.broadcast_to(jnp.asarray(a, b.dtype), b.shape)
+
+    return cast(T, jax.tree.map(convert, new, old))
 
 
-def _is_unknown(flag: Array) -> bool:
-    return type(flag) is not np.bool_ and is_traced(flag)
+def _narrowed(present: np.ndarray, flags: np.ndarray) -> np.ndarray:
+    narrowed = present.copy()
+    narrowed[present] = flags.ravel()
+    return narrowed
 
 
-def _for_some(flags: np.ndarray, compute: Callable[[], T], otherwise: T) -> T:
-    places = np.flatnonzero(flags)
-    if len(places) in (0, len(flags)):
-        return compute() if len(places) else otherwise
-    structure: Any
-    leaves, structure = jax.tree.flatten(otherwise)
-    with among(places):
-        found = structure.flatten_up_to(compute())
-        changed = {i: by_member(leaf) for i, leaf in enumerate(found) if leaf is not leaves[i]}
-    for i, values in changed.items():
-        old = by_member(leaves[i])
-        merged = np.array(old, np.result_type(old, values), order="C")
-        merged[places] = values
-        leaves[i] = Batched(merged)
-    return cast(T, structure.unflatten(leaves))
+@jax.custom_batching.custom_vmap
+def _across_vmaps(flag: Array) -> Array:
+    return flag
+
+
+@_across_vmaps.def_vmap
+def _reduce_the_mapped_axis(_size: int, _mapped: Any, flags: Array) -> tuple[Array, bool]:
+    return _across_vmaps(flags.any()), False
+
+
+@jax.custom_batching.custom_vmap
+def _true_unless_vmapped(flag: Array) -> Array:
+    """Inside its own branch a flag is true, and XLA drops the select, unless a `vmap` has brought others along."""
+    return jnp.ones_like(flag)
+
+
+@_true_unless_vmapped.def_vmap
+def _keep_the_mapped_flags(_size: int, _mapped: Any, flags: Array) -> tuple[Array, bool]:
+    return flags, True

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg.arrays import NARROW_GRAM
 from jaxlogreg.threads import cpu_cores, quiet_blas
 
 HOST_BUDGET = 1 << 30  # bytes beside X
@@ -48,7 +49,7 @@ class Work(NamedTuple):
 
     def lost_in_numpy(self) -> float:
         """Rough seconds over XLA's, on a CPU: NumPy does not fuse operations, and centres a block in a step apart."""
-        if self.layout == "sparse" or self.gram > 12:  # SciPy's and BLAS's products are the faster
+        if self.layout == "sparse" or self.gram > NARROW_GRAM:  # SciPy's and BLAS's products are the faster
             return 0.0
         outputs = self.outputs * self.members
         return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else 4 * outputs))
@@ -148,9 +149,11 @@ class Placement:
                 "use fit_stream(X, y), or mesh="
             )
 
-    def blocking(self, work: Work) -> Blocking:
+    def blocking(self, work: Work, together: bool = False) -> Blocking:
+        """Return how to cut up a pass. With `together`, as inside a compiled step, all the members go at once."""
         if self.accelerated:
-            members = _group_size(work, min(self.budget // 8, 8 * ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize)
+            cells = min(self.budget // 8, 8 * ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize
+            members = work.members if together else _group_size(work, cells)
             return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
         threads = min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
         in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < WORTH_COMPILING)
@@ -159,7 +162,7 @@ class Placement:
             members = min(work.members, max(1, 128 // work.outputs), max(1, (1 << 22) // (work.gram**2 + 1)))
             rows = max(256, min(_NUMPY_BLOCK_BYTES // row_bytes, _NUMPY_BLOCK_OUTPUTS // (members * work.outputs)))
         else:
-            members = _group_size(work, 1 << 22)
+            members = work.members if together else _group_size(work, 1 << 22)
             outputs = members * work.outputs
             rows = min(max(_CPU_BLOCK_BYTES // row_bytes, 16), 2048) // 16 * 16
             if outputs > 1:  # a matrix product, which wants more rows than fit in cache

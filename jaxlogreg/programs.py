@@ -7,34 +7,29 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced
-from jaxlogreg.batched import Batched
+from jaxlogreg.arrays import Array, in_jax, is_traced
 
 T = TypeVar("T")
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
 
 
 def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
-    """`function(*fixed, *args)`, compiled for `fixed`, and under `vmap` for `Batched` arguments. It does not wait."""
+    """Start `function(*fixed, *args)`, compiled for the values in `fixed`, and return its result without waiting."""
     leaves, structure = jax.tree.flatten(args)
-    if is_traced(leaves):
+    if is_traced(*leaves):
         return cast(T, _part_of_a_trace(function, len(fixed))(*fixed, *args))
-    axes = tuple(0 if type(leaf) is Batched else None for leaf in leaves)
-    leaves = [leaf if axis is None else leaf.values for leaf, axis in zip(leaves, axes, strict=True)]
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
-    found = _program(function, fixed, structure, axes, shapes)(*leaves)
-    return cast(T, jax.tree.map(Batched, found) if 0 in axes else found)
+    return cast(T, _program(function, fixed, structure, shapes)(*leaves))
 
 
 def fetch(tree: T) -> T:
-    """In NumPy, with floats in float64. This is where results cross from a device, and where the host waits for it."""
+    """Return `tree` in NumPy, with its floats in float64, unless it is traced. Here the host waits for a device."""
     leaves, structure = jax.tree.flatten(tree)
-    values = [leaf.values if type(leaf) is Batched else leaf for leaf in leaves]
-    if any(type(value) is not np.ndarray and isinstance(value, jax.Array) for value in values):
-        values = jax.device_get(values)
-    wide = (_widened(value) for value in values)
-    found = [Batched(value) if type(leaf) is Batched else value for leaf, value in zip(leaves, wide, strict=True)]
-    return cast(T, jax.tree.unflatten(structure, found))
+    if in_jax(*leaves):
+        if is_traced(*leaves):
+            return tree
+        leaves = jax.device_get(leaves)
+    return cast(T, jax.tree.unflatten(structure, map(_widened, leaves)))
 
 
 def _widened(value: Array) -> Array:
@@ -43,14 +38,14 @@ def _widened(value: Array) -> Array:
 
 
 @functools.lru_cache(MOST_PROGRAMS)
-def _program(function: Any, fixed: Any, structure: Any, axes: Any, _shapes: Any) -> Any:
+def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
     """JAX keeps a function's programs as long as the function lives, so each shape has a function of its own."""
 
     def program(*leaves: Array) -> Any:
         return function(*fixed, *structure.unflatten(leaves))
 
     program.__name__ = function.__name__
-    return jax.jit(jax.vmap(program, axes) if 0 in axes else program)
+    return jax.jit(program)
 
 
 @functools.cache

@@ -19,7 +19,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxlogreg.fitting.fit import fit
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
-from jaxlogreg.objective.params import Params, to_theta
+from jaxlogreg.objective.params import Params, joined
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.text import unknown
@@ -216,7 +216,7 @@ class LogisticRegressionCV(_Classifier):
         classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
         scores = self._scores(result, X, y, folds, keywords["sample_weight"], for_scorer)
         shape = len(folds), len(self.l1_ratios_), len(self.alphas_)
-        paths = to_theta(Params(result.coef, result.intercept)).swapaxes(0, 1)
+        paths = joined(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
         scored = np.flatnonzero(~np.isnan(scores).all(0))  # a fold that holds out one class has no ROC curve

@@ -26,14 +26,14 @@ def cpu_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> list[R]:
-    """`[function(item) for item in items]`, in the caller's context, and under its float64 setting."""
+def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
+    """Return `map(function, items)`, on threads that have the caller's context and its float64 setting."""
     if workers == 1 or len(items) == 1:
-        return [function(item) for item in items]
+        return map(function, items)
     token = _abandoned.set(abandoned := threading.Event())
     with ThreadPoolExecutor(workers) as pool:
         try:
-            return list(pool.map(_as_the_caller(function), items))
+            return iter(list(pool.map(_as_the_caller(function), items)))
         finally:
             abandoned.set()
             _abandoned.reset(token)

@@ -56,13 +56,13 @@ def test_each_device_holds_its_share_and_a_pass_exchanges_only_sums():
     )
     program = (
         jax.jit(lambda data, theta: data.total(loss_and_gradient, Bernoulli(), theta))
-        .lower(data, np.zeros(5))
+        .lower(data, np.zeros((1, 1, 5)))
         .compile()
         .as_text()
     )
     exchanges = re.findall(r"= (.*?) (all-\w+|collective-\w+|reduce-scatter)[\w-]*\(", program)
     assert {kind for _, kind in exchanges} == {"all-reduce"}
-    assert sum(int(size or 1) for shapes, _ in exchanges for size in re.findall(r"\[(\d*)\]", shapes)) == 5 + 1
+    assert sum(int(size or 1) for shapes, _ in exchanges for size in re.findall(r"(\d*)\]", shapes)) == 5 + 1
 
 
 def test_a_sharded_array_stays_where_it_is():
@@ -81,13 +81,13 @@ def test_a_sharded_array_stays_where_it_is():
 def test_a_sweep_spreads_its_members(monkeypatch):
     from jaxlogreg.sweeps import path
 
-    used, solve_together = set(), path.solve_together
+    used, run = set(), path.run
 
     def spy(task, *args):
         used.update(task.problem.data.X.values.devices())
-        return solve_together(task, *args)
+        return run(task, *args)
 
-    monkeypatch.setattr(path, "solve_together", spy)
+    monkeypatch.setattr(path, "run", spy)
     strengths = [1.0, 10.0, 100.0, 1000.0]
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])

@@ -13,7 +13,7 @@ from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "batched", "arrays", "control", "programs", "threads", "placement", "text", "files", "progress", "warning",
+    "types", "arrays", "threads", "members", "control", "programs", "placement", "text", "files", "progress", "warning",
     "matrix", "data", "objective", "scores", "solvers", "inputs", "inference", "model", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg.objective.active_set import minimise_by_signs
+from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.solvers import working_set
 from tests.cases import optimality_violation
 
@@ -41,7 +41,7 @@ def set_sizes(monkeypatch):
     monkeypatch.setattr(
         working_set,
         "restricted",
-        lambda task, within, options: sizes.append(len(within.columns)) or restricted(task, within, options),
+        lambda task, chosen: sizes.append(len(chosen.places)) or restricted(task, chosen),
     )
     return sizes
 
@@ -92,6 +92,6 @@ def test_the_active_set_meets_the_conditions_for_a_minimum(seed):
     )
     matrix, gradient = root.T @ root, root.T @ random.normal(size=len(root))
     theta, l1 = random.normal(size=30) * (random.random(30) < 0.3), np.r_[0, np.full(29, random.exponential())]
-    step = minimise_by_signs(matrix, gradient, theta, l1)
+    step = Lasso(l1).exact_step(theta, gradient, matrix)
     slope, signs = gradient + matrix @ step, np.sign(theta + step)
     assert np.where(signs, abs(slope + l1 * signs), abs(slope) - l1).max() < 1e-6 * abs(matrix @ abs(step)).max()

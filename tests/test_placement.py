@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg import placement, programs
-from jaxlogreg.batched import Batched
 from jaxlogreg.solvers.problem import Problem
 from tests.cases import compilations, logistic
 
@@ -69,7 +68,7 @@ def test_finished_members_leave_a_batch(monkeypatch):
     evaluate, sizes = Problem.evaluate, []
 
     def counting(self, theta, *args):
-        sizes.append(len(theta.values) if type(theta) is Batched else 0)
+        sizes.append(len(theta))
         return evaluate(self, theta, *args)
 
     monkeypatch.setattr(Problem, "evaluate", counting)

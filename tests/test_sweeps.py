@@ -10,9 +10,9 @@ import jaxlogreg as jlr
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.ranking import roc_auc
-from jaxlogreg.sweeps.members import Setting
-from jaxlogreg.sweeps.resampling import resamples
+from jaxlogreg.sweeps.path import Setting
 from jaxlogreg.sweeps.selection import choose
+from jaxlogreg.sweeps.variants import resamples
 from tests.cases import flat, logistic, optimality_violation, true_gap
 
 X, Y = logistic()

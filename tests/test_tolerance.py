@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from sklearn.datasets import load_digits
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers import driver
 from tests.cases import flat, logistic
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
@@ -70,9 +70,9 @@ def least(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_single_fit(name, monkeypatch):
     X, y, l2, l1, preconditioner = CASES[name]
-    optimum, measure, used = least(name), Task.measure, []
+    optimum, review, used = least(name), driver.review, []
     monkeypatch.setattr(
-        Task, "measure", lambda task, *args: used.append(task.plan.preconditioner) or measure(task, *args)
+        driver, "review", lambda task, state: used.append(task.plan.preconditioner) or review(task, state)
     )
     for tol in (1e-3, 1e-4, 1e-6, 1e-8):
         model = jlr.fit(X, y, l2, l1, solver="lbfgs", tol=tol)

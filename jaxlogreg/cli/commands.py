@@ -19,7 +19,6 @@ from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.plan import runs_every_step
 from jaxlogreg.solvers.request import keywords_of
 
 __all__ = ["fit", "predict", "run", "sweep"]
@@ -205,7 +204,7 @@ def _solver(given: Given) -> Given:
 
 
 def _exit_code(model: api.Model, keywords: Given) -> int:
-    every_step = runs_every_step(Options(solver=keywords["solver"], tol=keywords["tol"]))
+    every_step = Options(solver=keywords["solver"], tol=keywords["tol"]).every_step
     as_asked = model.status == api.Status.STOPPED_EARLY or (every_step and model.status == api.Status.MAX_STEPS)
     return 0 if model.converged or as_asked else NOT_CONVERGED
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxlogreg.objective.group_lasso import GroupLasso
-from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
+from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.options import NAMED_SOLVERS
 from jaxlogreg.text import unknown
 

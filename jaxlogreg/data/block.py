@@ -1,67 +1,109 @@
-"""A block of rows: what every term of a sum over rows is given."""
+"""A block of rows, which is what every term of a sum over rows is given, and all that a solver knows of its data."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static, xp
-from jaxlogreg.data.sampling import Choice
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.placement import Placement
 
 
 @pytree
 class Block:
-    """Rows of the design [X, 1]. It multiplies `theta`: coefficients with the intercept last, (..., D + 1)."""
+    """n rows of the design [X, 1]. It multiplies theta, which holds the coefficients and then the intercept."""
 
     X: Matrix
-    y: Array
-    weight: Array
-    offset: Array | None  # (n,) or (K, n)
+    y: Array  # (M, 1, n) class indices or proportions, or (M, K, n) soft labels
+    weight: Array  # (M, 1, n)
+    offset: Array | None  # (1, K, n)
     constant: int = static(default=1)  # the last column: 0 for a model with no intercept
 
     def times(self, theta: Array) -> Array:
-        """(..., D + 1) -> (..., n)"""
+        """Return x · theta for each row: (..., P) -> (..., n)."""
         product = self.X.times(theta[..., :-1])
         return product + theta[..., -1:] if self.constant else product
 
     def transposed_times(self, by_row: Array) -> Array:
-        """(..., n) -> (..., D + 1)"""
+        """Return Σ by_row · x: (..., n) -> (..., P)."""
         return xp.concatenate([self.X.transposed_times(by_row), self.constant * by_row.sum(-1, keepdims=True)], axis=-1)
 
     def log_odds(self, theta: Array) -> Array:
-        return self.offset_by(self.times(theta))
+        """Return z = x · theta + offset: (M, K, P) -> (M, K, n)."""
+        return self.offset_by(self.X.times(theta[..., :-1]) + self.constant * theta[..., -1:])
 
     def offset_by(self, product: Array) -> Array:
         return product if self.offset is None else product + self.offset
 
     def gram(self, h: Array) -> Array:
-        """Σ h x xᵀ, (D + 1, D + 1)"""
-        border = self.constant * self.transposed_times(h)
-        return xp.concatenate([xp.concatenate([self.X.gram(h), border[:-1, None]], axis=1), border[None]])
+        """Return Σ h x xᵀ: (M, 1, n) -> (M, P, P)."""
+        border, corner = self.constant * self.X.transposed_times(h), self.constant * h.sum(-1, keepdims=True)
+        above, below = xp.concatenate([self.X.gram(h), border.mT], axis=2), xp.concatenate([border, corner], axis=2)
+        return xp.concatenate([above, below], axis=1)
+
+    def squared(self) -> "Block":
+        """Return the block with each entry of X squared."""
+        return Block(self.X.squared(), self.y, self.weight, self.offset, self.constant)
 
     def to_array(self) -> Array:
+        """Return the design as an (n, P) array."""
         X = self.X.to_array()
         return xp.concatenate([X, np.full((len(X), 1), self.constant, X.dtype)], axis=1)
 
 
+def rows_last(array: Array) -> Array:
+    """Return an array that users hold as (n,) or (n, K) as a block holds it: (1, 1, n) or (1, K, n)."""
+    return array[None, None] if array.ndim == 1 else array.T[None]
+
+
+def rows_first(array: Array) -> Array:
+    """Undo `rows_last`."""
+    return array[0, 0] if array.shape[1] == 1 else array[0].T
+
+
+class Choice(NamedTuple):
+    """S chosen rows, whose weighted sums estimate the sums over all rows. Both parts are (M, 1, S)."""
+
+    indices: Array
+    factor: Array  # for each chosen row's weight: 1 / the chance of choosing it
+
+
+def choose_evenly(n_rows: int, size: int) -> Choice:
+    """Choose one row from each of `size` equal runs, at a random place, so that periodic data cannot alias."""
+    places = (np.arange(size) + np.random.default_rng(0).random((1, 1, size))) * (n_rows / size)
+    return Choice(np.minimum(places.astype(np.int32), n_rows - 1), np.full(places.shape, n_rows / size, np.float32))
+
+
+def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
+    """Choose each row with probability min(1, size · its share of the importance), which is (1, 1, N), systematically.
+
+    Each row gains `floor` times the mean, which bounds the factor of one whose importance is underestimated.
+    """
+    importance = importance.ravel()
+    importance = importance + floor * importance.mean() * (importance > 0)
+    cumulative = xp.cumsum(importance, dtype=np.float64 if isinstance(importance, np.ndarray) else None)
+    spacing = cumulative[-1] / size
+    marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing
+    indices = xp.minimum(xp.searchsorted(cumulative, marks), len(importance) - 1).astype(np.int32)
+    chosen = importance[indices]
+    counted = xp.concatenate([np.ones(1, bool), indices[1:] != indices[:-1]]) & (chosen > 0)  # a repeat counts once
+    factor = xp.where(counted, xp.maximum(1, spacing / xp.where(counted, chosen, 1)), 0)
+    return Choice(rows_last(indices), rows_last(factor))
+
+
 Term: TypeAlias = Callable[..., Any]  # (block, *args) -> arrays; a module's own function, so that it compiles once
-Sample: TypeAlias = "Choice | Data"  # some rows, or only their indices, which cost a batch far less memory
+Sample: TypeAlias = Any  # what `Data.preview` and `Data.draw` return, and only `Data.sampled` reads
 
 
 class Data(Protocol):
-    """All that a solver knows of its rows."""
+    """Rows in memory, spread over devices, or in a stream."""
 
     @property
     def shape(self) -> tuple[int, int]: ...
 
     @property
     def placement(self) -> Placement: ...
-
-    @property
-    def dtype(self) -> Any:
-        """Of the arithmetic, whatever X is stored in."""
 
     @property
     def intercept(self) -> bool: ...
@@ -73,19 +115,25 @@ class Data(Protocol):
     def in_memory(self) -> bool: ...
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
-        """The sum of `term(block, *args)` over all blocks: one pass. Concrete sums come back as NumPy float64.
+        """Return the sum of `term(block, *args)` over all blocks: one pass. Unless traced, it is in NumPy's float64.
 
         `gram` is the order of the Gram matrix that the term sums, if it does. That sets the size of a block.
         """
 
     def typical_row(self) -> Array:
-        """See `Matrix.typical_row`."""
+        """Return a (D,) centre in the bulk of the rows. See `Matrix.typical_row`."""
 
     def centred(self, centre: Array) -> Self:
-        """The same rows, less `centre`."""
+        """Return the same rows, less `centre`."""
 
     def preview(self, size: int) -> Sample:
-        """A uniform sample whose sums estimate the sums over all rows. It costs no pass."""
+        """Return a uniform sample whose sums estimate the sums over all rows. It costs no pass."""
 
     def draw(self, size: int, importance: Term, *args: Any) -> Sample:
-        """Likewise, drawn in proportion to `importance(block, *args)`, a number a row. It costs one pass."""
+        """Return such a sample, drawn in proportion to `importance(block, *args)`, (M, 1, n). It costs one pass."""
+
+    def sampled(self, sample: Sample) -> "Data":
+        """Return the rows of a sample."""
+
+    def pooled(self) -> Self:
+        """Return all the rows, as no member's fold, resample or target has changed them."""

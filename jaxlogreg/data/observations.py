@@ -10,7 +10,6 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_dtype, xp
 from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.matrix.csr import Csr
 from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate
@@ -66,9 +65,10 @@ class Observations:
     def count_weighted(self) -> int:
         return len(self) if self.weight is None else int(xp.count_nonzero(self.weight))
 
-    def take(self, choice: Choice) -> "Observations":
-        rows = self[np.asarray(choice.indices)]
-        return replace(rows, weight=rows.weights() * np.asarray(choice.factor))
+    def take(self, indices: np.ndarray, factor: np.ndarray) -> "Observations":
+        """Return the rows at `indices`, with their weights multiplied by `factor`."""
+        rows = self[indices]
+        return replace(rows, weight=rows.weights() * factor)
 
     def window(self, start: int, size: int) -> "Observations":
         """`size` rows from `start`. Past the end they are real rows again, of weight 0, and so skew no median."""
@@ -76,7 +76,7 @@ class Observations:
             rows = self[start : start + size]
             return replace(rows, weight=rows.weights())
         places = np.arange(start, start + size)
-        return self.take(Choice(places % len(self), places < len(self)))
+        return self.take(places % len(self), places < len(self))
 
     def place(self, spec: ModelSpec, padded: bool = True) -> Rows:
         """With `padded`, rows of no weight may follow the real ones."""

@@ -8,22 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_numpy, is_traced, pytree, static, xp
-from jaxlogreg.batched import is_batched
-from jaxlogreg.control import one_at_a_time
+from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
-from jaxlogreg.data.block import Block, Data, Sample, Term
-from jaxlogreg.data.sampling import Choice, choose_by_importance, choose_evenly
+from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, choose_by_importance, choose_evenly, rows_last
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.sending import is_narrowed, send, send_matrix
+from jaxlogreg.members import count_members, each_member
 from jaxlogreg.placement import Placement, Work
 from jaxlogreg.programs import fetch, in_xla
 
 _COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
 _NARROW = 16  # columns; NumPy is slow along shorter rows
+_ONE_BLOCK = 1 << 19  # cells; for host rows so few, cutting them up would cost more than a pass
+_IMPORTANCE_FLOOR = 0.5  # of the mean: a leverage is estimated from a few probes, and may be far too small
 
 
 @pytree
@@ -44,7 +44,7 @@ class Rows:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.X.shape if self.choice is None else (len(self.choice.indices), self.X.shape[1])
+        return self.X.shape if self.choice is None else (self.choice.indices.shape[-1], self.X.shape[1])
 
     @property
     def dtype(self) -> np.dtype:
@@ -56,30 +56,26 @@ class Rows:
 
     @property
     def work(self) -> Work:
-        """Of one fit's pass."""
+        """The size of one member's pass."""
         return Work(self.shape[0], self.X.width, self.outputs, layout=self.X.layout)
 
-    @functools.cached_property
-    def lone_block(self) -> Block | None:
-        """Host rows so few that cutting them up would cost more than a pass."""
-        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= passes.LONE_CELLS
-        return self.whole() if self.placement.on_host and few and not is_batched(self.variant, self.choice) else None
-
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
-        return passes.total(self, term, args, gram)
+        block = self._only_block
+        if block is None or gram * self.shape[0] > _ONE_BLOCK or count_members(args) > 1:
+            return passes.total(self, term, args, gram)
+        return term(block, *args) if self.dtype == float else fetch(term(block, *in_dtype(args, self.dtype)))
 
     def per_row(self, term: Term, *args: Any, gram: int = 0) -> Array:
-        """`term(block, *args)`, of shape (..., n), for all rows. On a device it stays there."""
+        """Return `term(block, *args)`, which is (M, ..., n), for all the rows. On a device it stays there."""
         return passes.per_row(self, term, args, gram)
 
     def typical_row(self) -> Array:
         if self.origin is not None or self.centre is not None:  # they have been centred on one
             return self.centre if self.origin is None else self.origin
-        row = self.compute(_typical_row, self.X, fixed=(self.dtype,))
-        return row if is_traced(row) else fetch(row)
+        return fetch(self.compute(_typical_row, stop_gradient(self.X), fixed=(self.dtype,)))
 
     def about(self, centre: Array | None) -> "Rows":
-        """The same rows, less `centre`, which is subtracted in each block."""
+        """Return the same rows, less `centre`, which is subtracted in each block."""
         if self.origin is None:
             return replace(self, centre=centre)
         relative = -self.origin if centre is None else centre - self.origin
@@ -92,7 +88,7 @@ class Rows:
         return rows.compacted() if self.placement.on_host and small and (self.is_dense or few_levels) else rows
 
     def compacted(self) -> "Rows":
-        """A dense, centred copy in host memory."""
+        """Return a dense, centred copy in host memory."""
         if self.centre is None and self.is_dense:
             return self
         centre = np.zeros(self.X.shape[1], self.dtype) if self.centre is None else as_dtype(self.centre, self.dtype)
@@ -119,60 +115,71 @@ class Rows:
         return self._sample(self.choose(size, importance, *args))
 
     def choose(self, size: int, importance: Term, *args: Any) -> Choice:
-        def choose(rows: Rows, args: Any) -> Choice:
-            choice = rows.compute(_by_importance, rows.per_row(importance, *args), fixed=(size,))
-            return choice if is_traced(choice) else fetch(choice)
+        """Return the indices that `draw` would take. A number for each row is much to hold, so members take turns."""
 
-        return one_at_a_time(choose, self, args)
+        def choose(rows: Rows, args: Any) -> Choice:
+            by_row = rows.per_row(importance, *args)
+            return fetch(rows.compute(choose_by_importance, by_row, fixed=(size, _IMPORTANCE_FLOOR)))
+
+        return each_member(choose, self, args, in_turn=True)
+
+    def sampled(self, sample: Sample) -> "Rows":
+        return self.take(sample) if isinstance(sample, Choice) else sample
+
+    def pooled(self) -> "Rows":
+        return self if self.variant is None else replace(self, variant=self.variant.pooled())
 
     def compute(self, function: Callable[..., Any], *args: Any, fixed: tuple[Any, ...] = ()) -> Any:
-        """`function(*fixed, *args)`, where the rows are."""
+        """Return `function(*fixed, *args)`, worked out where the rows are."""
         return function(*fixed, *args) if self.placement.on_host else in_xla(function, fixed, *args)
 
     def constants(self, *arrays: np.ndarray) -> Any:
-        """Where the rows are, in their dtype, to be used many times."""
+        """Return the arrays where the rows are, in their dtype, to be used many times."""
         arrays = in_dtype(arrays, self.dtype)
         return arrays if self.placement.on_host else jax.device_put(arrays, self.placement.device)
 
     def whole(self) -> Block:
-        """All the rows as one block."""
+        """Return all the rows as one block."""
         rows, dtype = self.gathered(), self.dtype
-        y, weight = rows.y, np.ones(len(rows.y), dtype) if rows.weight is None else as_dtype(rows.weight, dtype)
+        weight = np.ones(len(rows.y), dtype) if rows.weight is None else as_dtype(rows.weight, dtype)
+        y, weight = rows_last(rows.y), rows_last(weight)
         if rows.variant is not None:
             y, weight = rows.variant.applied(y, weight)
-        offset = None if rows.offset is None else as_dtype(rows.offset, dtype).T
+        offset = None if rows.offset is None else rows_last(as_dtype(rows.offset, dtype))
         centre = None if self.centre is None else as_dtype(self.centre, dtype)
         return Block(rows.X.centred(centre, dtype), y, weight, offset, int(self.intercept))
 
     def labels(self) -> tuple[Array, Array]:
-        """(y, weight), as a block of all the rows would hold them."""
+        """Return (y, weight), as a block of all the rows would hold them."""
         no_columns = Dense(self.y.reshape(len(self.y), -1)[:, :0])
         block = replace(self, X=no_columns, offset=None, centre=None).whole()
         return block.y, block.weight
 
     def window(self, start: Array, size: int) -> "Rows":
-        """`size` consecutive rows."""
+        """Return `size` consecutive rows."""
         if self.choice is not None:
-            return self.take(Choice(*(rows_at(part, start, size) for part in self.choice)))
-        return self._picked(self.X.block(start, size), lambda array, axis: rows_at(array, start, size, axis))
+            return self.take(Choice(*(rows_at(part, start, size, -1) for part in self.choice)))
+        variant = self.variant and self.variant.window(start, size)
+        return self._picked(self.X.block(start, size), variant, lambda array: rows_at(array, start, size))
 
     def gathered(self) -> "Rows":
-        """With the chosen rows copied out."""
+        """Return a copy of the chosen rows, which all the members share."""
         if self.choice is None:
             return self
-        indices, factor = self.choice.indices, as_dtype(self.choice.factor, self.dtype)
-        rows = self._picked(self.X.take(indices), lambda array, axis: xp.take(array, indices, axis=axis, mode="clip"))
-        if rows.variant is not None and rows.variant.counts is not None:
-            return replace(rows, variant=replace(rows.variant, counts=factor * rows.variant.counts))
+        indices, factor = self.choice.indices[0, 0], as_dtype(self.choice.factor[0, 0], self.dtype)
+        variant = self.variant and self.variant.take(indices)
+        rows = self._picked(self.X.take(indices), variant, lambda array: xp.take(array, indices, axis=0, mode="clip"))
+        if variant is not None and variant.counts is not None:
+            return replace(rows, variant=replace(variant, counts=factor * variant.counts))
         return replace(rows, weight=factor if rows.weight is None else factor * rows.weight)
 
     def in_pieces(self) -> Iterator["Rows"]:
-        """The chosen rows, copied out a part at a time."""
+        """Yield the chosen rows, copied out a part at a time."""
         n_rows, size = self.shape[0], max(1, _COPIED_BYTES // (self.dtype.itemsize * max(self.X.width, 1)))
         return (self.window(start, min(size, n_rows - start)).gathered() for start in range(0, n_rows, size))
 
     def sent(self, placement: Placement, n_rows: int, origin: np.ndarray | None = None, **layout: Any) -> "Rows":
-        """On the placement's device, made up to `n_rows` with rows of no weight. `layout` is for `send_matrix`."""
+        """Return the rows on a device, made up to `n_rows` with rows of no weight. `layout` is for `send_matrix`."""
         weight = self.weight
         if weight is None and n_rows > self.shape[0]:
             weight = np.ones(self.shape[0], np.int8)
@@ -189,25 +196,33 @@ class Rows:
         copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, self)
         return replace(copy, placement=self.placement.moved_to(device))
 
+    @functools.cached_property
+    def _only_block(self) -> Block | None:
+        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= _ONE_BLOCK
+        alone = self.placement.on_host and few and count_members(self.variant, self.choice) == 1
+        return self.whole() if alone else None
+
     def _sample(self, choice: Choice) -> Sample:
-        """A lone fit on the host reads its sample many times, and so copies it out once. To a device it goes once."""
-        if self.placement.on_host and self.variant is None and not is_batched(choice):
+        """A single fit on the host reads its sample many times, and so copies it out once. To a device it goes once.
+
+        A batch keeps only the indices, which cost far less memory.
+        """
+        if self.placement.on_host and self.variant is None:
             rows = self.take(choice).gathered()
             return rows.compacted() if self.is_dense else rows
-        return choice if self.placement.traced or not in_numpy(choice) else Choice(*self.constants(*choice))
+        stays = self.placement.traced or in_jax(choice) or count_members(choice) > 1
+        return choice if stays else Choice(*self.constants(*choice))
 
-    def _picked(self, X: Matrix, pick: Callable[[Array, int], Array]) -> "Rows":
-        y, weight, offset = (None if part is None else pick(part, 0) for part in (self.y, self.weight, self.offset))
-        variant = self.variant and self.variant.picked(lambda array: pick(array, -1))
+    def _picked(self, X: Matrix, variant: Variant | None, pick: Callable[[Array], Array]) -> "Rows":
+        y, weight, offset = (None if part is None else pick(part) for part in (self.y, self.weight, self.offset))
         return Rows(X, y, weight, offset, self.placement, self.intercept, self.outputs, None, self.centre, variant)
 
 
-def rows_of(data: Data, sample: "Sample | None") -> Data:
-    """The rows of a sample of `data`. None stands for all of them."""
-    if isinstance(sample, Choice):
-        assert isinstance(data, Rows)
-        return data.take(sample)
-    return data if sample is None else sample
+def as_rows(data: Data) -> Rows:
+    """Return `data`, for work that can be asked only of rows in one place."""
+    if not isinstance(data, Rows):
+        raise TypeError(f"{type(data).__name__} data are not in one place")
+    return data
 
 
 def _typical_row(dtype: Any, X: Matrix) -> Array:
@@ -216,7 +231,3 @@ def _typical_row(dtype: Any, X: Matrix) -> Array:
 
 def _take_columns(X: Matrix, indices: Array) -> Matrix:
     return X.take_columns(indices)
-
-
-def _by_importance(size: int, importance: Array) -> Choice:
-    return choose_by_importance(importance, size)

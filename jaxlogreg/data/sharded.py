@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static
-from jaxlogreg.data.block import Term
-from jaxlogreg.data.rows import Rows, rows_of
+from jaxlogreg.arrays import Array, in_dtype, pytree, static
+from jaxlogreg.data.block import Sample, Term, choose_evenly
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 
@@ -51,10 +51,6 @@ class Sharded:
         return self.parts.placement
 
     @property
-    def dtype(self) -> Any:
-        return self.parts.dtype
-
-    @property
     def intercept(self) -> bool:
         return self.parts.intercept
 
@@ -63,8 +59,7 @@ class Sharded:
         return self.parts.is_dense
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
-        sums = in_xla(_on_each, (_total, (term, gram), _SAME), self, in_dtype(args, self.dtype))
-        return sums if is_traced(sums) else fetch(sums)
+        return fetch(in_xla(_on_each, (_total, (term, gram), _SAME), self, in_dtype(args, self.placement.dtype)))
 
     def typical_row(self) -> Array:
         row = fetch(in_xla(_on_each, (_typical_row, (), _SAME), self, ()))
@@ -77,7 +72,13 @@ class Sharded:
         return self._sample(size, None, ())
 
     def draw(self, size: int, importance: Term, *args: Any) -> "Sharded":
-        return self._sample(size, importance, in_dtype(args, self.dtype))
+        return self._sample(size, importance, in_dtype(args, self.placement.dtype))
+
+    def sampled(self, sample: Sample) -> "Sharded":
+        return sample
+
+    def pooled(self) -> "Sharded":
+        return self
 
     def _sample(self, size: int, importance: Term | None, args: Any) -> "Sharded":
         """Each device draws from its own rows, and keeps what it draws."""
@@ -107,6 +108,5 @@ def _typical_row(rows: Rows, _: Any) -> Array:
 
 
 def _draw(rows: Rows, args: Any, size: int, importance: Term | None) -> Rows:
-    sample = rows_of(rows, rows.draw(size, importance, *args) if importance else rows.preview(size))
-    assert isinstance(sample, Rows)
-    return sample.gathered().about(None)
+    choice = rows.choose(size, importance, *args) if importance else choose_evenly(rows.shape[0], size)
+    return rows.take(choice).gathered().about(None)

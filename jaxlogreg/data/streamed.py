@@ -7,11 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.data.block import Term
+from jaxlogreg.data.block import Sample, Term
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.passes import add_up
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.sampling import Choice
 from jaxlogreg.matrix.host import stored_width
 from jaxlogreg.placement import Placement
 from jaxlogreg.threads import map_overlapping
@@ -38,10 +37,6 @@ class Streamed:
     @property
     def placement(self) -> Placement:
         return self.spec.placement
-
-    @property
-    def dtype(self) -> Any:
-        return self.placement.dtype
 
     @property
     def intercept(self) -> bool:
@@ -73,9 +68,15 @@ class Streamed:
 
         def share(chunk: Observations, rows: Rows) -> Observations:
             choice = rows.choose(-(-size * len(chunk) // self.n_rows), importance, *args)
-            return chunk.take(Choice(np.minimum(choice.indices, len(chunk) - 1), choice.factor))
+            return chunk.take(np.minimum(choice.indices.ravel(), len(chunk) - 1), choice.factor.ravel())
 
         return Observations.joined(list(self._map(share))).place(self.spec).about(self.centre)
+
+    def sampled(self, sample: Sample) -> Rows:
+        return sample
+
+    def pooled(self) -> "Streamed":
+        return self
 
     def _map(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
         """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""

@@ -4,12 +4,11 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.solvers.guards import curvature_faded, too_flat
-from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.state import Run, Search
+from jaxlogreg.solvers.guards import lost_rank_or_faded, too_flat
+from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.solvers.working_set import of_columns, restricted
+from jaxlogreg.solvers.working_set import restricted
 
 REMEDIES = {
     Status.MAX_STEPS: (
@@ -25,39 +24,36 @@ REMEDIES = {
 }
 
 
-def diagnose(task: Task, run: Run, encoding: Encoding) -> list[str]:
-    status = Status(int(run.watch.status))
-    if status == Status.STOPPED_EARLY and run.best_step == 0:
+def diagnose(task: Task, state: State, encoding: Encoding) -> list[str]:
+    status = Status(state.verdict.status.item())
+    if status == Status.STOPPED_EARLY and state.best and state.best.step == 0:
         return ["No step did better on the held-out rows than the start, which is returned. Try a lower learning rate."]
     if status == Status.STOPPED_EARLY or (task.stopping.tol < 0 and status == Status.MAX_STEPS):  # as was asked
         return []
     if status == Status.SEPARATED:
-        columns = name_columns(_among_all(_runaway_columns(task, run), run, encoding), encoding)
+        columns = name_columns(_among_all(_runaway_columns(task, state), state, encoding), encoding)
         return [
             f"The classes are separated by {columns}, so there is no optimum: "
             f"those coefficients grow without end. {REMEDIES[status]}"
         ]
-    notes = [] if status == Status.CONVERGED else [_unfinished(status, task, run.search)]
-    if run.preconditioner.nullity:
-        notes.append(collinearity(_among_all(run.preconditioner.flat_columns(), run, encoding), encoding))
+    notes = [] if status == Status.CONVERGED else [_unfinished(status, task, state)]
+    if state.preconditioner.nullity:
+        notes.append(collinearity(_among_all(state.preconditioner.flat_columns(), state, encoding), encoding))
     return notes
 
 
-def doubts_about_errors(task: Task, run: Run) -> list[str]:
+def doubts_about_errors(task: Task, state: State) -> list[str]:
     """Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not."""
-    last, eps = run.preconditioner, task.stopping.eps
-    if run.within is None and too_flat(last, eps).any():
-        first = task.measure(None, task.cold_start())
-        if curvature_faded(last, first, eps):
-            return [
-                f"Some rows are nearly separated, and {task.problem.data.dtype} rounding may have spoilt "
-                "the largest standard errors: pass X as float64, or strengthen the penalty."
-            ]
-    return []
+    if not (too_flat(state.preconditioner, task.problem.eps).any() and lost_rank_or_faded(task, state)[1]):
+        return []
+    return [
+        f"Some rows are nearly separated, and {task.problem.dtype} rounding may have spoilt "
+        "the largest standard errors: pass X as float64, or strengthen the penalty."
+    ]
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
-    if np.count_nonzero(flat[: encoding.n_features]) == 1:
+    if np.count_nonzero(flat.ravel()[: encoding.n_features]) == 1:
         return (
             f"X is rank-deficient: {name_columns(flat, encoding)} is constant (collinear), so its coefficient is not "
             "unique. Drop it; or if it is a design matrix's own intercept, pass fit_intercept=False."
@@ -70,22 +66,22 @@ def collinearity(flat: np.ndarray, encoding: Encoding) -> str:
 
 
 def name_columns(flags: np.ndarray, encoding: Encoding) -> str:
-    names = [name for name, flag in zip(encoding.feature_names, np.asarray(flags), strict=False) if flag]
+    names = [name for name, flag in zip(encoding.feature_names, np.ravel(flags), strict=False) if flag]
     return f"{'column' if len(names) == 1 else 'columns'} {some_of(names)}" if names else "the intercept"
 
 
-def _unfinished(status: Status, task: Task, search: Search) -> str:
+def _unfinished(status: Status, task: Task, state: State) -> str:
     if status == Status.DIVERGED:
-        return f"The fit diverged: the objective had risen after {int(search.steps):,} steps. {REMEDIES[status]}"
+        return f"The fit diverged: the objective had risen after {state.steps.item():,} steps. {REMEDIES[status]}"
     if status == Status.STALLED:
         return (
             "The fit stalled before it could be shown to converge: "
-            f"{task.problem.data.dtype} rounding hides the rest of the way. {REMEDIES[status]}"
+            f"{task.problem.dtype} rounding hides the rest of the way. {REMEDIES[status]}"
         )
     with np.errstate(all="ignore"):
-        short = float(search.gap / abs(search.point.value))
+        short = (state.gap / abs(state.point.value)).item()
     note = (
-        f"The fit did not converge in {int(search.steps):,} steps (max_steps), "
+        f"The fit did not converge in {state.steps.item():,} steps (max_steps), "
         f"and is an estimated {short:.1e} of the objective above the optimum. {REMEDIES[status]}"
     )
     if task.stopping.tol > short:
@@ -95,21 +91,20 @@ def _unfinished(status: Status, task: Task, search: Search) -> str:
     return note
 
 
-def _among_all(flags: np.ndarray, run: Run, encoding: Encoding) -> np.ndarray:
-    """From flags on the columns that the run's preconditioner knows."""
-    if run.within is None:
-        return flags
-    return np.isin(np.arange(encoding.n_features), run.within.columns[flags[: len(run.within.columns)]])
+def _among_all(flags: np.ndarray, state: State, encoding: Encoding) -> np.ndarray:
+    """Return flags on all the features, from flags on the columns that the preconditioner knows."""
+    flags, chosen = flags.ravel(), state.working_set
+    return flags if chosen is None else np.isin(np.arange(encoding.n_features), chosen.places[np.flatnonzero(flags)])
 
 
-def _runaway_columns(task: Task, run: Run) -> np.ndarray:
-    """Those whose coefficients the data no longer hold: their variance has exploded since the start."""
-    theta = run.search.point.theta
-    if run.within is not None:
-        task, theta = restricted(task, run.within, Options()), of_columns(theta, run.within.columns)
+def _runaway_columns(task: Task, state: State) -> np.ndarray:
+    """Return those whose coefficients the data no longer hold: their variance has exploded since the start."""
+    theta, last = state.point.theta, state.preconditioner
+    if state.working_set is not None:
+        task, theta = restricted(task, state.working_set), theta[..., state.working_set.places]
     first = task.measure(None, task.cold_start())
     with np.errstate(all="ignore"):
-        growth = np.nan_to_num(np.atleast_2d(run.preconditioner.variances() / first.variances())[:, :-1].max(0))
-    loose = (growth > max(10, np.sqrt(growth.max()))) | (run.preconditioner.flat_columns() & ~first.flat_columns())[:-1]
-    effect = np.atleast_2d(abs(theta) * np.sqrt(first.diagonal))[:, :-1].max(0)
+        growth = np.nan_to_num((last.variances() / first.variances())[0, :, :-1].max(0))
+    loose = (growth > max(10, np.sqrt(growth.max()))) | (last.flat_columns() & ~first.flat_columns())[0, 0, :-1]
+    effect = (abs(theta) * np.sqrt(first.diagonal))[0, :, :-1].max(0)
     return np.asarray(loose & (effect > 1e-6 * effect.max()))

@@ -20,16 +20,15 @@ from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, NOT_ASKED, Model, Statisti
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.programs import fetch
+from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import curves
-from jaxlogreg.solvers.null_model import fit_null_model
-from jaxlogreg.solvers.plan import check_hessian_fits
-from jaxlogreg.solvers.preconditioners.full import exact_hessian
+from jaxlogreg.solvers.planning import check_hessian_fits
+from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.solve import reported
-from jaxlogreg.solvers.state import Run
+from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.warning import warn
@@ -60,9 +59,9 @@ class Uncertainty:
             return None
         if covariance not in COVARIANCES:
             raise ValueError(f"unknown covariance {covariance!r}: use one of {COVARIANCES}")
-        if penalty.sparsity:
+        if penalty.nonsmooth:
             raise ValueError(
-                f"a covariance is not valid after the {penalty.sparsity.name} penalty has selected the features: "
+                f"a covariance is not valid after the {penalty.nonsmooth.name} penalty has selected the features: "
                 "use bootstrap, or l2"
             )
         if not request.is_likelihood:
@@ -74,50 +73,51 @@ class Uncertainty:
         return cls("cluster", dataset.clusters, few_clusters(dataset.clusters, dataset.observations.weight))
 
 
-def check_valid(task: Task, run: Run) -> None:
+def check_valid(task: Task, state: State) -> None:
     """For a run whose input has been found finite."""
-    if run.watch.status == Status.INVALID_INPUT:
+    if state.verdict.status == Status.INVALID_INPUT:
         raise ValueError(
             "the objective is not finite at the start: X, a weight, "
-            f"a strength or init is too large for {task.problem.data.dtype}; rescale it"
+            f"a strength or init is too large for {task.problem.dtype}; rescale it"
         )
 
 
-def finish(task: Task, run: Run, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
+def finish(task: Task, state: State, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
     """`dataset.observations` may be only a part of the rows."""
-    point = fetch(run.search.point)
-    status, steps = Status(int(run.watch.status)), int(run.search.steps)
-    params = from_theta(reported(point.theta, task.centre, task.problem.penalty, softmax=point.theta.ndim == 2))
+    point = state.point
+    status, steps = Status(state.verdict.status.item()), state.steps.item()
+    params = from_theta(reported(point.theta, task.centre, task.problem.penalty)[0])
     params = Params(np.ascontiguousarray(params.coef), params.intercept[()])
-    notes = diagnose(task, run, dataset.encoding)
+    notes = diagnose(task, state, dataset.encoding)
     posterior: Posterior | str = NOT_ASKED
     if uncertainty is not None:
         posterior = _posterior(task, point, status, params, uncertainty, dataset)
         notes += _caveats(posterior, dataset, warned=bool(notes)) + uncertainty.caveats
         if isinstance(posterior, Posterior):
-            notes += doubts_about_errors(task, run)
+            notes += doubts_about_errors(task, state)
     for note in notes:
         warn(note)
-    if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[:-1]):
+    if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[..., :-1]):
         notes.append(
             "The penalty shrinks the coefficients, so the intervals are the posterior's and p is not a classical test."
         )
     history = validation_history = None
-    if task.history.length:
-        history, validation_history = curves(run.history[: steps // task.history.every + 1], task.history.names)
+    if state.history is not None:
+        entries = np.asarray(state.history)[0, : steps // task.recording.every + 1]
+        history, validation_history = curves(entries, task.recording.names)
     return Model(
         coef=params.coef,
         intercept=params.intercept,
         classes=dataset.classes.labels,
         status=status,
         steps=steps,
-        objective=float(point.value / task.divisor),
+        objective=(point.value / task.divisor).item(),
         history=history,
-        statistics=_statistics(task, point, run, dataset, uncertainty is not None, tuple(notes)),
+        statistics=_statistics(task, state, dataset, uncertainty is not None, tuple(notes)),
         _encoding=dataset.encoding,
         _posterior=posterior,
         validation_history=validation_history,
-        best_step=None if run.best_step is None else int(run.best_step),
+        best_step=state.best and state.best.step.item(),
     )
 
 
@@ -144,11 +144,11 @@ def _posterior(
     if hessian.nullity:
         return collinearity(hessian.flat_columns(), dataset.encoding).rstrip(".")
     covariance = covariance_of(problem, point.theta, hessian, task.centre, asked.kind != "laplace", asked.clusters)
-    evidence, l2 = None, problem.penalty.l2[:-1]
+    evidence, l2 = None, problem.penalty.l2[..., :-1]
     if l2.size and np.all(l2 > 0) and not isinstance(task.problem, FirthProblem):
         decay = problem.penalty.value(point.theta) - task.problem.penalty.value(point.theta)  # which is a prior too
         point = point._replace(value=point.value + decay)
-        evidence = float(log_evidence(point, hessian, np.bool_(problem.data.intercept)))
+        evidence = log_evidence(problem, point, hessian).item()
     return Posterior(params, covariance, asked.kind, evidence)
 
 
@@ -168,27 +168,31 @@ def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list
     return []
 
 
-def _statistics(
-    task: Task, point: Point, run: Run, dataset: Dataset, thorough: bool, notes: tuple[str, ...]
-) -> Statistics:
-    preconditioner, converged = run.preconditioner, run.watch.status == Status.CONVERGED
+def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, notes: tuple[str, ...]) -> Statistics:
+    point, preconditioner, converged = state.point, state.preconditioner, state.verdict.status == Status.CONVERGED
     problem, penalty = task.problem, task.problem.penalty
     firth, squared = isinstance(problem, FirthProblem), isinstance(problem.likelihood, Squared)
-    class_weights, intercept = np.asarray(task.totals.class_weights, np.float64), problem.data.intercept
+    class_weights, intercept = np.ravel(task.totals.class_weights).astype(float), problem.data.intercept
     value = task.on(None).evaluate(point.theta).value if firth else point.value
-    deviance = None if squared else float(2 * (value - penalty.value(point.theta)))
+    deviance = None if squared else 2 * (value - penalty.value(point.theta)).item()
     null = None
     if not squared and dataset.observations.offset is None:
         smoothing = problem.likelihood.smoothing or 0
         null = null_deviance(class_weights + smoothing * (class_weights.mean() - class_weights), intercept)
     elif thorough:  # with offsets it takes a fit of its own
-        null = float(2 * fit_null_model(task.on(None)).value)
+        null = 2 * fit_null_model(task.on(None)).value.item()
 
     sets, width = len(class_weights) - 1, problem.data.shape[1]
-    aliased = int(preconditioner.nullity) * (1 if preconditioner.is_hessian else sets) if converged else 0
-    n_coefficients = sets * width - aliased if penalty.is_smooth else int(np.count_nonzero(point.theta[..., :-1]))
-    strengths = {"l2": task.implied_penalty.l2} | ({penalty.sparsity.name: penalty.kinks} if penalty.sparsity else {})
-    terms = [_strength(name, values[:-1] / task.divisor) for name, values in strengths.items() if values[:-1].any()]
+    aliased = preconditioner.nullity.item() * (1 if preconditioner.is_hessian else sets) if converged else 0
+    n_coefficients = sets * width - aliased if penalty.is_smooth else int(penalty.is_free(point.theta)[..., :-1].sum())
+    strengths = {"l2": task.implied_penalty.l2} | (
+        {penalty.nonsmooth.name: penalty.strength} if penalty.nonsmooth else {}
+    )
+    terms = [
+        _strength(name, (values / task.divisor)[0, 0, :-1])
+        for name, values in strengths.items()
+        if values[..., :-1].any()
+    ]
     method = "MAP estimate" if terms else MAXIMUM_LIKELIHOOD
     terms += ["on the mean loss"] * bool(terms and task.divisor != 1)
     terms += ["class weights"] * (dataset.classes.factors is not None)
@@ -208,8 +212,8 @@ def _statistics(
         devices=device_names(problem.data),
         notes=notes,
         offset=dataset.observations.offset is not None,
-        history_every=task.history.every,
-        objective_weight=float(class_weights.sum() / task.divisor),
+        history_every=task.recording.every,
+        objective_weight=(class_weights.sum() / task.divisor).item(),
     )
 
 

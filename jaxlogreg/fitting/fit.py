@@ -1,7 +1,9 @@
 """`fit` and `fit_gaussian`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
@@ -13,29 +15,33 @@ from jaxlogreg.fitting.agreement import check_agreement
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
-from jaxlogreg.inputs.dataset import read_dataset
+from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
-from jaxlogreg.inputs.strengths import read_penalty, spread_of, standardized
+from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.progress import showing
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.guards import too_flat
-from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.planning import check_hessian_fits, make_task
 from jaxlogreg.solvers.request import Request, takes_a_request
-from jaxlogreg.solvers.run import run_task
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import make_task
+from jaxlogreg.solvers.task import Task
+from jaxlogreg.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
 from jaxlogreg.warning import warn
 
 
 @takes_a_request
-def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
+def fit(
+    X: Features, y: Targets | None, l2: ByFeature = 0.0, l1: ByFeature = 0.0, **keywords: Unpack[FitKeywords]
+) -> Model:
     """Minimise Σ weight · cross-entropy + (l2 / 2) ‖w‖² + l1 ‖w‖₁.
 
     Bad input raises `ValueError`. A fit that is not at a unique optimum gives a `FitWarning`.
@@ -101,34 +107,44 @@ def fit(X: Any, y: Any, l2: Any = 0.0, l1: Any = 0.0, **keywords: Any) -> Model:
                 "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
             )
 
-    def attempt(spec: ModelSpec) -> Model | None:
-        with spec.placement.arithmetic():
-            data = (
-                observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded=not minibatches)
-            )
-            held_out = None
-            if validation is not None:
-                held_out = HeldOut(
-                    _beside(data, dataset.weighted(validation), spec, gather), curve_scores(request, dataset)
-                )
-            own = standardized(penalty, spread_of(data)) if request.standardize else penalty
-            task = make_task(data, spec.n_classes, own, request, dataset.totals, held_out=held_out)
-            run = run_task(task, request, init)
-            if run.watch.status == Status.INVALID_INPUT:
+    for spec in dict.fromkeys([spec, replace(spec, placement=spec.placement.widest())]):  # noqa: B020
+        with spec.placement.arithmetic(), _progress_of(request):
+            data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, not minibatches)
+            held = None if validation is None else _beside(data, dataset.weighted(validation), spec, gather)
+            task = task_of(data, held, penalty, request, dataset)
+            state = run(task, find_start(task, init))
+            if state.verdict.status == Status.INVALID_INPUT:
                 with among_processes(mesh):
                     refuse_non_finite(observations.X, encoding)
-            check_valid(task, run)
-            if spec != wider and not request.first_order and too_flat(run.preconditioner, task.stopping.eps).any():
-                return None
-            return finish(task, run, dataset, uncertainty)
-
-    wider = replace(spec, placement=spec.placement.widest())
-    model = attempt(spec) or attempt(wider)
-    assert model is not None
+            check_valid(task, state)
+            could_be_wider = spec.placement != spec.placement.widest() and not request.first_order
+            if not (could_be_wider and too_flat(state.preconditioner, task.problem.eps).any()):
+                model = finish(task, state, dataset, uncertainty)
+                break
     return model
 
 
-def fit_formula(formula: str, frame: Any, **keywords: Any) -> Model:
+def task_of(data: Data, held: Data | None, penalty: Penalty, request: Request, dataset: Dataset) -> Task:
+    """Return the task of a single fit, on placed rows and any held-out ones."""
+    penalty = penalty.for_theta(data.shape[1], data.intercept)
+    if request.standardize:
+        spread = spread_of(data)
+        penalty = penalty.scaled(spread**2, spread)
+    held_out = None if held is None else HeldOut(held, curve_scores(request, dataset))
+    return make_task(data, len(dataset.classes.labels), penalty, request, dataset.totals, held_out)
+
+
+@contextmanager
+def _progress_of(request: Request) -> Iterator[None]:
+    """Only a first-order run knows how much of it is done."""
+    if not request.first_order:
+        yield
+        return
+    with showing(f"{request.most_steps:,} steps", 1) as progress, progress.part(1):
+        yield
+
+
+def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:
     """`fit`, on the terms of a formula such as "y ~ np.log(a) * C(b) + bs(c, df=4)". It needs the `formula` extra.
 
     The model predicts from frames, with the training rows' levels and knots. "successes + failures ~ ..." gives
@@ -144,7 +160,12 @@ def _beside(data: Data, observations: Observations, spec: ModelSpec, gather: Gat
 
 
 def fit_gaussian(
-    X: Any, y: Any, *, sample_weight: Any = None, class_weight: Any = None, categorical: Any = None
+    X: Features,
+    y: Targets,
+    *,
+    sample_weight: ArrayLike | None = None,
+    class_weight: Any = None,
+    categorical: Any = None,
 ) -> Model:
     """The generative classifier (LDA), in closed form: Gaussian classes that share a covariance.
 
@@ -163,7 +184,7 @@ def fit_gaussian(
         rows = observations.place(spec)
         rows = rows.centred(centre := rows.typical_row())
         theta, flat = gaussian_theta(rows, likelihood)
-        objective = float(rows.total(loss_and_gradient, likelihood, theta)[0])
+        objective = rows.total(loss_and_gradient, likelihood, theta)[0].item()
     notes = []
     if flat.any():
         notes.append(
@@ -171,7 +192,7 @@ def fit_gaussian(
             "and that direction is ignored: drop one."
         )
         warn(notes[0])
-    coef, intercept = from_theta(reported(theta, centre, Penalty(0.0), softmax=theta.ndim == 2))
+    coef, intercept = from_theta(reported(theta, centre, Penalty(0.0))[0])
     class_weights = classes.totals * (1 if classes.factors is None else classes.factors)
     statistics = Statistics(
         estimate="Gaussian classes",

@@ -1,34 +1,37 @@
 """`fit_stream`: the same fit, on data larger than memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
+from jaxlogreg.fitting.fit import task_of
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.source import Source
-from jaxlogreg.inputs.strengths import read_penalty, spread_of, standardized
-from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
+from jaxlogreg.inputs.strengths import read_penalty
+from jaxlogreg.inputs.validation import read_validation, with_curves
 from jaxlogreg.model.file import read_record, write_record
 from jaxlogreg.model.model import Model
-from jaxlogreg.objective.params import Params, from_theta, shift_origin
+from jaxlogreg.objective.params import Params, from_theta, joined, shift_origin, split
 from jaxlogreg.progress import showing
-from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.request import Request, takes_a_request
-from jaxlogreg.solvers.start import find_start
-from jaxlogreg.solvers.state import Search
-from jaxlogreg.solvers.task import make_task
+from jaxlogreg.solvers.state import State
+from jaxlogreg.types import Features, Keywords, Targets
 
 
 @takes_a_request
 def fit_stream(
-    chunks: Any, y: Any = None, *, checkpoint: str | os.PathLike[str] | None = None, **keywords: Any
+    chunks: Callable[[], Iterable[Sequence[Any]]] | Features,
+    y: Targets | None = None,
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **keywords: Unpack[Keywords],
 ) -> Model:
     """Reach the optimum that `fit` would, in a few passes over rows that are never all in memory.
 
@@ -56,31 +59,30 @@ def fit_stream(
         spec, n_features = dataset.spec(request), dataset.encoding.n_features
         penalty = read_penalty(request, dataset.encoding)
         request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
-        uncertainty, scores = Uncertainty.of(request, dataset, penalty), curve_scores(request, dataset)
+        uncertainty = Uncertainty.of(request, dataset, penalty)
         init = _resume(checkpoint, *saved, source) if saved else request.init
         init = read_init(init, dataset.classes.labels, n_features)
 
         def read() -> Iterator[Observations]:
             return source.read(dataset.classes)
 
-        def save(search: Search) -> None:
+        def save(state: State) -> None:
             if checkpoint is not None:
-                theta = shift_origin(search.point.theta, -np.asarray(task.centre, float))
+                theta = joined(from_theta(shift_origin(state.point.theta[0], -np.asarray(task.centre, float))))
                 write_record(checkpoint, "checkpoint", {"theta": theta}, {"checksum": source.fingerprint})
 
         with spec.placement.arithmetic():
             sample = dataset.weighted()
             data = Streamed(read, source.n_rows, sample, sample.place(spec), spec)
-            held_out = None if validation is None else HeldOut(dataset.weighted(validation).place(spec, False), scores)
-            penalty = standardized(penalty, spread_of(data)) if request.standardize else penalty
-            task = make_task(data, spec.n_classes, penalty, request, dataset.totals, held_out=held_out)
-            run = minimise(task, find_start(task, init), save)
-            check_valid(task, run)
-            return finish(task, run, dataset, uncertainty)
+            held = None if validation is None else dataset.weighted(validation).place(spec, padded=False)
+            task = task_of(data, held, penalty, request, dataset)
+            state = run(task, find_start(task, init), save)
+            check_valid(task, state)
+            return finish(task, state, dataset, uncertainty)
 
 
 def _resume(path: Any, arrays: dict[str, np.ndarray], fields: dict[str, Any], source: Source) -> Params:
     """Only the parameters are kept. They are a sound start whatever the settings, and the guards run afresh."""
     if fields not in ({"checksum": source.fingerprint}, {"fingerprint": source.old_fingerprint}):
         raise ValueError(f"the checkpoint {path} is of other data: delete it, or name another file")
-    return from_theta(arrays["theta"])
+    return split(arrays["theta"])

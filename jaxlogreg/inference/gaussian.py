@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul, weighted_gram
+from jaxlogreg.arrays import Array, diagonal_of, matmul, weighted_gram
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, to_theta
@@ -14,7 +14,7 @@ def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.n
 
     Returns (theta, whether each column takes part in a direction in which Σ is singular).
     """
-    sums = data.total(_class_sums, likelihood)
+    sums = data.total(_class_sums, likelihood)[0]
     totals = sums[:, -1]
     means = sums[:, :-1] / totals[:, None]
 
@@ -22,11 +22,11 @@ def gaussian_theta(data: Data, likelihood: Likelihood) -> tuple[np.ndarray, np.n
         return data.total(_scatter, likelihood, means, basis, gram=data.shape[1]) / totals.sum()
 
     pooled = covariance(None)
-    factor = factorise(pooled, covariance, float(np.finfo(data.dtype).eps), error=1e-6)
-    root = factor.root * ~factor.null
+    factor = factorise(pooled, covariance, float(np.finfo(data.placement.dtype).eps), error=1e-6)
+    root = (factor.root * ~factor.null)[0]
     whitened = means @ root
     theta = to_theta(Params(whitened @ root.T, np.log(totals / totals.sum()) - (whitened**2).sum(1) / 2))
-    return theta if likelihood.class_axis else theta[1] - theta[0], factor.flat(np.diag(pooled))
+    return theta if likelihood.outputs > 1 else theta[:, 1:] - theta[:, :1], factor.flat(diagonal_of(pooled))[0, 0]
 
 
 def _class_sums(block: Block, likelihood: Likelihood) -> Array:
@@ -35,9 +35,9 @@ def _class_sums(block: Block, likelihood: Likelihood) -> Array:
 
 def _scatter(block: Block, likelihood: Likelihood, means: Array, basis: Array | None) -> Array:
     """Σ weight (x - μ)(x - μ)ᵀ. A row with a proportion or a soft label belongs in part to each class."""
-    x, shares = block.X.to_array(), likelihood.indicators(block.y)
-    parts = [(means[block.y], 1)] if block.y.dtype.kind != "f" else list(zip(means, shares, strict=True))
+    x, shares = block.X.to_array(), likelihood.indicators(block.y)[0]
+    parts = [(means[block.y[0, 0]], 1)] if block.y.dtype.kind != "f" else list(zip(means, shares, strict=True))
     return sum(
-        weighted_gram(x - mean if basis is None else matmul(x - mean, basis), block.weight * share)
+        weighted_gram(x - mean if basis is None else matmul(x - mean, basis[0]), block.weight * share)
         for mean, share in parts
     )

@@ -7,7 +7,7 @@ from scipy.special import expit, logsumexp, ndtr, ndtri
 
 from jaxlogreg.matrix.host import HostMatrix
 from jaxlogreg.objective.likelihoods import probabilities_of
-from jaxlogreg.objective.params import Params, from_theta, to_theta
+from jaxlogreg.objective.params import Params, joined, split
 
 _PREDICTIVE_DRAWS = 2000
 
@@ -23,7 +23,7 @@ class Posterior:
 
     @property
     def stderr(self) -> Params:
-        return from_theta(np.sqrt(np.diag(self.covariance)).reshape(to_theta(self.mean).shape))
+        return split(np.sqrt(np.diag(self.covariance)).reshape(joined(self.mean).shape))
 
     @property
     def log_evidence(self) -> float:
@@ -36,9 +36,9 @@ class Posterior:
 
     def sample(self, n: int = 1000, seed: int = 0) -> Params:
         """`n` draws, along a new first axis."""
-        theta, root = to_theta(self.mean), self._root()
+        theta, root = joined(self.mean), self._root()
         draws = np.random.default_rng(seed).standard_normal((n, len(root))) @ root.T
-        return from_theta(theta + draws.reshape(n, *theta.shape))
+        return split(theta + draws.reshape(n, *theta.shape))
 
     def _root(self) -> np.ndarray:
         """Of the covariance, which may be singular, and whose units may differ by many orders."""
@@ -62,7 +62,7 @@ def probability_bounds(posterior: Posterior, level: float, X: HostMatrix, log_od
     others = np.where(np.eye(n_classes, dtype=bool), -np.inf, log_odds[:, None, :])
     of_others = logsumexp(others, axis=2)
     slopes, variance = np.eye(n_classes) - np.exp(others - of_others[..., None]), np.zeros_like(log_odds)
-    for direction in posterior._root().T.reshape(-1, *to_theta(posterior.mean).shape):
+    for direction in posterior._root().T.reshape(-1, *joined(posterior.mean).shape):
         variance += np.einsum("nkl,nl->nk", slopes, X @ direction[:, :-1].T + direction[:, -1]) ** 2
     return expit((log_odds - of_others)[..., None] + reach * np.sqrt(variance)[..., None])
 

@@ -19,7 +19,6 @@ from jaxlogreg.inputs.numbers import finite_numbers
 from jaxlogreg.inputs.on_device import read_on_device
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
-from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.problem import Totals
 from jaxlogreg.solvers.request import Request
@@ -66,7 +65,7 @@ class Dataset:
 
     @property
     def class_axis(self) -> tuple[int, ...]:
-        return cross_entropy(len(self.classes.labels)).class_axis
+        return self.classes.labels.shape if len(self.classes.labels) > 2 else ()
 
     def spec(self, request: Request, members: int = 1) -> ModelSpec:
         """With the call's placement. NumPy cannot take a first-order solver's steps."""
@@ -126,8 +125,7 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         n_rows = sum(gather(observations.count_weighted()))
     observations = replace(observations, offset=read_offset(data.offset, matrix, len(classes.labels)))
     plain = all(gather(observations.weight is None and observations.offset is None and classes.factors is None))
-    no_offsets = np.zeros(cross_entropy(len(classes.labels)).class_axis)
-    sums = Totals(classes.totals, classes.totals.sum(), no_offsets) if plain else None
+    sums = Totals.without_offsets(classes.totals, classes.totals.sum()) if plain else None
     dropped = 0 if data.kept is None else sum(gather(int((~data.kept).sum())))
     clusters = None if data.clusters is None else read_clusters(data.clusters, len(observations))
     return Dataset(observations, classes, encoding, n_rows, sums, dropped, data.kept, data.counts, clusters)

@@ -91,8 +91,7 @@ class Source:
         labels = Labels(sort_labels(totals), sample.y.astype(float)) if self._proportions else Labels.of(sample.y)
         sample = self._labelled(_Chunk(sample.X, labels, sample.weight, 0), classes)
         factors = np.ones(1) if classes.factors is None else classes.factors
-        class_axis = classes.labels.shape if len(classes.labels) > 2 else ()
-        sums = Totals(classes.totals * factors, squares * factors.max() ** 2, np.zeros(class_axis))
+        sums = Totals.without_offsets(classes.totals * factors, squares * factors.max() ** 2)
         return Dataset(sample, classes, self._encoding, n_weighted, sums, self._dropped, counts=self._counts)
 
     def read(self, classes: Classes) -> Iterator[Observations]:

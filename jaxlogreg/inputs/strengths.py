@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, xp
+from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
-from jaxlogreg.objective.functions import penalty_of, sparsity_of
+from jaxlogreg.objective.functions import nonsmooth_of, penalty_of
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.request import Request
 
 
 def read_penalty(request: Request, encoding: Encoding) -> Penalty:
-    """Before any standardising."""
+    """Return the penalty that the keywords state, before any standardising."""
     l2, l1 = (_by_feature(getattr(request, name), name, encoding) for name in ("l2", "l1"))
     prior_std = None if request.prior_std is None else _by_feature(request.prior_std, "prior_std", encoding)
     if prior_std is not None and not prior_std.all():
@@ -34,33 +34,32 @@ def read_penalty(request: Request, encoding: Encoding) -> Penalty:
     elif np.any(request.l1_ratio != 1):
         raise ValueError("l1_ratio shares out alpha, which is not given")
 
-    sparsity = None if request.penalty is None else sparsity_of(request.penalty, encoding.column_of_each_feature)
-    if sparsity:
+    nonsmooth = None if request.penalty is None else nonsmooth_of(request.penalty, encoding.column_of_each_feature)
+    if nonsmooth:
         if request.standardize or request.penalty_factor is not None:
             raise ValueError("standardize and penalty_factor are for l1 and l2: with penalty=, rescale the columns")
-        sparsity = replace(sparsity, strength=_by_feature(sparsity.strength, "the penalty's strength", encoding))
+        nonsmooth = replace(nonsmooth, strength=_by_feature(nonsmooth.strength, "the penalty's strength", encoding))
     if request.penalty_factor is None:
-        return penalty_of(l2, l1, prior_std, sparsity)
+        return penalty_of(l2, l1, prior_std, nonsmooth)
     factor = _by_feature(request.penalty_factor, "penalty_factor", encoding)
     return penalty_of(penalty_of(l2, 0.0, prior_std).l2 * factor, l1 * factor)
 
 
 def spread_of(data: Data) -> Array:
-    """Each column's weighted standard deviation, with the divisor N, or 1 if it is constant. It costs a pass."""
+    """Return each column's weighted standard deviation, (M, 1, P), or 1 if it is constant. It costs a pass.
+
+    Under `standardize`, l1 is multiplied by this and l2 by its square, and X itself is left alone.
+    """
     centre = data.typical_row()
     first, second = (data.about(centre) if isinstance(data, Rows) else data.centred(centre)).total(_moments)
-    mean, mean_square = first[:-1] / first[-1], second / first[-1]
+    mean, mean_square = first / first[..., -1:], second / first[..., -1:]
     variance = mean_square - mean**2
-    return xp.sqrt(xp.where(variance > 100 * np.finfo(data.dtype).eps * mean_square, variance, 1))
-
-
-def standardized(penalty: Penalty, spread: Array) -> Penalty:
-    """The same penalty on the coefficients of standardised columns. X itself is left alone."""
-    return replace(penalty, l2=penalty.l2 * spread**2).with_kinks(penalty.kinks * spread)
+    return np.sqrt(np.where(variance > 100 * np.finfo(data.placement.dtype).eps * mean_square, variance, 1))
 
 
 def _moments(block: Block) -> tuple[Array, Array]:
-    return replace(block, constant=1).transposed_times(block.weight), block.X.squared().transposed_times(block.weight)
+    block = replace(block, constant=1)
+    return block.transposed_times(block.weight), block.squared().transposed_times(block.weight)
 
 
 def _by_feature(value: Any, name: str, encoding: Encoding) -> np.ndarray:

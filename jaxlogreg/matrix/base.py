@@ -45,7 +45,7 @@ class Matrix(Protocol):
         """(..., N) -> (..., D)"""
 
     def gram(self, h: Array) -> Array:
-        """Σ h x xᵀ, (D, D)"""
+        """Return Σ h x xᵀ for each member: (M, 1, N) -> (M, D, D)."""
 
     def squared(self) -> "Matrix":
         """Each entry squared."""

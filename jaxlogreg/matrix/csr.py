@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.sparse
 
-from jaxlogreg.arrays import Array, as_dtype, pytree, static
-from jaxlogreg.batched import Batched, each_member
+from jaxlogreg.arrays import Array, as_dtype, pytree, static, weighted_gram
+from jaxlogreg.members import each_member
 
 _DENSE_ENOUGH = 0.1  # for BLAS to sum a Gram matrix sooner
 
@@ -62,19 +62,19 @@ class Csr:
         return _along_the_last_axis(self._in_scipy(transposed=True), by_row)
 
     def gram(self, h: Array) -> Array:
-        if type(h) is Batched:
-            return each_member(self.gram, h)
-        scaled = replace(self, values=self.values * np.repeat(np.sqrt(h), np.diff(self.starts)))
         if self.width > _DENSE_ENOUGH * self.n_columns:
-            dense = scaled.to_array()
-            return dense.T @ dense
-        return (scaled._in_scipy(transposed=True).tocsr() @ scaled._in_scipy()).toarray()
+            return weighted_gram(self.to_array(), h)
+        return each_member(self._sparse_gram, h)
 
     def squared(self) -> "Csr":
         return replace(self, values=self.values**2)
 
     def to_array(self) -> Array:
         return self._in_scipy().toarray()
+
+    def _sparse_gram(self, h: Array) -> Array:
+        scaled = replace(self, values=self.values * np.repeat(np.sqrt(h), np.diff(self.starts)))
+        return (scaled._in_scipy(transposed=True).tocsr() @ scaled._in_scipy()).toarray()[None]
 
     def _in_scipy(self, transposed: bool = False) -> Any:
         """Filled in by hand, since the constructor copies a view that is under half of its array."""
@@ -85,10 +85,8 @@ class Csr:
 
 
 def _along_the_last_axis(matrix: Any, vectors: Array) -> Array:
-    if type(vectors) is Batched:
-        return Batched(_along_the_last_axis(matrix, vectors.values))
-    if vectors.ndim == 1:
-        return matrix @ vectors
+    if vectors.size == vectors.shape[-1]:
+        return (matrix @ vectors.ravel()).reshape(*vectors.shape[:-1], -1)
     product = matrix @ _transposed(vectors.reshape(-1, vectors.shape[-1]))
     return _transposed(product).reshape(*vectors.shape[:-1], -1)
 

@@ -96,7 +96,9 @@ class Paired(Dense):
 
 
 def _as_a_pair(product: Callable[[Array], Array], vectors: Array) -> Array:
-    return product(jnp.stack([vectors, vectors]))[0] if vectors.ndim == 1 else product(vectors)
+    if vectors.size > vectors.shape[-1]:
+        return product(vectors)
+    return product(jnp.stack([vectors.ravel()] * 2))[0].reshape(*vectors.shape[:-1], -1)
 
 
 @pytree

@@ -4,7 +4,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, put, xp
-from jaxlogreg.batched import Batched
 
 
 def gather(values: Array, positions: Array) -> Array:
@@ -20,8 +19,6 @@ def scatter_sum(values: Array, positions: Array, size: int) -> Array:
     if in_jax(values, positions):
         zeros = jnp.zeros((*leading, size), values.dtype)
         return zeros.at[..., positions].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-    if type(values) is Batched:
-        return Batched(scatter_sum(values.values, positions, size))
     positions = positions.ravel().astype(np.intp)
     sums = [np.bincount(positions, row, size) for row in values.reshape(int(np.prod(leading)), -1)]
     return np.array(sums, values.dtype).reshape(*leading, size)

@@ -19,7 +19,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.model.summary import estimates
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
-from jaxlogreg.objective.params import to_theta
+from jaxlogreg.objective.params import joined
 
 _CELLS = 1 << 18  # of a slice's rows and what is computed for them, which then stay in cache
 _NUDGE = 1e-5  # of a variable's size, for a formula's slopes
@@ -78,8 +78,8 @@ class _Averager:
 
     def _blocks(self, X: HostMatrix, weight: np.ndarray, rank: int) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
         """(some rows, their probabilities p, ∂p / ∂z)"""
-        theta, likelihood = to_theta(self.model.params), cross_entropy(len(self.model.classes))
-        count = len(np.atleast_2d(theta))
+        theta, likelihood = np.atleast_2d(joined(self.model.params)), cross_entropy(len(self.model.classes))
+        count = len(theta)
         for start, rows in slices(X, _CELLS, beside=count**rank):
             own = slice(start, start + rows.shape[0])
             offset = None if self.offset is None else self.offset[own].T

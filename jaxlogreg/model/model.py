@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.data.block import rows_last
 from jaxlogreg.inference.posterior import Posterior, check_level, mean_probabilities, probability_bounds
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import read_labels, read_offset
@@ -127,8 +128,8 @@ class Model:
         logits = self.decision_function(X, offset)
         labels, weight = read_labels(logits[:, None] if logits.ndim == 1 else logits, y, sample_weight)
         weight = np.ones(len(logits)) if weight is None else weight
-        right, total = SCORES["accuracy"].function(logits, labels.encode_known(self.classes), weight)
-        return float(right / total)
+        right, total = SCORES["accuracy"].function(*map(rows_last, (logits, labels.encode_known(self.classes), weight)))
+        return float((right / total).item())
 
     def table(self, level: float = 0.95, *, baseline: Any = None) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio and its own low and high.

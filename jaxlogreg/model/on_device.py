@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.data.block import Block
+from jaxlogreg.data.block import Block, rows_first
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.matrix.host import work_of
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
@@ -26,8 +26,4 @@ def _of_part(X: Array, params: Params) -> np.ndarray:
     with spec.placement.arithmetic():
         rows = Observations(X, jax.numpy.zeros(len(X), np.int8)).place(spec, padded=False)
         centre = rows.typical_row()
-        return np.asarray(fetch(rows.about(centre).per_row(_times, shift_origin(to_theta(params), centre))).T)
-
-
-def _times(block: Block, theta: Array) -> Array:
-    return block.times(theta)
+        return rows_first(fetch(rows.about(centre).per_row(Block.times, shift_origin(to_theta(params), centre))))

@@ -11,7 +11,7 @@ from jaxlogreg.inference.posterior import Posterior, check_level
 from jaxlogreg.inputs.labels import place_among
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.model import NOT_ASKED, Model, posterior_if_any
-from jaxlogreg.objective.params import to_theta
+from jaxlogreg.objective.params import joined
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import aligned, printable
 
@@ -31,7 +31,7 @@ class Summary(str):
 def coefficient_table(
     model: Model, posterior: Posterior | None, level: float, baseline: Any = None
 ) -> dict[str, np.ndarray]:
-    theta, classes = np.atleast_2d(to_theta(model.params)), model.classes
+    theta, classes = np.atleast_2d(joined(model.params)), model.classes
     contrasts = np.eye(len(theta))
     if baseline is not None and len(classes) == 2:
         contrasts *= 1 - 2 * place_among(classes, baseline, "baseline")

@@ -7,15 +7,20 @@ total weight. Where `coef` is (K, D), `y` holds class indices or (N, K) soft lab
 is the softmax's cross-entropy. Any other label gives NaN.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, is_traced, matmul_transposed, xp
-from jaxlogreg.data.block import Block
+from jaxlogreg.arrays import Array, as_diagonal, in_dtype, is_traced, matmul_transposed, xp
+from jaxlogreg.data.block import Block, rows_last
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.members import dot, flat
+from jaxlogreg.objective.group_lasso import GroupLasso
+from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.likelihoods import (
     Bernoulli,
     Likelihood,
@@ -24,120 +29,121 @@ from jaxlogreg.objective.likelihoods import (
     probabilities_of,
     smoothed,
     softplus,
+    untempered,
 )
 from jaxlogreg.objective.params import Params, from_theta, to_theta
-from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sparsity import L1, Sparsity
+from jaxlogreg.objective.penalty import Nonsmooth, Penalty
 from jaxlogreg.objective.sums import data_hessian, data_loss, loss_and_gradient
 from jaxlogreg.placement import Placement, arithmetic_dtype
+from jaxlogreg.types import ArrayLike, Numbers, Reduction
+
+_CHECK_TOLERANCE = 1e-9  # float64 sums agree far more closely, and a wrong formula far less
 
 
 def loss(
     params: Params,
-    X: Array,
-    y: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
+    X: ArrayLike,
+    y: ArrayLike,
+    l2: Numbers = 0.0,
+    l1: Numbers = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     *,
-    prior_std: Array | None = None,
-    penalty: Any = None,
-    label_smoothing: Array = 0.0,
-    reduction: str = "sum",
-) -> Array:
-    """The cross-entropy objective. `y` is 0, 1 or a proportion; `prior_std` is another way to give l2 = 1 / prior_std².
+    prior_std: Numbers | None = None,
+    penalty: GroupLasso | None = None,
+    label_smoothing: Numbers = 0.0,
+    reduction: Reduction = "sum",
+) -> jax.Array:
+    """Return the objective L. `y` is 0, 1 or a proportion, and `prior_std` is another way to give l2 = 1 / prior_std².
 
     >>> round(float(loss(Params(jnp.zeros(1), 0.0), [[1.0], [2.0]], [0, 1])), 4)  # 2 ln 2
     1.3863
     """
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset, reduction, label_smoothing)
-    whole = penalty_of(l2, l1, prior_std, sparsity_of(penalty, np.arange(block.X.shape[1])))
-    return data_loss(block, likelihood, block.log_odds(theta)) + whole.value(theta[..., :-1])
+    whole = _penalty_on(theta, l2, l1, prior_std, penalty)
+    return jnp.squeeze(data_loss(block, likelihood, block.log_odds(theta)) + whole.value(theta))
 
 
 def margin_loss(
     params: Params,
-    X: Array,
-    signs: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
+    X: ArrayLike,
+    signs: ArrayLike,
+    l2: Numbers = 0.0,
+    l1: Numbers = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     *,
-    prior_std: Array | None = None,
-    reduction: str = "sum",
-) -> Array:
-    """The same objective as Σ weight · ln(1 + exp(-s z)), for labels s = ±1. Any other label gives NaN."""
+    prior_std: Numbers | None = None,
+    reduction: Reduction = "sum",
+) -> jax.Array:
+    """Return the same objective as Σ weight · ln(1 + exp(-s z)), for labels s = ±1. Any other label gives NaN."""
     signs = jnp.where(jnp.abs(jnp.asarray(signs)) == 1, jnp.asarray(signs), jnp.nan)
     block, _, theta = _arrange(params, X, signs > 0, sample_weight, offset, reduction, two_classes_only=True)
     margin = signs.astype(theta.dtype) * block.log_odds(theta)
-    return inner(block.weight, softplus(-margin)) + penalty_of(l2, l1, prior_std).value(theta[:-1])
+    return jnp.squeeze(dot(block.weight, softplus(-margin)) + _penalty_on(theta, l2, l1, prior_std).value(theta))
 
 
 def squared_loss(
     params: Params,
-    X: Array,
-    y: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
+    X: ArrayLike,
+    y: ArrayLike,
+    l2: Numbers = 0.0,
+    l1: Numbers = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     *,
-    prior_std: Array | None = None,
-    reduction: str = "sum",
-) -> Array:
-    """Σ weight · (t - σ(z))² and the penalty. It is not convex, and is here for comparison."""
+    prior_std: Numbers | None = None,
+    reduction: Reduction = "sum",
+) -> jax.Array:
+    """Return Σ weight · (t - σ(z))² and the penalty. It is not convex, and is here for comparison."""
     block, _, theta = _arrange(params, X, y, sample_weight, offset, reduction, two_classes_only=True)
-    return data_loss(block, Squared(), block.log_odds(theta)) + penalty_of(l2, l1, prior_std).value(theta[:-1])
+    whole = _penalty_on(theta, l2, l1, prior_std)
+    return jnp.squeeze(data_loss(block, Squared(), block.log_odds(theta)) + whole.value(theta))
 
 
 def gradient(
     params: Params,
-    X: Array,
-    y: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
+    X: ArrayLike,
+    y: ArrayLike,
+    l2: Numbers = 0.0,
+    l1: Numbers = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     *,
-    prior_std: Array | None = None,
-    penalty: Any = None,
-    label_smoothing: Array = 0.0,
-    reduction: str = "sum",
+    prior_std: Numbers | None = None,
+    penalty: GroupLasso | None = None,
+    label_smoothing: Numbers = 0.0,
+    reduction: Reduction = "sum",
 ) -> Params:
-    """The gradient of `loss`, by hand: Σ weight (σ(z) - t) x + l2 w + l1 sign(w)."""
+    """Return the gradient of `loss`, by hand: Σ weight (σ(z) - t) x + l2 w + l1 sign(w)."""
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset, reduction, label_smoothing)
-    coef, intercept = from_theta(loss_and_gradient(block, likelihood, theta)[1])
-    whole = penalty_of(l2, l1, prior_std, sparsity_of(penalty, np.arange(block.X.shape[1])))
-    return Params(coef + whole.gradient(theta[..., :-1]), intercept)
+    whole = _penalty_on(theta, l2, l1, prior_std, penalty)
+    return from_theta((loss_and_gradient(block, likelihood, theta)[1] + whole.gradient(theta))[0])
 
 
 def hessian(
     params: Params,
-    X: Array,
-    y: Array,
-    l2: Array = 0.0,
-    l1: Array = 0.0,
-    sample_weight: Array | None = None,
-    offset: Array | None = None,
+    X: ArrayLike,
+    y: ArrayLike,
+    l2: Numbers = 0.0,
+    l1: Numbers = 0.0,
+    sample_weight: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
     *,
-    prior_std: Array | None = None,
-    reduction: str = "sum",
-) -> Array:
-    """The Hessian of `loss`, by hand: Σ weight σ(z) σ(-z) x xᵀ + l2 I.
+    prior_std: Numbers | None = None,
+    reduction: Reduction = "sum",
+) -> jax.Array:
+    """Return the Hessian of `loss`, by hand: Σ weight σ(z) σ(-z) x xᵀ + l2 I.
 
     It is (D + 1, D + 1) with the intercept last. For K classes it is (K (D + 1), K (D + 1)), class by class.
     """
     block, likelihood, theta = _arrange(params, X, y, sample_weight, offset, reduction)
-    ridge = penalty_of(l2, l1, prior_std).for_theta(block.X.shape[1], True, theta.dtype).l2
-    return data_hessian(block, likelihood, block.log_odds(theta)) + jnp.diag(
-        jnp.broadcast_to(ridge, theta.shape).ravel()
-    )
+    ridge = jnp.broadcast_to(_penalty_on(theta, l2, l1, prior_std).l2, theta.shape)
+    return (data_hessian(block, untempered(likelihood), theta) + as_diagonal(flat(ridge)))[0]
 
 
-def logits(params: Params, X: Array, offset: Array | None = None) -> Array:
-    """The log odds, (N,), or (N, K) for K > 2 classes, on X's device.
+def logits(params: Params, X: ArrayLike, offset: ArrayLike | None = None) -> jax.Array:
+    """Return the log odds, (N,), or (N, K) for K > 2 classes, on X's device.
 
     >>> logits(Params(jnp.ones(1), 0.5), [[1.0], [2.0]]).tolist()
     [1.5, 2.5]
@@ -148,31 +154,70 @@ def logits(params: Params, X: Array, offset: Array | None = None) -> Array:
     return z + intercept.astype(dtype) + (0 if offset is None else offset.astype(dtype))
 
 
-def predict_proba(params: Params, X: Array, offset: Array | None = None) -> Array:
-    """The probability of each class, (N, K), on X's device.
+def predict_proba(params: Params, X: ArrayLike, offset: ArrayLike | None = None) -> jax.Array:
+    """Return the probability of each class, (N, K), on X's device.
 
     >>> predict_proba(Params(jnp.ones(1), 0.0), [[0.0]]).tolist()
     [[0.5, 0.5]]
     """
-    return probabilities_of(logits(params, X, offset))
+    return jnp.asarray(probabilities_of(logits(params, X, offset)))
 
 
-def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None, sparsity: Sparsity | None = None) -> Penalty:
-    """The keywords as a `Penalty`, which is smooth where the other strengths are known to be zero."""
+def check_gradient(
+    params: Params,
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    gradient_fn: Callable[..., Params] = gradient,
+    loss_fn: Callable[..., jax.Array] = loss,
+    **keywords: Any,
+) -> None:
+    """Assert with chex, in float64, that `gradient_fn` agrees with `jax.grad(loss_fn)`.
+
+    Both are called as `f(params, X, y, **keywords)`, so the keywords are those of `loss`.
+    A mismatch raises `AssertionError`.
+
+    >>> check_gradient(Params(np.ones(1), 0.0), [[1.0], [2.0]], [0, 1], l2=1.0)
+    """
+    import chex  # slow to load
+
+    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):  # a TPU has no float64
+        X, y = jnp.asarray(np.asarray(X, float)), jnp.asarray(np.asarray(y))
+        params = Params(*(jnp.asarray(np.asarray(part, float)) for part in params))
+        autodiff = jax.grad(loss_fn)(params, X, y, **keywords)
+        by_hand = Params(*gradient_fn(params, X, y, **keywords))
+        chex.assert_tree_all_finite(autodiff)
+        chex.assert_trees_all_equal_shapes(by_hand, autodiff)
+        # Near the optimum the terms cancel, so each entry is judged against the size of its terms.
+        weight = keywords.get("sample_weight")
+        weight = np.ones(len(X)) if weight is None else np.asarray(weight, float)
+        weight = weight / weight.sum() if keywords.get("reduction") == "mean" else weight
+        sizes = Params(weight @ np.abs(X), weight.sum())
+        scaled = [
+            jax.tree.map(lambda g, size: np.asarray(g) / np.where(size, size, 1), tree, sizes)
+            for tree in (by_hand, autodiff)
+        ]
+        chex.assert_trees_all_close(*scaled, rtol=_CHECK_TOLERANCE, atol=_CHECK_TOLERANCE / 1000)
+
+
+def penalty_of(l2: Array, l1: Array, prior_std: Array | None = None, nonsmooth: Nonsmooth | None = None) -> Penalty:
+    """Return the keywords as a `Penalty`, which is smooth where the other strengths are known to be zero."""
     l2, l1, prior_std = map(_strength, (l2, l1, prior_std))
     if prior_std is not None:
         if not is_traced(l2) and np.any(l2):
             raise ValueError("l2 and prior_std say the same thing (l2 = 1 / prior_std**2): give only one")
         with np.errstate(all="ignore"):  # a width of 0 is a bad value, and those never raise here
             l2 = l2 + 1 / xp.asarray(1.0 * prior_std) ** 2
-    given = [each for each in (L1(1.0 * l1), sparsity) if each and (is_traced(each.strength) or np.any(each.strength))]
+    given = [
+        each for each in (Lasso(1.0 * l1), nonsmooth) if each and (is_traced(each.strength) or np.any(each.strength))
+    ]
     if len(given) > 1:
         raise ValueError("l1 and penalty both set coefficients to zero: give only one")
     return Penalty(l2, *given)
 
 
-def sparsity_of(penalty: Any, columns: np.ndarray) -> Sparsity | None:
-    """From the keyword `penalty`. See `Sparsity.on_features`."""
+def nonsmooth_of(penalty: Any, columns: np.ndarray) -> Nonsmooth | None:
+    """Return what the keyword `penalty` states. See `Nonsmooth.on_features`."""
     if not (penalty is None or hasattr(penalty, "on_features")) or isinstance(penalty, type):
         raise ValueError(f"penalty must be like GroupLasso(1.0), but is {penalty!r}; l1 and l2 are keywords")
     return penalty and penalty.on_features(columns)
@@ -187,10 +232,16 @@ def check_loss_options(reduction: str, label_smoothing: Array) -> None:
 
 
 def as_labels(y: Array) -> Array:
-    """Soft labels as floats, and for two classes as the second's proportion."""
+    """Return soft labels as floats, and for two classes as the second's proportion."""
     if y.ndim != 2 or y.shape[1] < 2:
         return y
-    return jnp.where(Softmax(2).is_label(y), y[:, 1], jnp.nan) if y.shape[1] == 2 else 1.0 * y
+    return jnp.where(Softmax(2).is_label(rows_last(y))[0, 0], y[:, 1], jnp.nan) if y.shape[1] == 2 else 1.0 * y
+
+
+def _penalty_on(theta: Array, l2: Array, l1: Array, prior_std: Array | None, penalty: Any = None) -> Penalty:
+    n_features = theta.shape[-1] - 1
+    whole = penalty_of(l2, l1, prior_std, nonsmooth_of(penalty, np.arange(n_features)))
+    return in_dtype(whole.for_theta(n_features, fit_intercept=True), theta.dtype)
 
 
 def _strength(given: Any) -> Array:
@@ -235,13 +286,13 @@ def _arrange(
     dtype = _check_against(coef, X, y, weight, offset)
     theta = to_theta(Params(coef, jnp.broadcast_to(intercept, coef.shape[:-1]))).astype(dtype)
     likelihood = smoothed(Softmax(len(coef)) if coef.ndim == 2 else Bernoulli(), smoothing)
-    weight = jnp.where(likelihood.is_label(y), 1 if weight is None else weight, jnp.nan).astype(dtype)
+    weight = jnp.where(likelihood.is_label(rows_last(y))[0, 0], 1 if weight is None else weight, jnp.nan).astype(dtype)
     weight = weight / weight.sum() if reduction == "mean" else weight
     return Rows(Dense(X), y, weight, offset, Placement(dtype)).whole(), likelihood, theta
 
 
 def _check_against(coef: Array, X: Array, y: Array | None, weight: Array | None, offset: Array | None) -> np.dtype:
-    """Returns the dtype of the arithmetic."""
+    """Check the shapes, and return the dtype of the arithmetic."""
     check_shapes(X, y, weight, offset, coef.shape[:-1])
     if coef.ndim not in (1, 2) or coef.shape[-1] != X.shape[1]:
         raise ValueError(f"X has {X.shape[1]} columns, but coef has shape {coef.shape}")

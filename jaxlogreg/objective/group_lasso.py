@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, eigh, inner, is_traced, put, pytree, static, xp
-from jaxlogreg.control import while_loop
+from jaxlogreg.arrays import Array, is_traced, nonzero, put, pytree, static, xp
+from jaxlogreg.control import while_any
 from jaxlogreg.matrix.indexing import gather, scatter_sum
-from jaxlogreg.objective.active_set import solve_damped
-from jaxlogreg.objective.sparsity import Sparsity
+from jaxlogreg.members import dot, total
+from jaxlogreg.objective.lasso import solve_damped
+from jaxlogreg.objective.likelihoods import over_classes
+from jaxlogreg.objective.penalty import Nonsmooth
 
 _MOST_NEWTON_STEPS = 100
 
@@ -27,8 +29,8 @@ class GroupLasso:
     strength: Any = 1.0
     groups: Any = None
 
-    def on_features(self, columns: np.ndarray) -> Sparsity:
-        """`columns` numbers the column of the data that each feature is from."""
+    def on_features(self, columns: np.ndarray) -> Nonsmooth:
+        """Return it for the solvers. `columns` numbers the column of the data that each feature is from."""
         for name, given in (("strength", self.strength), ("groups", self.groups)):
             if hasattr(given, "keys") and not all(key == place for place, key in enumerate(given.keys())):
                 raise ValueError(f"{name} is read by position, and not by name: pass a list")
@@ -50,25 +52,27 @@ class GroupLasso:
 
 
 @pytree
-class _Groups(Sparsity):
+class _Groups(Nonsmooth):
     group: Array  # from 1, since the intercept's is 0
     n_groups: int = static()
 
-    name: ClassVar[str] = "group lasso"
+    @property
+    def name(self) -> str:
+        return "group lasso"
 
     def value(self, w: Array) -> Array:
-        return inner(self.gradient(w), w)
+        return dot(self.gradient(w), w)
 
     def change(self, w: Array, step: Array) -> Array:
         lengths = self._length(w) + self._length(w + step)
-        return (self.strength * step * (2 * w + step) / _nonzero(lengths)).sum()
+        return total(self.strength * step * (2 * w + step) / nonzero(lengths))
 
     def gradient(self, w: Array) -> Array:
         squares = self._total(w * w)
-        return (squares > 0) * self.strength * w / xp.sqrt(_nonzero(squares))
+        return (squares > 0) * self.strength * w / xp.sqrt(nonzero(squares))
 
     def least_slope(self, w: Array, slope: Array) -> Array:
-        beyond = xp.maximum(1 - self.strength / _nonzero(self._length(slope)), 0)
+        beyond = xp.maximum(1 - self.strength / nonzero(self._length(slope)), 0)
         return xp.where(self._length(w) > 0, slope + self.gradient(w), beyond * slope)
 
     def proximal_step(self, w: Array, step: Array, curvature: Array) -> Array:
@@ -76,39 +80,39 @@ class _Groups(Sparsity):
 
         Newton's method finds r from below, as for a trust region (Moré and Sorensen 1983).
         """
-        force, strength = curvature * (w + step), _nonzero(self.strength)
+        force, strength = curvature * (w + step), nonzero(self.strength)
         moves = (self._length(force) > self.strength) & (self.strength > 0)
 
         def improve(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             count, length, _ = state
             shrink = 1 / (length * curvature + strength)
             squares = (force * shrink) ** 2
-            total = self._total(squares)
-            excess = xp.where(moves, xp.sqrt(total) - 1, 0)
-            length = length + total * excess / _nonzero(self._total(squares * curvature * shrink))
-            return count + 1, length, excess.max()
+            squared = self._total(squares)
+            excess = xp.where(moves, xp.sqrt(squared) - 1, 0)
+            length = length + squared * excess / nonzero(self._total(squares * curvature * shrink))
+            return count + 1, length, xp.where(excess > 0, excess, 0).max()
 
         close = np.finfo(force.dtype).eps ** 0.5  # before a step that doubles the digits
         start = improve((np.int32(0), 0 * self.strength, 0))
-        length = while_loop(lambda state: (state[0] < _MOST_NEWTON_STEPS) & (state[2] > close), improve, start)[1]
+        length = while_any(lambda state: (state[0] < _MOST_NEWTON_STEPS) & (state[2] > close), start, improve)[1]
         shrunk = step - (w + step) * self.strength / (length * curvature + strength)
         return xp.where(moves | (self.strength == 0), shrunk, -w)
 
-    def pull(self, slope: Array) -> Array:
+    def entry_ratio(self, slope: Array) -> Array:
         return self._length(slope) / self.strength
 
     def exact_step(self, w: np.ndarray, slope: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         strength, group = (np.broadcast_to(part, w.shape).ravel() for part in (self.strength, self.group))
-        members = (group == np.unique(group[strength > 0])[:, None]).astype(float)
-        return _AsRidges(matrix, slope.ravel(), w.ravel(), members, (members * strength).max(1, initial=0)).step()
+        in_group = (group == np.unique(group[strength > 0])[:, None]).astype(float)
+        return _AsRidges(matrix, slope.ravel(), w.ravel(), in_group, (in_group * strength).max(1, initial=0)).step()
 
     def with_companions(self, chosen: Array) -> Array:
         return self._total(1.0 * chosen) > 0
 
     def _total(self, by_entry: Array) -> Array:
-        """For each column, over its group and over classes."""
-        by_column = by_entry if by_entry.ndim == 1 else by_entry.sum(0)
-        return gather(scatter_sum(by_column, self.group, self.n_groups + 1), self.group)
+        """Return, for each column, the sum over its group and over classes."""
+        group = self.group[0, 0]
+        return gather(scatter_sum(over_classes(by_entry), group, self.n_groups + 1), group)
 
     def _length(self, w: Array) -> Array:
         return xp.sqrt(self._total(w * w))
@@ -123,52 +127,52 @@ class _AsRidges(NamedTuple):
     matrix: np.ndarray
     slope: np.ndarray
     w: np.ndarray
-    members: np.ndarray  # (groups, P), of 0 and 1
+    in_group: np.ndarray  # (groups, P), of 0 and 1
     strength: np.ndarray  # of each group
 
     def step(self) -> np.ndarray:
-        variances = np.sqrt(self.members @ self.w**2) / self.strength
+        variances = np.sqrt(self.in_group @ self.w**2) / self.strength
         at = self._at(variances)
         for _ in range(_MOST_NEWTON_STEPS):
-            pulls = np.sqrt(self.members @ at.slope**2) / self.strength
-            if (np.where(variances > 0, abs(pulls - 1), pulls - 1) <= 1e-11).all():
+            ratios = np.sqrt(self.in_group @ at.slope**2) / self.strength
+            if (np.where(variances > 0, abs(ratios - 1), ratios - 1) <= 1e-11).all():
                 return at.step
-            for target in self._targets(variances, pulls, at):
+            for target in self._targets(variances, ratios, at):
                 if (found := self._at(target)).value <= at.value + 1e-14 * at.size:
                     break
             else:
                 break
             if np.allclose(target, variances, rtol=1e-10, atol=0):
-                return found.step if abs(pulls[variances > 0] - 1).max(initial=0) < 1e-4 else found.step + np.nan
+                return found.step if abs(ratios[variances > 0] - 1).max(initial=0) < 1e-4 else found.step + np.nan
             variances, at = target, found
         return at.step + np.nan
 
     def _at(self, variances: np.ndarray) -> "_Ridge":
-        variance, penalised = variances @ self.members, self.members.any(0)
+        variance, penalised = variances @ self.in_group, self.in_group.any(0)
         free = np.flatnonzero(np.where(penalised, variance > 0, self.matrix.diagonal() > 0))
         precision = penalised / np.where(variance > 0, variance, np.inf)
         step = np.where(penalised & (variance == 0), -self.w, 0)
         system = self.matrix[np.ix_(free, free)] + np.diag(precision[free])
         step[free] = -solve_damped(system, (self.slope + self.matrix @ step + precision * self.w)[free])
-        bent = self.matrix @ step
+        product = self.matrix @ step
         terms = np.array(
-            [step @ (self.slope + bent / 2), precision @ (self.w + step) ** 2 / 2, self.strength**2 @ variances / 2]
+            [step @ (self.slope + product / 2), precision @ (self.w + step) ** 2 / 2, self.strength**2 @ variances / 2]
         )
-        return _Ridge(step, self.slope + bent, terms.sum(), abs(terms).sum(), free, system)
+        return _Ridge(step, self.slope + product, terms.sum(), abs(terms).sum(), free, system)
 
-    def _targets(self, variances: np.ndarray, pulls: np.ndarray, at: "_Ridge") -> Iterator[np.ndarray]:
-        """Newton's step on 1 / pull, which is nearly linear in a variance; then on the value, ever shorter."""
+    def _targets(self, variances: np.ndarray, ratios: np.ndarray, at: "_Ridge") -> Iterator[np.ndarray]:
+        """Yield Newton's step on 1 / entry ratio, nearly linear in a variance; then on the value, ever shorter."""
         from scipy.optimize import nnls  # slow to load
 
-        moving = np.flatnonzero((variances > 0) | (pulls > 1))
-        slopes = self.members[moving] * at.slope
-        bent = slopes @ self.matrix
-        hessian = bent @ slopes.T - bent[:, at.free] @ solve_damped(at.system, bent[:, at.free].T)
-        units = np.sqrt(np.maximum(hessian.diagonal(), 1e-14 * (bent * slopes).sum(1)) + np.finfo(float).tiny)
-        values, vectors = eigh(hessian / units / units[:, None])
+        moving = np.flatnonzero((variances > 0) | (ratios > 1))
+        slopes = self.in_group[moving] * at.slope
+        product = slopes @ self.matrix
+        hessian = product @ slopes.T - product[:, at.free] @ solve_damped(at.system, product[:, at.free].T)
+        units = np.sqrt(np.maximum(hessian.diagonal(), 1e-14 * (product * slopes).sum(1)) + np.finfo(float).tiny)
+        values, vectors = np.linalg.eigh(np.nan_to_num(hessian / units / units[:, None], posinf=0, neginf=0))
         root = np.sqrt(np.maximum(values, 1e-12))[:, None] * vectors.T
-        pull, squared = pulls[moving], self.strength[moving] ** 2
-        for force, shares in ((pull**2 * (pull - 1), [1.0]), ((pull**2 - 1) / 2, 0.5 ** np.arange(30))):
+        ratio, squared = ratios[moving], self.strength[moving] ** 2
+        for force, shares in ((ratio**2 * (ratio - 1), [1.0]), ((ratio**2 - 1) / 2, 0.5 ** np.arange(30))):
             wanted = root @ (units * variances[moving]) + (root @ (squared * force / units)) / np.maximum(values, 1e-12)
             if np.isfinite(wanted).all():
                 target = put(np.zeros_like(variances), moving, nnls(root, wanted, maxiter=50 * len(moving))[0] / units)
@@ -182,7 +186,3 @@ class _Ridge(NamedTuple):
     size: float  # of the value's terms
     free: np.ndarray  # the entries that were solved for,
     system: np.ndarray  # and their matrix
-
-
-def _nonzero(divisor: Array) -> Array:
-    return xp.where(divisor > 0, divisor, 1)

@@ -1,4 +1,4 @@
-"""The parameters of a model."""
+"""The parameters of a model, as users hold them and as solvers do."""
 
 from typing import NamedTuple
 
@@ -12,16 +12,33 @@ class Params(NamedTuple):
     intercept: Array
 
 
-def to_theta(params: Params) -> Array:
-    """One array, (..., D + 1), with the intercept last: the solvers' view of the parameters."""
+def joined(params: Params) -> Array:
+    """Return one array, (..., D + 1), with the intercept last."""
     return xp.concatenate([xp.asarray(params.coef), xp.asarray(params.intercept)[..., None]], axis=-1)
 
 
+def split(array: Array) -> Params:
+    """Undo `joined`."""
+    return Params(array[..., :-1], array[..., -1])
+
+
+def to_theta(params: Params) -> Array:
+    """Return one fit's parameters as a solver holds them: (1, K, P), with K = 1 for two classes, and P = D + 1."""
+    array = joined(params)
+    return array.reshape(1, -1, array.shape[-1])
+
+
 def from_theta(theta: Array) -> Params:
-    return Params(theta[..., :-1], theta[..., -1])
+    """Return the parameters of a (..., K, P) theta as users hold them, with no class axis for two classes."""
+    return split(theta[..., 0, :] if theta.shape[-2] == 1 else theta)
 
 
 def shift_origin(theta: Array, origin: Array) -> Array:
-    """The same model, for the rows x - origin."""
-    coef, intercept = from_theta(theta)
-    return to_theta(Params(coef, intercept + (coef * origin).sum(-1)))
+    """Return the same model for the rows x - origin: b becomes b + w · origin."""
+    coef = theta[..., :-1]
+    return xp.concatenate([coef, theta[..., -1:] + (coef * origin).sum(-1, keepdims=True)], axis=-1)
+
+
+def sum_to_zero(theta: Array) -> Array:
+    """Return theta less its mean over K > 2 classes. Adding one vector to every class changes no probability."""
+    return theta if theta.shape[-2] == 1 else theta - theta.mean(-2, keepdims=True)

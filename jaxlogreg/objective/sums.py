@@ -1,42 +1,48 @@
-"""The objective's sums over a block of rows with log odds z, and their derivatives, written by hand."""
+"""The objective's sums over a block of rows, and their derivatives, written by hand.
+
+theta is (M, K, P) and the log odds z are (M, K, n), for M members, K outputs, P = D + 1 parameters and n rows.
+"""
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul, weighted_gram, xp
+from jaxlogreg.arrays import Array, matmul, weighted_gram, xp
 from jaxlogreg.data.block import Block
+from jaxlogreg.members import dot
 from jaxlogreg.objective.likelihoods import Likelihood
 
 
 def data_loss(block: Block, likelihood: Likelihood, z: Array) -> Array:
-    """Σ weight · loss(z, t)"""
-    return inner(block.weight, likelihood.loss(z, block.y))
+    """Return Σ weight · loss(z, t), (M, 1, 1)."""
+    return dot(block.weight, likelihood.loss_and_residual(z, block.y)[0])
 
 
 def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    """Σ weight · loss(z, t) and Σ weight (y - t) x: a pass. A fused kernel would replace this function."""
+    """Return Σ weight · loss(z, t) and Σ weight (y - t) x. This is a pass, and a fused kernel would replace it."""
     loss, residual = likelihood.loss_and_residual(block.log_odds(theta), block.y)
-    return inner(block.weight, loss), block.transposed_times(block.weight * residual)
+    return dot(block.weight, loss), block.transposed_times(block.weight * residual)
 
 
 def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    value, gradient = jax.value_and_grad(lambda theta: data_loss(block, likelihood, block.log_odds(theta)))(theta)
-    return value, gradient
+    """Return the same as `loss_and_gradient`, by autodiff."""
+    loss, pull_back = jax.vjp(lambda theta: data_loss(block, likelihood, block.log_odds(theta)), theta)
+    return loss, pull_back(xp.ones_like(loss))[0]
 
 
-def data_hessian(block: Block, likelihood: Likelihood, z: Array) -> Array:
-    """Σ weight σ(z) σ(-z) x xᵀ, or Σ weight (diag(y) - y yᵀ) ⊗ x xᵀ. It is (P, P), in the order of `theta.ravel()`."""
-    own = block.weight * likelihood.own_curvature(z)
-    if not likelihood.class_axis:
+def data_hessian(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+    """Return Σ weight y (1 - y) x xᵀ, or for K > 2 classes Σ weight (diag(y) - y yᵀ) ⊗ x xᵀ. It is (M, K P, K P)."""
+    z = likelihood.tempered(block.log_odds(theta), block.y)
+    own = block.weight * likelihood.curvature(z)
+    if likelihood.outputs == 1:
         return block.gram(own)
     x, precision = block.to_array(), getattr(block.X, "precision", None)
-    n_classes, width = len(z), x.shape[1]
+    by_class = (-1, likelihood.outputs, x.shape[1])
     between = weighted_gram(outer_by_row(likelihood.probabilities(z), x), block.weight, precision)
-    within = matmul(outer_by_row(own, x).T, x, precision).reshape(n_classes, width, 1, width)
-    same_class = np.eye(n_classes, dtype=bool)[:, None, :, None]
-    return xp.where(same_class, within, -between.reshape(n_classes, width, n_classes, width)).reshape(between.shape)
+    within = matmul(outer_by_row(own, x).mT, x, precision).reshape(*by_class, 1, x.shape[1])
+    same_class = np.eye(likelihood.outputs, dtype=bool)[:, None, :, None]
+    return xp.where(same_class, within, -between.reshape(*by_class, *by_class[1:])).reshape(between.shape)
 
 
 def outer_by_row(by_class: Array, x: Array) -> Array:
-    """(K, n) and (n, D) -> (n, K D)"""
-    return (by_class.T[:, :, None] * x[:, None, :]).reshape(len(x), -1)
+    """Return each row's outer product: (M, K, n) and (n, P) -> (M, n, K P)."""
+    return (by_class.mT[..., None] * x[:, None, :]).reshape(len(by_class), len(x), -1)

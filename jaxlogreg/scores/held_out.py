@@ -1,4 +1,4 @@
-"""Scoring a fit, or all the members of a batch, on rows that stay where they are."""
+"""Scoring all the members of a batch, on rows that stay where they are."""
 
 import functools
 from dataclasses import replace
@@ -6,13 +6,15 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_dtype, in_numpy, is_traced, pytree, static, xp
-from jaxlogreg.batched import each_member
-from jaxlogreg.data.block import Block, Data
+from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static, xp
+from jaxlogreg.data.block import Block, Data, rows_first
 from jaxlogreg.data.rows import Rows
+from jaxlogreg.members import count_members, each_member, total
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.scores.registry import Score
-from jaxlogreg.threads import cpu_cores, map_in_threads
+from jaxlogreg.threads import cpu_cores
+
+_WORTH_THREADS = 10_000  # rows to rank
 
 
 @pytree
@@ -32,25 +34,22 @@ class Scores:
         return any(score.users for score in self.each)
 
     def on(self, rows: Data, theta: Array) -> Array:
-        """A vector of them. Rows of no weight do not count."""
+        """Return each member's scores, (M, 1, scores). Rows of no weight do not count."""
         if self.additive:  # so the log odds need not be held
-            return xp.stack([_mean_ratio(*sums) for sums in rows.total(_of_block, self, theta)])
+            return xp.concatenate([_mean_ratio(*sums) for sums in rows.total(_of_block, self, theta)], axis=-1)
         if not isinstance(rows, Rows):
             name = next(score.name for score in self.each if not score.additive)
             raise ValueError(f"{name} needs all the held-out rows on one device: leave out mesh, and do not shard X")
         if on_host := rows.placement.on_host:  # a bare matrix product gains nothing from compiling
             rows = replace(rows, placement=replace(rows.placement, device=None))
-        arrays = rows.per_row(_log_odds, theta), *rows.compute(Rows.labels, in_dtype(rows, rows.dtype))
-        if is_traced(arrays):
-            return _of_all_rows(self, *arrays)
-        if on_host or self.any_users:
-            scores, labels = self, arrays[1:]
-            if on_host and in_numpy(*labels):
-                scores = Scores(tuple(score.for_many_fits(*labels) for score in self.each))
-            workers = 1 if self.any_users or rows.shape[0] <= 10_000 else cpu_cores()
-            over = functools.partial(map_in_threads, workers=workers)
-            return fetch(each_member(functools.partial(_of_all_rows, scores), *arrays, over=over))
-        return fetch(in_xla(_of_all_rows, (), self, *arrays))
+        arrays = rows.per_row(Block.log_odds, theta), *rows.compute(Rows.labels, in_dtype(rows, rows.dtype))
+        if is_traced(arrays) or not (on_host or self.any_users):
+            return fetch(in_xla(_of_all_rows, (), self, *arrays))
+        scores = self
+        if on_host and count_members(arrays[1:]) == 1:
+            scores = Scores(tuple(score.for_many_fits(*map(rows_first, arrays[1:])) for score in self.each))
+        threads = 1 if self.any_users or rows.shape[0] <= _WORTH_THREADS else cpu_cores()
+        return fetch(_of_all_rows(scores, *arrays, threads=threads))
 
 
 @pytree
@@ -60,22 +59,27 @@ class HeldOut:
 
 
 def _of_block(block: Block, scores: Scores, theta: Array) -> list[tuple[Array, Array]]:
-    logits = block.log_odds(theta).T
-    return [score.function(logits, block.y, block.weight) for score in scores.each]
+    z = block.log_odds(theta)
+    return [score.function(z, block.y, block.weight) for score in scores.each]
 
 
-def _log_odds(block: Block, theta: Array) -> Array:
-    return block.log_odds(theta)
+def _of_all_rows(scores: Scores, z: Array, y: Array, weight: Array, *, threads: int = 1) -> Array:
+    return each_member(functools.partial(_of_one_member, scores), z, y, weight, threads=threads)
 
 
-def _of_all_rows(scores: Scores, z: Array, y: Array, weight: Array) -> Array:
-    return xp.stack([_one(score, z.T, y, weight) for score in scores.each])
+def _of_one_member(scores: Scores, *arrays: Array) -> Array:
+    values = [
+        _mean_ratio(*score.function(*arrays))
+        if score.additive
+        else _as_users_hold_them(score, *map(rows_first, arrays))
+        for score in scores.each
+    ]
+    return xp.concatenate([xp.reshape(value, (1, 1, 1)) for value in values], axis=-1)
 
 
-def _one(score: Score, logits: Array, y: Array, weight: Array) -> Array:
+def _as_users_hold_them(score: Score, logits: Array, y: Array, weight: Array) -> Array:
     if not score.users:
-        value = score.function(logits, y, weight)
-        return _mean_ratio(*value) if score.additive else value
+        return score.function(logits, y, weight)
     try:
         value = score.function(logits, y if y.dtype.kind == "f" else y.astype(np.int32), weight)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
@@ -90,6 +94,7 @@ def _one(score: Score, logits: Array, y: Array, weight: Array) -> Array:
 
 
 def _mean_ratio(totals: Array, weights: Array) -> Array:
-    if not weights.ndim:
+    """Return the mean of totals / weights over the classes that have weight, or that one ratio."""
+    if weights.shape[1] == 1:
         return totals / weights
-    return (totals / xp.where(weights > 0, weights, np.inf)).sum() / (weights > 0).sum()
+    return total(totals / xp.where(weights > 0, weights, np.inf)) / total(weights > 0)

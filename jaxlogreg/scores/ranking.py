@@ -4,18 +4,18 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_numpy, inner, running_max, xp
+from jaxlogreg.arrays import Array, in_jax, running_max, xp
 
 
 def roc_auc(logits: Array, y: Array, weight: Array) -> Array:
-    """The chance that a positive outranks a negative, with a tie as half."""
-    return roc_auc_given(y, weight)(logits) if in_numpy(logits) else _weighted_area(logits, *_as_either(y, weight))
+    """Return the chance that a positive outranks a negative, with a tie as half."""
+    return roc_auc_given(y, weight)(logits) if not in_jax(logits) else _weighted_area(logits, *_as_either(y, weight))
 
 
 def roc_auc_given(y: Array, weight: Array) -> Callable[[Array], Array]:
-    """For logits in NumPy."""
+    """Return `roc_auc` as a function of NumPy logits alone."""
     sides = _as_either(y, weight)
-    if in_numpy(sides):
+    if not in_jax(sides):
         places = [np.flatnonzero(side != 0) for side in sides]
         if all(len(at) and np.ptp(side[at]) == 0 for at, side in zip(places, sides, strict=True)):
             return lambda z: _plain_area(*(np.sort(z[at]) for at in places))  # values sort far faster than indices
@@ -23,17 +23,17 @@ def roc_auc_given(y: Array, weight: Array) -> Callable[[Array], Array]:
 
 
 def average_precision(logits: Array, y: Array, weight: Array) -> Array:
-    """The mean, over positives, of the precision among the rows that rank as high or higher."""
+    """Return the mean, over positives, of the precision among the rows that rank as high or higher."""
     order = xp.argsort(-logits)
     ranked, (positive, negative) = -logits[order], (side[order] for side in _as_either(y, weight))
     last_tie = xp.searchsorted(ranked, ranked, side="right") - 1
     hits, tried = xp.cumsum(positive)[last_tie], xp.cumsum(positive + negative)[last_tie]
-    return inner(positive, hits / xp.where(tried > 0, tried, 1)) / positive.sum()
+    return (positive * hits / xp.where(tried > 0, tried, 1)).sum() / positive.sum()
 
 
 def _as_either(y: Array, weight: Array) -> tuple[Array, Array]:
-    """Each row's weight as a positive, and as a negative."""
-    weight = weight.astype(float) if in_numpy(weight) else weight
+    """Return each row's weight as a positive, and as a negative."""
+    weight = weight if in_jax(weight) else weight.astype(float)
     return weight * y, weight * (1 - y)
 
 
@@ -49,4 +49,4 @@ def _weighted_area(z: Array, positive: Array, negative: Array) -> Array:
     below, rises, total = up_to - negative, ranked[1:] != ranked[:-1], up_to[-1]
     below = running_max(below * xp.concatenate([np.ones(1, bool), rises]))  # of the first of each row's ties,
     above = running_max(((total - up_to) * xp.concatenate([rises, np.ones(1, bool)]))[::-1])[::-1]  # and the last
-    return inner(positive, below + total - above) / (2 * positive.sum() * total)
+    return (positive * (below + total - above)).sum() / (2 * positive.sum() * total)

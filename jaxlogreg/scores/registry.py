@@ -1,6 +1,7 @@
-"""Every score, as a function of (logits, y, weight). Logits are (N,), or (N, K) for K > 2 classes.
+"""Every score, as a function of (log odds, y, weight). A soft label scores as the rows that it stands for.
 
-A proportion or a soft label scores as the rows that it stands for.
+An additive score takes them as a block holds them, for all the members at once. Any other takes one member's, as users
+hold them: log odds of shape (N,), or (N, K) for K > 2 classes.
 """
 
 import functools
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul, xp
-from jaxlogreg.objective.likelihoods import likeliest_of, likelihood_of
+from jaxlogreg.arrays import Array, as_dtype, matmul, xp
+from jaxlogreg.members import dot, total
+from jaxlogreg.objective.likelihoods import likelihood_of, over_classes
 from jaxlogreg.scores.ranking import average_precision, roc_auc, roc_auc_given
 from jaxlogreg.text import unknown
 
@@ -27,51 +29,51 @@ class Score(NamedTuple):
     given: Callable[[Array, Array], Callable[[Array], Array]] | None = None  # (y, weight) -> it, of logits alone
 
     def for_many_fits(self, y: Array, weight: Array) -> "Score":
-        """Having done, in NumPy, the work that depends only on the labels."""
+        """Return the score, having done in NumPy the work that depends only on the labels."""
         of_logits = self.given and self.given(y, weight)
         return self._replace(function=lambda logits, *_: of_logits(logits)) if of_logits else self
 
 
-def _log_loss(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    return _weighed(likelihood_of(logits).loss(logits.T, y), weight)
+def _log_loss(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    return _weighed(likelihood_of(z).loss_and_residual(z, y)[0], weight)
 
 
-def _accuracy(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    guess = likeliest_of(logits)
-    if y.ndim == 2:
-        return _weighed((y * (guess[:, None] == np.arange(y.shape[1]))).sum(1), weight)
-    return _weighed(1 - abs(guess - y) if logits.ndim == 1 else guess == y, weight)
+def _accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    likelihood = likelihood_of(z)
+    guess = likelihood.likeliest(z)
+    if y.shape[1] > 1:
+        return _weighed(over_classes(y * likelihood.indicators(guess)), weight)
+    return _weighed(guess == y if y.dtype.kind != "f" or z.shape[1] > 1 else 1 - abs(guess - y), weight)
 
 
-def _balanced_accuracy(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """The mean recall of the classes that are present."""
-    shares = likelihood_of(logits).indicators(y).astype(weight.dtype)
-    guessed = likeliest_of(logits) == np.arange(len(shares))[:, None]
-    return matmul(shares * guessed, weight), matmul(shares, weight)
+def _balanced_accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    """This is the mean recall of the classes that are present."""
+    likelihood = likelihood_of(z)
+    shares, guessed = likelihood.indicators(y).astype(weight.dtype), likelihood.indicators(likelihood.likeliest(z)) > 0
+    return matmul(weight, (shares * guessed).mT).mT, matmul(weight, shares.mT).mT
 
 
 @functools.cache
 def _top(count: int) -> Score:
-    def accuracy(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    def accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
         """Of classes that tie, the earlier is the likelier."""
-        if y.ndim == 2:
-            ranks = xp.argsort(xp.argsort(-logits, stable=True))
-            return _weighed((y * (ranks < count)).sum(1), weight)
-        z, classes = logits.T, np.arange(logits.shape[1])[:, None]
-        own = xp.where(classes == y, z, 0).sum(0)
-        return _weighed(((z > own) | ((z == own) & (classes < y))).sum(0) < count, weight)
+        if y.shape[1] > 1:
+            ranks = xp.argsort(xp.argsort(-z, axis=1, stable=True), axis=1)
+            return _weighed(over_classes(y * (ranks < count)), weight)
+        classes = np.arange(z.shape[1])[:, None]
+        own = over_classes(xp.where(classes == y, z, 0))
+        return _weighed(over_classes((z > own) | ((z == own) & (classes < y))) < count, weight)
 
     return Score(f"top_{count}_accuracy", accuracy if count > 1 else _accuracy, additive=True)
 
 
-def _brier(logits: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    squares = likelihood_of(logits).error(logits.T, y) ** 2
-    squares = squares + (y * (1 - y)).T if y.dtype.kind == "f" else squares
-    return _weighed(squares if logits.ndim == 1 else squares.sum(0), weight)
+def _brier(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+    squares = likelihood_of(z).error(z, y) ** 2
+    return _weighed(over_classes(squares + y * (1 - y) if y.dtype.kind == "f" else squares), weight)
 
 
 def _weighed(by_row: Array, weight: Array) -> tuple[Array, Array]:
-    return inner(by_row.astype(weight.dtype), weight), weight.sum()
+    return dot(as_dtype(by_row, weight.dtype), weight), total(weight)
 
 
 SCORES = {
@@ -93,7 +95,7 @@ def higher_is_better(name: str) -> bool:
 
 
 def read_scores(usual: list[str], asked: Any, n_classes: int) -> tuple[Score, ...]:
-    """The `usual` ones, then those `asked` for: a name, a function, or a list of them."""
+    """Return the `usual` scores, then those `asked` for: a name, a function, or a list of them."""
     found: dict[str, Score] = {}
     for each in [*usual, *(asked if np.iterable(asked) and not isinstance(asked, str) else [asked])]:
         score = _users(each) if callable(each) else _named(each, n_classes)

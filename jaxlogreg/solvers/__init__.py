@@ -1,1 +1,1 @@
-"""The driver, and the solvers that it steps."""
+"""The solvers, and the one driver that steps them. Start reading at `newton.py`, and then `driver.py`."""

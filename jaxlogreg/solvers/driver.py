@@ -1,103 +1,116 @@
-"""The loop that steps Newton, L-BFGS and their proximal forms, on every kind of data.
+"""The one loop that steps every solver, on every kind of data.
 
-A fit is a series of rounds. In each the solver steps with one preconditioner until it seems to have arrived,
-or slows down. Then the preconditioner is measured afresh, and the guards decide whether it has arrived.
+A fit is a series of rounds. In each, the solver steps until it seems to have arrived, or slows down, and pauses.
+A review then gives a verdict, or sends it on with a fresh preconditioner. A member that pauses costs no more passes.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 
+import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced
-from jaxlogreg.control import when, while_loop
-from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.preconditioners.base import Preconditioner
-from jaxlogreg.solvers.preconditioners.by_class import ClassBlocks
-from jaxlogreg.solvers.review import pause_if_done, review
-from jaxlogreg.solvers.state import Run, Search, Start
-from jaxlogreg.solvers.status import RUNNING
-from jaxlogreg.solvers.stopping import start_watch
+from jaxlogreg.arrays import Array, is_traced, stop_gradient, xp
+from jaxlogreg.control import any_member, repeat, select, while_any, while_each
+from jaxlogreg.members import count_members, for_each_member
+from jaxlogreg.solvers.compiled import compiled, in_slices
+from jaxlogreg.solvers.history import back_at_best, blank_history, record
+from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
+from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.review import review
+from jaxlogreg.solvers.start import with_preconditioner
+from jaxlogreg.solvers.state import State, WarmStart
+from jaxlogreg.solvers.status import RUNNING, Status
+from jaxlogreg.solvers.stopping import first_verdict, gap_floor, out_of_patience, tolerance_met
 from jaxlogreg.solvers.task import Task
 
-Observer = Callable[[Search], None]  # called after each step
+Observer = Callable[[State], None]  # called after each step
+_STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees
+_ABOVE_ROUNDING = 1e3  # times the gap's floor; nearer than this, no better preconditioner would help
 
 
-def minimise(task: Task, start: Start, observe: Observer | None = None) -> Run:
-    search, history = begin(task, start)
-    watch = start_watch(search.point, task.stopping, task.implied_penalty)
-    run = Run(search, history, start.sample, start.preconditioner, watch)
-    if task.plan.by_class and not is_traced(run):
-        run = _by_class_if_slow(task, run, observe)
-    return _in_rounds(task, run, observe)
+def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> State:
+    """Return the state in which every member has a verdict."""
+    state = begin(task, start)
+    if task.plan.class_blocks and not is_traced(state):
+        task, state = _with_class_blocks_if_slow(task, descend(task, state, observe))
+    one_round = functools.partial(descend, task, observe=observe), functools.partial(review, task)
+    return back_at_best(task, while_any(lambda state: state.verdict.status == RUNNING, state, *one_round))
 
 
-def begin(task: Task, start: Start) -> tuple[Search, Array]:
-    """(the search at its start, the history of it)"""
-    solver, penalty, preconditioner = task.solver, task.problem.penalty, start.preconditioner
-    assert isinstance(solver, LineSearch)
-    search = solver.init(start.point or task.problem.evaluate(start.theta), start.scale)
-    if start.pair:
-        search = solver.taught(search, *start.pair, preconditioner, penalty)
-    search = pause_if_done(task, solver.aim(search, preconditioner, penalty), preconditioner)
-    if start.after is None:
-        return search, _recorded(task, search, task.history.blank(search.point.value.dtype))
-    steps = start.after.search.steps
-    return search._replace(steps=steps, paused=search.paused | (steps >= task.stopping.max_steps)), start.after.history
+def begin(task: Task, start: WarmStart) -> State:
+    """Return the state before the first step."""
+    start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task, start))))
+    return compiled(_first_state, task, start) if task.plan.first_order else _first_state(task, start)
 
 
-def descend(
-    task: Task, search: Search, history: Array, preconditioner: Preconditioner, observe: Observer | None = None
-) -> tuple[Search, Array]:
-    """Step until the solver pauses. A step is one pass, and a rejected trial is a step too."""
-    problem, solver = task.problem, task.solver
-    assert isinstance(solver, LineSearch)
-
-    def step(state: tuple[Search, Array]) -> tuple[Search, Array]:
-        search, history = state
-        noise = task.stopping.noise(search.point, preconditioner)
-        search = solver.step(search, problem.evaluate(search.trial), preconditioner, problem.penalty, noise)
-        if observe:
-            observe(search)
-        search = search if search.paused is np.True_ else pause_if_done(task, search, preconditioner)
-        return search, _recorded(task, search, history)
-
-    return while_loop(lambda state: ~state[0].paused, step, (search, history))
+def descend(task: Task, state: State, observe: Observer | None = None) -> State:
+    """Step each member until it pauses. First-order steps are so many and so small that they are always compiled."""
+    if task.plan.first_order:
+        return in_slices(_descend_until, task, state)
+    return while_each(lambda state: ~state.paused, functools.partial(step, observe=observe), task, state)
 
 
-def _recorded(task: Task, search: Search, record: Array) -> Array:
-    def with_the_entry() -> Array:
-        return task.history.with_entries(record, search.steps, task.history.entry(search.point, task.divisor))
-
-    return when(search.steps % task.history.every == 0, with_the_entry, record) if task.history.length else record
-
-
-def _in_rounds(task: Task, run: Run, observe: Observer | None) -> Run:
-    def one_round(run: Run) -> Run:
-        search, history = descend(task, run.search, run.history, run.preconditioner, observe)
-        return review(task, run._replace(search=search, history=history))
-
-    return while_loop(lambda run: run.watch.status == RUNNING, one_round, run)
+def step(task: Task, state: State, observe: Observer | None = None) -> State:
+    """Return the state after one pass. A rejected trial is a step too, and a paused member stands still."""
+    moving = ~state.paused
+    state = record(task, select(moving, task.solver.step(task, state), state), moving)
+    if observe:
+        observe(state)
+    return _paused_if_done(task, state)
 
 
-def _by_class_if_slow(task: Task, run: Run, observe: Observer | None) -> Run:
-    """The fits that slow down before they arrive are finished with a block for each class."""
-    stopping, penalty, running = task.stopping, task.problem.penalty, run.watch.status == RUNNING
-    state = run.search, run.history
-    search, history = when(running, lambda: descend(task, *state, run.preconditioner, observe), state)
-    run = run._replace(search=search, history=history)
+def unrolled(n_turns: int, task: Task, start: WarmStart) -> State:
+    """Return the state after a traced first-order run of fixed length, which autodiff can follow."""
+    state = repeat(n_turns, jax.checkpoint(functools.partial(step, task), prevent_cse=False), begin(task, start))
+    verdict = review(*stop_gradient((task, state))).verdict
+    status = xp.where(verdict.status == RUNNING, np.int32(Status.DIVERGED), verdict.status)  # it paused on a NaN
+    return state._replace(verdict=verdict._replace(status=status))
 
-    def by_class() -> Run:
-        finer = replace(task, plan=replace(task.plan, preconditioner=ClassBlocks, sample_size=None))
-        preconditioner = finer.measure(None, search.point.theta)
-        start = Start(search.point.theta, None, preconditioner, point=search.point, after=run)
-        found = _in_rounds(finer, Run(*begin(finer, start), None, preconditioner, run.watch), observe)
-        return found._replace(sample=run.sample, preconditioner=run.preconditioner)
 
-    slow = (
-        running
-        & ~stopping.reached(search, run.preconditioner, penalty)
-        & (search.steps < stopping.max_steps)
-        & ~stopping.may_separate
+def _first_state(task: Task, start: WarmStart) -> State:
+    assert start.preconditioner is not None
+    n_members = len(start.theta)
+    point = start.point or task.problem.evaluate(start.theta)
+    point = Point(*(for_each_member(part, n_members) for part in point))
+    verdict, one = first_verdict(task, point), xp.ones_like(point.value)
+    history = blank_history(task, n_members, one.dtype) if start.history is None else start.history
+    state = State(
+        point,
+        direction=0 * point.gradient,
+        gap=one,
+        understatement=one,
+        length=one,
+        rejections=verdict.idle_rounds,
+        steps=verdict.idle_rounds + start.steps,
+        paused=verdict.status != RUNNING,
+        preconditioner=start.preconditioner,
+        sample=start.sample,
+        verdict=verdict,
+        history=history,
     )
-    return when(slow & (search.gap > 1e3 * stopping.floor(search.point, run.preconditioner)), by_class, run)
+    state = task.solver.refresh(task, state._replace(memory=task.solver.init(task, state, start)))
+    return _paused_if_done(task, record(task, state, moved=state.steps == 0))
+
+
+def _descend_until(task: Task, state: State, until: Array) -> State:
+    return while_any(lambda state: ~state.paused & (state.steps < until), state, functools.partial(step, task))
+
+
+def _paused_if_done(task: Task, state: State) -> State:
+    done = (state.steps >= task.stopping.max_steps) | xp.isnan(state.gap) | out_of_patience(task, state)
+    done = done if task.plan.every_step else done | tolerance_met(task, state, _STALE_MARGIN)
+    return state._replace(paused=state.paused | done)
+
+
+def _with_class_blocks_if_slow(task: Task, state: State) -> tuple[Task, State]:
+    """If a penalised member has slowed down before it arrived, all go on with a block for each class."""
+    stopping, running = task.stopping, state.verdict.status == RUNNING
+    slow = running & ~tolerance_met(task, state) & (state.steps < stopping.max_steps) & ~stopping.may_separate
+    if not any_member(slow & (state.gap > _ABOVE_ROUNDING * gap_floor(task, state))) or stopping.may_separate.any():
+        return task, state
+    task = replace(task, plan=replace(task.plan, preconditioner=ClassBlocks, sample_size=None))
+    preconditioner, point = task.measure(None, state.point.theta), state.point
+    start = WarmStart(point.theta, point, preconditioner=preconditioner, steps=state.steps, history=state.history)
+    return task, begin(task, start)

@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.objective.functions import check_loss_options
-from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
-from jaxlogreg.solvers.first_order.optax_rule import is_optimiser
+from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.solvers.optax_rule import is_optimiser
 
 NAMED_SOLVERS = ("auto", "newton", "lbfgs")
 LOSSES = ("cross_entropy", "squared")
+_DEFAULT_MAX_STEPS = 1000
 
 
 def keyword(default: Any, refused: Sequence[str] = (), why: str = "") -> Any:
@@ -69,6 +70,19 @@ class Options:
     @property
     def first_order(self) -> bool:
         return not isinstance(self.solver, str)
+
+    @property
+    def every_step(self) -> bool:
+        """Whether it is a first-order run that takes all its steps, however near the optimum it comes."""
+        return self.first_order and not is_traced(self.tol) and bool(self.tol == 0)
+
+    @property
+    def most_steps(self) -> int:
+        return _DEFAULT_MAX_STEPS if self.max_steps is None else self.max_steps
+
+    def minibatch(self, n_rows: int) -> int | None:
+        """Return the rows in a batch, or None if each step sees them all."""
+        return int(self.batch_size) if self.batch_size and self.batch_size < n_rows else None
 
     @property
     def is_likelihood(self) -> bool:

@@ -4,65 +4,90 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, inner, matmul, pytree, xp
+from jaxlogreg.arrays import Array, matmul, pytree, xp
 from jaxlogreg.data.block import Block, Data
+from jaxlogreg.members import dot, total
 from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_autodiff_gradient, loss_and_gradient
 
+_ABSENT_SHARE = 1e-6  # the rate at which a fit starts a class that has no rows
+
 
 class Point(NamedTuple):
-    theta: Array
-    value: Array  # of the whole objective
-    gradient: Array  # of its smooth part
-    beyond: Array | None = None  # the same on all the columns, where theta is on a working set of them
-
-
-class Totals(NamedTuple):
-    """Sums that need no look at X."""
-
-    class_weights: Array  # (K,); NaN where a label, a weight or an offset is invalid
-    squared_weights: Array
-    offsets: Array  # weighted; one for each class of a softmax
+    theta: Array  # (M, K, P)
+    value: Array  # (M, 1, 1), of the whole objective
+    gradient: Array  # (M, K, P), of its smooth part
 
 
 @pytree
 class Problem:
     data: Data
     likelihood: Likelihood
-    penalty: Penalty  # on theta
+    penalty: Penalty
 
     @property
-    def theta_shape(self) -> tuple[int, ...]:
-        return (*self.likelihood.class_axis, self.data.shape[1] + 1)
+    def theta_shape(self) -> tuple[int, int]:
+        """(K, P)"""
+        return self.likelihood.outputs, self.data.shape[1] + 1
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of a pass's arithmetic, whatever X is stored in."""
+        return self.data.placement.dtype
+
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.dtype).eps)
 
     def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
-        """One pass over the rows."""
+        """Return the objective and its gradient at theta. It takes one pass over the rows."""
         sums = self.data.total(loss_and_autodiff_gradient if autodiff else loss_and_gradient, self.likelihood, theta)
         return penalised(self.penalty, theta, *sums)
 
 
-def totals_of(data: Data, likelihood: Likelihood) -> Totals:
-    return Totals(*data.total(_totals, likelihood))
-
-
 def penalised(penalty: Penalty, theta: Array, loss: Array, gradient: Array) -> Point:
-    if gradient.ndim == 2:  # over classes it sums to zero; L1 would chase the rounding error along that flat direction
-        gradient = gradient - gradient.mean(0)
-    return Point(theta, loss + penalty.value(theta), gradient + penalty.smooth_gradient(theta))
+    """Return the point at theta, from the loss and the gradient of the rows alone.
+
+    Over classes that gradient sums to zero, and L1 would chase its rounding error along that flat direction.
+    """
+    return Point(theta, loss + penalty.value(theta), sum_to_zero(gradient) + penalty.l2 * theta)
+
+
+class Totals(NamedTuple):
+    """The sums over rows that need no look at X."""
+
+    class_weights: Array  # (M, classes, 1); NaN where a label, a weight or an offset is invalid
+    squared_weights: Array  # (M, 1, 1)
+    offsets: Array  # (M, K, 1), weighted
+
+    @classmethod
+    def of(cls, data: Data, likelihood: Likelihood) -> "Totals":
+        return cls(*data.total(_totals, likelihood))
+
+    @classmethod
+    def without_offsets(cls, class_weights: np.ndarray, squared_weights: float) -> "Totals":
+        return cls(class_weights[None, :, None], np.full((1, 1, 1), squared_weights), np.zeros((1, 1, 1)))
+
+    @property
+    def weight(self) -> Array:
+        return total(self.class_weights)
+
+    @property
+    def curvature(self) -> Array:
+        """Σ weight y (1 - y) over rows and classes, where each class is predicted at its overall rate."""
+        return dot(self.class_weights, 1 - self.class_weights / self.weight)
+
+    def base_rate_intercept(self) -> Array:
+        """Return the intercept, (M, K, 1), that predicts each class at its overall rate."""
+        weight = self.weight
+        logs = xp.log(xp.where(self.class_weights > 0, self.class_weights / weight, _ABSENT_SHARE))
+        return sum_to_zero((logs[:, 1:] - logs[:, :1] if logs.shape[1] == 2 else logs) - self.offsets / weight)
 
 
 def _totals(block: Block, likelihood: Likelihood) -> Totals:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
     checked = xp.where(likelihood.is_label(block.y) & (weight >= 0), weight, np.nan)
-    offsets = np.zeros(likelihood.class_axis, weight.dtype) if block.offset is None else matmul(block.offset, weight)
-    return Totals(matmul(shares, checked), inner(weight, weight), offsets)
-
-
-def base_rates(totals: Totals, zeros: Array) -> Array:
-    """The theta that predicts each class at its overall rate: where a second-order solver starts."""
-    total = totals.class_weights.sum()
-    logs = xp.log(xp.where(totals.class_weights > 0, totals.class_weights / total, 1e-6))
-    offsets = totals.offsets / total
-    intercept = logs[1] - logs[0] - offsets if zeros.ndim == 1 else logs - offsets - (logs - offsets).mean()
-    return xp.concatenate([zeros[..., :-1], intercept[..., None].astype(zeros.dtype)], axis=-1)
+    offsets = xp.zeros_like(weight[..., :1]) if block.offset is None else matmul(weight, block.offset.mT).mT
+    return Totals(matmul(checked, shares.mT).mT, dot(weight, weight), offsets)

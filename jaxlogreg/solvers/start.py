@@ -1,92 +1,84 @@
-"""Where a fit starts: a sample of the rows, a preconditioner from it, and for tall data a fit to it."""
+"""Where a fit starts: its theta, a sample of the rows, and a first preconditioner."""
 
-import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jaxlogreg.arrays import Array
+from jaxlogreg.arrays import Array, xp
 from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
-from jaxlogreg.objective.params import Params, shift_origin, to_theta
-from jaxlogreg.solvers.driver import begin, descend
+from jaxlogreg.members import count_members, shared_if_equal
+from jaxlogreg.objective.params import Params, shift_origin, sum_to_zero, to_theta
 from jaxlogreg.solvers.guards import draw_sample, is_representative
-from jaxlogreg.solvers.history import History
-from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.preconditioners.base import Preconditioner, sum_to_zero
-from jaxlogreg.solvers.problem import Point
-from jaxlogreg.solvers.state import Start, WorkingSet
+from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.solvers.task import Task
 
-_PILOT_STEPS = 12  # few, because a sample can be separated where the data are not
-
-
-class Lead(NamedTuple):
-    """Where to start, and what an earlier fit has left that may save work."""
-
-    theta: Array
-    point: Point | None = None  # these two are as in `Start`
-    pair: tuple[Array, Array] | None = None
-    sample: "Sample | None" = None
-    within: WorkingSet | None = None
-
-
-def find_start(task: Task, init: Params | None = None) -> Start:
-    theta, cold = initial_theta(task, init)
-    start = start_at(task, Lead(theta))
-    return when(cold, lambda: _pilot(task, start), start) if task.plan.pilot else start
-
-
-def start_at(task: Task, lead: Lead) -> Start:
-    sample, _, preconditioner = sample_and_sums(task, lead.theta, lead.sample)
-    return Start(lead.theta, sample, preconditioner, point=lead.point, pair=lead.pair)
-
-
-def sample_and_sums(task: Task, theta: Array, tried: "Sample | None") -> tuple["Sample | None", Any, Preconditioner]:
-    """(rows on which to measure a preconditioner, its sums on them, the preconditioner)"""
-
-    def measured(sample: "Sample | None") -> tuple["Sample | None", Any, Preconditioner]:
-        sums = task.plan.preconditioner.sums(task.on(sample), theta)
-        return sample, sums, task.measure(sample, theta, sums)
-
-    if not (size := task.plan.sample_size):
-        return measured(None)
-    if tried is not None:
-        return measured(tried)
-    preview, _, preconditioner = uniform = measured(task.problem.data.preview(size))
-    weights = task.totals.class_weights
-    adequate = is_representative(task.on(preview), theta, preconditioner) & (weights.min() * size > 20 * weights.sum())
-    return when(~adequate, lambda: measured(draw_sample(task.on(None), theta, preconditioner, size)), uniform)
+_WILD = 1.1  # times the objective at the cold start
+_LEAST_OF_A_CLASS = 20  # rows that a uniform sample must expect of the rarest class
 
 
 def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
-    """(theta, whether it is the cold start). A wild `init` has no curvature to steer by, and is passed over."""
+    """Return (theta, whether it is the cold start). A wild `init` has no curvature to steer by, and is passed over."""
     cold = task.cold_start()
     if init is None:
         return cold, np.True_
     data, penalty = task.problem.data, task.problem.penalty
     theta = shift_origin(to_theta(init), task.centre) * (np.arange(cold.shape[-1]) < data.shape[1] + data.intercept)
-    if task.solver.first_order:
-        return theta.astype(data.dtype), np.False_
-    if penalty.is_smooth:
-        theta = sum_to_zero(theta, cold.shape[:-1])
+    if task.plan.first_order:
+        return penalty.project(theta), np.False_
+    theta = sum_to_zero(theta) if penalty.is_smooth else penalty.project(theta)
     problem = task.on(data.preview(task.plan.sample_size) if task.plan.sample_size else None)
-    worse = problem.evaluate(theta).value > 1.1 * problem.evaluate(cold).value
-    return select(worse, cold, theta), worse
+    wild = problem.evaluate(theta).value > _WILD * problem.evaluate(cold).value
+    return select(wild, cold, theta), wild
 
 
-def _pilot(task: Task, start: Start) -> Start:
-    """Fit the sample, only as closely as it resembles the data."""
-    sample = start.sample
-    problem = task.on(sample)
-    sampling_error = math.prod(start.theta.shape) / problem.data.shape[0]
-    number = task.problem.data.dtype.type
-    stopping = replace(
-        task.stopping, tol=number(sampling_error / 20), ceiling=number(np.inf), max_steps=np.int32(_PILOT_STEPS)
+def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
+    """Return the start with a first preconditioner, and with the sample that it was measured on.
+
+    The members of a batch share the sample and the sums, which are those of all the rows at a typical theta. Each
+    adds its own penalty, and scales the result to its own rows. Newton's method needs each member's own Hessian.
+    """
+    if start.preconditioner is not None:
+        return start
+    if task.plan.every_step:
+        return start._replace(preconditioner=Diagonal.identity(task.problem.theta_shape))
+    if task.plan.method == "newton" or count_members(start.theta) == 1:
+        sample, _, preconditioner = _sample_and_sums(task, start.theta, start.sample)
+        return start._replace(sample=sample, preconditioner=preconditioner)
+
+    # A preconditioner asks only where L1 is, and not how strong. So the members of an L1 path can share its factors.
+    penalty = shared_if_equal(task.implied_penalty.with_strength(xp.sign(task.implied_penalty.strength)))
+    weakest = penalty.with_strength(penalty.strength.min(0, keepdims=True))
+    pooled = replace(
+        task,
+        problem=replace(task.problem, data=task.problem.data.pooled()),
+        implied_penalty=replace(weakest, l2=penalty.l2.min(0, keepdims=True)),
+        totals=task.pooled_totals,
     )
-    pilot = replace(
-        task, problem=problem, solver=LineSearch(task.plan.memory, _PILOT_STEPS), stopping=stopping, history=History()
-    )
-    theta = descend(pilot, *begin(pilot, start), start.preconditioner)[0].point.theta
-    return Start(theta, sample, task.measure(sample, theta))
+    typical = pooled.cold_start()[:1] if task.plan.own_labels else start.theta.mean(0, keepdims=True)
+    sample, sums, preconditioner = _sample_and_sums(pooled, typical, start.sample)
+    if count_members(penalty) > 1:
+        preconditioner = task.plan.preconditioner.of(replace(pooled.on(sample), penalty=penalty), typical, sums)
+    own = task.totals.curvature
+    scale = xp.where(own > 0, pooled.totals.curvature / own, 1)
+    return start._replace(sample=sample, preconditioner=preconditioner, scale=scale)
+
+
+def _sample_and_sums(task: Task, theta: Array, tried: Sample | None) -> tuple[Sample | None, Any, Preconditioner]:
+    """Return (a sample, the preconditioner's sums on it, the preconditioner). The sample is uniform if that will do."""
+    kind, size = task.plan.preconditioner, task.plan.sample_size
+
+    def measured(sample: Sample | None) -> tuple[Sample | None, Any, Preconditioner]:
+        problem = task.on(sample)
+        sums = kind.sums(problem, theta)
+        return sample, sums, kind.of(problem, theta, sums)
+
+    if not size or tried is not None:
+        return measured(tried if size else None)
+    preview, _, preconditioner = uniform = measured(task.problem.data.preview(size))
+    rarest = task.totals.class_weights.min(1, keepdims=True) / task.totals.weight
+    adequate = is_representative(task.on(preview), theta, preconditioner) & (rarest * size > _LEAST_OF_A_CLASS)
+    return when(~adequate, lambda: measured(draw_sample(task.on(None), theta, preconditioner, size)), uniform)

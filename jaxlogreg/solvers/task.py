@@ -1,29 +1,77 @@
-"""A problem with all that is needed to solve it."""
+"""A task: a problem, with a solver and all else that is needed to solve it. `planning.py` makes one."""
 
-from dataclasses import replace
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, constant, pytree, static, xp
-from jaxlogreg.data.block import Data, Sample
-from jaxlogreg.data.rows import rows_of
-from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
+from jaxlogreg.arrays import Array, pytree, static, xp
+from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.first_order.solver import FirstOrder, rule_of
-from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.history import History
-from jaxlogreg.solvers.line_search import LineSearch
-from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.plan import Plan, make_plan
-from jaxlogreg.solvers.preconditioners.base import Preconditioner
-from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR
-from jaxlogreg.solvers.problem import Problem, Totals, base_rates, totals_of
-from jaxlogreg.solvers.stopping import PROMISE, StoppingRule, fitted_to
+from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.problem import Point, Problem, Totals
+from jaxlogreg.solvers.state import State, WarmStart
 
-Solver: TypeAlias = LineSearch | FirstOrder
-DEFAULT_MAX_STEPS = 1000
+
+class Solver(Protocol):
+    """Each method is a pure function of its arguments, and so runs in NumPy or is compiled whole."""
+
+    proximal: ClassVar[bool]  # its direction minimises a quadratic model plus a penalty that is not smooth
+
+    def init(self, task: "Task", state: State, start: WarmStart) -> Any:
+        """Return the solver's memory at the start."""
+
+    def step(self, task: "Task", state: State) -> State:
+        """Return the state after one more pass over the rows. It is paused if progress has become slow."""
+
+    def refresh(self, task: "Task", state: State) -> State:
+        """Return the state with the direction and the gap that follow from a new preconditioner."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The choices that follow from a problem's shape."""
+
+    asked: str  # the keyword `solver`, or "first order"
+    method: str  # "newton", "lbfgs" or "first order"
+    preconditioner: type[Preconditioner]
+    sample_size: int | None = None  # of the rows that it is measured on; None is all
+    always_confirm: bool = True  # it is so cheap that every fit ends by measuring it afresh
+    pilot: bool = False  # start from a fit to the sample
+    class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
+    in_batch: bool = False  # one of many fits, side by side or along a path
+    own_labels: bool = False  # the members have targets of their own, and so no theta in common
+    every_step: bool = False  # a first-order run with tol=0, which never asks how far it has to go
+
+    @property
+    def first_order(self) -> bool:
+        return self.method == "first order"
+
+
+@pytree
+class StoppingRule:
+    tol: Array  # on gap / L; negative to run every step
+    ceiling: Array  # on the gap itself
+    max_steps: Array
+    patience: Array | None  # steps without a new least held-out loss
+    null_loss: Array  # at theta = 0
+    typical_weight: Array  # of a row
+    may_separate: Array  # nothing rules it out that there is no optimum
+    lacks_a_class: Array  # so there is certainly none, as in a fold or a resample that misses a rare one
+
+
+@pytree
+class Recording:
+    """What a run records. Its history is (M, length, 1 + scores): the objective, then scores on held-out rows."""
+
+    every: int = static(default=1)  # steps between entries
+    length: int = static(default=0)
+    held_out: HeldOut | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return self.held_out.scores.names if self.held_out else []
 
 
 @pytree
@@ -32,116 +80,31 @@ class Task:
     solver: Solver
     stopping: StoppingRule
     totals: Totals
-    implied_penalty: Penalty  # of the objective that the solver really minimises
+    pooled_totals: Totals  # of `problem.data.pooled()`
+    implied_penalty: Penalty  # with any weight decay: that of the objective which the solver really minimises
     centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
-    divisor: Array  # what users see is the objective over this; for a mean, `problem` has the penalty times it
-    history: History
+    divisor: Array  # users see the objective over this; for a mean, `problem` has the penalty times it
+    recording: Recording
     plan: Plan = static()
 
-    def on(self, sample: "Sample | None") -> Problem:
-        """The problem whose curvature the solver meets, on a sample of the rows or on all."""
-        return Problem(rows_of(self.problem.data, sample), self.problem.likelihood, self.implied_penalty)
+    def on(self, sample: Sample | None) -> Problem:
+        """Return the problem whose curvature the solver meets, on a sample of the rows or on all."""
+        data = self.problem.data
+        return Problem(data if sample is None else data.sampled(sample), self.problem.likelihood, self.implied_penalty)
 
-    def measure(self, sample: "Sample | None", theta: Array, sums: Any = None) -> Preconditioner:
-        return self.plan.preconditioner.measure(self.on(sample), theta, STEP_ERROR, sums)
+    def measure(self, sample: Sample | None, theta: Array) -> Preconditioner:
+        """Return the preconditioner at theta."""
+        problem, kind = self.on(sample), self.plan.preconditioner
+        return kind.of(problem, theta, kind.sums(problem, theta))
+
+    def slope(self, point: Point) -> Array:
+        """Return the smallest subgradient of the objective that the solver really minimises."""
+        decay = (self.implied_penalty.l2 - self.problem.penalty.l2) * point.theta if self.plan.first_order else 0
+        return self.problem.penalty.least_slope(point.theta, point.gradient + decay)
 
     def cold_start(self) -> Array:
-        zeros = np.zeros(self.problem.theta_shape, self.problem.data.dtype)
-        return base_rates(self.totals, zeros) if self.problem.data.intercept and not self.solver.first_order else zeros
-
-
-def make_task(
-    data: Data,
-    n_classes: int,
-    penalty: Penalty,
-    options: Options,
-    totals: Totals | None = None,
-    batched: bool = False,
-    held_out: HeldOut | None = None,
-) -> Task:
-    """The task of minimising the objective on `data`. A combination that cannot be done raises `ValueError`."""
-    check_combination(n_classes, penalty, options)
-    centre = np.zeros(data.shape[1], data.dtype)
-    if data.intercept and not options.first_order:
-        centre = (constant(data) if data.placement.traced else data).typical_row()
-        data, held_out = data.centred(centre), held_out and replace(held_out, rows=held_out.rows.centred(centre))
-    likelihood = smoothed(Squared() if options.loss == "squared" else cross_entropy(n_classes), options.label_smoothing)
-    kind = FirthProblem if options.firth else Problem
-    problem = kind(data, likelihood, penalty.for_theta(data.shape[1], data.intercept, data.dtype))
-    plan = make_plan(problem, options, batched)
-    max_steps = DEFAULT_MAX_STEPS if options.max_steps is None else options.max_steps
-    every = int(options.history)
-    history = History(every or 1, max_steps // every + 1 if every else 0, held_out)
-    stopping = _stopping_rule(options, plan, max_steps, data.dtype)
-    return assemble(
-        problem,
-        make_solver(options, plan, data, likelihood.class_axis),
-        options.reduction,
-        stopping,
-        centre,
-        plan,
-        history,
-        totals,
-    )
-
-
-def assemble(
-    problem: Problem,
-    solver: Solver,
-    reduction: str,
-    stopping: StoppingRule,
-    centre: Array,
-    plan: Plan,
-    history: History,
-    totals: Totals | None = None,
-) -> Task:
-    """The part of `make_task` that each member of a batch does for itself."""
-    totals, divisor = totals or totals_of(problem.data, problem.likelihood), np.ones((), problem.data.dtype)
-    if reduction == "mean":  # the guards and the standard errors are those of a sum
-        divisor, penalty = totals.class_weights.sum().astype(divisor.dtype), problem.penalty
-        problem = replace(
-            problem, penalty=replace(penalty, l2=divisor * penalty.l2).with_kinks(divisor * penalty.kinks)
-        )
-    if isinstance(solver, FirstOrder):
-        solver = solver.suited_to(problem, divisor)
-    implied = solver.implied_penalty(problem.penalty) if isinstance(solver, FirstOrder) else problem.penalty
-    stopping = fitted_to(stopping, totals, implied, np.bool_(problem.data.intercept))
-    return Task(problem, solver, stopping, totals, implied, centre, divisor, history, plan)
-
-
-def make_solver(options: Options, plan: Plan, data: Data, class_axis: tuple[int, ...]) -> Solver:
-    if not options.first_order:
-        return LineSearch(plan.memory, plan.patience)
-    n_rows, seed = data.shape[0], xp.asarray(options.seed, dtype=np.int32)
-    batch_size = int(options.batch_size) if options.batch_size and options.batch_size < n_rows else None
-    epoch = n_rows // batch_size if batch_size else 1
-    stride = (int(options.history) or epoch) if batch_size else 1
-    patience = None if options.patience is None else np.int32(min(options.patience * epoch, 2**31 - 1))
-    return FirstOrder(rule_of(options.solver, data, class_axis), seed, patience, n_rows, batch_size, stride)
-
-
-def check_combination(n_classes: int, penalty: Penalty, options: Options) -> None:
-    if penalty.sparsity and (options.first_order or options.firth):
-        other = "firth=True" if options.firth else "a first-order solver, which never reaches exact zeros"
-        raise ValueError(f"{penalty.sparsity.name} cannot be combined with {other}: use it with solver='auto' alone")
-    if n_classes > 2 and (options.loss == "squared" or options.firth):
-        raise ValueError(
-            f"{'firth=True' if options.firth else 'the squared loss'} is for two classes, and there are {n_classes}"
-        )
-
-
-def _stopping_rule(options: Options, plan: Plan, max_steps: Array, dtype: Any) -> StoppingRule:
-    tol, ceiling = (plan.default_tol, PROMISE / 10) if options.tol is None else (options.tol, np.inf)
-    if options.first_order:
-        tol = xp.where(tol == 0, -1, tol)
-    return StoppingRule(
-        tol=xp.asarray(tol, dtype=dtype),
-        ceiling=xp.asarray(ceiling, dtype=dtype),
-        max_steps=xp.asarray(max_steps, dtype=np.int32),
-        always_finite=np.bool_(options.firth) | (options.label_smoothing != 0),
-        null_loss=np.zeros((), dtype),  # these four wait for `fitted_to`
-        typical_weight=np.zeros((), dtype),
-        lacks_a_class=np.False_,
-        may_separate=np.True_,
-        eps=float(np.finfo(dtype).eps),
-    )
+        """Return theta with no coefficients. A second-order solver starts each class at its overall rate."""
+        theta = np.zeros((1, *self.problem.theta_shape), self.problem.dtype)
+        if self.problem.data.intercept and not self.plan.first_order:
+            theta = xp.where(np.arange(theta.shape[-1]) == theta.shape[-1] - 1, self.totals.base_rate_intercept(), 0)
+        return self.problem.penalty.project(theta)

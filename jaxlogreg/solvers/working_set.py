@@ -4,138 +4,98 @@ The likely ones are those of the sequential strong rule (Tibshirani et al. 2012)
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, put, pytree, xp
-from jaxlogreg.batched import Batched
-from jaxlogreg.data.rows import Rows
-from jaxlogreg.objective.sparsity import Sparsity
+from jaxlogreg.arrays import Array
+from jaxlogreg.data.rows import Rows, as_rows
+from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.plan import make_plan
+from jaxlogreg.solvers.planning import make_plan, second_order_solver
 from jaxlogreg.solvers.problem import Point, Problem
-from jaxlogreg.solvers.start import Lead
-from jaxlogreg.solvers.state import Run, Start, WorkingSet
+from jaxlogreg.solvers.state import State, WarmStart, WorkingSet
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import Task, make_solver
+from jaxlogreg.solvers.task import Task
 
 _LEAST_COLUMNS = 128  # of X; with fewer, a set saves nothing
-_LEAST_GROWTH = 32
-
-
-@pytree
-class _Watching(Problem):
-    """For a set whose pass would save little. It passes over all the columns, and so checks them as it goes."""
-
-    whole: Problem
-    columns: Array
-
-    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
-        found = self.whole.evaluate(_spread(theta, self.columns, self.whole.data.shape[1]))
-        return Point(theta, found.value, of_columns(found.gradient, self.columns), found.gradient)
+_TALL = 20  # rows for each parameter; a dense fit then takes about as few passes as the checks would
+_LEAST_GROWTH = 32  # columns that a set may always gain at once
 
 
 def suits_working_sets(task: Task) -> bool:
-    """Not for tall dense data, whose fit takes about as few passes as the checks would."""
     data = task.problem.data
-    tall = data.is_dense and data.shape[0] >= 20 * math.prod(task.problem.theta_shape)
+    tall = data.is_dense and data.shape[0] >= _TALL * math.prod(task.problem.theta_shape)
     wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot)
-    return not task.problem.penalty.is_smooth and isinstance(data, Rows) and wide
+    return task.problem.penalty.selects and wide and isinstance(data, Rows) and not data.placement.traced
 
 
-def minimise_in_working_sets(task: Task, options: Options, lead: Lead, start_at: Callable[[Task, Lead], Start]) -> Run:
-    """The run's point is on all the columns, and its preconditioner on those of the last set."""
-    sparsity, n_columns = task.problem.penalty.sparsity, task.problem.data.shape[1]
-    assert sparsity is not None
-    point = lead.point or task.problem.evaluate(lead.theta)
-    held = _with_companions(sparsity, _of_any(((point.theta != 0) | (sparsity.strength == 0))[..., :-1]))
-    pull, run = sparsity.pull(point.gradient)[..., :-1], None
+def minimise_in_working_sets(task: Task, start: WarmStart) -> State:
+    """Return the final state, whose point is on all the columns, and whose preconditioner is on the last set."""
+    problem, penalty = task.problem, task.problem.penalty.nonsmooth
+    assert penalty is not None
+    point = start.point or problem.evaluate(start.theta)
+    ratio, held = penalty.entry_ratio(point.gradient), _columns(penalty, (point.theta != 0) | (penalty.strength == 0))
     while True:
-        within = _choose(task, held, _of_any(pull), _of_any((point.theta != 0)[..., :-1]), lead.within)
-        sample = lead.sample if within is lead.within else None
-        if within is None:
-            return minimise(task, start_at(task, Lead(point.theta, point, lead.pair, sample))._replace(after=run))
-        part, columns = restricted(task, within, options), within.columns
-        theta, gradient = of_columns(point.theta, columns), of_columns(point.gradient, columns)
-        known = Point(theta, point.value, gradient, point.gradient if isinstance(part.problem, _Watching) else None)
-        pair = lead.pair and (of_columns(lead.pair[0], columns), of_columns(lead.pair[1], columns))
-        run = minimise(part, start_at(part, Lead(theta, known, pair, sample))._replace(after=run))
+        chosen = _choose(as_rows(problem.data), held, ratio, point.theta, start.working_set)
+        start = start._replace(sample=start.sample if chosen is start.working_set else None, working_set=chosen)
+        if chosen is None:
+            return minimise(task, start._replace(theta=point.theta, point=point))
+        places = chosen.places
+        known = Point(point.theta[..., places], point.value, point.gradient[..., places])
+        pair = start.pair and (start.pair[0][..., places], start.pair[1][..., places])
+        state = minimise(restricted(task, chosen), start._replace(theta=known.theta, point=known, pair=pair))
 
-        found, status = run.search.point, run.watch.status
-        theta = _spread(found.theta, columns, n_columns)
-        gradient = task.problem.evaluate(theta).gradient if found.beyond is None else found.beyond
-        point, pull = Point(theta, found.value, gradient), sparsity.pull(gradient)[..., :-1]
-        inside = put(np.zeros(n_columns, bool), columns, True)
-        held, lacking = _with_companions(sparsity, inside), _with_companions(sparsity, ~inside)
-        wanted = lacking & ((pull > 1) | (theta[..., :-1] != 0))
-        if not _of_any(wanted & ((status == Status.CONVERGED) | (status == Status.STALLED))).any():
-            status = xp.where(xp.isfinite(gradient).all(), status, np.int32(Status.INVALID_INPUT))
-            watch = run.watch._replace(status=status)
-            return run._replace(search=run.search._replace(point=point), watch=watch, within=within)
+        theta, held = np.zeros((len(state.point.theta), *problem.theta_shape)), np.zeros_like(held)
+        theta[..., places], held[places] = state.point.theta, True
+        point, status = problem.evaluate(theta), state.verdict.status
+        ratio, solved = penalty.entry_ratio(point.gradient), (status == Status.CONVERGED) | (status == Status.STALLED)
+        if not (solved & _columns(penalty, ~held[None, None]) & ((ratio > 1) | (theta != 0))).any():
+            status = np.where(np.isfinite(point.gradient).all((1, 2), keepdims=True), status, Status.INVALID_INPUT)
+            return state._replace(point=point, verdict=state.verdict._replace(status=status), working_set=chosen)
+        held, start = _columns(penalty, held[None, None]), start._replace(steps=state.steps, history=state.history)
 
 
-def restricted(task: Task, within: WorkingSet, options: Options) -> Task:
-    """With every other coefficient held at zero."""
-    whole, (columns, part) = task.problem, within
-    assert isinstance(whole.data, Rows) and isinstance(part, Rows)
-    rows = part if part.variant is whole.data.variant else replace(part, variant=whole.data.variant)
-    penalty = jax.tree.map(lambda by_column: of_columns(by_column, columns), whole.penalty)
-    problem = Problem(rows, whole.likelihood, penalty)
-    if rows.work.seconds() > whole.data.work.seconds() / 2:
-        problem = _Watching(rows, whole.likelihood, penalty, whole, columns)
-    plan = make_plan(problem, options, task.plan.batched)
-    solver = make_solver(options, plan, rows, whole.likelihood.class_axis)
-    history = task.history
-    if history.held_out:
-        assert isinstance(history.held_out.rows, Rows)
-        history = history.on(history.held_out.rows.take_columns(columns))
-    return Task(problem, solver, task.stopping, task.totals, penalty, task.centre[columns], task.divisor, history, plan)
+def restricted(task: Task, chosen: WorkingSet) -> Task:
+    """Return the task with every other coefficient held at zero."""
+    (places, rows), whole, recording = chosen, as_rows(task.problem.data), task.recording
+    rows = rows if rows.variant is whole.variant else replace(rows, variant=whole.variant)
+    penalty = jax.tree.map(lambda by_column: by_column[..., places], task.problem.penalty)
+    problem = Problem(rows, task.problem.likelihood, penalty)
+    plan = make_plan(problem, Options(task.plan.asked), task.plan.in_batch)
+    if held_out := recording.held_out:
+        recording = replace(
+            recording, held_out=replace(held_out, rows=as_rows(held_out.rows).take_columns(places[:-1]))
+        )
+    solver, centre = second_order_solver(problem, plan), task.centre[places[:-1]]
+    return replace(
+        task, problem=problem, solver=solver, implied_penalty=penalty, centre=centre, recording=recording, plan=plan
+    )
 
 
-def of_columns(theta: Array, columns: np.ndarray) -> Array:
-    return xp.concatenate([theta[..., columns], theta[..., -1:]], axis=-1)
+def _columns(penalty: Nonsmooth, flags: np.ndarray) -> np.ndarray:
+    """Return (P,) flags on the columns that any member or class flags, and on their companions."""
+    return penalty.with_companions(flags.any((0, 1), keepdims=True))[0, 0]
 
 
-def _spread(theta: Array, columns: np.ndarray, n_columns: int) -> Array:
-    """The inverse of `of_columns`, with zeros."""
-    if type(theta) is Batched:
-        return Batched(_spread(theta.values, columns, n_columns))
-    whole = np.zeros((*theta.shape[:-1], n_columns + 1))
-    whole[..., columns], whole[..., -1] = theta[..., :-1], theta[..., -1]
-    return whole
-
-
-def _with_companions(sparsity: Sparsity, columns: np.ndarray) -> np.ndarray:
-    return sparsity.with_companions(np.append(columns, False))[:-1]
-
-
-def _of_any(by_column: Array) -> np.ndarray:
-    """The largest over members and classes, passing over NaN."""
-    values = by_column.values if type(by_column) is Batched else by_column
-    return values if values.ndim == 1 else np.fmax.reduce(values.reshape(-1, values.shape[-1]))
-
-
-def _choose(
-    task: Task, held: np.ndarray, pull: np.ndarray, nonzero: np.ndarray, last: WorkingSet | None
-) -> WorkingSet | None:
-    """The columns held, the likely ones and some to spare. None if that would save nothing, or not fit in memory."""
-    rows = task.problem.data
-    assert isinstance(rows, Rows)
+def _choose(rows: Rows, held: np.ndarray, ratio: Array, theta: Array, last: WorkingSet | None) -> WorkingSet | None:
+    """Return the columns held, the likely ones and some to spare; or None if that would save nothing, or not fit."""
     (n_rows, n_columns), count = rows.shape, int(np.count_nonzero(held))
-    eased = np.fmax.reduce(pull[nonzero & np.isfinite(pull)], initial=1)  # the last strength over this one
-    likely = held | (pull > 2 - eased)
-    if last is not None and likely[last.columns].sum() == likely.sum():
+    ratio = np.fmax.reduce(ratio.reshape(-1, n_columns + 1))
+    of_nonzero = ratio[theta.any((0, 1))]
+    eased = of_nonzero[np.isfinite(of_nonzero)].max(initial=1)  # the last strength over this one
+    likely = held | (ratio > 2 - eased)
+    n_likely = int(np.count_nonzero(likely))
+    if last is not None and np.count_nonzero(likely[last.places]) == n_likely:
         return last
     most = max(_LEAST_GROWTH, count, min(n_columns // 50, n_rows // 2))
     spare = _LEAST_GROWTH // 4 if rows.work.seconds() < 1e-3 else _LEAST_GROWTH + count // 2  # a new set is then dear
-    size = int(count + min(likely.sum() - count + spare, most))
+    size = count + min(n_likely - count + spare, most)
     if not rows.placement.on_host:  # each size compiles
         size = max(64, 1 << (size - 1).bit_length())
     if size > n_columns / 2 or rows.is_dense * n_rows * size * rows.dtype.itemsize > rows.placement.budget / 2:
         return None
-    columns = np.sort(np.argpartition(np.where(held, -np.inf, -pull), size)[:size]).astype(np.int32)
-    return WorkingSet(columns, rows.take_columns(columns))
+    places = np.sort(np.argpartition(np.where(held, -np.inf, -ratio), size)[:size]).astype(np.int32)
+    return WorkingSet(places, rows.take_columns(places[:-1]))

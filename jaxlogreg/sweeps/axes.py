@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.solvers.first_order.optax_rule import is_optimiser
+from jaxlogreg.solvers.optax_rule import is_optimiser
 
 
 class Described(str):

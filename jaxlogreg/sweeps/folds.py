@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import Array, put
+from jaxlogreg.data.block import Choice, rows_last
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.sampling import Choice
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset
@@ -46,7 +46,9 @@ class Folds:
             return rows
         indices = self.held_out(fold).astype(np.int32)
         size = len(indices) if rows.placement.on_host or not self.padded else self._shared_size
-        return rows.take(Choice(*rows.constants(np.resize(indices, size), np.arange(size) < len(indices))))
+        return rows.take(
+            Choice(*rows.constants(rows_last(np.resize(indices, size)), rows_last(np.arange(size) < len(indices))))
+        )
 
     @functools.cached_property
     def _shared_size(self) -> int:
@@ -108,21 +110,17 @@ class Folds:
 
         def as_variant(outcomes: np.ndarray, index: Array) -> Variant:
             trials = outcomes.sum(-2)
-            return Variant(index, counts=trials * counts.repeats, labels=outcomes[..., 0, :] / np.maximum(trials, 1))
+            return Variant.of(index, counts=trials * counts.repeats, labels=outcomes[..., 0, :] / np.maximum(trials, 1))
 
-        training = Variants(
-            n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run), dtype=np.int32)), 16
-        )
+        training = Variants(n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
         weights = (outcomes - held).sum(1) * counts.repeats
-        return cls(
-            training, None, (weights > 0).sum(1), weights.sum(1), lambda fold: as_variant(held[fold], np.int32(0))
-        )
+        return cls(training, None, (weights > 0).sum(1), weights.sum(1), lambda fold: as_variant(held[[fold]], 0))
 
     @classmethod
     def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
         count = int(ids.max()) + 1
         ids = ids.astype(np.int8 if count < 128 else np.int32)
-        training = Variants(count, lambda run: Variant(run.astype(ids.dtype), folds=ids))
+        training = Variants(count, lambda run: Variant.of(run, folds=ids))
         rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
         return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights)
 
@@ -143,7 +141,7 @@ class Folds:
 
         def training(run: np.ndarray) -> Variant:
             times = np.stack([np.bincount(pairs[fold][0], minlength=n_rows) for fold in run])
-            return Variant(np.arange(len(run), dtype=np.int32), counts=times * observations.weights())
+            return Variant.of(np.arange(len(run)), counts=times * observations.weights())
 
         weight = observations.weights()
         rows, weights = np.array([(np.count_nonzero(weight[own]), weight[own].sum()) for own, _ in pairs]).T

@@ -12,14 +12,12 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.strengths import read_penalty
-from jaxlogreg.solvers.first_order.gradient_descent import GradientDescent
-from jaxlogreg.solvers.first_order.optax_rule import Family, InFamily, is_optimiser
-from jaxlogreg.solvers.null_model import fit_null_model
-from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.dispatch import fit_null_model
+from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.request import Request
-from jaxlogreg.solvers.task import make_task
 from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.path import Setting
 from jaxlogreg.text import unknown
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "solver")
@@ -90,24 +88,25 @@ def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encod
 
 def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:
     """The strength at which the first penalised coefficient enters the fit of the others."""
-    options = Options("lbfgs", reduction=at_strength_one.reduction, label_smoothing=at_strength_one.label_smoothing)
-    penalty = batch.on_all_rows(read_penalty(at_strength_one, encoding))
-    problem = make_task(batch.rows, batch.n_classes, penalty, options, batch.totals).problem
-    if (sparsity := problem.penalty.sparsity) is None or not (held := sparsity.strength[:-1] > 0).any():
+    options = Request("lbfgs", reduction=at_strength_one.reduction, label_smoothing=at_strength_one.label_smoothing)
+    problem = batch.task(Setting(read_penalty(at_strength_one, encoding), options)).problem
+    if (penalty := problem.penalty.nonsmooth) is None or not (held := penalty.strength[0, 0] > 0).any():
         raise ValueError('"auto" is a path of penalties, and no feature is penalised')
-    pull = sparsity.pull(fit_null_model(problem, ~held).gradient)[..., :-1]
-    return float(pull[..., held].max() * (1 + np.sqrt(np.finfo(batch.rows.dtype).eps)))
+    ratio = penalty.entry_ratio(fit_null_model(problem, ~held[:-1]).gradient)
+    return float(ratio[..., held].max() * (1 + np.sqrt(problem.eps)))
 
 
 def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]:
-    """With each point's keywords. The solver's arguments go into the solver."""
-    families: dict[Any, Family] = {}
+    """Return the request with each point's keywords. Points that give the solver the same arguments share it."""
+    made: dict[tuple[int, ...], Any] = {}
 
     def at(point: dict[str, Any]) -> Request:
         own = _with_keywords(request, point)
         own_keys = _own_keys(own.penalty, own.solver)
         arguments = {name: value for name, value in point.items() if name not in own_keys}
-        return replace(own, solver=_made(own.solver, arguments, families))
+        if (key := (id(own.solver), *map(id, arguments.values()))) not in made:
+            made[key] = _made(own.solver, arguments)
+        return replace(own, solver=made[key])
 
     return list(map(at, points))
 
@@ -128,7 +127,7 @@ def _with_keywords(request: Request, point: dict[str, Any]) -> Request:
     return replace(request, **keywords)
 
 
-def _made(solver: Any, arguments: dict[str, Any], families: dict[Any, Family]) -> Any:
+def _made(solver: Any, arguments: dict[str, Any]) -> Any:
     if isinstance(solver, GradientDescent):
         return replace(solver, **arguments)
     if not callable(solver):
@@ -137,14 +136,7 @@ def _made(solver: Any, arguments: dict[str, Any], families: dict[Any, Family]) -
         inspect.signature(solver).bind(**arguments)
     except TypeError as error:
         raise ValueError(f"the grid must give the solver its arguments, or functools.partial must: {error}") from error
-    made = solver(**arguments)
-    if not is_optimiser(made):
-        return made
-    numbers = {name: value for name, value in arguments.items() if isinstance(value, float)}
-    rest = {name: value for name, value in arguments.items() if name not in numbers}
-    key = id(solver), *((name, id(value)) for name, value in rest.items())
-    family = families.setdefault(key, Family(functools.partial(solver, **rest)))
-    return InFamily(made, family, numbers)
+    return solver(**arguments)
 
 
 def _solver_arguments(solver: Any) -> Mapping[str, inspect.Parameter]:

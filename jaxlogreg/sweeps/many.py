@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
@@ -19,11 +19,10 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.batch import Watched
-from jaxlogreg.sweeps.members import Members
-from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
-from jaxlogreg.sweeps.resampling import resamples, resamples_of_clusters
-from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
+from jaxlogreg.sweeps.path import Results
+from jaxlogreg.sweeps.variants import Variants, resamples, resamples_of_clusters
+from jaxlogreg.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.warning import warn
 
 
@@ -69,7 +68,9 @@ class Resamples(Fits):
 
 
 @takes_a_request
-def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords: Any) -> Resamples:
+def bootstrap(
+    X: Features, y: Targets | None, n_resamples: int = 1000, seed: int = 0, **keywords: Unpack[BootstrapKeywords]
+) -> Resamples:
     """Refit on `n_resamples` resamples of the rows, each held as counts. The keywords are as for `sweep`.
 
     Whole-number weights are counts, and the rows that they stand for are resampled. Others stay with their rows.
@@ -88,14 +89,14 @@ def bootstrap(X: Any, y: Any, n_resamples: int = 1000, seed: int = 0, **keywords
 
 
 @takes_a_request
-def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
+def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
     """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`."""
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     if request.trials is not None:
         Y, request = _as_proportions(Y, request)
     targets = _read_targets(Y, request.missing)
-    if (n_rows := X.shape[0] if hasattr(X, "shape") else len(X)) != len(targets):
+    if (n_rows := np.shape(X)[0]) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
     dataset = read_rows(X, _stand_in(targets), request)
     targets = targets if dataset.kept is None else targets[dataset.kept]
@@ -114,7 +115,7 @@ def fit_many(X: Any, Y: Any, **keywords: Any) -> Fits:
 
 def _labels(targets: np.ndarray, run: np.ndarray) -> Variant:
     table = np.ascontiguousarray(targets[:, run[0] : run[-1] + 1].T, float if targets.dtype.kind == "f" else np.int8)
-    return Variant(np.arange(len(run), dtype=np.int32), labels=table)
+    return Variant.of(np.arange(len(run)), labels=table)
 
 
 def _stand_in(targets: np.ndarray) -> np.ndarray:
@@ -161,25 +162,25 @@ def _solve(
     held_targets = held_targets if held_targets is None or kept is None else held_targets[kept]
     setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
     with spec.placement.arithmetic():
-        batch = replace(make_batch(request, dataset, spec, variants, request.batch_size is None), alike=alike)
+        batch = replace(Batch.of(request, dataset, spec, variants, request.batch_size is None), alike=alike)
         if validation is not None:
             rows_for = functools.partial(_held_out, validation.place(spec, padded=False), held_targets)
-            batch = replace(batch, watched=Watched(curve_scores(request, dataset), rows_for))
-        members = batch.solve([setting])
-    warn_of_failures(members, [setting])
-    members = Members(*(field[0] for field in members))
-    names = batch.watched.scores.names if batch.watched else []
-    history, validation_history = members.curves(names) if request.history else (None, None)
+            batch = replace(batch, validation=Validation(curve_scores(request, dataset), rows_for))
+        results = batch.solve([setting])
+    warn_of_failures(results, [setting])
+    results = Results(*(field[0] for field in results))
+    names = batch.validation.scores.names if batch.validation else []
+    history, validation_history = results.curves(names) if request.history else (None, None)
     return kind(
-        *from_theta(members.theta),
-        members.status,
-        members.steps,
-        members.objective.astype(float),
+        *from_theta(results.theta),
+        results.status,
+        results.steps,
+        results.objective.astype(float),
         history,
         dataset.classes.labels,
         dataset.encoding.feature_names,
         validation_history,
-        members.best_step if request.patience else None,
+        results.best_step if request.patience else None,
     )
 
 

@@ -1,153 +1,176 @@
-"""Settings walked in order, a stage at a time. Each stage starts where the one before it ended."""
+"""A path: settings walked in order, a stage at a time. Each stage starts where the one before it ended.
+
+A setting is a penalty and a solver. A variant is a fold, a resample or a target. A stage solves a few settings for
+some variants, all at once, with a member for each pair.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, xp
-from jaxlogreg.batched import Batched, batch_of, by_member, is_batched, stacked
+from jaxlogreg.arrays import Array
 from jaxlogreg.control import select, when
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.covariance import log_evidence
-from jaxlogreg.inputs.strengths import standardized
+from jaxlogreg.members import count_members, stack_members, take_members
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.dispatch import run
+from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.plan import is_small, make_plan
-from jaxlogreg.solvers.preconditioners.full import exact_hessian
-from jaxlogreg.solvers.problem import Totals, penalised
-from jaxlogreg.solvers.start import Lead
-from jaxlogreg.solvers.state import Run
+from jaxlogreg.solvers.history import curves
+from jaxlogreg.solvers.planning import is_small, make_task
+from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.problem import Point, Totals, penalised
+from jaxlogreg.solvers.request import Request
+from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import Task, assemble, make_solver
-from jaxlogreg.sweeps.members import Members, Pool, Setting, solve_together
+from jaxlogreg.solvers.task import Task
 
 
-def walking_order(penalties: Sequence[Penalty]) -> np.ndarray:
-    """From the strongest L1 penalty to the weakest, for each L2 penalty in turn, and back again for the next."""
-    l1, l2 = np.array([(np.mean(each.kinks), np.mean(each.l2)) for each in penalties]).T
+class Setting(NamedTuple):
+    penalty: Penalty
+    options: Request
+    first_order: FirstOrder | None = None  # once its optimiser has been traced
+
+    @property
+    def strengths(self) -> tuple[float, float]:
+        """The means of l1, or of what stands in its place, and of l2."""
+        return float(np.mean(self.penalty.strength)), float(np.mean(self.penalty.l2))
+
+
+class Results(NamedTuple):
+    """What the members found. Each field has the leading axes (settings, variants)."""
+
+    theta: Array
+    history: Array  # see `Recording`
+    lacking: Array  # (classes,): those that the rows lack, where that leaves no optimum
+    status: Array
+    steps: Array
+    best_step: Array
+    objective: Array
+    weight: Array  # of the rows in the objective
+    collinear: Array
+    log_evidence: Array
+
+    @classmethod
+    def joined(cls, parts: Sequence["Results"], axis: int) -> "Results":
+        return cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
+
+    def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
+        """Return (history, validation history), as far as the longest."""
+        return curves(self.history[..., : (~np.isnan(self.history[..., 0])).sum(-1).max(), :], names)
+
+
+def walking_order(settings: Sequence[Setting]) -> np.ndarray:
+    """Return an order from the strongest L1 penalty to the weakest for one L2 penalty, and back again for the next."""
+    l1, l2 = np.array([setting.strengths for setting in settings]).T
     turn = np.unique(-l2, return_inverse=True)[1]
     return np.lexsort((np.where(turn % 2, l1, -l1), turn))
 
 
-class _Visited(NamedTuple):
-    """A theta, with the loss and gradient of the rows alone. From those, any setting's point there costs no pass."""
-
-    theta: Array
-    loss: Array
-    gradient: Array
-
-
 @dataclass(frozen=True)
 class Path:
-    """For some of the variants."""
-
-    template: Task
-    pool: Pool
-    variants: Variant | None  # `index` and `factors` have a row for each; None is the rows as they are
-    totals: Totals  # each part has a row for each
-    spreads: np.ndarray | None  # of the columns, likewise, under `standardize`
+    template: Task  # of one setting, on all the rows
+    n_variants: int
+    rows: Rows  # these four have a member for each variant
+    totals: Totals
+    spread: np.ndarray | None  # of the columns, under `standardize`
+    held_out: HeldOut | None
     evidence: bool
 
-    def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Members]:
-        """`theta` is where every member of the first stage starts. None is each one's own base rates."""
-        trail: list[_Visited] = []  # the last two settings' ends, each with a row for each variant
-        run = None
+    def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Results]:
+        """Yield each stage's results. The first starts from `theta`, or else from each member's own base rates."""
+        ends: list[Point] = []  # of the last two settings, for each variant, with the loss of the rows alone
+        state = None
         for settings in stages:
-            found, ends, run = self._solve(settings, theta, trail, run)
-            yield found
-            if not self.template.solver.first_order:  # whose run is itself what is asked for
-                trail = [*trail, *(_Visited(*parts) for parts in zip(*ends, strict=True))][-2:]
-                sound = found.status[-1] == Status.CONVERGED
-                trail[-1] = trail[-1]._replace(loss=np.where(sound, trail[-1].loss, np.nan))
+            shape = len(settings), self.n_variants
+            of_setting, of_variant = np.divmod(self._places(shape[0] * shape[1]), shape[1])
+            task = self._task(settings, of_setting, of_variant)
+            start = (
+                _after(task, take_members(ends, of_variant))
+                if ends
+                else WarmStart(task.cold_start() if theta is None else theta)
+            )
+            if state is not None:
+                sample = state.sample if count_members(state.sample) == 1 else None
+                start = start._replace(sample=sample, working_set=state.working_set)
+            state = run(task, start)
+            yield Results(*(_by_setting(part, shape) for part in self._results(task, state)))
+            if not task.plan.first_order:  # whose run from zero is itself what is asked for
+                by_setting = [_by_setting(part, shape)[-2:] for part in _without_the_penalty(task, state)]
+                ends = [*ends, *map(Point, *by_setting)][-2:]
 
-    def _solve(
-        self, settings: Sequence[Setting], theta: Array | None, trail: list[_Visited], last: Run | None
-    ) -> tuple[Members, _Visited, Run]:
-        """Every setting with every variant."""
-        shape = len(settings), len(self.totals.class_weights)
-        count = size = shape[0] * shape[1]
-        if self.template.solver.first_order:  # each size compiles, so a few serve, filled out with repeats
-            step = 1 << max(0, count.bit_length() - 3, min(count - 1, 3).bit_length())
-            size = -(-count // step) * step
-        down, across = np.divmod(np.arange(size) % count, shape[1])
-
-        def of_variants(tree: Any) -> Any:
-            return jax.tree.map(lambda part: part[0] if shape[1] == 1 else Batched(part[across]), tree)
-
-        with batch_of(size):
-            task = self._task(settings, down, of_variants)
-            lead = _lead(task, of_variants(trail)) if trail else Lead(task.cold_start() if theta is None else theta)
-            if size > 1:
-                lead = lead._replace(theta=Batched(np.array(by_member(lead.theta))))
-                lead = lead._replace(point=lead.point and lead.point._replace(theta=lead.theta))
-            if last is not None:
-                lead = lead._replace(sample=None if is_batched(last.sample) else last.sample, within=last.within)
-            run = solve_together(task, settings[0].options, self.pool, lead)
-            point, penalty = run.search.point, task.problem.penalty
-            gradient = point.gradient - penalty.smooth_gradient(point.theta)
-            found = self._members(task, run), _Visited(point.theta, point.value - penalty.value(point.theta), gradient)
-            members, ends = jax.tree.map(lambda part: by_member(part)[:count].reshape(*shape, *np.shape(part)), found)
-        return members, ends, run
-
-    def _task(self, settings: Sequence[Setting], down: np.ndarray, of_variants: Any) -> Task:
-        template, rows = self.template, self.template.problem.data
-        assert isinstance(rows, Rows)
-        if self.variants is None:
-            rows = replace(rows, variant=self.pool.variant)
-        else:
-            index, factors = of_variants((self.variants.index, self.variants.factors))
-            rows = replace(rows, variant=replace(self.variants, index=index, factors=factors))
-        history, members = template.history, len(down) if template.solver.first_order else 1
-        rows = replace(rows, outputs=rows.outputs * members)  # traced passes cannot see how many members there are
-        if history.held_out:
-            held, own = history.held_out.rows, rows.variant
-            assert isinstance(held, Rows) and own is not None
-            variant = replace(held.variant or Variant(own.index), index=own.index, factors=own.factors)
-            history = history.on(replace(held, variant=variant, outputs=rows.outputs))
-        penalties = [penalty.for_theta(rows.shape[1], rows.intercept, rows.dtype) for penalty, _ in settings]
-        penalty = stacked(penalties, down)
-        if self.spreads is not None:
-            penalty = standardized(penalty, of_variants(np.pad(self.spreads, [(0, 0), (0, 1)], constant_values=1)))
-        problem = replace(template.problem, data=rows, penalty=penalty)
-        plan = make_plan(problem, settings[0].options, batched=len(down) > 1 or not is_small(problem))
-        solver = stacked(
-            [make_solver(options, plan, rows, problem.likelihood.class_axis) for _, options in settings], down
+    def _places(self, count: int) -> np.ndarray:
+        """Each number of first-order members compiles, so a few numbers serve, filled out with repeats."""
+        step = (
+            1 << max(0, count.bit_length() - 3, min(count - 1, 3).bit_length()) if self.template.plan.first_order else 1
         )
-        return assemble(
-            problem,
-            solver,
-            settings[0].options.reduction,
-            template.stopping,
-            template.centre,
-            plan,
-            history,
-            of_variants(self.totals),
-        )
+        return np.arange(-(-count // step) * step) % count
 
-    def _members(self, task: Task, run: Run) -> Members:
-        point = run.search.point
-        log_p: Array = np.nan
-        if self.evidence:
-            log_p = log_evidence(point, exact_hessian(task.problem, point.theta), np.bool_(task.problem.data.intercept))
-        status, collinear = run.watch.status, run.preconditioner.nullity > 0
-        steps, best_step = run.search.steps, run.search.steps if run.best_step is None else run.best_step
-        objective, weight = point.value / task.divisor, task.totals.class_weights.sum() / task.divisor
+    def _task(self, settings: Sequence[Setting], of_setting: np.ndarray, of_variant: np.ndarray) -> Task:
+        variant, totals, spread = take_members((self.rows.variant, self.totals, self.spread), of_variant)
+        rows, held_out = replace(self.rows, variant=variant), self.held_out
+        if held_out and variant:
+            held = as_rows(held_out.rows)
+            own = replace(held.variant or Variant.of(), index=variant.index, factors=variant.factors)
+            held_out = replace(held_out, rows=replace(held, variant=own))
+        penalty = stack_members(
+            [each.penalty.for_theta(rows.shape[1], rows.intercept) for each in settings], of_setting
+        )
+        task = make_task(
+            rows,
+            self.template.problem.likelihood.n_classes,
+            penalty if spread is None else penalty.scaled(spread**2, spread),
+            settings[0].options,
+            totals,
+            held_out,
+            in_batch=len(of_setting) > 1 or not is_small(self.template.problem),
+            first_order=stack_members([each.first_order for each in settings], of_setting),
+        )
+        return replace(task, pooled_totals=self.template.totals)
+
+    def _results(self, task: Task, state: State) -> Results:
+        point, nothing = state.point, np.zeros((1, 0, 1))
+        log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta)) if self.evidence else np.nan
+        numbers = (
+            state.verdict.status,
+            state.steps,
+            state.steps if state.best is None else state.best.step,
+            point.value / task.divisor,
+            task.totals.weight / task.divisor,
+            state.preconditioner.nullity > 0,
+            log_p,
+        )
         lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
-        return Members(point.theta, status, steps, objective, run.history, best_step, weight, collinear, log_p, lacking)
+        history = nothing if state.history is None else np.asarray(state.history, float)
+        return Results(point.theta, history, lacking[..., 0], *map(np.ravel, numbers))
 
 
-def _lead(task: Task, trail: list[_Visited]) -> Lead:
-    """From the last end, with the step to it as a first lesson. A variant that failed there starts cold."""
-    problem, last = task.problem, trail[-1]
-    failed = xp.isnan(last.loss)
+def _by_setting(array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the members' rows as (settings, variants, ...), without any that only filled out the stage."""
+    count = shape[0] * shape[1]
+    return (array[:count] if len(array) >= count else array.repeat(count, 0)).reshape(*shape, *array.shape[1:])
+
+
+def _without_the_penalty(task: Task, state: State) -> Point:
+    """From that, any setting's point at the same theta costs no pass. Its loss is NaN for a member that failed."""
+    (theta, value, gradient), penalty = state.point, task.problem.penalty
+    loss = np.where(state.verdict.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
+    return Point(theta, loss, gradient - penalty.l2 * theta)
+
+
+def _after(task: Task, ends: list[Point]) -> WarmStart:
+    """Return a start at the last end, with the step to it as L-BFGS's first pair. A variant that failed starts cold."""
+    problem, last = task.problem, ends[-1]
+    failed = np.isnan(last.value)
     if isinstance(problem, FirthProblem):  # whose penalty is not simply added
-        return Lead(select(failed, task.cold_start(), last.theta))
+        return WarmStart(select(failed, task.cold_start(), last.theta))
     point = when(failed, lambda: problem.evaluate(task.cold_start()), penalised(problem.penalty, *last))
-    if len(trail) == 1:
-        return Lead(point.theta, point)
-    step = (last.theta - trail[0].theta) * ~failed
-    return Lead(point.theta, point, (step, last.gradient - trail[0].gradient + problem.penalty.smooth_gradient(step)))
+    if len(ends) == 1:
+        return WarmStart(point.theta, point)
+    step = (last.theta - ends[0].theta) * ~failed
+    return WarmStart(point.theta, point, (step, last.gradient - ends[0].gradient + problem.penalty.l2 * step))

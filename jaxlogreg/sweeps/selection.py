@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE
-from jaxlogreg.sweeps.members import Setting
+from jaxlogreg.sweeps.path import Setting
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
 
@@ -38,7 +38,7 @@ def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], sele
     if rule == "best" or losses.shape[1] < 2:
         return best
     near = np.flatnonzero(means <= means[best] + losses[best].std(ddof=1) / np.sqrt(losses.shape[1]))
-    return int(max(near, key=lambda index: (*_strength(settings[index]), -means[index])))
+    return int(max(near, key=lambda index: (*settings[index].strengths, -means[index])))
 
 
 def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
@@ -52,8 +52,3 @@ def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
             )
     if edges:
         warn(f"The best setting is on the edge of the grid: {', and '.join(edges)}. Extend the grid that way.")
-
-
-def _strength(setting: Setting) -> tuple[float, float]:
-    penalty = setting.penalty
-    return float(np.mean(penalty.kinks)), float(np.mean(penalty.l2))

@@ -1,13 +1,14 @@
 """`sweep`: a grid of settings, cross-validated, in one batch."""
 
 import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
 from jaxlogreg.data.observations import ModelSpec
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
@@ -16,34 +17,34 @@ from jaxlogreg.model.model import Model, Statistics
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import name_of, read_scores
-from jaxlogreg.solvers.plan import check_hessian_fits
+from jaxlogreg.solvers.dispatch import find_start, run
+from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
-from jaxlogreg.solvers.run import run_task
+from jaxlogreg.solvers.state import Best
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import check_combination, make_task
 from jaxlogreg.sweeps.axes import as_column, first_replicates, over_replicates
-from jaxlogreg.sweeps.batch import Batch, Watched
+from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of, read_grids
-from jaxlogreg.sweeps.members import Members, Setting
-from jaxlogreg.sweeps.preparation import make_batch, read_rows, read_setting, warn_of_failures
+from jaxlogreg.sweeps.path import Results, Setting
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring import score_members
 from jaxlogreg.sweeps.selection import check_rule, choose, warn_if_on_edge
+from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.warning import warn
 
 
 @takes_a_request
 def sweep(
-    X: Any,
-    y: Any,
-    grid: dict[str, Any] | list[dict[str, Any]],
+    X: Features,
+    y: Targets | None,
+    grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]],
     *,
-    cv: Any = None,
-    select: Any = "log_loss",
-    rule: str = "best",
+    cv: int | Iterable[Any] | Splitter | None = None,
+    select: Score = "log_loss",
+    rule: Literal["best", "one_se"] = "best",
     refit: bool = True,
-    **keywords: Any,
+    **keywords: Unpack[Keywords],
 ) -> SweepResult:
     """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
 
@@ -81,39 +82,41 @@ def sweep(
 
     with spec.placement.arithmetic():
         padded = folds.padded and request.batch_size is None and "batch_size" not in grids[0]
-        batch = replace(make_batch(hardest, dataset, spec, folds.training, padded), evidence=select == "log_evidence")
+        batch = replace(Batch.of(hardest, dataset, spec, folds.training, padded), evidence=select == "log_evidence")
         held = None if validation is None else validation.place(spec, folds.padded)
         if holds_out and (request.history or request.patience):
-            batch = replace(batch, watched=_watched(curve_scores(request, dataset), folds, held))
+            batch = replace(batch, validation=_validation(curve_scores(request, dataset), folds, held))
         points = points_of(grids, request, batch, dataset.encoding)
         settings = [read_setting(own, dataset.encoding) for own in as_requests(request, points)]
         _check_ahead(settings, batch, dataset, spec)
         if scores.any_users:  # now, since one that raises would lose the whole sweep
-            scores.on(folds.scored_rows(0, held or batch.rows), np.zeros((*spec.class_axis, batch.rows.shape[1] + 1)))
-        members = batch.solve(settings)
-        found = score_members(members, batch, folds, held or batch.rows, scores)
-    warn_of_failures(members, settings)
+            scores.on(
+                folds.scored_rows(0, held or batch.rows), np.zeros((1, batch.rows.outputs, batch.rows.shape[1] + 1))
+            )
+        results = batch.solve(settings)
+        found = score_members(results, batch, folds, held or batch.rows, scores)
+    warn_of_failures(results, settings)
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
     columns = {name: as_column(values) for name, values in axes.items()}
     first = first_replicates(columns)
-    index, best = choose(over_replicates(found[select], first), members.status, settings, select, rule), None
+    index, best = choose(over_replicates(found[select], first), results.status, settings, select, rule), None
     if index is None:
         warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
     elif holds_out or batch.evidence or settings[index].options.first_order:
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
         with spec.placement.arithmetic():
-            best = _refit(batch, settings[index], dataset, round(members.best_step[first == index].mean()))
+            best = _refit(batch, settings[index], dataset, round(results.best_step[first == index].mean()))
 
-    names = batch.watched.scores.names if batch.watched else []
-    history, validation_history = members.curves(names) if request.history else (None, None)
+    names = batch.validation.scores.names if batch.validation else []
+    history, validation_history = results.curves(names) if request.history else (None, None)
     return SweepResult(
         columns,
-        *from_theta(members.theta),
-        status=members.status,
-        steps=members.steps,
-        objective=members.objective.astype(float),
+        *from_theta(results.theta),
+        status=results.status,
+        steps=results.steps,
+        objective=results.objective.astype(float),
         history=history,
         scores=found,
         select=select,
@@ -123,9 +126,9 @@ def sweep(
         classes=dataset.classes.labels,
         feature_names=dataset.encoding.feature_names,
         validation_history=validation_history,
-        best_step=members.best_step if request.patience else None,
+        best_step=results.best_step if request.patience else None,
         _encoding=dataset.encoding,
-        _statistics=_statistics(request, batch, folds, members, dataset.dropped),
+        _statistics=_statistics(request, batch, folds, results, dataset.dropped),
     )
 
 
@@ -141,17 +144,19 @@ def _read_scores(request: Request, select: Any, dataset: Dataset, axes: dict[str
     return Scores(scores)
 
 
-def _watched(scores: Scores, folds: Folds, validation: Rows | None) -> Watched:
+def _validation(scores: Scores, folds: Folds, validation: Rows | None) -> Validation:
     if validation is None:
-        return Watched(scores, lambda run, rows: folds.scored_rows(run[0], replace(rows, variant=None)), shared=False)
-    return Watched(scores, lambda _, rows: validation.copied_to(rows.placement.device))
+        return Validation(
+            scores, lambda run, rows: folds.scored_rows(run[0], replace(rows, variant=None)), shared=False
+        )
+    return Validation(scores, lambda _, rows: validation.copied_to(rows.placement.device))
 
 
 def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: ModelSpec) -> None:
     """What would otherwise be refused after some of the work, and lose it."""
     kinds = {
         (penalty.is_smooth, options.first_order, options.is_likelihood): (penalty, options)
-        for penalty, options in settings
+        for penalty, options, _ in settings
     }
     for penalty, options in kinds.values():
         check_combination(spec.n_classes, penalty, options)
@@ -162,22 +167,23 @@ def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: 
 
 def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> Model:
     """As `fit` would, on the rows that are placed already. After folds, no rows are left to stop it early."""
-    (penalty, request), held_out = setting, None
+    (penalty, request, _), held_out = setting, None
     if request.validation is not None and (held_out := batch.held_out(batch.rows)):
-        assert isinstance(held_out.rows, Rows)
-        held_out = replace(held_out, rows=replace(held_out.rows, variant=batch.rows.variant))
+        held_out = replace(held_out, rows=replace(as_rows(held_out.rows), variant=batch.rows.variant))
     counted = bool(request.patience and not held_out)
     options = replace(request, patience=None, max_steps=best_step) if counted else request
-    task = make_task(batch.rows, batch.n_classes, batch.on_all_rows(penalty), options, batch.totals, held_out=held_out)
-    run = run_task(task, options, batch.init)
-    check_valid(task, run)
+    task = batch.task(Setting(penalty, options), held_out)
+    state = run(task, find_start(task, batch.init))
+    check_valid(task, state)
     if counted:
-        status = np.int32(Status.STOPPED_EARLY) if run.watch.status == Status.MAX_STEPS else run.watch.status
-        run = run._replace(watch=run.watch._replace(status=status), best_step=run.search.steps)
-    return finish(task, run, dataset, Uncertainty.of(request, dataset, penalty))
+        status = np.where(state.verdict.status == Status.MAX_STEPS, Status.STOPPED_EARLY, state.verdict.status)
+        state = state._replace(
+            verdict=state.verdict._replace(status=status), best=Best(state.point, state.steps, np.nan)
+        )
+    return finish(task, state, dataset, Uncertainty.of(request, dataset, penalty))
 
 
-def _statistics(request: Request, batch: Batch, folds: Folds, members: Members, dropped: int) -> tuple[Statistics, ...]:
+def _statistics(request: Request, batch: Batch, folds: Folds, results: Results, dropped: int) -> tuple[Statistics, ...]:
     """For each fold, what its members have in common."""
     rows = batch.rows
     devices = device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat))
@@ -185,13 +191,13 @@ def _statistics(request: Request, batch: Batch, folds: Folds, members: Members, 
     shared = replace(shared, dropped=dropped, offset=rows.offset is not None, history_every=int(request.history) or 1)
     return tuple(
         replace(shared, rows=int(count), weight=float(weight), objective_weight=float(total))
-        for count, weight, total in zip(folds.rows, folds.weights, members.weight[0], strict=True)
+        for count, weight, total in zip(folds.rows, folds.weights, results.weight[0], strict=True)
     )
 
 
 def _check_evidence(settings: list[Setting], spec: ModelSpec, n_features: int) -> None:
     check_hessian_fits(math.prod(spec.class_axis) * (n_features + 1), "log_evidence", "select by log_loss, with cv")
-    for penalty, options in settings:
+    for penalty, options, _ in settings:
         if not penalty.is_smooth or not np.all(penalty.l2 > 0) or options.firth or not options.is_likelihood:
             raise ValueError(
                 "log_evidence needs the cross-entropy and a Gaussian prior in every setting: "

@@ -1,22 +1,16 @@
-"""The variants of a batch's rows, made for a run of them at a time."""
+"""The variants of a batch's rows: folds, resamples or targets. They are made for a run of them at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-import jax
 import numpy as np
 
-from jaxlogreg.arrays import xp
-from jaxlogreg.batched import Batched, batch_of, by_member
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.solvers.problem import Totals, totals_of
-from jaxlogreg.solvers.task import Task
-
-T = TypeVar("T")
+from jaxlogreg.solvers.problem import Totals
 
 
 @dataclass(frozen=True)
@@ -29,34 +23,60 @@ class Variants:
     def most_at_once(self, rows: Rows) -> int:
         return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
 
-    def placed(self, run: np.ndarray, task: Task) -> tuple[Variant | None, Totals]:
-        """Where the task's rows are, with their class weights. See `Path`."""
-        rows, likelihood = task.problem.data, task.problem.likelihood
-        assert isinstance(rows, Rows)
+    def of(self, run: np.ndarray, rows: Rows, likelihood: Likelihood) -> Rows:
+        """Return the rows with a member for each of a run of variants, each with its class weights."""
         if self.make is None:
-            return None, Totals(*(np.asarray(part)[None] for part in task.totals))
-        variants = self._weighted(run, rows, likelihood)
-        return variants, _totals(rows, likelihood, variants)
+            return replace(rows, variant=rows.variant or Variant.of())
+        variant = self.make(run).sent(rows.placement, rows.shape[0])
+        factors = rows.variant and rows.variant.factors
+        if self.balanced:
+            totals = Totals.of(replace(rows, variant=variant, centre=None), likelihood)
+            factors = balancing_factors(totals.class_weights.mT).mT
+        return replace(rows, variant=replace(variant, factors=factors))
 
     def class_factors(self, index: int, rows: Rows, likelihood: Likelihood) -> np.ndarray | None:
-        if self.balanced and self.make:
-            return np.asarray(self._weighted(np.array([index]), rows, likelihood).factors)[0]
-        return rows.variant.factors if rows.variant else None
-
-    def _weighted(self, run: np.ndarray, rows: Rows, likelihood: Likelihood) -> Variant:
-        assert self.make is not None
-        variants = self.make(run).sent(rows.placement, rows.shape[0])
-        if self.balanced:
-            return replace(variants, factors=balancing_factors(_totals(rows, likelihood, variants).class_weights))
-        return replace(variants, factors=xp.tile(rows.variant.factors, (len(run), 1))) if rows.variant else variants
+        """Return one variant's class weights, as a vector."""
+        variant = (self.of(np.array([index]), rows, likelihood) if self.balanced else rows).variant
+        return None if variant is None or variant.factors is None else variant.factors.ravel()
 
 
-def of_each_variant(function: Callable[[Rows], T], rows: Rows, variants: Variant) -> T:
-    """Each part of what it returns has a row for each."""
-    with batch_of(len(variants.index)):
-        index, factors = jax.tree.map(Batched, (variants.index, variants.factors))
-        return jax.tree.map(by_member, function(replace(rows, variant=replace(variants, index=index, factors=factors))))
+def resamples(observations: Observations, seed: int, run: np.ndarray) -> Variant:
+    """Return bootstrap resamples, as row weights. No resample depends on the run that it is drawn in."""
+    weight, index = observations.weights(), np.arange(len(run))
+    if weight.max() <= 1 or (weight % 1).any():
+        return Variant.of(index, counts=_of_rows(weight, seed, run))
+    if observations.y.dtype.kind != "f" or observations.y.ndim == 2:
+        return Variant.of(index, counts=_of_counts(weight, seed, run))
+    drawn = _of_counts(np.r_[weight * observations.y, weight * (1 - observations.y)], seed, run)
+    successes, failures = np.split(drawn, 2, axis=1)
+    return Variant.of(index, counts=successes + failures, labels=successes / np.maximum(successes + failures, 1))
 
 
-def _totals(rows: Rows, likelihood: Likelihood, variants: Variant) -> Totals:
-    return of_each_variant(lambda own: totals_of(own, likelihood), replace(rows, centre=None), variants)
+def resamples_of_clusters(observations: Observations, clusters: np.ndarray, seed: int, run: np.ndarray) -> Variant:
+    """Each cluster that has any weight is as likely as any other."""
+    weight = observations.weights()
+    times = _of_rows(np.sign(np.bincount(clusters, weight)), seed, run)
+    return Variant.of(np.arange(len(run)), counts=times[:, clusters.astype(np.intp)] * weight)
+
+
+def _of_counts(counts: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
+    """Draw from the rows that the counts stand for."""
+    total = counts.sum()
+    return np.stack([np.random.default_rng([seed, i]).multinomial(round(total), counts / total) for i in run])
+
+
+def _of_rows(weight: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
+    """Each row is as likely as any other, and keeps its weight."""
+    present = np.flatnonzero(weight)
+    generator = np.random.Generator(np.random.PCG64(seed).advance(int(run[0]) * len(present)))
+    counts, at_once = np.empty((len(run), len(present)), np.int16), max(1, (1 << 15) // len(present))
+    for start in range(0, len(run), at_once):
+        part = counts[start : start + at_once]
+        drawn = (generator.random(part.shape) * len(present)).astype(int)
+        drawn += len(present) * np.arange(len(part))[:, None]
+        part[:] = np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape)
+    if (weight == 1).all():
+        return counts
+    weights = np.zeros((len(run), len(weight)))
+    weights[:, present] = counts * weight[present]
+    return weights

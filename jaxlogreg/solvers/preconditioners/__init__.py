@@ -1,1 +1,57 @@
-"""Approximations to the Hessian that are cheap to invert. They shape steps and estimate the gap."""
+"""Preconditioners: approximations B to the Hessian that are cheap to invert. They shape steps and estimate the gap.
+
+A member has Q = K P parameters, for K outputs and P = D + 1 columns.
+"""
+
+import functools
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+
+from jaxlogreg.arrays import Array
+from jaxlogreg.solvers.problem import Problem
+
+
+class Preconditioner(Protocol):
+    is_hessian: ClassVar[bool]  # of the rows that it was measured on
+
+    @staticmethod
+    def sums(problem: Problem, theta: Array) -> Any:
+        """Return what it needs of the rows, from one pass. Members that differ only in their penalty can share it."""
+
+    @classmethod
+    def of(cls, problem: Problem, theta: Array, sums: Any) -> Self:
+        """Return the preconditioner: `sums` with the penalty added, and factorised."""
+
+    @property
+    def diagonal(self) -> Array:
+        """The diagonal of B, (M, K, P)."""
+
+    @property
+    def inflation(self) -> Array:
+        """Σ B_jj (B⁻¹)_jj, by which B⁻¹ magnifies rounding error."""
+
+    @property
+    def nullity(self) -> Array:
+        """The number of directions that were found to have no curvature."""
+
+    def variances(self) -> Array:
+        """Return the diagonal of B⁻¹, (M, K, P)."""
+
+    def flat_columns(self) -> Array:
+        """Return whether each column takes part in a direction that has no curvature, (M, 1, P)."""
+
+    def times(self, steps: Array) -> Array:
+        """Return B s for each of R steps, (M, R, K, P)."""
+
+    def solve(self, gradient: Array) -> Array:
+        """Return B⁻¹ gradient, (M, K, P)."""
+
+    def probes(self) -> Array:
+        """Return a few draws from N(0, B⁻¹), (M, R, K, P), with which a row's leverage costs R products and not P."""
+
+
+@functools.lru_cache(4)
+def normal_draws(*shape: int) -> np.ndarray:
+    """Return the same standard normal draws each time."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32)

@@ -1,75 +1,75 @@
 """For very many columns: the diagonal of the Hessian that centred columns would have."""
 
-from dataclasses import replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, xp
+from jaxlogreg.arrays import Array, nonzero, pytree, xp
 from jaxlogreg.data.block import Block
+from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.objective.params import Params, from_theta, shift_origin, to_theta
-from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
+from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.problem import Problem
+
+_CANCELLATION = 100  # units of rounding: a variance below this share of the mean square may be rounding alone
 
 
 @pytree
 class Diagonal:
-    mean: Array  # (..., D), weighted by curvature; X itself is never centred, and stays sparse
-    centred: Array  # (..., D + 1): the diagonal about that mean
+    mean: Array  # (M, K, D), weighted by curvature; X itself is never centred, and stays sparse
+    centred: Array  # (M, K, P): the diagonal about that mean
+    diagonal: Array
+    inflation: Array
 
     is_hessian: ClassVar[bool] = False
-    nullity: ClassVar[Array] = np.int32(0)
+    nullity: ClassVar[Array] = np.zeros((1, 1, 1), np.int32)
 
     @staticmethod
-    def sums(problem: Problem, theta: Array) -> Any:
+    def sums(problem: Problem, theta: Array) -> tuple[Array, Array]:
         return problem.data.total(_moments, problem.likelihood, theta)
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "Diagonal":
-        first, second = sums or cls.sums(problem, theta)
-        return _about_the_mean(first, second, problem.penalty, float(np.finfo(problem.data.dtype).eps))
+    def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array]) -> "Diagonal":
+        first, squares, weight = sums[0], sums[1][..., :-1], sums[1][..., -1:]
+        mean = first / nonzero(weight)
+        variance = xp.maximum(squares - mean * first, _CANCELLATION * problem.eps * squares)
+        centred = xp.concatenate([variance, weight], axis=-1) + problem.penalty.l2
+        centred = xp.where(centred == 0, 1, centred)
+        diagonal = _shift_gradient(centred, mean**2)
+        return cls(mean, centred, diagonal, total(diagonal / centred))
 
-    @property
-    def diagonal(self) -> Array:
-        coef, intercept = from_theta(self.centred)
-        return to_theta(Params(coef + intercept[..., None] * self.mean**2, intercept))
-
-    @property
-    def inflation(self) -> Array:
-        return (self.diagonal / self.centred).sum()
+    @classmethod
+    def identity(cls, shape: tuple[int, int]) -> "Diagonal":
+        """Return the preconditioner of a run that never asks how far it has to go. It costs no pass."""
+        ones = np.ones((1, *shape), np.float32)
+        return cls(0 * ones[..., :-1], ones, ones, total(ones))
 
     def variances(self) -> Array:
         return 1 / self.centred
 
     def flat_columns(self) -> Array:
-        return np.zeros(self.centred.shape[-1], bool)
+        return np.zeros((1, 1, self.centred.shape[-1]), bool)
 
-    def times(self, step: Array) -> Array:
-        return _shift_gradient(self.centred * shift_origin(step, self.mean), self.mean)
+    def times(self, steps: Array) -> Array:
+        mean = self.mean[:, None]
+        return _shift_gradient(self.centred[:, None] * shift_origin(steps, mean), mean)
 
     def solve(self, gradient: Array) -> Array:
-        step = shift_origin(_shift_gradient(gradient, -self.mean) / self.centred, -self.mean)
-        return sum_to_zero(step, step.shape[:-1])
+        return sum_to_zero(shift_origin(_shift_gradient(gradient, -self.mean) / self.centred, -self.mean))
 
     def probes(self) -> Array:
-        return shift_origin(normal_draws(3, self.centred.shape) / xp.sqrt(self.centred), -self.mean)
+        draws = normal_draws(3, *self.centred.shape[1:]) / xp.sqrt(self.centred[:, None])
+        return shift_origin(draws, -self.mean[:, None])
 
 
 def _shift_gradient(gradient: Array, origin: Array) -> Array:
-    """The transpose of `shift_origin`."""
-    coef, intercept = from_theta(gradient)
-    return to_theta(Params(coef + intercept[..., None] * origin, intercept))
+    """Apply the transpose of `shift_origin`."""
+    coef = gradient[..., :-1] + gradient[..., -1:] * origin
+    return xp.concatenate([coef, xp.broadcast_to(gradient[..., -1:], (*coef.shape[:-1], 1))], axis=-1)
 
 
 def _moments(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    h = block.weight * likelihood.own_curvature(likelihood.tempered(block.log_odds(theta), block.y))
-    return block.constant * block.X.transposed_times(h), replace(block, X=block.X.squared()).transposed_times(h)
-
-
-def _about_the_mean(first: Array, second: Array, penalty: Penalty, eps: Array) -> Diagonal:
-    squares, total = from_theta(second)
-    mean = first / xp.where(total > 0, total, 1)[..., None]
-    centred = to_theta(Params(xp.maximum(squares - mean * first, 100 * eps * squares), total)) + penalty.l2
-    return Diagonal(mean, xp.where(centred == 0, 1, centred))
+    """Return Σ h x and Σ h x², with h each row's weighted curvature."""
+    h = block.weight * likelihood.curvature(likelihood.tempered(block.log_odds(theta), block.y))
+    return block.constant * block.X.transposed_times(h), block.squared().transposed_times(h)

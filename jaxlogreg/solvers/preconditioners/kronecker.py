@@ -1,16 +1,19 @@
-"""For many classes: H ≈ A ⊗ G + l2, with one K x K matrix of classes and one Gram matrix of features."""
+"""For many classes: H ≈ A ⊗ G + l2, with one K x K matrix A of classes and one Gram matrix G of features."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, eigh, matmul, pytree, weighted_gram, xp
+from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, eigh, matmul, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block
-from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.preconditioners.base import normal_draws, sum_to_zero
-from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, ridge
+from jaxlogreg.members import total
+from jaxlogreg.objective.likelihoods import Likelihood, over_classes
+from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.solvers.preconditioners import normal_draws
+from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, penalty_curvature
 from jaxlogreg.solvers.problem import Problem
+
+_LEAST_CLASS_CURVATURE = 1e-6  # of the mean; a class that has none would otherwise take an infinite step
 
 
 @pytree
@@ -18,89 +21,76 @@ class Kronecker:
     classes: Array  # A, with a mean eigenvalue of 1
     features: Array  # G
     l2: Array
-    class_basis: Array  # in these two bases M is diagonal,
+    class_basis: Array  # in these two bases the preconditioner is diagonal,
     feature_basis: Array
-    spectrum: Array  # and this is the diagonal, (K, D + 1)
+    spectrum: Array  # and this is the diagonal, (M, K, P)
     factor: Factor  # of G + l2
+    diagonal: Array
 
     is_hessian: ClassVar[bool] = False
 
     @staticmethod
-    def sums(problem: Problem, theta: Array) -> Any:
+    def sums(problem: Problem, theta: Array) -> tuple[Array, Array]:
         return problem.data.total(_sums, problem.likelihood, theta, gram=theta.shape[-1])
 
     @classmethod
-    def measure(cls, problem: Problem, theta: Array, error: float, sums: Any = None) -> "Kronecker":
-        data, likelihood = problem.data, problem.likelihood
-        classes, features = sums or cls.sums(problem, theta)
-        hessian, added = _with_penalty(features, problem.penalty)
+    def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array]) -> "Kronecker":
+        (classes, features), (n_classes, width), l2 = sums, theta.shape[1:], problem.penalty.l2
+        added = penalty_curvature(problem.penalty, diagonal_of(features))
 
         def in_basis(basis: Array) -> Array:
-            of_rows = data.total(_features_along, likelihood, theta, basis, gram=theta.shape[-1])
-            return of_rows + matmul(basis.T * added, basis)
+            of_rows = problem.data.total(_features_along, problem.likelihood, theta, basis, gram=width)
+            return of_rows + matmul(basis.mT * added, basis)
 
-        factor = factorise(hessian, in_basis, float(np.finfo(data.dtype).eps), error)
-        return _diagonalised(classes, features, problem.penalty.l2, added, factor)
-
-    @property
-    def diagonal(self) -> Array:
-        return xp.diagonal(self.classes)[:, None] * xp.diagonal(self.features) + self.l2
+        factor = factorise(features + as_diagonal(added), in_basis, problem.eps)
+        classes = classes * (n_classes - 1) / total(diagonal_of(classes))
+        class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
+        penalty_share, rotation = eigh(matmul(factor.root.mT * added, factor.root))
+        penalty_share = xp.clip(penalty_share, 0, 1)
+        spectrum = xp.maximum(class_values.mT, _LEAST_CLASS_CURVATURE) * (1 - penalty_share) + penalty_share
+        diagonal = diagonal_of(classes).mT * diagonal_of(features) + l2
+        return cls(classes, features, l2, class_basis, matmul(factor.root, rotation), spectrum, factor, diagonal)
 
     @property
     def inflation(self) -> Array:
-        return len(self.classes) * self.factor.inflation
+        return self.classes.shape[-1] * self.factor.inflation
 
     @property
     def nullity(self) -> Array:
-        return self.factor.null.sum()
+        return total(self.factor.null)
 
     def variances(self) -> Array:
-        return matmul(self.class_basis**2, matmul(1 / self.spectrum, self.feature_basis.T**2))
+        return matmul(self.class_basis**2, matmul(1 / self.spectrum, self.feature_basis.mT**2))
 
     def flat_columns(self) -> Array:
-        return self.factor.flat(xp.diagonal(self.features) + self.l2)
+        return self.factor.flat(diagonal_of(self.features) + self.l2)
 
-    def times(self, step: Array) -> Array:
-        return matmul(self.classes, matmul(step, self.features)) + self.l2 * step
+    def times(self, steps: Array) -> Array:
+        return matmul(self.classes[:, None], matmul(steps, self.features[:, None])) + self.l2[:, None] * steps
 
     def solve(self, gradient: Array) -> Array:
-        return self._from_bases(matmul(self.class_basis.T, matmul(gradient, self.feature_basis)) / self.spectrum)
+        return self._from_bases(matmul(self.class_basis.mT, matmul(gradient, self.feature_basis)) / self.spectrum)
 
     def probes(self) -> Array:
-        return self._from_bases(normal_draws(2, self.spectrum.shape) / xp.sqrt(self.spectrum))
+        draws = normal_draws(2, *self.spectrum.shape[1:])
+        return xp.stack([self._from_bases(draw / xp.sqrt(self.spectrum)) for draw in draws], axis=1)
 
     def _from_bases(self, coordinates: Array) -> Array:
-        return sum_to_zero(matmul(self.class_basis, matmul(coordinates, self.feature_basis.T)), self.spectrum.shape[:1])
+        return sum_to_zero(matmul(self.class_basis, matmul(coordinates, self.feature_basis.mT)))
 
 
 def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array, Array]:
-    """(probabilities, each class's own curvature, each row's weighted mean curvature)"""
+    """Return (the probabilities, each class's own curvature, each row's weighted mean curvature)."""
     z = likelihood.tempered(block.log_odds(theta), block.y)
-    own = likelihood.own_curvature(z)
-    return likelihood.probabilities(z), own, block.weight * own.sum(0) / (len(z) - 1)
+    own = likelihood.curvature(z)
+    return likelihood.probabilities(z), own, block.weight * over_classes(own) / (likelihood.outputs - 1)
 
 
 def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
     y, own, mean = _curvatures(block, likelihood, theta)
-    classes = xp.where(np.eye(len(y), dtype=bool), matmul(own, block.weight), -weighted_gram(y.T, block.weight))
-    return classes, block.gram(mean)
+    same_class = np.eye(likelihood.outputs, dtype=bool)
+    return xp.where(same_class, matmul(block.weight, own.mT), -weighted_gram(y.mT, block.weight)), block.gram(mean)
 
 
 def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: Array) -> Array:
-    return weighted_gram(block.times(basis.T).T, _curvatures(block, likelihood, theta)[2])
-
-
-def _with_penalty(features: Array, penalty: Penalty) -> tuple[Array, Array]:
-    added = ridge(penalty, xp.diagonal(features))
-    return features + xp.diag(added), added
-
-
-def _diagonalised(classes: Array, features: Array, l2: Array, added: Array, factor: Factor) -> Kronecker:
-    n_classes, root = len(classes), factor.root
-    classes = classes * (n_classes - 1) / xp.trace(classes)
-    class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
-    prior_share, rotation = eigh(matmul(root.T * added, root))
-    prior_share = xp.clip(prior_share, 0, 1)
-    spectrum = xp.maximum(class_values, 1e-6)[:, None] * (1 - prior_share) + prior_share
-    basis = matmul(root, rotation)
-    return Kronecker(classes, features, l2, class_basis, basis, spectrum, factor)
+    return weighted_gram(block.times(basis.mT).mT, _curvatures(block, likelihood, theta)[2])

@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from jaxlogreg.arrays import Array, is_traced, pytree, static
+from jaxlogreg.members import as_member, of_member
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,15 @@ class _Program:
 
 @pytree
 class Lifted:
+    """Each of its arrays is behind three more axes, (M, 1, 1), so that the members of a batch can have their own."""
+
     literals: Array  # the floats in its code, as one vector
     bound: tuple[Array, ...]  # the arrays that it closed over
     program: _Program = static()
 
     @classmethod
     def of(cls, function: Callable[..., Any], *examples: Any) -> "Lifted":
-        """For arguments with the shapes and dtypes of `examples`."""
+        """Return the function, traced for arguments with the shapes and dtypes of `examples`."""
         closed, outputs = jax.make_jaxpr(lambda *args: function(*args), return_shape=True)(*examples)  # never cached
         jaxpr, literals = closed.jaxpr, {}
 
@@ -46,17 +49,19 @@ class Lifted:
         results = list(map(lifted, jaxpr.outvars))
         fixed = dict(zip(jaxpr.constvars, closed.consts, strict=True))
         bound = {var: fixed.pop(var) for var in jaxpr.constvars if _is_float(var) or is_traced(fixed[var])}
-        inputs = [*literals, *bound, *jaxpr.invars]
-        jaxpr = jaxpr.replace(constvars=list(fixed), invars=inputs, eqns=equations, outvars=results)
+        inputs = [*literals, *bound, *fixed, *jaxpr.invars]  # all plain inputs, whatever JAX makes of constants
+        jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, outvars=results)
         constants = list(fixed.values())
         program = _Program(_fingerprint([jaxpr, constants]), jax.tree.structure(outputs), jaxpr, constants)
         arrays = tuple(array if is_traced(array) else np.asarray(array) for array in bound.values())
-        return cls(np.array(list(literals.values())), arrays, program)
+        return cls(*as_member((np.array(list(literals.values())), arrays)), program)
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr, values = self.program.jaxpr, [*self.literals, *self.bound, *jax.tree.leaves(args)]
+        """Call the function of one member."""
+        literals, bound = of_member((self.literals, self.bound))
+        jaxpr, values = self.program.jaxpr, [*literals, *bound, *self.program.constants, *jax.tree.leaves(args)]
         inputs = [jnp.asarray(value, var.aval.dtype) for value, var in zip(values, jaxpr.invars, strict=True)]
-        outputs = jax.core.eval_jaxpr(jaxpr, self.program.constants, *inputs)
+        outputs = jax.core.eval_jaxpr(jaxpr, [], *inputs)
         return self.program.outputs.unflatten(list(map(jnp.asarray, outputs)))
 
 
@@ -65,7 +70,7 @@ def _is_float(atom: Any) -> bool:
 
 
 def _fingerprint(part: Any) -> Hashable:
-    """Equal only for parts that compute the same. What it cannot see into is known by its identity."""
+    """Return a value that only parts which compute the same can share. What is opaque is known by its identity."""
     if isinstance(part, Jaxpr | ClosedJaxpr):
         return _of_jaxpr(getattr(part, "jaxpr", part)), _fingerprint(getattr(part, "consts", ()))
     if isinstance(part, tuple | list):
