@@ -144,6 +144,13 @@ class Penalty:
     def project(self, w: Array) -> Array:
         return w if self.nonsmooth is None else self.nonsmooth.project(w)
 
+    def snapped(self, w: Array, eps: float) -> Array:
+        """Return w with each coefficient exactly on the edge of what is allowed, if only rounding has kept it off."""
+        for side in (-eps, eps) if self.nonsmooth else ():
+            nudged = w + side * abs(w)
+            w = xp.where(self.project(nudged) == nudged, w, self.project(nudged))
+        return w
+
     def scaled(self, l2_by: Array, strength_by: Array) -> "Penalty":
         """Return it with its strengths multiplied."""
         return Penalty(self.l2 * l2_by, self.nonsmooth).with_strength(self.strength * strength_by)

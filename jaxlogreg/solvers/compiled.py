@@ -35,8 +35,13 @@ def compiled(stage: Callable[..., State], task: Task, given: State | WarmStart, 
     )
     found = in_xla(_without_the_preconditioner, (stage,), *inputs)
     state = fetch(found._replace(memory=None, history=None))
+    theta = task.problem.penalty.snapped(state.point.theta, task.problem.eps)
     return state._replace(
-        memory=found.memory, history=found.history, preconditioner=given.preconditioner, sample=given.sample
+        point=state.point._replace(theta=theta),
+        memory=found.memory,
+        history=found.history,
+        preconditioner=given.preconditioner,
+        sample=given.sample,
     )
 
 
