@@ -87,6 +87,7 @@ class _Pure(TypedDict, total=False):
     history: int
     prior_std: ByFeature | None
     penalty: HasStrength | None
+    bounds: Sequence[Numbers | Sequence[float | None] | None] | None
     sample_weight: ArrayLike | str | None
     offset: Numbers | str | None
     fit_intercept: bool

@@ -166,7 +166,9 @@ def _keywords(given: Given, function: str) -> Given:
     """The options that are named as its keywords."""
     keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _READ_APART}
     factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
-    return keywords | {"penalty_factor": factors or None}
+    sides = [_values("bounds", text) for text in given["bounds"] or ()]
+    bounds = [side[0] if len(side) == 1 else side for side in sides]
+    return keywords | {"penalty_factor": factors or None, "bounds": bounds or None}
 
 
 def _selection(given: Given) -> Selection:

@@ -82,6 +82,10 @@ Trials = Annotated[
 ]
 L1Ratio = Annotated[float, Option(help="The share of --alpha that is L1.")]
 Factors = Annotated[list[str] | None, Option(metavar="A,B,...", help="A multiplier of each feature's penalty.")]
+Bounds = Annotated[
+    tuple[str, str] | None,
+    Option(metavar="LOW HIGH", help="On the coefficients. Each is a number, 'none', or A,B,... for the features."),
+]
 Standardize = Annotated[bool, Option("--standardize", help="Penalise as if each column had unit variance.")]
 Trusted = Annotated[bool, Option("--trusted", help="Evaluate a formula in the file. A formula is code.")]
 Out = Annotated[Path | None, Option(metavar="MODEL", help="Save the model here, for `jaxlogreg predict`.")]
@@ -149,6 +153,7 @@ def fit(
     l1_ratio: L1Ratio = 1.0,
     penalty_factor: Factors = None,
     standardize: Standardize = False,
+    bounds: Bounds = None,
     reduction: Reduction = "sum",
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
@@ -221,6 +226,7 @@ def sweep(
     l1_ratio: L1Ratio = 1.0,
     penalty_factor: Factors = None,
     standardize: Standardize = False,
+    bounds: Bounds = None,
     reduction: Reduction = "sum",
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,

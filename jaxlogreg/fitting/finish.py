@@ -17,6 +17,7 @@ from jaxlogreg.inputs.clusters import few_clusters
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, NOT_ASKED, Model, Statistics
+from jaxlogreg.objective.bounds import Bounds
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
@@ -60,10 +61,12 @@ class Uncertainty:
         if covariance not in COVARIANCES:
             raise ValueError(f"unknown covariance {covariance!r}: use one of {COVARIANCES}")
         if penalty.nonsmooth:
-            raise ValueError(
-                f"a covariance is not valid after the {penalty.nonsmooth.name} penalty has selected the features: "
-                "use bootstrap, or l2"
+            why = (
+                f"after the {penalty.nonsmooth.name} penalty has selected the features"
+                if penalty.selects
+                else "under bounds"
             )
+            raise ValueError(f"a covariance is not valid {why}: use bootstrap, or l2")
         if not request.is_likelihood:
             instead = "a loss with label_smoothing" if request.label_smoothing else "the squared loss"
             raise ValueError(f"a covariance needs a likelihood, and {instead} is not one")
@@ -194,6 +197,7 @@ def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, note
         if values[..., :-1].any()
     ]
     method = "MAP estimate" if terms else MAXIMUM_LIKELIHOOD
+    terms += ["within bounds"] * isinstance(penalty.nonsmooth, Bounds)
     terms += ["on the mean loss"] * bool(terms and task.divisor != 1)
     terms += ["class weights"] * (dataset.classes.factors is not None)
     terms += [f"label smoothing {problem.likelihood.smoothing or 0:g}"] * bool(problem.likelihood.smoothing)

@@ -52,6 +52,7 @@ def fit(
         l2, l1: Strengths: one number, or one a feature. The intercept is never penalised.
         prior_std: The width of a Gaussian prior, in place of l2 = 1 / prior_std².
         penalty: A `GroupLasso`, in place of `l1`.
+        bounds: (low, high) on `coef`: each is a number, one for each feature, or None.
         alpha, l1_ratio: As glmnet states them, in place of l1 = alpha · l1_ratio and l2 = alpha · (1 - l1_ratio).
         penalty_factor: A multiplier of each feature's strengths.
         standardize: Penalise each coefficient as if its column had unit variance. `coef` stays in X's units.

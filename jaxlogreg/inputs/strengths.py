@@ -10,6 +10,7 @@ from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
+from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.functions import nonsmooth_of, penalty_of
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.request import Request
@@ -17,6 +18,10 @@ from jaxlogreg.solvers.request import Request
 
 def read_penalty(request: Request, encoding: Encoding) -> Penalty:
     """Return the penalty that the keywords state, before any standardising."""
+    return with_bounds(_of_strengths(request, encoding), request.bounds, encoding.n_features)
+
+
+def _of_strengths(request: Request, encoding: Encoding) -> Penalty:
     l2, l1 = (_by_feature(getattr(request, name), name, encoding) for name in ("l2", "l1"))
     prior_std = None if request.prior_std is None else _by_feature(request.prior_std, "prior_std", encoding)
     if prior_std is not None and not prior_std.all():

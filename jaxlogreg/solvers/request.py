@@ -25,6 +25,7 @@ class Request(Options):
     l1: Any = 0.0
     prior_std: Any = None
     penalty: Any = None
+    bounds: Any = None
     alpha: Any = keyword(None, *_SPELL_OUT)
     l1_ratio: Any = keyword(1.0, *_SPELL_OUT)
     penalty_factor: Any = keyword(None, *_SPELL_OUT)

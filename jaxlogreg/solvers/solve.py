@@ -11,6 +11,7 @@ from jaxlogreg.arrays import Array, in_dtype, is_traced, stop_gradient, xp
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
+from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.functions import as_arrays, as_labels, check_shapes, nonsmooth_of, penalty_of
 from jaxlogreg.objective.params import Params, from_theta, shift_origin, sum_to_zero
 from jaxlogreg.objective.penalty import Penalty
@@ -87,7 +88,7 @@ def solve(
 
 def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
     """Return theta for the rows as they were given. Over classes it sums to zero, except where the penalty decides."""
-    theta = shift_origin(theta, -centre)
+    theta = penalty.project(shift_origin(theta, -centre))  # a run in float32 has only kept to rounded bounds
     return theta if theta.shape[-2] == 1 else xp.where(penalty.has_corners, theta, sum_to_zero(theta))
 
 
@@ -104,6 +105,7 @@ def _task_of(X: Array, y: Array, n_classes: int, request: Request) -> Task:
     penalty = penalty_of(
         request.l2, request.l1, request.prior_std, nonsmooth_of(request.penalty, np.arange(X.shape[1]))
     )
+    penalty = with_bounds(penalty, request.bounds, X.shape[1])
     return make_task(rows, n_classes, fetch(penalty), replace(request, tol=fetch(stop_gradient(request.tol))))
 
 
