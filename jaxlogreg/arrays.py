@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.lib.introspect import opt_func_info
 from scipy.linalg import lapack
 
 # Inside the package: a NumPy array, a JAX array, a tracer or a number. Public signatures use `jaxlogreg.types`.
@@ -21,6 +22,9 @@ T = TypeVar("T")
 _NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
+_LOG1P_IS_VECTORISED = any(
+    not loop["current"].startswith("baseline") for loop in opt_func_info("log1p").get("log1p", {}).values()
+)
 NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
@@ -142,8 +146,8 @@ def as_diagonal(vectors: Array) -> Array:
 
 
 def log1p(x: Array) -> Array:
-    """Return ln(1 + x), for x > -1/2. On most CPUs NumPy's own takes several times as long as its `log`."""
-    if in_jax(x) or x.size < 2048:
+    """Return ln(1 + x), for x > -1/2. Without vector code, NumPy's own takes several times as long as its `log`."""
+    if _LOG1P_IS_VECTORISED or in_jax(x):
         return xp.log1p(x)
     rounded = 1 + x
     return np.log(rounded) + (x - (rounded - 1)) / rounded

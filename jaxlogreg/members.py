@@ -49,7 +49,7 @@ def put_row(table: Array, place: Array, row: Array, where: Array) -> Array:
         place = jnp.broadcast_to(jnp.where(where, place, table.shape[1]), (len(table), 1, 1))[:, 0, 0]
         rows = jnp.asarray(table).at[np.arange(len(table)), place]
         return rows.set(row[:, 0].astype(table.dtype), mode="drop", unique_indices=True)
-    members = np.flatnonzero(np.broadcast_to(where, (len(table), 1, 1)))
+    members = np.flatnonzero(for_each_member(where, len(table)))
     table[members, place[members % len(place), 0, 0]] = row[members % len(row), 0]
     return table.view()  # a new object, by which `put_members` knows that it has changed
 
@@ -61,8 +61,9 @@ def count_members(*trees: Any) -> int:
 
 def for_each_member(array: Array, count: int) -> Array:
     """Return `array` with a row for each of `count` members, though they may share it."""
-    shape = (count, *np.shape(array)[1:]) if np.ndim(array) >= 3 else (count, 1, 1)
-    return array if np.shape(array) == shape else xp.broadcast_to(array, shape)
+    if getattr(array, "ndim", 0) < 3:
+        return xp.broadcast_to(array, (count, 1, 1))
+    return array if len(array) == count else xp.broadcast_to(array, (count, *array.shape[1:]))
 
 
 def as_member(tree: T) -> T:

@@ -16,6 +16,7 @@ from jaxlogreg.threads import cpu_cores, quiet_blas
 HOST_BUDGET = 1 << 30  # bytes beside X
 ACCELERATOR_BLOCK_BYTES = 1 << 27
 WORTH_COMPILING = 0.008  # seconds that XLA must save on each pass
+_PASSES_IN_A_FIT = 15
 _CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
 _NUMPY_BLOCK_BYTES = 1 << 22  # larger, since each block costs some calls of Python
 _NUMPY_BLOCK_OUTPUTS = 1 << 16
@@ -46,13 +47,14 @@ class Work(NamedTuple):
     members: int = 1
     gram: int = 0  # the length of the vector that each row adds to a Gram matrix
     layout: str = "dense"  # or "sparse", or "coded"
+    once: bool = False  # in a fit, and not at each step
 
     def lost_in_numpy(self) -> float:
         """Rough seconds over XLA's, on a CPU: NumPy does not fuse operations, and centres a block in a step apart."""
         if self.layout == "sparse" or self.gram > NARROW_GRAM:  # SciPy's and BLAS's products are the faster
             return 0.0
         outputs = self.outputs * self.members
-        return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else 4 * outputs))
+        return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else outputs))
 
     def seconds(self) -> float:
         """Roughly, in NumPy on one core."""
@@ -156,7 +158,8 @@ class Placement:
             members = work.members if together else _group_size(work, cells)
             return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
         threads = min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
-        in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < WORTH_COMPILING)
+        worth_compiling = WORTH_COMPILING * (_PASSES_IN_A_FIT if work.once else 1)
+        in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < worth_compiling)
         row_bytes = self.dtype.itemsize * max(work.width, 1)
         if in_numpy:
             members = min(work.members, max(1, 128 // work.outputs), max(1, (1 << 22) // (work.gram**2 + 1)))

@@ -1,11 +1,13 @@
 """Using the host's cores. XLA runs a loop over small blocks on one, so ranges of blocks go to threads."""
 
 import contextvars
+import functools
+import itertools
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 R = TypeVar("R")
 
+_MOST_THREADS = 256
 _BLAS = ThreadpoolController().select(user_api="blas")
 _abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
 _lock = threading.Lock()
@@ -27,16 +30,41 @@ def cpu_cores() -> int:
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Return `map(function, items)`, on threads that have the caller's context and its float64 setting."""
+    """Return `map(function, items)`, on threads that have the caller's context and its float64 setting.
+
+    The caller's thread takes items too, so a call from within another never waits for a free thread.
+    """
     if workers == 1 or len(items) == 1:
         return map(function, items)
-    token = _abandoned.set(abandoned := threading.Event())
-    with ThreadPoolExecutor(workers) as pool:
-        try:
-            return iter(list(pool.map(_as_the_caller(function), items)))
-        finally:
-            abandoned.set()
-            _abandoned.reset(token)
+    results: dict[int, R] = {}
+    places, abandoned = itertools.count(), threading.Event()
+
+    def work(_: None) -> None:
+        while not abandoned.is_set() and (place := next(places)) < len(items):
+            results[place] = function(items[place])
+
+    token = _abandoned.set(abandoned)
+    helpers = [_pool().submit(_as_the_caller(work), None) for _ in range(min(workers, len(items)) - 1)]
+    try:
+        work(None)
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    finally:
+        abandoned.set()
+        wait([helper for helper in helpers if not helper.cancel()])
+        _abandoned.reset(token)
+    return map(results.__getitem__, range(len(items)))
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    """Its threads start when first needed, and are kept: starting one costs as much as a small pass."""
+    return ThreadPoolExecutor(_MOST_THREADS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
 def stop_if_abandoned() -> None:

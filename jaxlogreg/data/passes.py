@@ -78,7 +78,7 @@ def per_row(rows: Blockable, term: Term, args: Any, gram: int) -> Array:
     on_host = rows.placement.on_host and not is_traced(rows, args)
     if on_host and rows.choice is not None:
         return xp.concatenate([per_row(piece, term, args, gram) for piece in rows.in_pieces()], axis=-1)
-    blocking = _blocking(rows, _work(rows, args, gram), together=True)
+    blocking = _blocking(rows, _work(rows, args, gram)._replace(once=True), together=True)
     if not on_host:
         return in_xla(_map_blocks, (term, blocking.rows), rows, args, None)
 

@@ -1,6 +1,7 @@
 """Rows in memory: in NumPy, or on one device."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -92,7 +93,8 @@ class Rows:
         if self.centre is None and self.is_dense:
             return self
         centre = np.zeros(self.X.shape[1], self.dtype) if self.centre is None else as_dtype(self.centre, self.dtype)
-        values = np.empty(self.X.shape, self.dtype, order="F" if self.X.shape[1] <= _NARROW else "C")
+        by_columns = self.X.shape[1] <= _NARROW * (4 if math.prod(self.X.shape) <= _ONE_BLOCK else 1)
+        values = np.empty(self.X.shape, self.dtype, order="F" if by_columns else "C")
         size = max(64, (1 << 15) // max(values.shape[1], 1))
         for start in range(0, len(values), size):
             block = self.X.block(start, size).centred(None, self.dtype).to_array()
@@ -195,6 +197,11 @@ class Rows:
             return self
         copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, self)
         return replace(copy, placement=self.placement.moved_to(device))
+
+    @functools.cached_property
+    def in_float32(self) -> "Rows":
+        """The same host rows, for a pass that needs few digits. They should have been centred."""
+        return replace(self, placement=replace(self.placement, dtype=np.dtype(np.float32)))
 
     @functools.cached_property
     def _only_block(self) -> Block | None:

@@ -15,11 +15,18 @@ from jaxlogreg.matrix.host import HostMatrix, first_non_finite
 def is_frame(X: Any) -> bool:
     if isinstance(X, np.ndarray | list):
         return False
+    if is_pandas(X):
+        return True
     import narwhals.dependencies
 
     if narwhals.dependencies.is_polars_lazyframe(X):
         raise ValueError("X is a LazyFrame: collect() it, or pass its batches to fit_stream")
     return narwhals.dependencies.is_into_dataframe(X) or _is_record_batch(X)
+
+
+def is_pandas(X: Any) -> bool:
+    """Return whether it is pandas' own frame, which is read without the time that narwhals takes to load."""
+    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
 
 
 def in_narwhals(frame: Any) -> Any:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.inputs.encoding import Column, Encoding, level_name
-from jaxlogreg.inputs.features import in_narwhals
+from jaxlogreg.inputs.features import in_narwhals, is_pandas
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.warning import warn
@@ -26,7 +26,7 @@ class Frame:
     """A frame's columns as Arrow arrays, converted when first asked for."""
 
     def __init__(self, native: Any, first_row: int = 0) -> None:
-        self._frame = in_narwhals(native)
+        self._frame = native if is_pandas(native) and native.columns.is_unique else in_narwhals(native)
         self._keys = {str(key): key for key in self._frame.columns}
         self._arrays: dict[tuple[str, bool], Any] = {}
         self._first_row = first_row  # for messages
@@ -60,12 +60,11 @@ class Frame:
                 place += len(column.levels) - 1
         common = np.result_type(bool, *{part.dtype for part in numbers})
         narrow = common.kind == "f" and common.itemsize <= 4
-        dense = _side_by_side(numbers, self.n_rows, np.float32 if narrow else np.float64)
-        return (
-            Codes(dense, np.array(number_columns, np.int32), _side_by_side(codes, self.n_rows, np.int32), place)
-            if codes
-            else dense
-        )
+        dtype = np.float32 if narrow else np.float64
+        if not codes:
+            return _in_row_order(numbers, self.n_rows, dtype)
+        by_column = np.array(numbers, dtype).reshape(len(numbers), self.n_rows).T  # as `Coded` reads them
+        return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place)
 
     def _array(self, name: str, coded: bool = False) -> Any:
         if (name, coded) not in self._arrays:
@@ -80,10 +79,12 @@ class Frame:
         return gaps
 
     def _in_arrow(self, name: str) -> Any:
-        column = self._frame.get_column(self._keys[name])
         try:
-            sparse = getattr(column.to_native(), "sparse", None)  # pandas', which Arrow does not take
-            array = column.to_arrow() if sparse is None else pa.array(sparse.to_dense())
+            if is_pandas(self._frame):
+                column = self._frame[self._keys[name]]
+                array = pa.array(column.sparse.to_dense() if hasattr(column, "sparse") else column)
+            else:
+                array = self._frame.get_column(self._keys[name]).to_arrow()
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise ValueError(f"column {name!r} mixes kinds of value: {error}") from error
         array = array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
@@ -205,8 +206,8 @@ def _check_level_count(name: str, count: int) -> None:
         raise ValueError(f"column {name!r} has over {MOST_LEVELS:,} levels, which is the limit: is it an ID?")
 
 
-def _side_by_side(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
-    """In row order. Filled in strips that stay in cache, since a whole column would touch every line."""
+def _in_row_order(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
+    """Return the columns side by side, filled in strips that stay in cache."""
     matrix: np.ndarray = np.empty((n_rows, len(columns)), dtype)
     strip = max(2048, (1 << 15) // max(len(columns), 1))
     for start in range(0, n_rows, strip):

@@ -59,9 +59,8 @@ class Coded:
 
     def transposed_times(self, by_row: Array) -> Array:
         size = self.n_columns + 1
-        by_cell = xp.broadcast_to(by_row[..., None], (*by_row.shape, self.codes.shape[1]))
         of_numbers = scatter_sum(self.numbers.transposed_times(by_row), self.number_columns, size)
-        return (scatter_sum(by_cell, self.codes, size) + of_numbers)[..., :-1]
+        return sum((scatter_sum(by_row, codes, size) for codes in self.codes.T), of_numbers)[..., :-1]
 
     def gram(self, h: Array) -> Array:
         return weighted_gram(self.to_array(), h, self.numbers.precision)
@@ -74,10 +73,10 @@ class Coded:
         if in_jax(self):  # where comparing is faster than scattering
             array = sum((codes[:, None] == columns).astype(numbers.dtype) for codes in self.codes.T)
             return array + matmul(numbers, (self.number_columns[:, None] == columns).astype(numbers.dtype))
-        array = np.zeros((len(numbers), self.n_columns + 1), numbers.dtype)
-        np.put_along_axis(array, self.codes, 1, axis=1)
-        array[:, self.number_columns] = numbers
-        return array[:, :-1]
+        by_column = np.zeros((self.n_columns + 1, len(numbers)), numbers.dtype)
+        by_column.reshape(-1)[self.codes.T * np.intp(len(numbers)) + np.arange(len(numbers))] = 1
+        by_column[self.number_columns] = numbers.T
+        return by_column[:-1].T
 
 
 def _with_a_zero(by_column: Array) -> Array:

@@ -1,5 +1,7 @@
 """Sparse X in host memory, where SciPy's products are faster than XLA's."""
 
+import copy
+import functools
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -9,6 +11,7 @@ import scipy.sparse
 from jaxlogreg.arrays import Array, as_dtype, pytree, static, weighted_gram
 from jaxlogreg.members import each_member
 
+_SHORT_ROWS = 8  # entries; the end of each such row is a branch that the processor fails to predict
 _DENSE_ENOUGH = 0.1  # for BLAS to sum a Gram matrix sooner
 
 
@@ -20,6 +23,7 @@ class Csr:
     columns: Array
     starts: Array  # (N + 1,): where each row's entries begin
     n_columns: int = static()
+    rows: Array | None = None  # of each entry, where rows are so short that a loop over entries is the faster
 
     layout: ClassVar[str] = "sparse"
 
@@ -41,13 +45,17 @@ class Csr:
     def block(self, start: Array, size: int) -> "Csr":
         starts = self.starts[start : start + size + 1]
         entries = slice(starts[0], starts[-1])
-        return Csr(self.values[entries], self.columns[entries], starts - starts[0], self.n_columns)
+        rows = None if self.rows is None else self.rows[entries] - start
+        return Csr(self.values[entries], self.columns[entries], starts - starts[0], self.n_columns, rows)
 
     def take(self, indices: Array) -> "Csr":
         return Csr.of(self._in_scipy()[indices])
 
     def take_columns(self, indices: Array) -> "Csr":
-        return Csr.of(self._in_scipy()[:, indices])
+        part = Csr.of(self._in_scipy()[:, indices])
+        if part.width > _SHORT_ROWS:
+            return part
+        return replace(part, rows=np.arange(self.shape[0], dtype=part.columns.dtype).repeat(np.diff(part.starts)))
 
     def centred(self, centre: Array | None, dtype: Any) -> "Csr":
         return replace(self, values=as_dtype(self.values, dtype))
@@ -56,10 +64,10 @@ class Csr:
         return np.zeros(self.n_columns, np.float32)
 
     def times(self, coef: Array) -> Array:
-        return _along_the_last_axis(self._in_scipy(), coef)
+        return _along_the_last_axis(self._for_products(), coef)
 
     def transposed_times(self, by_row: Array) -> Array:
-        return _along_the_last_axis(self._in_scipy(transposed=True), by_row)
+        return _along_the_last_axis(self._for_products(transposed=True), by_row)
 
     def gram(self, h: Array) -> Array:
         if self.width > _DENSE_ENOUGH * self.n_columns:
@@ -76,12 +84,25 @@ class Csr:
         scaled = replace(self, values=self.values * np.repeat(np.sqrt(h), np.diff(self.starts)))
         return (scaled._in_scipy(transposed=True).tocsr() @ scaled._in_scipy()).toarray()[None]
 
+    def _for_products(self, transposed: bool = False) -> Any:
+        if self.rows is None:
+            return self._in_scipy(transposed)
+        order = slice(None, None, -1 if transposed else 1)
+        matrix = copy.copy(_empty(scipy.sparse.coo_array, self.shape[order]))
+        matrix.data, matrix.coords = self.values, (self.rows, self.columns)[order]
+        return matrix
+
     def _in_scipy(self, transposed: bool = False) -> Any:
         """Filled in by hand, since the constructor copies a view that is under half of its array."""
         kind, shape = (scipy.sparse.csc_array, self.shape[::-1]) if transposed else (scipy.sparse.csr_array, self.shape)
-        matrix = kind(shape, dtype=self.values.dtype)
+        matrix = copy.copy(_empty(kind, shape))
         matrix.data, matrix.indices, matrix.indptr = self.values, self.columns, self.starts
         return matrix
+
+
+@functools.lru_cache(16)
+def _empty(kind: Any, shape: tuple[int, int]) -> Any:
+    return kind(shape)
 
 
 def _along_the_last_axis(matrix: Any, vectors: Array) -> Array:

@@ -9,6 +9,7 @@ from jaxlogreg.objective.penalty import Nonsmooth
 
 _MOST_SOLVES = 200  # from a warm start it takes a few, so beyond this it is cycling on rounding errors
 _LEAST_ENTERING = 8  # at once; with more free coefficients, as many may enter as there are
+_NONE = np.arange(0)
 _DAMPINGS = (1e-12, 1e-9, 1e-6, 1e-4)  # of the diagonal, tried in turn
 
 
@@ -50,7 +51,8 @@ class Lasso(Nonsmooth):
     def exact_step(self, w: np.ndarray, slope: np.ndarray, matrix: np.ndarray) -> np.ndarray:
         """Guess which linear piece each coefficient is on, solve for the free ones by Cholesky, and mend the guess.
 
-        This is the feature-sign search of Lee et al. (2007), with many coefficients entering at once.
+        This is the feature-sign search of Lee et al. (2007), with many coefficients entering at once. They do so only
+        when the free ones have settled, since until then most of those that seem to want to would leave again.
         """
         shape, start, gradient = w.shape, w.ravel(), slope.ravel()
         at, step, slope, settled = start.copy(), np.zeros(w.size), gradient, False
@@ -59,8 +61,8 @@ class Lasso(Nonsmooth):
         for _ in range(_MOST_SOLVES):
             left, right = (slope + side.ravel() for side in self.one_sided_slopes(at.reshape(shape)))
             free = (left == right) & (usable | (left != 0))
-            entering = _entering((np.maximum(left, -right) - 1e-12 * abs(slope)) / units, free)
-            if settled and not len(entering):
+            entering = _NONE
+            if settled and not len(entering := _entering(np.maximum(left, -right) - 1e-12 * abs(slope), units, free)):
                 return step
             force = np.where(left > 0, left, right)  # the slope on the piece that leads downhill
             active, block, move = _solve_for_free(matrix, force, free, entering)
@@ -84,10 +86,10 @@ class Lasso(Nonsmooth):
         return step + np.nan
 
 
-def _entering(excess: np.ndarray, free: np.ndarray) -> np.ndarray:
+def _entering(excess: np.ndarray, units: np.ndarray, free: np.ndarray) -> np.ndarray:
     """Return the held coefficients whose slope is the most in `excess` of what holds them."""
-    entering = np.flatnonzero((excess > 0) & ~free)
-    most = max(_LEAST_ENTERING, int(np.count_nonzero(free)))
+    excess = excess / units
+    entering, most = np.flatnonzero((excess > 0) & ~free), max(_LEAST_ENTERING, int(np.count_nonzero(free)))
     return entering if len(entering) <= most else entering[np.argpartition(-excess[entering], most)[:most]]
 
 

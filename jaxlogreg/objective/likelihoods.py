@@ -16,6 +16,7 @@ from jaxlogreg.data.block import rows_last
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
 # that, a badly fitted row has a slope and no curvature, and Newton's step is infinite.
 _WORST_MISFIT = 14.0
+_CERTAIN = 40.0  # log odds beyond which ln(1 + exp(z)) is z, to the last digit
 _LIKELY = 0.75  # at most one class has a probability above this, and only for that one would 1 - y cancel
 SUM_TOLERANCE = 0.01  # on a soft label, which may have been rounded to 16 bits or to a few digits
 
@@ -74,6 +75,11 @@ class Bernoulli:
 
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """Return the loss t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and its derivative y - t."""
+        if t.dtype.kind != "f" and self.smoothing is None:  # the margin form takes half the work
+            sign = 1 - 2 * t.astype(z.dtype)
+            misfit = sign * z
+            odds = xp.exp(capped := xp.minimum(misfit, _CERTAIN))
+            return log1p(odds) + (misfit - capped), sign * odds / (1 + odds)
         step, flip, small = _folded(z)
         missed = step - self._target(t.astype(z.dtype))
         return missed * z + log1p(small), missed + flip * small / (1 + small)

@@ -71,7 +71,8 @@ def is_representative(sample: Problem, theta: Array, preconditioner: Preconditio
     size = theta[0].size
     outlying = np.float32(_OUTLYING * size / sample.data.shape[0])
     found = sample.data.total(_outlying_leverage, sample.likelihood, _stacked([theta], preconditioner), outlying)
-    return (found < 0.3 + size / 1000) & (preconditioner.nullity == 0)  # under a third of one parameter's worth
+    missed_a_direction = (preconditioner.nullity > 0) | any_of(preconditioner.diagonal == 0)
+    return (found < 0.3 + size / 1000) & ~missed_a_direction  # under a third of one parameter's worth
 
 
 class Audit(NamedTuple):

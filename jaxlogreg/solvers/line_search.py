@@ -1,7 +1,7 @@
 """A backtracking line search, which makes one trial for each pass over the rows."""
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import select
+from jaxlogreg.control import may_hold, select
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.state import State
@@ -31,13 +31,11 @@ def judge_trial(task: Task, state: State, found: Point) -> tuple[State, Array, A
     change = xp.where(abs(change) <= objective_noise(task, state), by_slopes, change)
     accepted = (change <= _SUFFICIENT_DECREASE * promised) & ~any_of(~xp.isfinite(found.gradient))
 
-    shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), _SHRINK[0]), _SHRINK[1])
-    rejections = state.rejections + ~accepted
-    state = state._replace(
-        point=select(accepted, found, here),
-        length=shrink * state.length,
-        rejections=rejections,
-        steps=state.steps + 1,
-        paused=rejections >= _MOST_REJECTIONS,
-    )
+    state = state._replace(point=select(accepted, found, here), steps=state.steps + 1)
+    if may_hold(~accepted):
+        shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), _SHRINK[0]), _SHRINK[1])
+        rejections = state.rejections + ~accepted
+        state = state._replace(
+            length=shrink * state.length, rejections=rejections, paused=rejections >= _MOST_REJECTIONS
+        )
     return state, accepted, -change

@@ -10,7 +10,7 @@ from jaxlogreg.arrays import xp
 from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.members import any_of
+from jaxlogreg.members import any_of, count_members
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
@@ -35,6 +35,7 @@ MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few su
 _CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pass
 _USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
 _WORTH_SAMPLING = 2.5  # times the sample's rows; with fewer, its error costs more steps than it saves work
+_WORTH_ROUNDING = 1e6  # multiplications in a Hessian; with fewer, a float32 copy of X costs more than it saves
 _PILOT_ROWS = 30  # for each feature, below which a fit to the sample is too far from the fit to all the rows
 
 
@@ -86,11 +87,13 @@ def make_plan(problem: Problem, options: Options, in_batch: bool) -> Plan:
     if options.firth:  # whose Hessian is not the likelihood's, so that it needs L-BFGS's corrections
         check_hessian_fits(n_parameters, "firth=True", "use a penalty (l2), which also keeps coefficients finite")
         return Plan(options.solver, "lbfgs", Hessian)
-    if options.solver == "newton" or (
-        options.solver == "auto" and is_small(problem) and data.in_memory and not in_batch
-    ):
+    variant = getattr(data, "variant", None)
+    alone = not in_batch or count_members(variant, problem.penalty) == 1
+    if options.solver == "newton" or (options.solver == "auto" and is_small(problem) and data.in_memory and alone):
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
-        return Plan(options.solver, "newton", Hessian, in_batch=in_batch)
+        in_numpy = isinstance(data, Rows) and data.placement.device is None and data.is_dense and data.centre is None
+        rough = in_numpy and problem.dtype == float and n_rows * n_parameters**2 > _WORTH_ROUNDING
+        return Plan(options.solver, "newton", Hessian, rough_hessian=rough, in_batch=in_batch)
 
     kind = Diagonal if options.every_step else _preconditioner(problem)
     size = _sample_size(n_rows, n_parameters if kind is Hessian else n_features + 1)
@@ -99,7 +102,6 @@ def make_plan(problem: Problem, options: Options, in_batch: bool) -> Plan:
     if not data.in_memory:  # passes are dear, and a larger sample saves some
         size = min(n_rows, max(size, 10**7 // (n_features + 100)))
     sampled = kind is not Diagonal and (n_rows >= _WORTH_SAMPLING * size or not data.in_memory)
-    variant = getattr(data, "variant", None)
     return Plan(
         asked="first order" if options.first_order else options.solver,
         method="first order" if options.first_order else "lbfgs",

@@ -129,7 +129,7 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     }
     status = last.status
     for outcome, holds in reversed(outcomes.items()):
-        status = xp.where(holds, np.int32(outcome), status)
+        status = xp.where(holds, np.int32(outcome), status) if may_hold(holds) else status
     return Verdict(status, settled & ~believed, idle_rounds, xp.fmin(gap, last.least_gap), value, last.first_value)
 
 

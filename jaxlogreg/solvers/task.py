@@ -38,6 +38,7 @@ class Plan:
     preconditioner: type[Preconditioner]
     sample_size: int | None = None  # of the rows that it is measured on; None is all
     always_confirm: bool = True  # it is so cheap that every fit ends by measuring it afresh
+    rough_hessian: bool = False  # Newton may sum it in float32, in NumPy
     pilot: bool = False  # start from a fit to the sample
     class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
     in_batch: bool = False  # one of many fits, side by side or along a path

@@ -160,9 +160,10 @@ class Batch:
         found = list(map_in_threads(walk, list(itertools.product(range(len(stretches)), runs)), len(lanes)))
         results = Results.joined([Results.joined(parts, axis=1) for parts in _in_runs(found, len(runs))], axis=0)
         centre = np.asarray(template.centre, float)
-        for theta, setting in zip(results.theta, settings, strict=True):
-            theta[:] = reported(theta, centre, self._on_theta(setting.penalty))
-        return results
+        by_setting = zip(results.theta, settings, strict=True)
+        return results._replace(
+            theta=np.stack([reported(theta, centre, self._on_theta(each.penalty)) for theta, each in by_setting])
+        )
 
     def _path(self, template: Task, rows: Rows, variants: Sequence[int]) -> Path:
         likelihood, totals, spread = template.problem.likelihood, template.totals, self.spread

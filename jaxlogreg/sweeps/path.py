@@ -22,7 +22,7 @@ from jaxlogreg.solvers.dispatch import run
 from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import curves
-from jaxlogreg.solvers.planning import is_small, make_task
+from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.problem import Point, Totals, penalised
 from jaxlogreg.solvers.request import Request
@@ -58,7 +58,9 @@ class Results(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["Results"], axis: int) -> "Results":
-        return cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
+        return (
+            parts[0] if len(parts) == 1 else cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
+        )
 
     def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
         """Return (history, validation history), as far as the longest."""
@@ -128,7 +130,7 @@ class Path:
             settings[0].options,
             totals,
             held_out,
-            in_batch=len(of_setting) > 1 or not is_small(self.template.problem),
+            in_batch=True,
             first_order=stack_members([each.first_order for each in settings], of_setting),
         )
         return replace(task, pooled_totals=self.template.totals)

@@ -14,7 +14,9 @@ from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.path import Results
+from jaxlogreg.threads import cpu_cores
 
+_IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
@@ -52,7 +54,7 @@ def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
     if not scores.additive:
         together = max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0] * thetas.shape[1]))
         if rows.placement.on_host:
-            together = min(len(thetas), together)
+            together = min(len(thetas), together, max(2 * cpu_cores(), _IN_CACHE // rows.shape[0]))
         else:  # each size compiles
             together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
     groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))

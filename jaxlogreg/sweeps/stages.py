@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from jaxlogreg.data.rows import as_rows
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.task import Task
@@ -11,8 +12,10 @@ from jaxlogreg.threads import cpu_cores
 
 _OUTPUTS_ON_A_CPU = 64  # log odds for each row: enough for a matrix product at full speed,
 _OUTPUTS_ON_AN_ACCELERATOR = 256  # and beyond that a start from the last stage is worth more
-_OUTPUTS_UNDER_L1 = 16  # on a CPU, where such a start also has most of the signs right
+_OUTPUTS_UNDER_L1 = 12  # on a CPU, where such a start also has most of the signs right
 _FIRST_ORDER_ON_A_CPU = 128  # members, all of which wait for the slowest
+_VECTORS = 70  # of the size of theta that a member holds: L-BFGS's pairs, twice, and the steps' own
+_PYTHON_BOUND = 1e-3  # seconds for a pass
 _WORTH_A_LANE = 3e7  # multiplications a pass
 
 
@@ -37,8 +40,8 @@ def stage_shape(
         wanted = most = most if placement.accelerated else min(most, _FIRST_ORDER_ON_A_CPU)
     elif placement.accelerated:
         wanted = _OUTPUTS_ON_AN_ACCELERATOR // outputs
-    elif suits_working_sets(task):  # which a neighbouring strength would only widen
-        wanted = 1
+    elif suits_working_sets(task):  # which neighbouring strengths widen, though they share Python's cost for a stage
+        wanted = (8 if as_rows(task.problem.data).work.seconds() < _PYTHON_BOUND else 4) // outputs
     else:
         wanted = (_OUTPUTS_ON_A_CPU if task.problem.penalty.is_smooth else _OUTPUTS_UNDER_L1) // outputs
     variants = _even_share(n_variants, min(most, most_variants), n_lanes if n_settings < n_lanes else 1)
@@ -52,12 +55,8 @@ def _even_share(total: int, most: int, lanes: int) -> int:
 def _member_bytes(task: Task) -> int:
     """Return what one member holds at its peak, if it has to draw its own sample and measure its own preconditioner."""
     plan, recording, (outputs, width) = task.plan, task.recording, task.problem.theta_shape
-    n_parameters, n_pairs = outputs * width, getattr(task.solver, "n_pairs", 0)
-    cells = (
-        n_parameters * (4 * n_pairs + 30)
-        + 3 * recording.length * (1 + len(recording.names))
-        + 2 * (plan.sample_size or 0)
-    )
+    n_parameters = outputs * width
+    cells = n_parameters * _VECTORS + 3 * recording.length * (1 + len(recording.names)) + 2 * (plan.sample_size or 0)
     if plan.preconditioner is not Diagonal:
         cells += 6 * (n_parameters**2 if plan.preconditioner is Hessian else width**2 + outputs**2)
     if plan.class_blocks:
