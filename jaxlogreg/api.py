@@ -20,9 +20,8 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.solve import Solution, solve
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.file import load
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
-from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.result import SweepResult, load
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.warning import FitWarning
 

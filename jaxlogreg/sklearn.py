@@ -21,6 +21,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, joined
 from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.selection import choose, trusted_losses
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
@@ -219,17 +220,16 @@ class LogisticRegressionCV(_Classifier):
         paths = joined(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
-        scored = np.flatnonzero(~np.isnan(scores).all(0))  # a fold that holds out one class has no ROC curve
-        if not len(scored):
+        if (losses := trusted_losses(-scores, result.status)) is None:
             warn(f"No fold has a score by {self.scoring!r} that can be trusted, so the first setting is taken.")
-            scored, scores = np.arange(len(folds)), np.zeros_like(scores)
-        scores = np.where(np.isnan(scores), -np.inf, scores)[:, scored]
+            losses = np.zeros_like(scores)
         if self.refit:
-            self.alpha_, self.l1_ratio_ = pairs[scores.sum(1).argmax()].tolist()
+            self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status) or 0].tolist()
             self.model_: Model = fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords)
             params, self.C_ = self.model_.params, 1 / self.alpha_ if self.alpha_ else np.inf
         else:  # the mean of each fold's best
-            best = scores.argmax(0), scored
+            scored = np.flatnonzero(~np.isnan(losses[0]))
+            best = losses[:, scored].argmin(0), scored
             self.alpha_, self.l1_ratio_ = pairs[best[0]].mean(0).tolist()
             params = Params(result.coef[best].mean(0), result.intercept[best].mean(0))
             self.C_ = float(np.tile(self.Cs_, shape[1])[best[0]].mean())

@@ -8,6 +8,7 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 LN9 = np.log(9)
+HALVES = [(np.arange(300)[::2], np.arange(300)[1::2]), (np.arange(300)[1::2], np.arange(300)[::2])]  # two folds
 
 
 def two_by_two(first=(10, 40), second=(30, 40)):

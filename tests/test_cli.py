@@ -13,12 +13,14 @@ from typer.testing import CliRunner
 
 import jaxlogreg as jlr
 from jaxlogreg.cli.main import app
+from jaxlogreg.cli.writing import write_csv
 from tests.cases import logistic, trial
 
 CONFIGS = sorted((Path(__file__).parent.parent / "configs").glob("*.toml"))
 X, Y = logistic()
 FRAME = pd.DataFrame(X, columns=list("abcd")).assign(outcome=np.array(["=1+1", "well"])[Y])
 pytestmark = pytest.mark.filterwarnings("ignore::jaxlogreg.FitWarning")
+NUMBERS = pd.DataFrame(X, columns=list("abcd"))
 
 
 def command(*args, code=0):
@@ -211,3 +213,78 @@ def test_an_error_names_the_line_of_the_file(folder):
     Path("weights.csv").write_text("x,w,y\n1,1,0\n,1,1\n2,1,1\n3,-1,0\n")
     with pytest.raises(ValueError, match="is -1 at line 5"):
         command("fit", "weights.csv", "--target", "y", "--weight", "w", "--missing", "drop")
+
+
+def test_a_terminal_is_sent_no_escape_codes():
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    write_csv({"prediction": ["\x1b[2Jyes"]}, terminal)
+    assert terminal.getvalue() == "prediction\n\\x1b[2Jyes\n"
+
+
+def test_files(tmp_path):
+    def fitted(name, *flags):
+        return json.loads(command("fit", tmp_path / name, "--json", *flags))
+
+    NUMBERS.assign(y=Y).to_csv(tmp_path / "bare.csv", header=False, index=False)
+    with pytest.raises(ValueError, match="--no-header"):
+        fitted("bare.csv", "--target", 1)
+    assert_allclose(list(fitted("bare.csv", "--no-header", "--target", 4)["coef"].values()), jlr.fit(X, Y).coef)
+    pd.DataFrame(np.c_[X, Y]).to_csv(tmp_path / "numbered.csv", index=False)
+    assert fitted("numbered.csv", "--target", 4)["rows"] == 300
+    frame = pd.DataFrame({"k": np.where(X[:, 0] > 0, "A×B", "A"), "y": Y})
+    frame.set_axis(pd.Index(np.arange(300) ** 2, name="id")).to_parquet(tmp_path / "indexed.parquet")
+    frame.to_csv(tmp_path / "signs.csv", index=False)
+    for name in ("indexed.parquet", "signs.csv"):
+        assert list(fitted(name, "--target", "y")["coef"]) == ["k[A×B]"]
+    (tmp_path / "totals.csv").write_text(frame.to_csv(index=False) + f"Total,{Y.sum()}\n", encoding="utf-8")
+    with pytest.raises(ValueError, match="line 302 is a row of totals"):
+        fitted("totals.csv", "--target", "y")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "npz"])
+def test_a_name_in_another_case_matches_if_only_one_does(suffix, tmp_path):
+    def saved(name, **columns):
+        path, frame = tmp_path / f"{name}.{suffix}", pd.DataFrame(columns)
+        savers = {
+            "csv": frame.to_csv,
+            "parquet": frame.to_parquet,
+            "npz": lambda path, index: np.savez(path, **columns),
+        }
+        savers[suffix](path, index=False)
+        return path
+
+    lower, upper = saved("lower", dose=X[:, 0], dead=Y), saved("upper", DEAD=Y, DOSE=X[:, 0])
+    found = json.loads(command("fit", upper, "--target", "dead", "--json", "--out", tmp_path / "model"))
+    assert found["coef"] == pytest.approx({"DOSE": jlr.fit(X[:, :1], Y).coef[0]})
+    assert command("predict", tmp_path / "model", lower) == command("predict", tmp_path / "model", upper)
+    with pytest.raises(ValueError, match="unknown column 'dead'"):
+        command("fit", saved("both", DEAD=Y, Dead=1 - Y, dose=X[:, 0]), "--target", "dead")
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ('"x" "k" "y"', '"{i}" {x} "{k}" {y}'),
+        ("x, k, y", '{x}, "{k}", {y}'),
+        ("  x    k  y ", ' {x:9.2f}  "{k}"   {y} '),
+        ("x,k,y", '"{x:,.2f}","{k}",{y}'),
+        ("x;k;y", "{german};{k};{y}"),
+    ],
+)
+def test_text_as_people_save_it(header, row, tmp_path):
+    frame = pd.DataFrame({"x": (900 * X[:, 0]).round(2), "k": np.where(X[:, 1] > 0, "a, b", "c"), "y": Y})
+    swapped = str.maketrans(",.", ".,")
+    lines = [
+        row.format(i=i + 1, x=x, k=k, y=y, german=f"{x:,.2f}".translate(swapped)) for i, x, k, y in frame.itertuples()
+    ]
+    (tmp_path / "data.txt").write_text("\n".join([header, *lines]))
+    found = json.loads(command("fit", tmp_path / "data.txt", "--target", "y", "--json"))["coef"]
+    assert found == pytest.approx(dict(zip(["x", "k[c]"], jlr.fit(frame[["x", "k"]], Y).coef, strict=True)))
+
+
+@pytest.mark.filterwarnings("ignore::jaxlogreg.FitWarning")
+def test_only_a_first_order_run_may_end_unconverged_with_exit_code_0(tmp_path):
+    NUMBERS.assign(y=Y).to_csv(tmp_path / "data.csv", index=False)
+    run = "fit", tmp_path / "data.csv", "--target=y", "--tol=0", "--max-steps=1"
+    command(*run, code=3)
+    command(*run, "--solver=sgd", "--learning-rate=0.001", code=0)

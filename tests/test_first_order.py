@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import optax
 import pytest
@@ -6,6 +7,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import jaxlogreg as jlr
+from jaxlogreg.solvers.first_order import shuffled
 from tests.cases import compilations, flat, logistic, true_gap
 
 X, Y = logistic()
@@ -70,3 +72,15 @@ def test_minibatches_are_seeded_and_new_rates_compile_nothing():
 def test_an_absent_intercept_gets_none_of_an_optimisers_noise():
     model = jlr.fit(X, Y, fit_intercept=False, solver=optax.noisy_sgd(1e-3, key=0), tol=0, max_steps=20)
     assert model.intercept == 0 and model.coef.all()
+
+
+@pytest.mark.parametrize("n_rows", [2, 7, 100, 1023, 10_007])
+def test_an_epochs_order_is_a_permutation_with_no_trace_of_the_rows_order(n_rows):
+    seeds, epochs = np.arange(200).reshape(-1, 1, 1) // 10, np.arange(200).reshape(-1, 1, 1) % 10
+    orders = np.asarray(jax.jit(shuffled, static_argnums=1)(np.arange(n_rows), n_rows, seeds, epochs))[:, 0]
+    assert_array_equal(np.sort(orders), np.tile(np.arange(n_rows), (200, 1)))
+    if n_rows >= 100:  # of rows sorted by class, a batch of 20 has the hypergeometric mean and variance
+        counts = (orders[:, : n_rows // 20 * 20] < n_rows // 2).reshape(200, -1, 20).sum(2)
+        assert abs(counts.mean(0) - 10).max() < 5 * np.sqrt(5 / 200)
+        assert counts.var() == pytest.approx(5 * (n_rows - 20) / (n_rows - 1), rel=0.15)
+        assert counts[:, -1].var() < 7 > counts[:, 0].var()

@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
+import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
@@ -192,3 +194,15 @@ def test_mistakes_of_habit_are_answered():
         jax.jit(jlr.fit)(X, Y)
     with pytest.warns(jlr.FitWarning, match="fitted with an offset"):
         jlr.fit(X, Y, offset=X[:, 0]).predict(X)
+
+
+def test_limits_and_bad_values():
+    with pytest.raises(ValueError, match="2,000,000,000 columns"):
+        jlr.fit(scipy.sparse.csr_array(([1.0, 1.0], ([0, 1], [0, 1_999_999_999]))), [0, 1])
+    with pytest.raises(ValueError, match="1,000 fits to 10,000,000 columns"):
+        jlr.bootstrap(scipy.sparse.csr_array(([1.0, 1.0], ([0, 1], [0, 9_999_999]))), [0, 1], l2=1.0)
+    with pytest.raises(ValueError, match="120,000 settings"):
+        jlr.sweep(X, Y, [{"l2": range(300), "l1": range(200)}] * 2)
+    assert jlr.solve(*two_by_two(), prior_std=0).status == jlr.Status.INVALID_INPUT
+    with pytest.warns(jlr.FitWarning, match="trials="):
+        jlr.sweep([[0], [0], [1], [1]] * 2, [0, 1] * 4, {"l2": [1.0]}, cv=2, sample_weight=[300, 100, 100, 300] * 2)

@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -6,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from tests.cases import flat, logistic, optimality_violation
+from tests.cases import LN9, flat, logistic, optimality_violation
 
 X, Y = logistic()
 COLUMNS = {
@@ -16,6 +18,7 @@ COLUMNS = {
 }
 FRAME = pd.DataFrame(COLUMNS)
 ONE_HOT = np.c_[FRAME.site == "north", FRAME.site == "west", FRAME.age, FRAME.dose == 2]
+NUMBERS = pd.DataFrame(X, columns=list("abcd"))
 
 
 @pytest.mark.parametrize(
@@ -84,3 +87,27 @@ def test_strengths_with_names_are_matched_by_name():
 def test_bins_are_named_as_pandas_prints_them():
     frame = pd.DataFrame({"a": pd.cut(X[:, 0], [-9, 0, 1, 9])})
     assert jlr.fit(frame, Y).feature_names == ["a[(0, 1]]", "a[(1, 9]]"]
+
+
+def test_containers_and_column_types():
+    model, words = jlr.fit(NUMBERS, Y), np.where(X[:, 0] > 0, "up", "down")
+    assert_allclose(model.predict_proba(pa.record_batch(NUMBERS[list("dcba")])), model.predict_proba(X))
+    assert_allclose(jlr.fit(NUMBERS.astype(pd.SparseDtype(float, 0.0)), Y).coef, model.coef)
+    assert jlr.fit(pa.table({"w": pa.array(words.tolist(), pa.string_view())}), Y).feature_names == ["w[up]"]
+    assert_allclose(jlr.fit([[0], [1]], [Decimal("0.25"), Decimal("0.75")]).coef, LN9)
+    for column in (pd.period_range("2020", periods=300, freq="D"), pd.interval_range(0, 300)):
+        with pytest.raises(ValueError, match="column 'when' holds"):
+            jlr.fit(NUMBERS.assign(when=column), Y)
+
+
+def test_bands_sort_by_their_ends_and_numbers_as_text_are_noticed():
+    bands = pd.DataFrame({"a": pd.cut(40 * X[:, 0], [-500, -5, 5, 20, 500])})
+    assert jlr.fit(bands, Y).feature_names == ["a[(-5, 5]]", "a[(5, 20]]", "a[(20, 500]]"]
+    with pytest.warns(jlr.FitWarning, match="'a' holds numbers as text"):
+        jlr.fit(NUMBERS[["a"]].round(1).astype(str), Y, l2=1.0)
+
+
+def test_two_ways_to_write_an_accent_are_one_level():
+    drinks = pd.DataFrame({"k": np.array(["caf\u00e9", "cafe\u0301", "tea"])[np.arange(300) % 3]})
+    model = jlr.fit(drinks, Y)
+    assert model.feature_names == ["k[tea]"] and len(set(model.decision_function(drinks[:2]))) == 1

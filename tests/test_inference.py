@@ -161,3 +161,8 @@ def test_aic_does_not_count_a_redundant_column():
     with pytest.warns(jlr.FitWarning, match="collinear"):
         model = jlr.fit(np.c_[X[:, :3], X[:, 0] - X[:, 1]], Y)
     assert f"AIC {sm.Logit(Y, DESIGN[:, :4]).fit(disp=0).aic:.2f}" in model.summary()
+
+
+def test_fractional_weights_with_whole_totals_are_not_counts():
+    with pytest.warns(jlr.FitWarning, match="sampling weights"):
+        jlr.fit([[0], [1], [0], [1]], [0, 0, 1, 1], sample_weight=[0.5, 1.5, 1.5, 0.5], covariance="sandwich")

@@ -1,3 +1,4 @@
+import os
 import pickle
 from pathlib import Path
 
@@ -9,9 +10,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
 from jaxlogreg.model import file
-from tests.cases import LN9
+from tests.cases import LN9, logistic
 
 VERSION_1 = Path(__file__).parent / "data" / "version-1.safetensors"
+X, Y = logistic()
 
 
 @pytest.mark.parametrize(("version", "devices"), [(1, ()), (2, ("cpu",)), (3, ("cpu",))])
@@ -61,3 +63,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         jlr.load(VERSION_1).save(tmp_path / "model")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_saving_keeps_permissions_and_spares_a_pipe(tmp_path):
+    (tmp_path / "model").touch(0o600)
+    jlr.fit(X, Y).save(tmp_path / "model")
+    assert (tmp_path / "model").stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a file"):
+        jlr.fit(X, Y).save(tmp_path / "pipe")

@@ -1,4 +1,6 @@
 import ast
+import dataclasses
+import graphlib
 import re
 import subprocess
 import sys
@@ -9,11 +11,13 @@ import pytest
 
 import jaxlogreg as jlr
 from examples.linear_probe import probe
+from jaxlogreg import types
+from jaxlogreg.solvers.request import Request, keywords_of
 from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "types", "arrays", "threads", "members", "control", "programs", "placement", "text", "files", "progress", "warning",
+    "types", "arrays", "threads", "members", "control", "programs", "placement", "text", "progress", "warning",
     "matrix", "data", "objective", "scores", "solvers", "inputs", "inference", "model", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
@@ -26,6 +30,27 @@ def test_each_layer_imports_only_from_those_before_it():
         imports = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         used = {module.split(".")[1] for module in imports if module.startswith("jaxlogreg.")}
         assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """An import inside a function counts too."""
+    modules = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in (ROOT / "jaxlogreg").rglob("*.py")
+    }
+
+    def imported(path):
+        nodes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+        return {name for node in nodes for each in node.names for name in (node.module, f"{node.module}.{each.name}")}
+
+    graph = {name: imported(path) & modules.keys() for name, path in modules.items()}
+    assert "jaxlogreg.solvers.newton" in graph["jaxlogreg.solvers.proximal"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_the_typed_keywords_are_those_of_a_request():
+    assert types.Keywords.__annotations__.keys() == {field.name for field in dataclasses.fields(Request)}
+    assert {*types.FitKeywords.__annotations__, "l2", "l1"} == keywords_of("fit").keys()
+    assert {*types.SolveKeywords.__annotations__, "l2", "l1"} == keywords_of("solve").keys()
 
 
 def test_importing_loads_no_extras():

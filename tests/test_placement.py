@@ -1,15 +1,18 @@
 """NumPy and XLA run the same code, and must agree. Small work compiles nothing, and large work a bounded amount."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import scipy.special
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg import placement, programs
-from jaxlogreg.solvers.problem import Problem
 from tests.cases import compilations, logistic
 
 X, Y = logistic(1500)
@@ -64,14 +67,15 @@ def test_only_the_latest_programs_are_kept():
     assert live_after(range(1, most + 1)) >= live_after(range(most + 1, most + 20))
 
 
-def test_finished_members_leave_a_batch(monkeypatch):
-    evaluate, sizes = Problem.evaluate, []
-
-    def counting(self, theta, *args):
-        sizes.append(len(theta))
-        return evaluate(self, theta, *args)
-
-    monkeypatch.setattr(Problem, "evaluate", counting)
-    fits = jlr.fit_many(X, np.c_[Y, Y3 == 0, X[:, 0] > 0], l2=0.01)
-    assert np.ptp(fits.steps) > 3
-    assert sum(sizes) == (fits.steps + 1).sum()
+def test_a_forked_worker_fits_in_numpy_or_names_spawn():
+    script = """import multiprocessing, jaxlogreg as jlr
+def work(solver):
+    try:
+        return jlr.fit([[0], [1]], [0.25, 0.75], solver=solver).converged
+    except RuntimeError as error:
+        return str(error)
+assert work(jlr.GradientDescent()) is True
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    fitted, refused = pool.map_async(work, ["auto", jlr.GradientDescent()]).get(60)
+assert fitted is True and "spawn" in refused"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=120)

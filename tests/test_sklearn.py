@@ -2,14 +2,15 @@ import pickle
 
 import numpy as np
 import pytest
+import sklearn
 from numpy.testing import assert_allclose
 from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from jaxlogreg.sklearn import LogisticRegression, LogisticRegressionCV
-from tests.cases import logistic
+from tests.cases import HALVES, logistic
 
 X, Y = logistic()
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -63,3 +64,25 @@ def test_alpha_with_c_is_refused_and_a_weight_for_an_absent_class_is_not():
         LogisticRegression(C=1.0, alpha=100.0).fit(X, Y)
     weighted = LogisticRegression(class_weight={0: 1, 1: 3, 2: 9}).fit(X, Y)
     assert_allclose(weighted.coef_, LogisticRegression().fit(X, Y, sample_weight=1 + 2 * Y).coef_)
+
+
+@pytest.mark.filterwarnings("ignore:.*lack a class")
+@pytest.mark.parametrize("class_weight", [None, "balanced"])
+def test_scikit_learn_folds_without_a_class(class_weight):
+    ones, zeros = np.flatnonzero(Y), np.flatnonzero(1 - Y)
+    folds = [*HALVES, (ones, np.r_[zeros, ones[0]]), (np.r_[zeros, ones[9:]], ones[:9])]
+    model = LogisticRegressionCV(Cs=[1e-6, 2.0], cv=folds, scoring="neg_log_loss", class_weight=class_weight)
+    assert model.fit(X, Y).C_ == 2
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.UndefinedMetricWarning")
+def test_the_scikit_learn_classes():
+    rows, groups, options = np.arange(300), np.arange(300) // 25, {"Cs": [1e-7, 1.0], "scoring": "roc_auc"}
+    folds, pure, scaled = list(GroupKFold(3).split(X, Y, groups)), np.flatnonzero(Y)[:9], X * [1, 1, 1, 50]
+    expected = LogisticRegressionCV(cv=folds, **options).fit(scaled, Y)
+    with_pure = LogisticRegressionCV(cv=[*folds, (np.setdiff1d(rows, pure), pure)], **options).fit(scaled, Y)
+    with sklearn.config_context(enable_metadata_routing=True):
+        routed = LogisticRegressionCV(cv=GroupKFold(3), **options).fit(scaled, Y, groups=groups)
+    assert expected.C_ == with_pure.C_ == 1
+    assert_allclose(routed.scores_, expected.scores_)
+    assert LogisticRegression(warm_start=True).fit(X, Y).fit(X, Y + (X[:, 0] > 1)).coef_.shape == (3, 4)

@@ -2,18 +2,18 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+import scipy.sparse
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 from sklearn.model_selection import GroupKFold, ShuffleSplit
 
 import jaxlogreg as jlr
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.ranking import roc_auc
-from jaxlogreg.sweeps.path import Setting
 from jaxlogreg.sweeps.selection import choose
 from jaxlogreg.sweeps.variants import resamples
-from tests.cases import flat, logistic, optimality_violation, true_gap
+from tests.cases import HALVES, flat, logistic, optimality_violation, true_gap
 
 X, Y = logistic()
 FOLDS = np.arange(300) % 3
@@ -100,9 +100,9 @@ def test_the_evidence_chooses_a_prior_without_held_out_rows():
 
 def test_the_one_standard_error_rule():
     losses = np.array([[0.40, 0.60], [0.45, 0.65], [0.70, 0.70], [0.1, 0.1]])
-    status, settings = np.zeros((4, 2), int), [Setting(Penalty(l2), None) for l2 in (1.0, 10.0, 100.0, 0.1)]
+    status = np.zeros((4, 2), int)
     status[3, 0] = jlr.Status.DIVERGED
-    assert [choose(losses, status, settings, "log_loss", rule) for rule in ("best", "one_se")] == [0, 1]
+    assert [choose(losses, status), choose(losses, status, [1.0, 10.0, 100.0, 0.1])] == [0, 1]
 
 
 def test_roc_auc_with_ties():
@@ -172,3 +172,24 @@ def test_a_sweep_is_refused_before_any_fit(keywords, cause, monkeypatch):
     monkeypatch.delattr("jaxlogreg.sweeps.batch.Batch.solve")
     with pytest.raises(ValueError, match=cause):
         jlr.sweep(X, Y, {"l1": [0.0, 1.0]}, **keywords)
+
+
+@pytest.mark.parametrize("axis", ["l2", "l1"])
+def test_a_fold_that_trains_on_one_class_has_no_optimum_and_no_say(axis):
+    grid, folds = {axis: [1e6, 0.5]}, [*HALVES, (np.flatnonzero(Y), np.flatnonzero(1 - Y))]
+    with pytest.warns(jlr.FitWarning, match="2 on rows that lack a class"):
+        result = jlr.sweep(X, Y, grid, cv=folds)
+    assert (result.status[:, 2] == jlr.Status.SEPARATED).all() and not result.status[:, :2].any()
+    assert np.isnan(result.scores["log_loss"][:, 2]).all() and result.best_setting == {axis: 0.5}
+
+
+@pytest.mark.parametrize("keywords", [{}, {"tol": 1e-6}, {"max_steps": 12}])
+def test_the_loss_of_a_class_that_a_fold_never_saw_is_left_out(keywords):
+    y, grid = np.r_[2, 3, Y[2:]], {"l2": [1e3, 0.5]}  # so that each fold lacks one
+    with pytest.warns(jlr.FitWarning, match="4 on rows that lack a class"):
+        result = jlr.sweep(X, y, grid, cv=HALVES, refit=False, **keywords)
+    for fold, (_, held) in enumerate(HALVES):
+        z = X[held[1:]] @ result.coef[1, fold].T + result.intercept[1, fold]
+        expected = -scipy.special.log_softmax(z, 1)[np.arange(149), y[held[1:]]].mean()
+        assert result.scores["log_loss"][1, fold] == pytest.approx(expected)
+    assert result.best_setting == {"l2": 0.5}

@@ -18,8 +18,7 @@ from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
-from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.request import keywords_of
+from jaxlogreg.solvers.request import Options, keywords_of
 
 __all__ = ["fit", "predict", "run", "sweep"]
 

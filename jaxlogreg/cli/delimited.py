@@ -19,6 +19,7 @@ import pyarrow.csv
 from jaxlogreg.inputs.numbers import some_of
 
 SEPARATORS = ",;\t|"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _HEAD_LINES = 200  # the header must be among these
 _PADDING = ' \t\r\n"\xa0\ufeff'
 
@@ -171,7 +172,7 @@ def _is_data(cells: list[str], before: list[list[str]]) -> bool:
 def _encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         # With no threshold on how odd the text may look, valid UTF-8 is always among the readings.
-        readings = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=np.inf)
+        readings = charset_normalizer.from_bytes(_telling_lines(path), cp_isolation=_ENCODINGS, threshold=np.inf)
         found = next(
             (each for each in readings if each.encoding == "utf_8" and b"\0" not in each.raw[:99]), readings.best()
         )
@@ -185,6 +186,12 @@ def _encoding_of(path: Path, given: str | None) -> str:
     except LookupError as error:
         raise ValueError(f"unknown --encoding {given!r}") from error
     return given
+
+
+def _telling_lines(path: Path) -> bytes:
+    """Return the file's bytes. Of one that is all ASCII the start says as much, and is far quicker to judge."""
+    content = path.read_bytes()
+    return content[: 1 << 16] if content.isascii() else content
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -1,5 +1,6 @@
 """The commands' arguments and help."""
 
+import gc
 import os
 import sys
 import warnings
@@ -274,6 +275,7 @@ def run(
 
 
 def main() -> None:
+    gc.freeze()  # the modules that are loaded, which each collection and the exit would otherwise walk through
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = lambda message, *_, **__: print(f"warning: {printable(message)}", file=sys.stderr)

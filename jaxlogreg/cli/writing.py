@@ -9,7 +9,8 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from jaxlogreg.model.model import Model, posterior_if_any
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.sweeps.axes import describe_value, levels
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.text import printable

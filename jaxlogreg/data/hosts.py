@@ -1,8 +1,11 @@
 """Agreement among the processes of a `jax.distributed` job, each of which has read its own rows."""
 
 import json
+import re
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import is_dataclass
 from typing import Any, TypeAlias
 
 import jax
@@ -56,3 +59,20 @@ def _exchange(message: dict[str, Any]) -> list[dict[str, Any]]:
     longest = int(process_allgather(np.int32(len(text))).max())
     size = max(1024, 1 << longest.bit_length())  # each size compiles
     return [json.loads(row.tobytes()) for row in process_allgather(np.frombuffer(text.ljust(size), np.uint8))]
+
+
+def check_agreement(keywords: dict[str, Any], gather: Gather) -> None:
+    """Processes that took different steps would wait for each other for ever. An optimiser's own numbers are unseen."""
+
+    def described(name: str, value: Any) -> str:
+        if name in ("sample_weight", "mesh"):
+            return ""
+        if name in ("offset", "validation", "trials", "clusters"):  # each has its own rows
+            return str(value is None)
+        leaves = jax.tree.leaves(getattr(value, "params", vars(value) if is_dataclass(value) else value))
+        return re.sub(r" at 0x[0-9a-f]+", "", repr([np.asarray(leaf).tolist() for leaf in leaves]))
+
+    own = {name: zlib.crc32(described(name, value).encode()) for name, value in keywords.items()}
+    everyone = gather(own)
+    if differing := [name for name in own if any(other[name] != own[name] for other in everyone)]:
+        raise ValueError(f"the processes disagree about {', '.join(differing)}: each must pass the same keywords")

@@ -13,10 +13,10 @@ from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors
 from jaxlogreg.inference.covariance import covariance_of, log_evidence
 from jaxlogreg.inference.posterior import Posterior
-from jaxlogreg.inputs.clusters import few_clusters
 from jaxlogreg.inputs.counts import entropy
-from jaxlogreg.inputs.dataset import Dataset
-from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, NOT_ASKED, Model, Statistics
+from jaxlogreg.inputs.dataset import Dataset, few_clusters
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, NOT_ASKED, Statistics
 from jaxlogreg.objective.bounds import Bounds
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta

@@ -8,10 +8,9 @@ from typing import Any, Unpack
 import numpy as np
 
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone, among_processes
+from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.fitting.agreement import check_agreement
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
@@ -20,7 +19,8 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
-from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
@@ -93,7 +93,7 @@ def fit(
     with among_processes(mesh) as gather:
         request.check()
         if gather is not alone:
-            check_agreement(request, gather)
+            check_agreement(vars(request), gather)
         dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
         observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
         penalty, init = (

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, matmul, matmul_transposed, weighted_gram, xp
 from jaxlogreg.data.block import Block, Choice, rows_last
 from jaxlogreg.data.rows import Rows, as_rows
-from jaxlogreg.matrix.indexing import scatter_sum
+from jaxlogreg.matrix.base import scatter_sum
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin, sum_to_zero

@@ -10,13 +10,11 @@ from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.arrival import arrive
-from jaxlogreg.inputs.clusters import read_clusters
 from jaxlogreg.inputs.counts import Counts, hint_at_trials
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features
-from jaxlogreg.inputs.labels import Classes, Labels
-from jaxlogreg.inputs.numbers import finite_numbers
-from jaxlogreg.inputs.on_device import read_on_device
+from jaxlogreg.inputs.labels import Classes, Labels, read_on_device
+from jaxlogreg.inputs.numbers import finite_numbers, to_array
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.placement import Placement
@@ -26,6 +24,7 @@ from jaxlogreg.solvers.request import Request
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
 MOST_BATCH_COEFFICIENTS = 2**32  # the result alone takes 32 GiB
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+_FEW = 20
 
 
 @dataclass(frozen=True)
@@ -160,3 +159,26 @@ def check_not_empty(X: HostMatrix, encoding: Encoding) -> None:
     """A formula may ask for the intercept alone."""
     if not X.shape[0] or not (X.shape[1] or (encoding.formula and encoding.formula.intercept)):
         raise ValueError(f"X is empty: it has {X.shape[0]} rows and {X.shape[1]} columns")
+
+
+def read_clusters(clusters: Any, n_rows: int) -> np.ndarray:
+    """As numbers from 0. An ID may be a float."""
+    ids = np.asarray(to_array(clusters, "clusters"))
+    if ids.dtype.kind == "O" and all(isinstance(each, float | int) for each in ids.flat):
+        ids = np.array(ids.tolist())
+    if ids.dtype.kind == "f":
+        clusters = np.unique(finite_numbers(ids, "clusters"), return_inverse=True)[1]
+    codes = Labels.of(clusters, "clusters").codes
+    if len(codes) != n_rows:
+        raise ValueError(f"X has {n_rows} rows, but clusters has {len(codes)}")
+    return codes
+
+
+def few_clusters(codes: np.ndarray, weight: np.ndarray | None) -> list[str]:
+    """The caveat, if they are few."""
+    count = np.count_nonzero(np.bincount(codes, weight))
+    if count < 2:
+        raise ValueError("clusters has only one cluster, and cluster-robust errors need many")
+    return [
+        f"There are only {count} clusters. With fewer than about {_FEW}, errors by cluster tend to be too small."
+    ] * int(count < _FEW)

@@ -1,6 +1,5 @@
 """X, in whatever form it comes."""
 
-import sys
 from typing import Any
 
 import numpy as np
@@ -8,37 +7,8 @@ import scipy.sparse
 
 from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.numbers import describe, to_numbers
+from jaxlogreg.inputs.numbers import describe, is_frame, to_numbers
 from jaxlogreg.matrix.host import HostMatrix, first_non_finite
-
-
-def is_frame(X: Any) -> bool:
-    if isinstance(X, np.ndarray | list):
-        return False
-    if is_pandas(X):
-        return True
-    import narwhals.dependencies
-
-    if narwhals.dependencies.is_polars_lazyframe(X):
-        raise ValueError("X is a LazyFrame: collect() it, or pass its batches to fit_stream")
-    return narwhals.dependencies.is_into_dataframe(X) or _is_record_batch(X)
-
-
-def is_pandas(X: Any) -> bool:
-    """Return whether it is pandas' own frame, which is read without the time that narwhals takes to load."""
-    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
-
-
-def in_narwhals(frame: Any) -> Any:
-    import narwhals
-
-    return narwhals.from_native(
-        sys.modules["pyarrow"].table(frame) if _is_record_batch(frame) else frame, eager_only=True
-    )
-
-
-def _is_record_batch(X: Any) -> bool:
-    return "pyarrow" in sys.modules and isinstance(X, sys.modules["pyarrow"].RecordBatch)
 
 
 def learn_features(X: Any, categorical: Any = None, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:

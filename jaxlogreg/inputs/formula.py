@@ -14,8 +14,7 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 
 from jaxlogreg.inputs.encoding import Column, Encoding, Formula
-from jaxlogreg.inputs.features import in_narwhals, is_frame
-from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.numbers import in_narwhals, is_frame, some_of
 from jaxlogreg.warning import callers_frame
 
 _QUOTED = r"`([^`]+)`|Q\(\s*'([^']+)'|Q\(\s*\"([^\"]+)\"|'[^']*'|\"[^\"]*\""

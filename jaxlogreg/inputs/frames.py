@@ -9,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.inputs.encoding import Column, Encoding, level_name
-from jaxlogreg.inputs.features import in_narwhals, is_pandas
-from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.numbers import in_narwhals, is_pandas, some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.warning import warn
 
@@ -61,10 +60,8 @@ class Frame:
         common = np.result_type(bool, *{part.dtype for part in numbers})
         narrow = common.kind == "f" and common.itemsize <= 4
         dtype = np.float32 if narrow else np.float64
-        if not codes:
-            return _in_row_order(numbers, self.n_rows, dtype)
-        by_column = np.array(numbers, dtype).reshape(len(numbers), self.n_rows).T  # as `Coded` reads them
-        return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place)
+        by_column = np.array(numbers, dtype).reshape(len(numbers), self.n_rows).T  # the quickest order to copy in
+        return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place) if codes else by_column
 
     def _array(self, name: str, coded: bool = False) -> Any:
         if (name, coded) not in self._arrays:
@@ -204,13 +201,3 @@ def _place_of_level(level: Any) -> tuple[Any, ...]:
 def _check_level_count(name: str, count: int) -> None:
     if count > MOST_LEVELS:
         raise ValueError(f"column {name!r} has over {MOST_LEVELS:,} levels, which is the limit: is it an ID?")
-
-
-def _in_row_order(columns: list[np.ndarray], n_rows: int, dtype: type) -> np.ndarray:
-    """Return the columns side by side, filled in strips that stay in cache."""
-    matrix: np.ndarray = np.empty((n_rows, len(columns)), dtype)
-    strip = max(2048, (1 << 15) // max(len(columns), 1))
-    for start in range(0, n_rows, strip):
-        for place, column in enumerate(columns):
-            matrix[start : start + strip, place] = column[start : start + strip]
-    return matrix

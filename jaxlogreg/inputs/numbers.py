@@ -1,4 +1,4 @@
-"""Arrays of numbers, from lists, tensors and series."""
+"""What users hold their data in: frames are told apart, and lists, tensors and series become arrays."""
 
 import sys
 from collections.abc import Sequence
@@ -8,7 +8,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.objective.params import Params
+
+
+def is_frame(X: Any) -> bool:
+    if isinstance(X, np.ndarray | list):
+        return False
+    if is_pandas(X):
+        return True
+    import narwhals.dependencies
+
+    if narwhals.dependencies.is_polars_lazyframe(X):
+        raise ValueError("X is a LazyFrame: collect() it, or pass its batches to fit_stream")
+    return narwhals.dependencies.is_into_dataframe(X) or _is_record_batch(X)
+
+
+def is_pandas(X: Any) -> bool:
+    """Return whether it is pandas' own frame, which is read without the time that narwhals takes to load."""
+    return "pandas" in sys.modules and isinstance(X, sys.modules["pandas"].DataFrame)
+
+
+def in_narwhals(frame: Any) -> Any:
+    import narwhals
+
+    return narwhals.from_native(
+        sys.modules["pyarrow"].table(frame) if _is_record_batch(frame) else frame, eager_only=True
+    )
+
+
+def _is_record_batch(X: Any) -> bool:
+    return "pyarrow" in sys.modules and isinstance(X, sys.modules["pyarrow"].RecordBatch)
 
 
 def to_array(value: Any, name: str) -> Any:
@@ -99,3 +129,28 @@ def _is_number(cell: Any) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def read_params(params: Any, classes: Any, feature_names: Any) -> tuple[Params, np.ndarray, Encoding]:
+    """The parameters are copied."""
+    if not (isinstance(params, tuple) and len(params) == 2):
+        raise ValueError(f"params must be a Params(coef, intercept), but is {type(params).__name__}")
+    coef, intercept = (finite_numbers(part, name).copy() for part, name in zip(params, Params._fields, strict=True))
+    if not (coef.ndim == 1 or (coef.ndim == 2 and len(coef) > 2)) or intercept.shape not in ((), coef.shape[:-1]):
+        raise ValueError(
+            "coef and intercept must have shapes (D,) and (), or for K > 2 classes (K, D) and (K,), "
+            f"but have {coef.shape} and {intercept.shape}"
+        )
+    n_classes, n_features = len(coef) if coef.ndim == 2 else 2, coef.shape[-1]
+    labels = np.array(_distinct(range(n_classes) if classes is None else classes, n_classes, "classes"))
+    encoding = Encoding(n_features)
+    if feature_names is not None:
+        encoding = Encoding.of(list(map(Column, _distinct(map(str, feature_names), n_features, "feature_names"))))
+    return Params(coef, (intercept + np.zeros(coef.shape[:-1]))[()]), labels, encoding
+
+
+def _distinct(values: Any, count: int, name: str) -> list[Any]:
+    values = list(values)
+    if not len(values) == len(set(values)) == count:
+        raise ValueError(f"{name} must hold {count} different values, but holds {len(set(values))} in {len(values)}")
+    return values

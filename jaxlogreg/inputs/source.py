@@ -9,14 +9,14 @@ import scipy.sparse
 
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.variant import weigh_classes
-from jaxlogreg.inputs.arrival import check_indexes
+from jaxlogreg.inputs.arrival import check_indexes, check_missing, complete_rows, rows_kept
 from jaxlogreg.inputs.checksum import checksum, old_checksums
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import is_frame, learn_features, read_features, refuse_non_finite
+from jaxlogreg.inputs.features import learn_features, read_features, refuse_non_finite
 from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
-from jaxlogreg.inputs.missing import check_missing, complete_rows, rows_kept
+from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.progress import Progress

@@ -8,7 +8,8 @@ import numpy as np
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.arrival import arrive
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, read_labels, read_offset
-from jaxlogreg.inputs.features import is_frame, read_features, refuse_non_finite
+from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
 from jaxlogreg.solvers.request import Request

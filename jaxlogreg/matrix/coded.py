@@ -6,9 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, matmul, put, pytree, static, weighted_gram, xp
-from jaxlogreg.matrix.base import rows_at
+from jaxlogreg.matrix.base import gather, places_among, rows_at, scatter_sum
 from jaxlogreg.matrix.dense import Dense, take_rows
-from jaxlogreg.matrix.indexing import gather, places_among, scatter_sum
 
 
 @pytree

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static, weighted_gram
-from jaxlogreg.matrix.base import rows_at
+from jaxlogreg.matrix.base import gather, places_among, rows_at, scatter_sum
 from jaxlogreg.matrix.csr import Csr
-from jaxlogreg.matrix.indexing import gather, places_among, scatter_sum
 
 _LEAST_BLOCK_ROWS = 64
 

@@ -6,7 +6,8 @@ import numpy as np
 from scipy.special import chdtrc
 
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.model import MAXIMUM_LIKELIHOOD, Model, posterior_if_any
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, posterior_if_any
 from jaxlogreg.warning import warn
 
 

@@ -15,7 +15,7 @@ from jaxlogreg.inputs.encoding import Column, level_name
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import finite_numbers
 from jaxlogreg.matrix.host import Codes, HostMatrix, as_matrix, slices
-from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Predictor
 from jaxlogreg.model.summary import estimates
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
@@ -33,7 +33,7 @@ class _Effect(NamedTuple):
         return _Effect(self.value - other.value, self.derivative - other.derivative)
 
 
-def marginal_effects(model: Model, X: Any, level: float, sample_weight: Any, offset: Any) -> dict[str, np.ndarray]:
+def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any, offset: Any) -> dict[str, np.ndarray]:
     covariance, (matrix, offset) = model.posterior.covariance, model._read(X, offset)
     weight = (
         np.ones(matrix.shape[0]) if sample_weight is None else finite_numbers(sample_weight, "sample_weight", False)
@@ -56,7 +56,7 @@ def marginal_effects(model: Model, X: Any, level: float, sample_weight: Any, off
 
 @dataclass(frozen=True)
 class _Averager:
-    model: Model
+    model: Predictor
     weight: np.ndarray  # they sum to 1
     offset: np.ndarray | None
 

@@ -2,28 +2,28 @@
 
 import json
 import os
+import shutil
+import uuid
 import zlib
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
-from jaxlogreg.files import write_atomically
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.encoding import Column, Encoding, Formula
-from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.model.predictor import Predictor, Statistics
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
+P = TypeVar("P", bound=Predictor)
+
 # A model of version 1 does not list its devices, and one before 3 has no validation history or formula.
 VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 2}
-
-
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    write_record(path, "model", *as_record(model))
 
 
 def storable_classes(classes: np.ndarray) -> list[Any]:
@@ -32,7 +32,7 @@ def storable_classes(classes: np.ndarray) -> list[Any]:
     return classes.tolist()
 
 
-def as_record(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
+def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
     """(arrays, fields)"""
     posterior = model._posterior
     arrays = {"coef": model.coef, "intercept": model.intercept, "history": model.history}
@@ -53,11 +53,11 @@ def as_record(model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
     return arrays, fields
 
 
-def from_record(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> Model:
+def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> P:
     params, posterior = Params(arrays["coef"], arrays["intercept"][()]), fields["posterior"]
     if not isinstance(posterior, str):
         posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
-    return Model(
+    return kind(
         params.coef,
         params.intercept,
         np.array(fields["classes"]),
@@ -161,3 +161,23 @@ def _checksum(tensors: dict[str, np.ndarray]) -> str:
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].tobytes(), zlib.crc32(f"{name}{tensors[name].shape}".encode(), checksum))
     return str(checksum)
+
+
+def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    """Write so that a crash leaves the old file or the new one, and never part of one."""
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
+    if target.exists() and not target.is_file():
+        raise OSError(f"cannot write {path}: it is a folder, a device or a pipe, and not a file")
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            if target.exists():
+                shutil.copymode(target, partial)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogreg.inputs.arrival import arrive
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import read_labels
-from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Predictor
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import unknown
@@ -16,7 +16,7 @@ from jaxlogreg.text import unknown
 KINDS = ("deviance", "pearson", "response")
 
 
-def residuals(model: Model, X: Any, y: Any, kind: str, request: Request) -> np.ndarray:
+def residuals(model: Predictor, X: Any, y: Any, kind: str, request: Request) -> np.ndarray:
     if kind not in KINDS:
         raise ValueError(unknown("kind", kind, KINDS))
     if len(model.classes) > 2:

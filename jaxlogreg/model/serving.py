@@ -10,10 +10,10 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 from jaxlogreg.inputs.encoding import Column
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Predictor
 
 
-def to_sklearn(model: Model) -> Any:
+def to_sklearn(model: Predictor) -> Any:
     encoding, coef = model._encoding, np.atleast_2d(model.coef)
     if model.statistics.offset:
         raise ValueError("the model was fitted with an offset, which a scikit-learn estimator cannot be given")
@@ -49,7 +49,7 @@ def _of_category(column: Column, coef: np.ndarray) -> tuple[Any, np.ndarray]:
     return encoder, np.pad(coef, [(0, 0), (1, 0)])[:, list(places.values())]
 
 
-def _classifier(model: Model, coef: np.ndarray) -> Any:
+def _classifier(model: Predictor, coef: np.ndarray) -> Any:
     """scikit-learn's scorers take the classes to be sorted."""
     order, intercept, classifier = np.argsort(model.classes), np.atleast_1d(model.intercept), LogisticRegression()
     turn = np.eye(len(order))[order] if len(order) > 2 else np.eye(1) * (1 - 2 * order[0])

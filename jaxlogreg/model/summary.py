@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 from jaxlogreg.inference.posterior import Posterior, check_level
 from jaxlogreg.inputs.labels import place_among
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.model import NOT_ASKED, Model, posterior_if_any
+from jaxlogreg.model.predictor import NOT_ASKED, Predictor, posterior_if_any
 from jaxlogreg.objective.params import joined
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import aligned, printable
@@ -29,7 +29,7 @@ class Summary(str):
 
 
 def coefficient_table(
-    model: Model, posterior: Posterior | None, level: float, baseline: Any = None
+    model: Predictor, posterior: Posterior | None, level: float, baseline: Any = None
 ) -> dict[str, np.ndarray]:
     theta, classes = np.atleast_2d(joined(model.params)), model.classes
     contrasts = np.eye(len(theta))
@@ -77,7 +77,7 @@ def estimates(
 
 
 def summarise(
-    model: Model,
+    model: Predictor,
     level: float = 0.95,
     most_rows: int | None = None,
     more: str = "summary() or table()",

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, nonzero, put, pytree, static, xp
 from jaxlogreg.control import while_any
-from jaxlogreg.matrix.indexing import gather, scatter_sum
+from jaxlogreg.matrix.base import gather, scatter_sum
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.lasso import solve_damped
 from jaxlogreg.objective.likelihoods import over_classes

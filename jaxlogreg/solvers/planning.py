@@ -21,13 +21,13 @@ from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
 from jaxlogreg.solvers.lbfgs import LBFGS
 from jaxlogreg.solvers.newton import Newton
 from jaxlogreg.solvers.optax_rule import OptaxRule
-from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from jaxlogreg.solvers.problem import Problem, Totals
 from jaxlogreg.solvers.proximal import ProximalLBFGS, ProximalNewton
+from jaxlogreg.solvers.request import Options
 from jaxlogreg.solvers.stopping import PROMISE
 from jaxlogreg.solvers.task import Plan, Recording, Solver, StoppingRule, Task
 

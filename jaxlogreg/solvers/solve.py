@@ -22,9 +22,8 @@ from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.driver import unrolled
 from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.optax_rule import OptaxRule
-from jaxlogreg.solvers.options import check_count
 from jaxlogreg.solvers.planning import make_task
-from jaxlogreg.solvers.request import Request, takes_a_request
+from jaxlogreg.solvers.request import Request, check_count, takes_a_request
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.stopping import PROMISE

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.model import file
+from jaxlogreg.model.model import Model
 from jaxlogreg.sweeps.axes import Described, describe_value, levels
-from jaxlogreg.sweeps.result import SweepResult
 
 _FLOATS, _COUNTS = ("coef", "intercept", "objective", "history"), ("status", "steps", "best_step")
 _BY_NAME = ("scores", "validation_history")
 _BEST = "best."  # begins the names of the refit's arrays
 
 
-def save(result: SweepResult, path: str | os.PathLike[str]) -> None:
-    assert result._encoding is not None
+def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
+    """Write a `SweepResult`."""
     arrays = {name: getattr(result, name) for name in (*_FLOATS, *_COUNTS)}
     fields: dict[str, Any] = {
         "settings": {name: _stored_axis(values) for name, values in result.settings.items()},
@@ -36,26 +36,20 @@ def save(result: SweepResult, path: str | os.PathLike[str]) -> None:
     file.write_record(path, "sweep", arrays, fields)
 
 
-def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
-    """The `Model` or the `SweepResult` that was saved. A cut, damaged, foreign or newer file raises `ValueError`.
-
-    A formula is code, so a file that holds one opens only if it is `trusted`.
-    """
-    kind, arrays, fields = file.read_record(path, "model", "sweep")
-    if kind == "model":
-        return file.from_record(arrays, fields, trusted)
+def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> dict[str, Any]:
+    """Return the fields of the `SweepResult` in a file's record."""
     settings, index = {name: _read_axis(axis) for name, axis in fields["settings"].items()}, fields["best_index"]
     of_best = {name.removeprefix(_BEST): array for name, array in arrays.items() if name.startswith(_BEST)}
     encoding = file.encoding_from(fields["encoding"], trusted)
     parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOATS}
     parts |= {name: arrays[name].astype(np.int32) for name in _COUNTS if name in arrays}
     parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _BY_NAME}
-    return SweepResult(
-        settings,
+    return dict(
+        settings=settings,
         select=fields["select"],
         best_index=index,
         best_setting=None if index is None else {name: _plain(values[index]) for name, values in settings.items()},
-        best=fields["best"] and file.from_record(of_best, fields["best"], trusted),
+        best=fields["best"] and file.from_record(Model, of_best, fields["best"], trusted),
         classes=np.array(fields["classes"]),
         feature_names=encoding.feature_names,
         _encoding=encoding,

@@ -13,10 +13,10 @@ from jaxlogreg.data.block import Choice, rows_last
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.arrival import rows_kept
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, leading_class
-from jaxlogreg.inputs.missing import rows_kept
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.warning import warn

@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.model.file import from_record, read_record
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.file import read_sweep, write_sweep
 from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.warning import warn
 
@@ -110,9 +113,7 @@ class SweepResult:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `jaxlogreg.load`. Of a function in the grid it keeps the name."""
-        from jaxlogreg.sweeps.file import save
-
-        save(self, path)
+        write_sweep(self, path)
 
     def __repr__(self) -> str:
         return self.summary(most_rows=30)
@@ -135,6 +136,20 @@ class SweepResult:
         if not chosen.any() or (chosen.sum() > 1 and self.settings.keys() - setting.keys() - {"seed"}):
             raise ValueError(f"{chosen.sum()} settings match {dict(setting)}: see result.settings")
         return int(chosen.argmax())
+
+
+def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
+    """Return the `Model` or the `SweepResult` that was saved.
+
+    A cut, damaged, foreign or newer file raises `ValueError`.
+    A formula is code, so a file that holds one opens only if it is `trusted`.
+    """
+    kind, arrays, fields = read_record(path, "model", "sweep")
+    return (
+        from_record(Model, arrays, fields, trusted)
+        if kind == "model"
+        else SweepResult(**read_sweep(arrays, fields, trusted))
+    )
 
 
 _BY_GRAVITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))

@@ -1,17 +1,70 @@
-"""Choosing among a sweep's settings."""
+"""Scoring a sweep's members on the rows that were held out from them, and choosing among its settings."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from jaxlogreg.scores.registry import higher_is_better
-from jaxlogreg.solvers.status import UNUSABLE
-from jaxlogreg.sweeps.path import Setting
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.variant import Variant
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import read_scores
+from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.folds import Folds
+from jaxlogreg.sweeps.path import Results
 from jaxlogreg.text import unknown
+from jaxlogreg.threads import cpu_cores
 from jaxlogreg.warning import warn
 
 RULES = ("best", "one_se")
+_IN_CACHE = 1 << 20  # log odds
+_BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
+
+
+def score_members(results: Results, batch: Batch, folds: Folds, rows: Rows, scores: Scores) -> dict[str, np.ndarray]:
+    """Return name -> (S, F). Each fold's `rows` are weighted by the class weights that it was fitted with."""
+    centre = rows.typical_row() * rows.intercept
+    rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(results.theta), centre)
+    used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
+    if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
+        rows, thetas = rows.take_columns(used), thetas[..., np.append(used, -1)]
+
+    def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
+        weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))
+        return _of_fits(scores, folds.scored_rows(fold, weighted), thetas[:, fold])
+
+    by_fold, log_loss = [], scores.names.index("log_loss")
+    loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
+    for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
+        factors = batch.variants.class_factors(fold, batch.rows, cross_entropy(batch.n_classes))
+        by_fold.append(of_fold(scores, fold, factors))
+        if seen.sum() < 2:
+            by_fold[fold][:] = np.nan
+        elif not seen.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
+            by_fold[fold][:, log_loss] = of_fold(loss_alone, fold, seen * (1.0 if factors is None else factors))[:, 0]
+    values = np.where(np.isin(results.status, UNUSABLE)[..., None], np.nan, np.stack(by_fold, 1))
+    named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
+    if batch.evidence:
+        named["log_evidence"] = np.where(results.status == Status.CONVERGED, results.log_evidence, np.nan)
+    return named
+
+
+def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
+    """Return (fits, scores), for as many at a time as there is room to hold the log odds of."""
+    together = len(thetas)
+    if not scores.additive:
+        together = max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0] * thetas.shape[1]))
+        if rows.placement.on_host:
+            together = min(len(thetas), together, max(2 * cpu_cores(), _IN_CACHE // rows.shape[0]))
+        else:  # each size compiles
+            together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
+    groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))
+    return np.concatenate([scores.on(rows, group) for group in groups])[: len(thetas), 0]
 
 
 def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
@@ -24,21 +77,31 @@ def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
         )
 
 
-def choose(scores: np.ndarray, status: np.ndarray, settings: list[Setting], select: str, rule: str) -> int | None:
-    """The index of the setting to use, from (S, F) scores. None if there is no setting whose fits can be trusted."""
+def trusted_losses(losses: np.ndarray, status: np.ndarray) -> np.ndarray | None:
+    """Return (S, F) losses, infinite for a setting that cannot be trusted, and NaN in a fold that has no score.
+
+    None if no setting can be trusted. A fold that holds out one class has no ROC curve, and so no score.
+    """
     eligible = ~np.isin(status, UNUSABLE).any(1)
-    losses = -scores if higher_is_better(select) else scores
-    losses = losses[:, ~np.isnan(losses[eligible]).all(0)]  # a fold that holds out one class has no ROC curve
-    eligible &= np.isfinite(losses).all(1) & (losses.size > 0)
-    if not eligible.any():
+    scored = ~np.isnan(losses[eligible]).all(0)
+    eligible &= np.isfinite(losses[:, scored]).all(1) & scored.any()
+    return np.where(scored, np.where(eligible[:, None], losses, np.inf), np.nan) if eligible.any() else None
+
+
+def choose(losses: np.ndarray, status: np.ndarray, strengths: Sequence[Any] | None = None) -> int | None:
+    """Return the index of the setting with the least mean of its (S, F) losses, or None if none can be trusted.
+
+    Given the settings' `strengths`, it is the strongest whose mean is within one standard error of the least.
+    """
+    if (trusted := trusted_losses(losses, status)) is None:
         return None
-    losses = np.where(eligible[:, None], losses, np.inf)
+    losses = trusted[:, ~np.isnan(trusted[0])]
     means = losses.mean(1)
     best = int(means.argmin())
-    if rule == "best" or losses.shape[1] < 2:
+    if strengths is None or losses.shape[1] < 2:
         return best
     near = np.flatnonzero(means <= means[best] + losses[best].std(ddof=1) / np.sqrt(losses.shape[1]))
-    return int(max(near, key=lambda index: (*settings[index].strengths, -means[index])))
+    return int(max(near, key=lambda index: (strengths[int(index)], -means[index])))
 
 
 def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:

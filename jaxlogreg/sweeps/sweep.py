@@ -13,10 +13,11 @@ from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, fin
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.validation import curve_scores, read_validation
-from jaxlogreg.model.model import Model, Statistics
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import name_of, read_scores
+from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
 from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
@@ -28,8 +29,7 @@ from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of, read_grids
 from jaxlogreg.sweeps.path import Results, Setting
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.scoring import score_members
-from jaxlogreg.sweeps.selection import check_rule, choose, warn_if_on_edge
+from jaxlogreg.sweeps.selection import check_rule, choose, score_members, warn_if_on_edge
 from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.warning import warn
 
@@ -100,7 +100,11 @@ def sweep(
     axes = {name: [point[name] for point in points] for name in grids[0]}
     columns = {name: as_column(values) for name, values in axes.items()}
     first = first_replicates(columns)
-    index, best = choose(over_replicates(found[select], first), results.status, settings, select, rule), None
+    losses = over_replicates(found[select], first) * (-1 if higher_is_better(select) else 1)
+    index, best = (
+        choose(losses, results.status, [each.strengths for each in settings] if rule == "one_se" else None),
+        None,
+    )
     if index is None:
         warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
     elif holds_out or batch.evidence or settings[index].options.first_order:
