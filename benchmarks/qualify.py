@@ -1,11 +1,14 @@
 """Checks the default device's answers, then measures it. The report is Markdown, for docs/benchmarks.md.
 
-Each part has a fresh process, so its first call is a real one. Data are on the device before the clock starts.
+Each part has a fresh process, so its first call is a real one. Data are made on the device before the clock starts.
 """
 
+import functools
+import itertools
 import os
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlogreg as jlr
-from benchmarks import device_peers, workloads
+from benchmarks import device_data, device_peers
 from benchmarks.answers import answers
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, machine, markdown, time_to_accuracy
 from jaxlogreg import placement
@@ -26,23 +29,13 @@ from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.solvers.request import Request
 
 REPORT = Path("results/qualify.md")
+_SECONDS_EACH = 30  # after which a contender tries no tighter setting, so that the whole takes under ten minutes
 Rows = list[dict[str, Any]]
-
-
-def placed(X: np.ndarray, y: np.ndarray) -> tuple[Any, Any]:
-    return jax.block_until_ready((jnp.asarray(X), jnp.asarray(y, np.int32)))
-
-
-def calls(name: str, run: Callable[[], Any]) -> dict[str, Any]:
-    first, result = clocked(run)
-    converged = np.asarray(result.status) == jlr.Status.CONVERGED
-    figures = {"first call, s": first, "repeat, s": best_time(run), "most steps": int(np.max(result.steps))}
-    return {"call": name, **figures, "converged": f"{converged.sum()} of {converged.size}"}
 
 
 def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     """The loss and its gradient, with X counted once, beside a plain sum of X. A CPU has one size of block."""
-    X, y = placed(*workloads.dense(rows, columns))
+    X, y = device_data.problem(rows, columns)
     add_up, dataset = jax.jit(jnp.sum), read_dataset(X, y, Request(), on_device=True)
     plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec(Request())), []
     data = replace(data, centre=data.typical_row())
@@ -54,40 +47,40 @@ def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     return table
 
 
-def fit(rows: int, columns: int) -> Rows:
-    X, y = placed(*workloads.dense(rows, columns))
-    return [calls(f"one fit, {rows:,} x {columns}", lambda: jlr.fit(X, y, l2=1.0))]
-
-
-def sweep(rows: int, columns: int, strengths: int, folds: int) -> Rows:
-    (X, y), grid = placed(*workloads.dense(rows, columns)), {"l2": np.geomspace(1e-2, 1e6, strengths)}
-    warnings.filterwarnings("ignore", "The best setting")
-    return [
-        calls(f"{strengths} strengths x {folds} folds, {rows:,} x {columns}", lambda: jlr.sweep(X, y, grid, cv=folds))
-    ]
-
-
-def probe(rows: int, columns: int, classes: int) -> Rows:
-    X, y = placed(*workloads.embeddings(rows, columns, classes))
-    return [calls(f"{classes:,} classes, {rows:,} x {columns}", lambda: jlr.fit(X, y, l2=100.0))]
-
-
-def peers(rows: int, columns: int) -> Rows:
-    """Repeats, to a gap of 1e-6."""
+def race(rows: int, columns: int, classes: int = 2, strengths: int = 1) -> Rows:
+    """Every contender reaches a gap of 1e-6 at every strength, or has infinite times."""
     warnings.simplefilter("ignore")
-    X, y = workloads.dense(rows, columns)
-    there = placed(X, y)
-    least = workloads.objective(X, y, *jlr.fit(X.astype(float), y, l2=1.0, solver="newton").params)
+    X, y = device_data.problem(rows, columns, classes)
+    l2 = np.geomspace(100.0 if strengths == 1 else 1e5, 1, strengths).tolist()
 
-    def gap(found: Any) -> float:
-        return workloads.objective(X, y, *found) / least - 1
+    def ours(tol: float | None) -> list[Any]:
+        if strengths == 1:
+            return [jlr.fit(X, y, l2=l2[0], tol=tol).params]
+        found = jlr.sweep(X, y, {"l2": l2}, tol=tol, refit=False)
+        return list(zip(found.coef[:, 0], found.intercept[:, 0], strict=True))
 
-    ours = time_to_accuracy(lambda tol: jlr.fit(*there, l2=1.0, tol=tol).params, (1e-6, 1e-7, 1e-8), gap)
-    times = {name: time_to_accuracy(*entry, gap) for name, entry in device_peers.installed(X, y).items()}
+    def objectives(fits: list[Any]) -> np.ndarray:
+        return np.array([device_data.objective(X, y, *fit, each) for fit, each in zip(fits, l2, strict=True)])
+
+    least = functools.cache(lambda: objectives(ours(None)))
+    contenders = {"jaxlogreg": (ours, (1e-6, 1e-7, 1e-8))} | device_peers.installed(X, y, classes, l2)
+    times = {
+        name: _times(*entry, lambda fits: max(objectives(fits) / least() - 1)) for name, entry in contenders.items()
+    }
+    title, (our_first, our_repeat) = f"{strengths} x {rows:,} x {columns}, {classes:,} classes", times["jaxlogreg"]
     return [
-        {f"{rows:,} x {columns}": name, "seconds": seconds, "times ours": seconds / ours}
-        for name, seconds in ({"jaxlogreg": ours} | times).items()
+        {title: name, "first call, s": first, "over ours": first / our_first}
+        | {"repeat, s": repeat, "repeat over ours": repeat / our_repeat}
+        for name, (first, repeat) in times.items()
     ]
+
+
+def _times(run: Callable[[Any], Any], settings: Sequence[Any], gap: Callable[[Any], float]) -> tuple[float, float]:
+    """Return (first call, repeat). The first call is a repeat, plus what the very first run cost beyond its own."""
+    start_up = clocked(lambda: run(settings[0]))[0] - clocked(lambda: run(settings[0]))[0]
+    deadline = time.perf_counter() + _SECONDS_EACH
+    repeat = time_to_accuracy(run, itertools.takewhile(lambda _: time.perf_counter() < deadline, settings), gap)
+    return max(start_up, 0) + repeat, repeat
 
 
 def main() -> None:
@@ -106,9 +99,8 @@ def main() -> None:
         publish("Largest errors against float64", checked := apart(answers))
         if not all(row["right"] for row in checked):
             raise SystemExit("This device gives wrong answers, so its speed was not measured.")
-        parts = {part.__name__: part for part in (passes, fit, sweep, probe, peers)}
         for name, sizes in sections.items():
-            publish(name.capitalize(), apart(parts[name], **sizes[size]))
+            publish(name.capitalize(), apart(passes if name == "passes" else race, **sizes[size]))
     print(f"\nThe report is in {REPORT}")
 
 

@@ -45,7 +45,20 @@ def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
         return function(*fixed, *structure.unflatten(leaves))
 
     program.__name__ = function.__name__
-    return jax.jit(program)
+    return jax.jit(program, compiler_options=_quick_to_compile())
+
+
+@functools.cache
+def _quick_to_compile() -> dict[str, Any]:
+    """Return the options that spare a GPU's compiler its search among products, if this XLA still has them."""
+    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    if jax.devices()[0].client.platform == "cpu":
+        return {}
+    try:
+        jax.jit(lambda: 0).lower().compile(options)
+    except jax.errors.JaxRuntimeError:
+        return {}
+    return options
 
 
 @functools.cache

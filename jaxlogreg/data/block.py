@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, static, xp
+from jaxlogreg.arrays import Array, in_jax, pytree, static, xp
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.placement import Placement
 
@@ -81,12 +82,13 @@ def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
     Each row gains `floor` times the mean, which bounds the factor of one whose importance is underestimated.
     """
     importance = importance.ravel()
-    importance = importance + floor * importance.mean() * (importance > 0)
     cumulative = xp.cumsum(importance, dtype=np.float64 if isinstance(importance, np.ndarray) else None)
+    gain, library = floor * cumulative[-1] / len(importance), jnp if in_jax(importance) else np
+    cumulative = cumulative + gain * library.arange(1, len(importance) + 1, dtype=cumulative.dtype)
     spacing = cumulative[-1] / size
     marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing
     indices = xp.minimum(xp.searchsorted(cumulative, marks), len(importance) - 1).astype(np.int32)
-    chosen = importance[indices]
+    chosen = importance[indices] + gain
     counted = xp.concatenate([np.ones(1, bool), indices[1:] != indices[:-1]]) & (chosen > 0)  # a repeat counts once
     factor = xp.where(counted, xp.maximum(1, spacing / xp.where(counted, chosen, 1)), 0)
     return Choice(rows_last(indices), rows_last(factor))

@@ -45,7 +45,9 @@ class Variant:
         def send(table: Array) -> Array:
             table = in_dtype(table, placement.dtype)
             padding = [(0, 0)] * (table.ndim - 1) + [(0, n_rows - table.shape[-1])]
-            return table if placement.on_host else jax.device_put(np.pad(table, padding), placement.device)
+            if placement.on_host:
+                return np.ascontiguousarray(table)
+            return jax.device_put(np.pad(table, padding) if padding[-1][1] else table, placement.device)
 
         return self._with_tables(send)
 

@@ -76,7 +76,7 @@ def fit(
         scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
         patience: Stop a first-order run after this many epochs with no new least held-out log loss, and
             return the parameters that had it.
-        precision: JAX's, for the products with X. The default is the highest.
+        precision: JAX's, for the products with X. By default every verdict is given at the highest.
         covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
             "auto" is "laplace" where that is valid and cheap, and otherwise none.
         clusters: Each row's cluster, for a cluster-robust sandwich.

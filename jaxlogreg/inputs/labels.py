@@ -262,21 +262,25 @@ def read_on_device(X: Any, y: Any, weight: Any) -> tuple[np.ndarray, np.ndarray,
     if not (placement.accelerated and real and all(part.devices() == y.devices() for part in given)):
         return None
     with placement.arithmetic():
-        low, high, in_order = fetch(in_xla(_survey, (), y, weight))
+        *survey, (codes, *counts) = in_xla(_survey, (placement.dtype,), y, weight)
+        (low, high, in_order), (totals, n_rows) = fetch((survey, counts))
         if not (in_order and 0 < float(high) - float(low) < MOST_CLASSES and abs(float(low)) < 2**23):
             return None
-        codes, *counts = in_xla(_count, (int(low), int(high) - int(low) + 1, placement.dtype), y, weight)
-        totals, n_rows = fetch(counts)
+        if (n_classes := int(high) - int(low) + 1) > 2:
+            codes, *counts = in_xla(_count, (n_classes, placement.dtype), y, np.int32(low), weight)
+            totals, n_rows = fetch(counts)
     labels = np.arange(int(low), int(high) + 1).astype(float if y.dtype.kind == "f" else y.dtype)
     return (labels, totals.astype(float), codes, int(n_rows)) if totals.all() else None
 
 
-def _survey(y: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+def _survey(dtype: np.dtype, y: Array, weight: Array | None) -> tuple[Array, Array, Array, Any]:
+    """Return the least and greatest labels, whether all is in order, and the counts if there are two classes."""
     whole = (y == jnp.round(y)).all() if y.dtype.kind == "f" else True
-    return y.min(), y.max(), whole & (True if weight is None else (jnp.isfinite(weight) & (weight >= 0)).all())
+    in_order = whole & (True if weight is None else (jnp.isfinite(weight) & (weight >= 0)).all())
+    return y.min(), y.max(), in_order, _count(2, dtype, y, y.min().astype(np.int32), weight)
 
 
-def _count(low: int, n_classes: int, dtype: np.dtype, y: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+def _count(n_classes: int, dtype: np.dtype, y: Array, low: Array, weight: Array | None) -> tuple[Array, Array, Array]:
     codes = (y.astype(np.int32) - low).astype(np.int8 if n_classes < 128 else np.int32)
     weight = jnp.ones(len(y), np.int32) if weight is None else weight.astype(dtype)
     totals = jnp.where(codes == jnp.arange(n_classes, dtype=codes.dtype)[:, None], weight, 0).sum(1)

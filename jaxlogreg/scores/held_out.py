@@ -40,11 +40,11 @@ class Scores:
         if not isinstance(rows, Rows):
             name = next(score.name for score in self.each if not score.additive)
             raise ValueError(f"{name} needs all the held-out rows on one device: leave out mesh, and do not shard X")
+        if is_traced(rows, theta) or not (rows.placement.on_host or self.any_users):
+            return fetch(in_xla(_compiled_whole, (), self, *in_dtype((rows, theta), rows.dtype)))
         if on_host := rows.placement.on_host:  # a bare matrix product gains nothing from compiling
             rows = replace(rows, placement=replace(rows.placement, device=None))
         arrays = rows.per_row(Block.log_odds, theta), *rows.compute(Rows.labels, in_dtype(rows, rows.dtype))
-        if is_traced(arrays) or not (on_host or self.any_users):
-            return fetch(in_xla(_of_all_rows, (), self, *arrays))
         scores = self
         if on_host and count_members(arrays[1:]) == 1:
             scores = Scores(tuple(score.for_many_fits(*map(rows_first, arrays[1:])) for score in self.each))
@@ -61,6 +61,10 @@ class HeldOut:
 def _of_block(block: Block, scores: Scores, theta: Array) -> list[tuple[Array, Array]]:
     z = block.log_odds(theta)
     return [score.function(z, block.y, block.weight) for score in scores.each]
+
+
+def _compiled_whole(scores: Scores, rows: Rows, theta: Array) -> Array:
+    return _of_all_rows(scores, rows.per_row(Block.log_odds, theta), *rows.labels())
 
 
 def _of_all_rows(scores: Scores, z: Array, y: Array, weight: Array, *, threads: int = 1) -> Array:

@@ -47,7 +47,9 @@ def fit_null_model(problem: Problem, spared: Array = False) -> Point:
     task = make_task(problem.data, problem.likelihood.n_classes, penalty, options)
     if np.any(spared):
         return run(task, find_start(task)).point
-    task = replace(task, plan=replace(task.plan, preconditioner=Diagonal, sample_size=None, class_blocks=False))
+    task = replace(
+        task, plan=replace(task.plan, preconditioner=Diagonal, sample_size=None, class_blocks=False, cheap=False)
+    )
     return minimise(task, WarmStart(task.cold_start())).point
 
 

@@ -12,14 +12,17 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, stop_gradient, xp
-from jaxlogreg.control import any_member, repeat, select, while_any, while_each
+from jaxlogreg.control import any_member, like, repeat, select, when, while_any, while_each
 from jaxlogreg.members import count_members, for_each_member
-from jaxlogreg.solvers.compiled import compiled, in_slices
+from jaxlogreg.programs import fetch
+from jaxlogreg.solvers.cheap import TOP, climbed, done_with_rung, on_rung
+from jaxlogreg.solvers.compiled import compiled, in_slices, on_host, unshared
 from jaxlogreg.solvers.history import back_at_best, blank_history, record
+from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.review import review
-from jaxlogreg.solvers.start import with_preconditioner
+from jaxlogreg.solvers.start import with_placeholder, with_preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.stopping import first_verdict, gap_floor, out_of_patience, tolerance_met
@@ -35,27 +38,39 @@ def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> S
     state = begin(task, start)
     if task.plan.class_blocks and not is_traced(state):
         task, state = _with_class_blocks_if_slow(task, descend(task, state, observe))
+    if task.plan.resident and not is_traced(state):
+        return back_at_best(task, _in_compiled_rounds(task, state))
     one_round = functools.partial(descend, task, observe=observe), functools.partial(review, task)
     return back_at_best(task, while_any(lambda state: state.verdict.status == RUNNING, state, *one_round))
 
 
 def begin(task: Task, start: WarmStart) -> State:
     """Return the state before the first step."""
-    start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task, start))))
-    return compiled(_first_state, task, start) if task.plan.first_order else _first_state(task, start)
+    start = start._replace(theta=for_each_member(start.theta, count_members(task, start)))
+    if task.plan.resident:
+        return compiled(_first_state, task, start._replace(working_set=None))
+    if task.plan.first_order and not is_traced(task, start):
+        start = with_preconditioner(task, start)
+        return compiled(_first_state, task, start._replace(sample=None))._replace(sample=start.sample)
+    return _first_state(task, start)
 
 
 def descend(task: Task, state: State, observe: Observer | None = None) -> State:
     """Step each member until it pauses. First-order steps are so many and so small that they are always compiled."""
-    if task.plan.first_order:
+    if task.plan.resident:
         return in_slices(_descend_until, task, state)
+    if task.plan.first_order:  # a review may give members their own preconditioners, and a new shape would compile
+        bare = state._replace(sample=None)
+        found = in_slices(_descend_until, task, bare if task.plan.every_step else unshared(bare))
+        found = on_host(task, found._replace(preconditioner=None))  # type: ignore[arg-type]
+        return found._replace(preconditioner=state.preconditioner, sample=state.sample)
     return while_each(lambda state: ~state.paused, functools.partial(step, observe=observe), task, state)
 
 
 def step(task: Task, state: State, observe: Observer | None = None) -> State:
     """Return the state after one pass. A rejected trial is a step too, and a paused member stands still."""
     moving = ~state.paused
-    state = record(task, select(moving, task.solver.step(task, state), state), moving)
+    state = record(task, select(moving, task.solver.step(on_rung(task, state.rung), state), state), moving)
     if observe:
         observe(state)
     return _paused_if_done(task, state)
@@ -70,8 +85,12 @@ def unrolled(n_turns: int, task: Task, start: WarmStart) -> State:
 
 
 def _first_state(task: Task, start: WarmStart) -> State:
+    """In a program, measuring is most of the code. So a single fit leaves it to its first review, which has it too."""
+    plan, n_members = task.plan, len(start.theta)
+    needed_first = plan.method == "newton" or plan.every_step or plan.in_batch or (plan.resident and plan.class_blocks)
+    deferred = is_traced(task, start) and start.preconditioner is None and start.pair is None and not needed_first
+    start = with_placeholder(task, start) if deferred else with_preconditioner(task, start)
     assert start.preconditioner is not None
-    n_members = len(start.theta)
     point = start.point or task.problem.evaluate(start.theta)
     point = Point(*(for_each_member(part, n_members) for part in point))
     verdict, one = first_verdict(task, point), xp.ones_like(point.value)
@@ -89,28 +108,72 @@ def _first_state(task: Task, start: WarmStart) -> State:
         sample=start.sample,
         verdict=verdict,
         history=history,
+        rung=np.int32(TOP if deferred else 0) if plan.cheap else None,
     )
-    state = task.solver.refresh(task, state._replace(memory=task.solver.init(task, state, start)))
-    return _paused_if_done(task, record(task, state, moved=state.steps == 0))
+    state = record(task, state._replace(memory=task.solver.init(task, state, start)), moved=state.steps == 0)
+    if deferred:
+        return _with_summary(task, state._replace(paused=state.paused | True, unmeasured=~state.paused))
+    return _with_summary(task, _paused_if_done(task, task.solver.refresh(task, state)))
 
 
 def _descend_until(task: Task, state: State, until: Array) -> State:
-    return while_any(lambda state: ~state.paused & (state.steps < until), state, functools.partial(step, task))
+    def stepping(state: State) -> Array:
+        return ~state.paused & (state.steps < until)
+
+    def ready_to_climb(state: State) -> Array:
+        return ~any_member(~state.paused) & (state.rung < TOP)
+
+    def on_one_rung(state: State) -> State:
+        return while_any(stepping, state, functools.partial(step, task))
+
+    def climb(state: State) -> State:
+        return when(ready_to_climb(state), lambda: _paused_if_done(task, climbed(task, state)), state)
+
+    if state.rung is None:
+        return on_one_rung(state)
+    return while_any(lambda state: stepping(state) | ready_to_climb(state), state, on_one_rung, climb)
+
+
+def _in_compiled_rounds(task: Task, state: State) -> State:
+    """Members share a preconditioner for as long as they can, since one product then serves them all."""
+    state = in_slices(_round_until, task, state)
+    while (state.verdict.status == RUNNING).any():
+        state = in_slices(_round_until, task, compiled(_unshared, task, state))
+    ending = state._replace(direction=None, preconditioner=state.summary, summary=None)  # type: ignore[arg-type]
+    return on_host(task, ending)
+
+
+def _round_until(task: Task, state: State, until: Array) -> State:
+    state = _descend_until(task, state, until)
+    return when(~any_member(~state.paused), lambda: like(state, _with_summary(task, review(task, state))), state)
+
+
+def _with_summary(task: Task, state: State) -> State:
+    if not task.plan.resident or task.problem.data.placement.traced:
+        return state
+    return state._replace(summary=Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
+
+
+def _unshared(task: Task, state: State) -> State:
+    return _with_summary(task, unshared(state))
 
 
 def _paused_if_done(task: Task, state: State) -> State:
     done = (state.steps >= task.stopping.max_steps) | xp.isnan(state.gap) | out_of_patience(task, state)
     done = done if task.plan.every_step else done | tolerance_met(task, state, _STALE_MARGIN)
+    done = done if state.rung is None else done | done_with_rung(state)
     return state._replace(paused=state.paused | done)
 
 
 def _with_class_blocks_if_slow(task: Task, state: State) -> tuple[Task, State]:
     """If a penalised member has slowed down before it arrived, all go on with a block for each class."""
-    stopping, running = task.stopping, state.verdict.status == RUNNING
-    slow = running & ~tolerance_met(task, state) & (state.steps < stopping.max_steps) & ~stopping.may_separate
-    if not any_member(slow & (state.gap > _ABOVE_ROUNDING * gap_floor(task, state))) or stopping.may_separate.any():
+    slow = fetch(compiled(_has_slowed, task, state)) if task.plan.resident else _has_slowed(task, state)
+    if not slow.any() or task.stopping.may_separate.any():
         return task, state
-    task = replace(task, plan=replace(task.plan, preconditioner=ClassBlocks, sample_size=None))
-    preconditioner, point = task.measure(None, state.point.theta), state.point
-    start = WarmStart(point.theta, point, preconditioner=preconditioner, steps=state.steps, history=state.history)
-    return task, begin(task, start)
+    task = replace(task, plan=replace(task.plan, preconditioner=ClassBlocks, sample_size=None, cheap=False))
+    return task, begin(task, WarmStart(state.point.theta, state.point, steps=state.steps, history=state.history))
+
+
+def _has_slowed(task: Task, state: State) -> Array:
+    unfinished = (state.verdict.status == RUNNING) & ~tolerance_met(task, state)
+    return unfinished & (state.steps < task.stopping.max_steps) & (state.gap > _ABOVE_ROUNDING * gap_floor(task, state))

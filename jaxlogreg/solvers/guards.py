@@ -18,6 +18,7 @@ _NEARLY_QUADRATIC = 0.1  # the cubic term of the loss along a step, over the qua
 _MOVING_LEVERAGE = 0.05  # separated rows hold up a whole parameter, and so have a leverage near 1 among them
 _COLLAPSE = 30  # a column's curvature over its present one, at which a preconditioner understates the gap too much
 _OUTLYING = 30  # times Q / N, where the mean leverage is twice that
+_LEAST_OF_A_CLASS = 20  # rows that a uniform sample must expect of the rarest class
 _SUM_ERROR = 1000  # units of rounding: with rows sorted by label, the errors of a long sum do not cancel
 _FADED = 10  # times the variance inflation at the start, beyond which it is the fit's doing and not X's
 
@@ -32,7 +33,8 @@ def moving_or_stale(task: Task, state: State) -> tuple[Array, Array]:
     A preconditioner that is old or shared is stale if it much overstates some column's curvature.
     """
     problem, preconditioner, may_separate = task.on(state.sample), state.preconditioner, task.stopping.may_separate
-    vectors = _stacked([state.point.theta, state.direction], preconditioner if may_hold(may_separate) else None)
+    probed = not task.plan.confined and may_hold(may_separate)
+    vectors = _stacked([state.point.theta, state.direction], preconditioner if probed else None)
     term = _moves if task.plan.always_confirm else _moves_and_curvatures
     quadratic, cubic, moving_leverage, *curvatures = problem.data.total(term, problem.likelihood, vectors)
     quadratic = quadratic + dot(problem.penalty.l2 * state.direction, state.direction)
@@ -66,13 +68,17 @@ def draw_sample(problem: Problem, theta: Array, preconditioner: Preconditioner, 
     return problem.data.draw(size, _leverages, problem.likelihood, _stacked([theta], preconditioner))
 
 
-def is_representative(sample: Problem, theta: Array, preconditioner: Preconditioner) -> Array:
+def is_representative(task: Task, uniform: Sample, theta: Array, preconditioner: Preconditioner) -> Array:
     """Return whether no few rows hold up a sample's Hessian. If they do, it has missed others like them."""
-    size = theta[0].size
+    size, sample = theta[0].size, task.on(uniform)
+    if task.plan.resident and theta.shape[1] > 1:  # among so many steps, a draw costs less than compiling this
+        return np.zeros((1, 1, 1), bool)
+    rarest = task.totals.class_weights.min(1, keepdims=True) / task.totals.weight * task.plan.sample_size
     outlying = np.float32(_OUTLYING * size / sample.data.shape[0])
     found = sample.data.total(_outlying_leverage, sample.likelihood, _stacked([theta], preconditioner), outlying)
     missed_a_direction = (preconditioner.nullity > 0) | any_of(preconditioner.diagonal == 0)
-    return (found < 0.3 + size / 1000) & ~missed_a_direction  # under a third of one parameter's worth
+    few_outliers = found < 0.3 + size / 1000  # under a third of one parameter's worth
+    return few_outliers & ~missed_a_direction & (rarest > _LEAST_OF_A_CLASS)
 
 
 class Audit(NamedTuple):

@@ -124,4 +124,5 @@ class LBFGS:
 
     def scale(self, preconditioner: Preconditioner, step: Array, change: Array) -> Array:
         """Return the γ that gives the preconditioner B₀ the curvature which a pair shows: sᵀy / yᵀB₀⁻¹y."""
-        return dot(step, change) / dot(change, preconditioner.solve(change))
+        whitened = preconditioner.whitened(change)
+        return dot(step, change) / dot(whitened, whitened)

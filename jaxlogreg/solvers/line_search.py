@@ -2,7 +2,7 @@
 
 from jaxlogreg.arrays import Array, xp
 from jaxlogreg.control import may_hold, select
-from jaxlogreg.members import any_of, dot
+from jaxlogreg.members import dot
 from jaxlogreg.solvers.problem import Point
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.stopping import objective_noise
@@ -29,7 +29,7 @@ def judge_trial(task: Task, state: State, found: Point) -> tuple[State, Array, A
     # The objective stops showing progress long before the gradient does. Then the two slopes stand in for it.
     by_slopes = promised + dot(found.gradient - here.gradient, step) / 2
     change = xp.where(abs(change) <= objective_noise(task, state), by_slopes, change)
-    accepted = (change <= _SUFFICIENT_DECREASE * promised) & ~any_of(~xp.isfinite(found.gradient))
+    accepted = (change <= _SUFFICIENT_DECREASE * promised) & xp.isfinite(by_slopes)
 
     state = state._replace(point=select(accepted, found, here), steps=state.steps + 1)
     if may_hold(~accepted):

@@ -1,9 +1,11 @@
 """Any optax optimiser as an update rule."""
 
+import functools
 import itertools
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any, ClassVar, Self
 
 import jax
@@ -78,16 +80,13 @@ class OptaxRule:
 
     @classmethod
     def of(cls, optimiser: Any, like: Params) -> "OptaxRule":
-        """Return the rule for parameters of the shapes in `like`, by the first way of calling it that works."""
-        errors = []
-        for scalars, extras in itertools.product((True, False), _EXTRAS):
-            try:
-                return _traced_by(_Calls(optimiser, optimiser.update, extras, scalars), like)
-            except NotImplementedError as refusal:
-                raise ValueError(str(refusal)) from None
-            except Exception as error:  # of any kind, from code that is not ours
-                errors.append(error)
-        raise _refusal(errors)
+        """Return the rule for parameters of the shapes in `like`. Tracing takes 10 ms, so recent ones are kept."""
+        try:
+            return _recently_traced(
+                _Known((_recipe(optimiser), *like, jax.dtypes.canonicalize_dtype(float)), optimiser, like)
+            )
+        except _NoRecipeError:
+            return _traced(optimiser, like)
 
     def suited_to(self, problem: Problem, batch_size: int | None, divisor: Array) -> Self:
         return self
@@ -117,6 +116,46 @@ class OptaxRule:
         else:
             params, state = self.calls.update(*given, lambda params: objective(params) / divisor.squeeze())
         return to_theta(params), as_member(jax.tree.map(jnp.asarray, state))
+
+
+class _NoRecipeError(Exception):
+    """A part of the optimiser is not optax's own, and may read anything."""
+
+
+@dataclass(frozen=True)
+class _Known:
+    recipe: Any
+    optimiser: Any = field(compare=False)
+    like: Params = field(compare=False)
+
+
+def _recipe(part: Any) -> Any:
+    """Return the code and the plain values that an optimiser is made of."""
+    if isinstance(part, tuple | list):
+        return tuple(map(_recipe, part))
+    if isinstance(part, FunctionType) and part.__globals__["__name__"].startswith("optax."):
+        return part.__code__, _recipe([cell.cell_contents for cell in part.__closure__ or ()])
+    if part is None or isinstance(part, int | float | str):
+        return type(part), part
+    raise _NoRecipeError
+
+
+@functools.lru_cache(256)
+def _recently_traced(known: _Known) -> OptaxRule:
+    return _traced(known.optimiser, known.like)
+
+
+def _traced(optimiser: Any, like: Params) -> OptaxRule:
+    """Return the rule, by the first way of calling the optimiser that works."""
+    errors = []
+    for scalars, extras in itertools.product((True, False), _EXTRAS):
+        try:
+            return _traced_by(_Calls(optimiser, optimiser.update, extras, scalars), like)
+        except NotImplementedError as refusal:
+            raise ValueError(str(refusal)) from None
+        except Exception as error:  # of any kind, from code that is not ours
+            errors.append(error)
+    raise _refusal(errors)
 
 
 def _refusal(errors: list[Exception]) -> ValueError:

@@ -36,6 +36,10 @@ _CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pa
 _USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
 _WORTH_SAMPLING = 2.5  # times the sample's rows; with fewer, its error costs more steps than it saves work
 _WORTH_ROUNDING = 1e6  # multiplications in a Hessian; with fewer, a float32 copy of X costs more than it saves
+_WORTH_RESIDING = 1e7  # multiplications in a pass or a step; with fewer, NumPy's algebra costs less than compiling
+_BOUND_BY_ARITHMETIC = (
+    32  # log odds for each row; with fewer, an accelerator waits for X's bytes, whatever the precision
+)
 _PILOT_ROWS = 30  # for each feature, below which a fit to the sample is too far from the fit to all the rows
 
 
@@ -67,7 +71,7 @@ def make_task(
         penalty = penalty.scaled(divisor, divisor)
     problem = (FirthProblem if options.firth else Problem)(data, likelihood, penalty)
 
-    plan, implied = make_plan(problem, options, in_batch), penalty
+    plan, implied = make_plan(problem, options, in_batch, bool(held_out and held_out.scores.any_users)), penalty
     if plan.first_order:
         first_order = first_order or first_order_solver(options, data, n_classes)
         rule = first_order.rule.suited_to(problem, first_order.batch_size, divisor)
@@ -79,10 +83,28 @@ def make_task(
         first_order or second_order_solver(problem, plan),
         _stopping_rule(problem, options, totals, implied),
     )
+    if plan.resident or data.placement.traced:  # where a branch that no member can take would still be compiled
+        plan = replace(plan, confined=not may_hold(implied.unconfined))
     return Task(problem, solver, stopping, totals, totals, implied, centre, divisor, recording, plan)
 
 
-def make_plan(problem: Problem, options: Options, in_batch: bool) -> Plan:
+def make_plan(problem: Problem, options: Options, in_batch: bool, users_scores: bool = False) -> Plan:
+    """Return the plan. Scores that users have written may not be fit to compile, and keep the steps on the host."""
+    plan, data, placement = _plan_on_any_device(problem, options, in_batch), problem.data, problem.data.placement
+    if not (placement.accelerated and isinstance(data, Rows)) or options.firth:
+        return plan
+    n_members, n_parameters = count_members(data.variant, problem.penalty), math.prod(problem.theta_shape)
+    large = n_members * n_parameters * max(data.shape[0], n_parameters) >= _WORTH_RESIDING
+    if not (plan.every_step or (large and not users_scores)):
+        return plan
+    cheap = plan.method == "lbfgs" and n_members * data.outputs >= _BOUND_BY_ARITHMETIC and not options.history
+    cheap = cheap and placement.precision is None and data.is_dense and problem.dtype == np.float32
+    plan = replace(plan, resident=True, pilot=False)  # whose kernels would be too small to fill an accelerator
+    # `solve` is one program. It cannot change its kind of preconditioner, and the ladder would add half to it.
+    return replace(plan, class_blocks=False) if placement.traced else replace(plan, cheap=cheap)
+
+
+def _plan_on_any_device(problem: Problem, options: Options, in_batch: bool) -> Plan:
     data, (n_rows, n_features), n_parameters = problem.data, problem.data.shape, math.prod(problem.theta_shape)
     if options.firth:  # whose Hessian is not the likelihood's, so that it needs L-BFGS's corrections
         check_hessian_fits(n_parameters, "firth=True", "use a penalty (l2), which also keeps coefficients finite")

@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, in_jax, inverse_cholesky, matmul, nonzero, pytree, xp
 from jaxlogreg.control import repeat, select, upper_bound, when, while_any
 from jaxlogreg.members import dot, each_member, flat
+from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Nonsmooth, Penalty
 from jaxlogreg.solvers.lbfgs import LBFGS, Pairs
 from jaxlogreg.solvers.newton import Newton
@@ -44,7 +45,7 @@ class ProximalLBFGS(LBFGS):
         """Only the coefficients that moved count, and a Hessian's inverse says little about so few."""
         if preconditioner.is_hessian:
             return dot(step, preconditioner.times(step[:, None])[:, 0]) / dot(step, change)
-        return super().scale(preconditioner, step, change * (step != 0))
+        return super().scale(preconditioner, step, sum_to_zero(change * (step != 0)))
 
 
 class Curvature(NamedTuple):

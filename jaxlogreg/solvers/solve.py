@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, is_traced, stop_gradient, xp
+from jaxlogreg.control import may_hold
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
@@ -87,7 +88,8 @@ def solve(
 
 def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
     """Return theta for the rows as they were given. Over classes it sums to zero, except where the penalty decides."""
-    theta = penalty.project(shift_origin(theta, -centre))  # a run in float32 has only kept to rounded bounds
+    theta = shift_origin(theta, -centre) if may_hold(centre != 0) else theta
+    theta = penalty.project(theta)  # a run in float32 has only kept to rounded bounds
     return theta if theta.shape[-2] == 1 else xp.where(penalty.has_corners, theta, sum_to_zero(theta))
 
 
@@ -111,7 +113,7 @@ def _task_of(X: Array, y: Array, n_classes: int, request: Request) -> Task:
 def _with_an_optimums_derivatives(task: Task, init: Params | None) -> State:
     """They are NaN where the run has not found an optimum, and for the history on the way."""
     (fixed, start), dtype = stop_gradient((task, init)), task.problem.dtype
-    if is_traced(fixed, start):
+    if is_traced(fixed, start) or task.plan.resident:
         state = in_xla(_minimised, (), *in_dtype((fixed, start), dtype))
     else:  # all but the rows go to NumPy
         bare = fetch(replace(fixed, problem=replace(fixed.problem, data=None)))  # type: ignore[arg-type]

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
@@ -12,12 +14,12 @@ from jaxlogreg.members import count_members, shared_if_equal
 from jaxlogreg.objective.params import Params, shift_origin, sum_to_zero, to_theta
 from jaxlogreg.solvers.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.solvers.task import Task
 
 _WILD = 1.1  # times the objective at the cold start
-_LEAST_OF_A_CLASS = 20  # rows that a uniform sample must expect of the rarest class
 
 
 def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
@@ -45,7 +47,7 @@ def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
         return start
     if task.plan.every_step:
         return start._replace(preconditioner=Diagonal.identity(task.problem.theta_shape))
-    if task.plan.method == "newton" or count_members(start.theta) == 1:
+    if task.plan.method == "newton" or task.plan.preconditioner is ClassBlocks or count_members(start.theta) == 1:
         sample, _, preconditioner = _sample_and_sums(task, start.theta, start.sample)
         return start._replace(sample=sample, preconditioner=preconditioner)
 
@@ -67,6 +69,13 @@ def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
     return start._replace(sample=sample, preconditioner=preconditioner, scale=scale)
 
 
+def with_placeholder(task: Task, start: WarmStart) -> WarmStart:
+    """Return a traced start with a uniform sample, and zeros in the shapes of the preconditioner."""
+    sample = task.problem.data.preview(task.plan.sample_size) if task.plan.sample_size else None
+    shapes = jax.eval_shape(lambda: task.measure(sample, start.theta))
+    return start._replace(sample=sample, preconditioner=jax.tree.map(jnp.zeros_like, shapes))
+
+
 def _sample_and_sums(task: Task, theta: Array, tried: Sample | None) -> tuple[Sample | None, Any, Preconditioner]:
     """Return (a sample, the preconditioner's sums on it, the preconditioner). The sample is uniform if that will do."""
     kind, size = task.plan.preconditioner, task.plan.sample_size
@@ -79,6 +88,5 @@ def _sample_and_sums(task: Task, theta: Array, tried: Sample | None) -> tuple[Sa
     if not size or tried is not None:
         return measured(tried if size else None)
     preview, _, preconditioner = uniform = measured(task.problem.data.preview(size))
-    rarest = task.totals.class_weights.min(1, keepdims=True) / task.totals.weight
-    adequate = is_representative(task.on(preview), theta, preconditioner) & (rarest * size > _LEAST_OF_A_CLASS)
+    adequate = is_representative(task, preview, theta, preconditioner)
     return when(~adequate, lambda: measured(draw_sample(task.on(None), theta, preconditioner, size)), uniform)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Sample
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
 from jaxlogreg.solvers.problem import Point
 
 
@@ -67,6 +67,9 @@ class State(NamedTuple):
     history: Array | None = None  # see `Recording`
     best: Best | None = None
     working_set: WorkingSet | None = None  # the only columns that the direction and the preconditioner know
+    unmeasured: Array | None = None  # the first review is to measure the first preconditioner: see `begin`
+    summary: Summary | None = None  # of a preconditioner that stays on an accelerator
+    rung: Array = None  # of the ladder of precisions in `cheap.py`, which all the members climb together
 
     def heading(self, direction: Array, gap: Array) -> "State":
         """Return the state with a new direction, whose first trial step is of full length."""

@@ -14,6 +14,7 @@ from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.planning import make_plan, second_order_solver
+from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.request import Options
 from jaxlogreg.solvers.state import State, WarmStart, WorkingSet
@@ -28,7 +29,8 @@ _LEAST_GROWTH = 32  # columns that a set may always gain at once
 def suits_working_sets(task: Task) -> bool:
     data = task.problem.data
     tall = data.is_dense and data.shape[0] >= _TALL * math.prod(task.problem.theta_shape)
-    wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot)
+    all_at_once = task.plan.resident and task.plan.preconditioner is Hessian  # and each new set would compile
+    wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot or all_at_once)
     return task.problem.penalty.selects and wide and isinstance(data, Rows) and not data.placement.traced
 
 
@@ -64,7 +66,8 @@ def restricted(task: Task, chosen: WorkingSet) -> Task:
     rows = rows if rows.variant is whole.variant else replace(rows, variant=whole.variant)
     penalty = jax.tree.map(lambda by_column: by_column[..., places], task.problem.penalty)
     problem = Problem(rows, task.problem.likelihood, penalty)
-    plan = make_plan(problem, Options(task.plan.asked), task.plan.in_batch)
+    users_scores = bool(recording.held_out and recording.held_out.scores.any_users)
+    plan = make_plan(problem, Options(task.plan.asked, history=recording.length), task.plan.in_batch, users_scores)
     if held_out := recording.held_out:
         recording = replace(
             recording, held_out=replace(held_out, rows=as_rows(held_out.rows).take_columns(places[:-1]))

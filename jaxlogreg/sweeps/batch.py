@@ -40,7 +40,7 @@ from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.threads import map_in_threads
 from jaxlogreg.warning import warn
 
-_ROUGH = {"solver": "lbfgs", "tol": 1e-5, "max_steps": 30, "history": False}  # closer than any variant is to it
+_ROUGH = {"tol": 1e-5, "max_steps": 30, "history": False}  # closer than any variant is to it
 
 
 class Validation(NamedTuple):
@@ -182,7 +182,8 @@ class Batch:
         penalty, options, _ = stage[len(stage) // 2]
         from_zero = penalty.selects and self.variants.count == 1 and len(stage) > 1  # as a path begins
         if self.alike and not options.first_order and not from_zero:
-            task = self.task(Setting(penalty, replace(options, **_ROUGH)))  # type: ignore[arg-type]
+            solver = options.solver if template.plan.resident else "lbfgs"  # so that the refit's programs serve
+            task = self.task(Setting(penalty, replace(options, solver=solver, **_ROUGH)))  # type: ignore[arg-type]
             task = replace(task, plan=replace(task.plan, class_blocks=False))
             state = run(task, find_start(task, self.init))
             on_its_way = (state.verdict.status == Status.MAX_STEPS) & ~task.stopping.may_separate

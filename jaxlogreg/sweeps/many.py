@@ -112,7 +112,7 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
 
 
 def _labels(targets: np.ndarray, run: np.ndarray) -> Variant:
-    table = np.ascontiguousarray(targets[:, run[0] : run[-1] + 1].T, float if targets.dtype.kind == "f" else np.int8)
+    table = targets[:, run[0] : run[-1] + 1].astype(float if targets.dtype.kind == "f" else np.int8).T
     return Variant.of(np.arange(len(run)), labels=table)
 
 

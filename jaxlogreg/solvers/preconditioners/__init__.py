@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 
-from jaxlogreg.arrays import Array
+from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.solvers.problem import Problem
 
 
@@ -47,8 +47,33 @@ class Preconditioner(Protocol):
     def solve(self, gradient: Array) -> Array:
         """Return B⁻¹ gradient, (M, K, P)."""
 
+    def whitened(self, gradient: Array) -> Array:
+        """Return a vector whose squared length is gᵀB⁻¹g, for half the work of `solve`."""
+
     def probes(self) -> Array:
         """Return a few draws from N(0, B⁻¹), (M, R, K, P), with which a row's leverage costs R products and not P."""
+
+
+@pytree
+class Summary:
+    """What a report asks of the last preconditioner. It is far less to fetch from a device than the factors are."""
+
+    nullity: Array
+    is_hessian: bool = static()
+    diagonal: Array = None  # these three are for a single fit
+    _variances: Array = None
+    _flat_columns: Array = None
+
+    @classmethod
+    def of(cls, whole: Preconditioner, in_full: bool) -> "Summary":
+        rest = (whole.diagonal, whole.variances(), whole.flat_columns()) if in_full else ()
+        return cls(whole.nullity, whole.is_hessian, *rest)
+
+    def variances(self) -> Array:
+        return self._variances
+
+    def flat_columns(self) -> Array:
+        return self._flat_columns
 
 
 @functools.lru_cache(4)

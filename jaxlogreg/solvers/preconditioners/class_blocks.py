@@ -50,7 +50,10 @@ class ClassBlocks:
         return matmul(steps.swapaxes(1, 2), self.blocks).swapaxes(1, 2)
 
     def solve(self, gradient: Array) -> Array:
-        return sum_to_zero(matmul(matmul(gradient[:, :, None], self.roots), self.roots.mT)[:, :, 0])
+        return sum_to_zero(matmul(self.whitened(gradient)[:, :, None], self.roots.mT)[:, :, 0])
+
+    def whitened(self, gradient: Array) -> Array:
+        return matmul(gradient[:, :, None], self.roots)[:, :, 0]
 
     def probes(self) -> Array:
         outputs, width = self.diagonal.shape[1:]

@@ -58,6 +58,9 @@ class Diagonal:
     def solve(self, gradient: Array) -> Array:
         return sum_to_zero(shift_origin(_shift_gradient(gradient, -self.mean) / self.centred, -self.mean))
 
+    def whitened(self, gradient: Array) -> Array:
+        return _shift_gradient(gradient, -self.mean) / xp.sqrt(self.centred)
+
     def probes(self) -> Array:
         draws = normal_draws(3, *self.centred.shape[1:]) / xp.sqrt(self.centred[:, None])
         return shift_origin(draws, -self.mean[:, None])

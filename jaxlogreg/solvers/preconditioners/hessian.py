@@ -72,8 +72,10 @@ class Hessian:
         return of_rows.reshape(-1, *steps.shape[1:]) + self.l2[:, None] * steps
 
     def solve(self, gradient: Array) -> Array:
-        root = self.factor.root
-        return sum_to_zero(matmul(matmul(flat(gradient), root), root.mT).reshape(-1, *gradient.shape[1:]))
+        return sum_to_zero(matmul(self.whitened(gradient), self.factor.root.mT).reshape(-1, *gradient.shape[1:]))
+
+    def whitened(self, gradient: Array) -> Array:
+        return matmul(flat(gradient), self.factor.root)
 
     def probes(self) -> Array:
         shape, null = self.diagonal.shape[1:], self.factor.null
@@ -96,7 +98,10 @@ def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: 
 
 
 def _flat_across_classes(gram: Array, outputs: int) -> Array:
-    """Remove the curvature that rounding has left along the direction that all classes share, for proximal steps."""
-    by_class = gram.reshape(len(gram), outputs, -1, outputs, gram.shape[-1] // outputs)
+    """Remove the curvature that rounding has left along the direction that all classes share, for proximal steps.
+
+    A sum in float32 is not quite symmetric either, and Cholesky, which reads one triangle, would find it curved again.
+    """
+    by_class = (gram / 2 + gram.mT / 2).reshape(len(gram), outputs, -1, outputs, gram.shape[-1] // outputs)
     by_class = by_class - by_class.mean(1, keepdims=True)
     return (by_class - by_class.mean(3, keepdims=True)).reshape(gram.shape)

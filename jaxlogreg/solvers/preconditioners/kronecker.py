@@ -69,14 +69,17 @@ class Kronecker:
         return matmul(self.classes[:, None], matmul(steps, self.features[:, None])) + self.l2[:, None] * steps
 
     def solve(self, gradient: Array) -> Array:
-        return self._from_bases(matmul(self.class_basis.mT, matmul(gradient, self.feature_basis)) / self.spectrum)
+        return sum_to_zero(self._from_bases(self.whitened(gradient) / xp.sqrt(self.spectrum)))
+
+    def whitened(self, gradient: Array) -> Array:
+        return matmul(self.class_basis.mT, matmul(gradient, self.feature_basis)) / xp.sqrt(self.spectrum)
 
     def probes(self) -> Array:
         draws = normal_draws(2, *self.spectrum.shape[1:])
         return xp.stack([self._from_bases(draw / xp.sqrt(self.spectrum)) for draw in draws], axis=1)
 
     def _from_bases(self, coordinates: Array) -> Array:
-        return sum_to_zero(matmul(self.class_basis, matmul(coordinates, self.feature_basis.mT)))
+        return matmul(self.class_basis, matmul(coordinates, self.feature_basis.mT))
 
 
 def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array, Array]:
