@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import xla_bridge
 
 from jaxlogreg.arrays import NARROW_GRAM
 from jaxlogreg.threads import cpu_cores, quiet_blas
@@ -22,7 +23,16 @@ _NUMPY_BLOCK_BYTES = 1 << 22  # larger, since each block costs some calls of Pyt
 _NUMPY_BLOCK_OUTPUTS = 1 << 16
 _WORTH_A_THREAD = 0.001  # seconds
 _GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
-_started_in: int | None = None  # the process in which a call started JAX's back end
+_forked_from_jax = False  # this process is a fork of one in which anyone had started JAX's back end
+
+
+def _note_a_fork() -> None:
+    global _forked_from_jax
+    _forked_from_jax = bool(xla_bridge._backends)  # JAX has no public way to ask, and the private one takes a lock
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_a_fork)
 
 
 class Hardware(NamedTuple):
@@ -88,8 +98,7 @@ class Placement:
 
         Small work does not even start JAX's back end, which on an accelerator takes seconds.
         """
-        global _started_in
-        if _started_in not in (None, os.getpid()):  # XLA's threads did not survive the fork, and it would hang
+        if _forked_from_jax:  # XLA's threads did not survive the fork, and it would hang
             if device or xla or isinstance(X, jax.Array) or jax.config.jax_default_device:  # type: ignore[attr-defined]
                 raise RuntimeError("JAX cannot run in a forked process: start workers with the method 'spawn'")
             return cls(_arithmetic_dtype(X.dtype, True), precision)
@@ -97,7 +106,7 @@ class Placement:
         free = device is None and not xla
         if free and work.seconds() < WORTH_COMPILING:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
-        device, _started_in = device or jax.local_devices()[0], os.getpid()
+        device = device or jax.local_devices()[0]
         hardware = describe(device)
         dtype = _arithmetic_dtype(X.dtype, hardware.platform != "tpu")
         return cls(dtype, precision, device, hardware, on_host=free and hardware.platform == "cpu")
@@ -139,6 +148,7 @@ class Placement:
         with (
             jax.enable_x64(self.dtype == np.float64),
             nullcontext() if self.on_host else jax.default_device(self.device),
+            jax.numpy_rank_promotion("allow"),
             quiet_blas(),
             np.errstate(all="ignore"),
         ):

@@ -17,7 +17,7 @@ from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.sweeps.axes import first_replicates, labelled, levels, over_replicates, spread_of_replicates
-from jaxlogreg.sweeps.result import SweepResult, fold_means
+from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.text import printable, unknown
 
 __all__ = [
@@ -85,7 +85,7 @@ def validation_curve(
     """
     ax, along, (score, scores) = _axes(ax), _axis(result, along), _score(result, score)
     others = {name: labelled(values) for name, values in result.settings.items() if name not in (along, "seed")}
-    x, means = _positions(ax, result.settings[along]), fold_means(scores)
+    x, means = _positions(ax, result.settings[along]), result._over_folds(scores)
     errors = np.ma.masked_invalid(scores).std(1, ddof=1).filled(0) / np.sqrt(scores.shape[1])
     first = np.arange(len(x)) if along == "seed" else first_replicates(result.settings)
     if not (is_first := first == np.arange(len(x))).all():
@@ -119,9 +119,9 @@ def heat_map(
     ax, (score, scores) = _axes(ax), _score(result, score)
     (rows, row_labels), (columns, column_labels) = _levels(result.settings[y]), _levels(result.settings[x])
     means = (
-        over_replicates(fold_means(scores), first_replicates(result.settings))
+        over_replicates(result._over_folds(scores), first_replicates(result.settings))
         if "seed" in names
-        else fold_means(scores)
+        else result._over_folds(scores)
     )
     cells = np.full((len(row_labels), len(column_labels)), np.nan)
     (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), means)

@@ -1,7 +1,7 @@
 """scikit-learn's `LogisticRegression` and `LogisticRegressionCV`, fitted by jaxlogreg."""
 
 import itertools
-import warnings
+from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -11,18 +11,22 @@ from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import get_scorer
 from sklearn.model_selection import check_cv
+from sklearn.utils.class_weight import compute_class_weight, compute_sample_weight
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxlogreg.fitting.fit import fit
+from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, joined
+from jaxlogreg.solvers.request import Request
+from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import choose, trusted_losses
-from jaxlogreg.sweeps.sweep import sweep
+from jaxlogreg.sweeps.sweep import swept
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
 
@@ -100,6 +104,11 @@ class _Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         alpha = 0.0 if self.penalty is None else alpha
         return {"l2": alpha * (1 - ratio), "l1": alpha * ratio}
 
+    def _named(self, model: Model) -> Model:
+        """Return the model with the names of a frame's columns, by which it then matches them."""
+        names = getattr(self, "feature_names_in_", None)
+        return model if names is None else replace(model, _encoding=Encoding.of(list(map(Column, names))))
+
     def _keep(self, params: Params, classes: np.ndarray, dtype: Any) -> Self:
         self.classes_, self.solver_ = classes, "auto"
         self.coef_, self.intercept_ = (
@@ -150,7 +159,7 @@ class LogisticRegression(_Classifier):
         init = getattr(self, "model_", None) if self.warm_start else None
         if init and (init.coef.shape[-1] != X.shape[1] or init.classes.tolist() != np.unique(y).tolist()):
             init = None
-        self.model_: Model = fit(X, y, init=init, **self._strengths(alpha, self.l1_ratio), **keywords)
+        self.model_: Model = self._named(fit(X, y, init=init, **self._strengths(alpha, self.l1_ratio), **keywords))
         self.n_iter_ = np.array([min(max(self.model_.steps, 1), self.max_iter)], np.int32)
         return self._keep(self.model_.params, self.model_.classes.astype(y.dtype), X.dtype)
 
@@ -186,17 +195,20 @@ class LogisticRegressionCV(_Classifier):
         self.refit, self.intercept_scaling, self.random_state = refit, intercept_scaling, random_state
         self.use_legacy_attributes = use_legacy_attributes
 
+    @property
+    def _scoring(self) -> Any:
+        return "accuracy" if self.scoring in (None, "warn") else self.scoring
+
     def get_metadata_routing(self) -> Any:
         splitting, scoring = (MethodMapping().add(caller="fit", callee=callee) for callee in ("split", "score"))
+        scoring = scoring.add(caller="score", callee="score")
         router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
         router = router.add(splitter=self.cv, method_mapping=splitting) if hasattr(self.cv, "split") else router
-        return router.add(scorer=get_scorer(self.scoring or "accuracy"), method_mapping=scoring)
+        return router.add(scorer=get_scorer(self._scoring), method_mapping=scoring)
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> Self:
         """`metadata`, such as `groups`, goes to the splitter or the scorer that asks for it."""
-        if metadata and not get_config()["enable_metadata_routing"]:
-            raise ValueError(f"{', '.join(metadata)} needs sklearn.set_config(enable_metadata_routing=True)")
-        routed = process_routing(self, "fit", **metadata) if metadata else {}
+        routed = self._routed("fit", metadata)
         if self.use_legacy_attributes is True:
             raise ValueError("use_legacy_attributes=True is not offered: scores_ and coefs_paths_ are arrays")
         X, y, keywords = self._read(X, y, sample_weight)
@@ -209,13 +221,19 @@ class LogisticRegressionCV(_Classifier):
         pairs = np.array([(alpha, ratio) for ratio in self.l1_ratios_ for alpha in self.alphas_])
         grid = [{name: [value] for name, value in self._strengths(*pair).items()} for pair in pairs]
         folds = list(check_cv(self.cv, y, classifier=True).split(X, y, **routed.get("splitter", {}).get("split", {})))
-        with warnings.catch_warnings():
-            # That is by the sweep's own score, and the choice here is by `scoring`.
-            warnings.filterwarnings("ignore", "The best setting is on the edge")
-            result = sweep(X, y, grid, cv=folds, refit=False, **keywords)
+        by_class = compute_sample_weight(keywords["class_weight"], y) if self.class_weight else None
+        if self.class_weight == "balanced" and sample_weight is not None:
+            by_class = compute_class_weight(
+                "balanced", classes=(labels := np.unique(y)), y=y, sample_weight=keywords["sample_weight"]
+            )
+            by_class = by_class[np.searchsorted(labels, y)]
+        given = keywords["sample_weight"]
+        weight = given if by_class is None else by_class * (1 if given is None else given)  # from all the rows
+        request = Request.of("sweep", keywords | {"sample_weight": weight, "class_weight": None})
+        result = swept(X, y, read_grids(grid, {}), request, folds, refit=False, quiet_edges=True)
 
         classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
-        scores = self._scores(result, X, y, folds, keywords["sample_weight"], for_scorer)
+        scores = self._scores(result, X, y, folds, weight, for_scorer)
         shape = len(folds), len(self.l1_ratios_), len(self.alphas_)
         paths = joined(Params(result.coef, result.intercept)).swapaxes(0, 1)
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
@@ -225,22 +243,30 @@ class LogisticRegressionCV(_Classifier):
             losses = np.zeros_like(scores)
         if self.refit:
             self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status) or 0].tolist()
-            self.model_: Model = fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords)
-            params, self.C_ = self.model_.params, 1 / self.alpha_ if self.alpha_ else np.inf
+            self.model_: Model = self._named(fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords))
+            params = self.model_.params
         else:  # the mean of each fold's best
             scored = np.flatnonzero(~np.isnan(losses[0]))
             best = losses[:, scored].argmin(0), scored
             self.alpha_, self.l1_ratio_ = pairs[best[0]].mean(0).tolist()
             params = Params(result.coef[best].mean(0), result.intercept[best].mean(0))
-            self.C_ = float(np.tile(self.Cs_, shape[1])[best[0]].mean())
+        self.C_ = 1 / self.alpha_ if self.alpha_ else np.inf
         return self._keep(params, classes, X.dtype)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: Any, y: Any, sample_weight: Any = None, **metadata: Any) -> float:
         """By `scoring`, as scikit-learn's does."""
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return float(get_scorer(self.scoring or "accuracy")(self, X, y, **weights))
+        for_scorer = dict(self._routed("score", metadata).get("scorer", {}).get("score", {}))
+        return float(get_scorer(self._scoring)(self, X, y, **weights | for_scorer))
+
+    def _routed(self, method: str, metadata: dict[str, Any]) -> Any:
+        if metadata and not get_config()["enable_metadata_routing"]:
+            raise ValueError(f"{', '.join(metadata)} needs sklearn.set_config(enable_metadata_routing=True)")
+        return process_routing(self, method, **metadata) if metadata else {}
 
     def _alphas(self) -> np.ndarray:
+        if not isinstance(self.Cs, str) and not (isinstance(self.alphas, Integral) and self.alphas == 10):
+            raise ValueError("alphas and Cs say the same thing (alphas = 1 / Cs): give only one")
         given = self.alphas if isinstance(self.Cs, str) else self.Cs
         if isinstance(given, Integral):
             return np.logspace(4, -4, int(given))
@@ -249,10 +275,10 @@ class LogisticRegressionCV(_Classifier):
     def _scores(
         self, result: SweepResult, X: Any, y: Any, folds: list[Any], weight: Any, metadata: dict[str, Any]
     ) -> np.ndarray:
-        """(S, F). The sweep's own scores count class weights, which scikit-learn's do not."""
-        scoring = self.scoring or "accuracy"
+        """Return (S, F) scores, in which rows count by their `weight`."""
+        scoring = self._scoring
         name, sign = _OWN_SCORES.get(scoring, ("", 0))
-        if name in result.scores and self.class_weight is None:
+        if name in result.scores:
             return sign * result.scores[name]
         metadata = metadata | ({} if weight is None else {"sample_weight": weight})
         scorer, scores, n_classes = get_scorer(scoring), np.full(result.status.shape, np.nan), len(np.unique(y))

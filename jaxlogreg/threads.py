@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import scipy.linalg  # noqa: F401 (it brings a BLAS of its own)
@@ -21,8 +21,7 @@ R = TypeVar("R")
 _MOST_THREADS = 256
 _BLAS = ThreadpoolController().select(user_api="blas")
 _abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
-_lock = threading.Lock()
-_blas_limits: list[Any] = []  # one for each fit in progress
+_limiting = threading.Lock()
 
 
 def cpu_cores() -> int:
@@ -90,7 +89,7 @@ def _as_the_caller(function: Callable[[T], R]) -> Callable[[T], R]:
     context, x64 = contextvars.copy_context(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
 
     def run(item: T) -> R:
-        with jax.enable_x64(x64):
+        with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"):
             return context.copy().run(function, item)
 
     return run
@@ -98,11 +97,15 @@ def _as_the_caller(function: Callable[[T], R]) -> Callable[[T], R]:
 
 @contextmanager
 def quiet_blas() -> Iterator[None]:
-    """One thread for NumPy's algebra. Its idle threads spin, and would halve the speed of the next pass."""
-    with _lock:
-        _blas_limits.append(_BLAS.limit(limits=1))
-    try:
+    """Hold NumPy's algebra to one thread. Its idle threads spin, and would halve the speed of the next pass.
+
+    Of fits that overlap, only the first does so: threadpoolctl lets only the thread that set a limit lift it.
+    """
+    if not _limiting.acquire(blocking=False):
         yield
+        return
+    try:
+        with _BLAS.limit(limits=1):
+            yield
     finally:
-        with _lock:  # last in, first out, in whatever order concurrent fits end
-            _blas_limits.pop().restore_original_limits()
+        _limiting.release()

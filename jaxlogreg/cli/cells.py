@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from jaxlogreg.inputs.encoding import level_name
 
 _MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", r"\n", "?", ".", "-", "--", "–", "—"]
+_MISSING += ["#null!", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#spill!", "#calc!"]  # a spreadsheet's errors
 _MISSING_NUMBER = ["none", "missing", "nil", "unknown"]  # among words these may be real levels
 _DRESSING = r"[\s\x{a0}\x{202f}'%$€£¥(),.]|^(USD|EUR|GBP)|(USD|EUR|GBP)$"
 

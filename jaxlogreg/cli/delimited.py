@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -50,11 +51,11 @@ class Delimited:
         if not header:
             head, wanted = [next(line for line in head if line.strip(_PADDING))], ()
 
-        as_given, folded = set(wanted), {name.casefold() for name in wanted}
+        as_given, in_any_form = set(wanted), set(map(folded, wanted))
 
         def likeness(line: str, mark: str) -> tuple[int, bool, int]:
             cells = _cells(line, mark)
-            in_any_case = folded.intersection(map(str.casefold, cells))
+            in_any_case = in_any_form.intersection(map(folded, cells))
             return len(in_any_case), sum(map(bool, cells)) > 1, len(as_given.intersection(cells))
 
         readings = {
@@ -87,6 +88,10 @@ class Delimited:
             names = ["", *names]
         return cls(path, encoding, mark, header_line, names, padded)
 
+    @property
+    def is_utf8(self) -> bool:
+        return codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig", "ascii")
+
     def read(self) -> pa.Table:
         """Every cell as text. The columns are named by their places."""
         if repeated := [name for name, count in Counter(self.names).items() if name and count > 1]:
@@ -100,7 +105,7 @@ class Delimited:
             self.refuse_broken_row()
             columns = list(zip(*(cells for _, cells in self._rows()), strict=True)) or [()] * len(places)
             return pa.table([pa.array(column, pa.string()) for column in columns], places)
-        encoding = "utf8" if codecs.lookup(self.encoding).name in ("utf-8", "utf-8-sig", "ascii") else self.encoding
+        encoding = "utf8" if self.is_utf8 else self.encoding
         try:
             return pyarrow.csv.read_csv(
                 self.path,
@@ -155,6 +160,11 @@ class Delimited:
                 line = self.header_line + 2 + reader.line_num
 
 
+def folded(name: str) -> str:
+    """Return what a column's name has in common with its other cases and Unicode forms."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _are_row_names(first_line: str, rows: list[list[str]]) -> bool:
     """R writes them first, with no heading: distinct, and quoted unless they count the rows."""
     names = [row[0] for row in rows]
@@ -171,12 +181,9 @@ def _is_data(cells: list[str], before: list[list[str]]) -> bool:
 
 def _encoding_of(path: Path, given: str | None) -> str:
     if given is None:
-        # With no threshold on how odd the text may look, valid UTF-8 is always among the readings.
-        readings = charset_normalizer.from_bytes(_telling_lines(path), cp_isolation=_ENCODINGS, threshold=np.inf)
-        found = next(
-            (each for each in readings if each.encoding == "utf_8" and b"\0" not in each.raw[:99]), readings.best()
-        )
-        if found is None:
+        content = path.read_bytes()
+        telling = content[: 1 << 16] if content.isascii() else content  # 100 MB would take a second to judge
+        if (found := charset_normalizer.from_bytes(telling, cp_isolation=_ENCODINGS, threshold=np.inf).best()) is None:
             raise ValueError(
                 f"{path} is not UTF-8, UTF-16 or Windows-1252 text: give --encoding, or save a workbook as CSV"
             )
@@ -186,12 +193,6 @@ def _encoding_of(path: Path, given: str | None) -> str:
     except LookupError as error:
         raise ValueError(f"unknown --encoding {given!r}") from error
     return given
-
-
-def _telling_lines(path: Path) -> bytes:
-    """Return the file's bytes. Of one that is all ASCII the start says as much, and is far quicker to judge."""
-    content = path.read_bytes()
-    return content[: 1 << 16] if content.isascii() else content
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,10 +18,12 @@ import pyarrow.compute as pc
 
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
 from jaxlogreg.cli.cells import CellReader, as_truth_values, look_alikes, trimmed
-from jaxlogreg.cli.delimited import Delimited
+from jaxlogreg.cli.delimited import Delimited, folded
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Column, Encoding
+from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.terms import categories_named, columns_used, names_in, sides
 from jaxlogreg.text import printable, unknown
 from jaxlogreg.threads import cpu_cores, map_in_threads
 
@@ -50,6 +53,9 @@ class Selection:
     header: bool = True
     known: Encoding | None = None  # of the model that is to predict
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "formula", self.formula and unicodedata.normalize("NFC", self.formula))
+
     @property
     def roles(self) -> dict[str, str]:
         """keyword of `fit` -> column"""
@@ -63,18 +69,15 @@ class Selection:
 
     @property
     def in_formula(self) -> list[str]:
-        """The names that may be columns. A formula is code, so they keep their spelling."""
-        if not self.formula:
-            return []
-        from jaxlogreg.inputs.formula import names_in
-
-        return names_in(self.formula)
+        """The names that may be columns."""
+        return names_in(self.formula or "")
 
     def respelled(self, names: Sequence[str]) -> list[str]:
-        """A file's column `names`, in the letter case in which they are asked for, where that leaves no doubt."""
-        folded, asked = Counter(name.casefold() for name in names), {*self.columns, *self.in_formula}
-        spellings = {name.casefold(): name for name in self.columns if folded[name.casefold()] == 1}
-        respelled = [name if name in asked else spellings.get(name.casefold(), name) for name in names]
+        """A file's column `names`, in the case and Unicode form in which they are asked for, if that is clear."""
+        counts, asked = Counter(map(folded, names)), [*self.in_formula, *self.columns]
+        spellings = {folded(name): name for name in asked if counts[folded(name)] == 1}
+        spellings.pop("np" if re.search(r"\bnp\.", self.formula or "") else "", None)
+        respelled = [name if name in asked else spellings.get(folded(name), name) for name in names]
         if changed := [f"{old!r} for {new!r}" for old, new in zip(names, respelled, strict=True) if old != new]:
             note(f"In {self.file}, took the column {', '.join(changed)}.")
         return respelled
@@ -155,9 +158,9 @@ def load_validation(path: Any, selection: Selection, training: Loaded | None = N
 def as_proportions(X: Any, y: Any, weight: Any, offset: Any, trials: Any, formula: str | None) -> tuple[Any, ...]:
     """(X, y, sample_weight, offset), for what takes no trials."""
     if formula:
-        from jaxlogreg.inputs.formula import as_pandas, response
+        from jaxlogreg.inputs.formula import response
 
-        y, of_formula = response(formula, as_pandas(X), {})
+        y, of_formula = response(formula, Frame(X), {})
         y, trials = np.asarray(y), trials if of_formula is None else of_formula
     counts = None if trials is None else Counts.of(y, trials, weight)
     return (X, y, weight, offset) if counts is None else (X, counts.proportions, counts.weight, offset)
@@ -189,6 +192,8 @@ def _read_text(selection: Selection) -> Loaded:
     if not wanted:
         raise ValueError("--target is needed: the column to predict (a LIBSVM file needs none, if it is named *.svm)")
     text = Delimited.open(selection.file, wanted, selection.separator, selection.encoding, selection.header)
+    if not selection.encoding and not text.is_utf8:
+        note(f"Read {selection.file} as {text.encoding}, since it is not UTF-8. If that is wrong, give --encoding.")
     text = replace(text, names=selection.respelled(text.names))
     features = _choose(text.names, selection)
     table = _without_blank_rows(whole := text.read())
@@ -199,7 +204,9 @@ def _read_text(selection: Selection) -> Loaded:
         CellReader(text.separator, selection.decimal, text.where, selection.na),
         _needed(features, selection),
     )
-    levels: dict[str, Collection[str] | None] = dict.fromkeys([*selection.categorical, selection.clusters or ""], ())
+    left, right = sides(selection.formula or "")
+    named = [*selection.categorical, selection.clusters or "", *categories_named(right)]
+    levels: dict[str, Collection[str] | None] = dict.fromkeys(named, ())
     if selection.known:
         levels |= {column.name: column.levels for column in selection.known.columns or ()}
 
@@ -208,7 +215,11 @@ def _read_text(selection: Selection) -> Loaded:
         if name in needed and (known := levels.get(name)) is not None:
             column = cells.read_levels(name, column, known)
         elif name in needed:
-            column = as_truth_values(cells.read(name, column)) if name in features else cells.read(name, column)
+            column = (
+                as_truth_values(cells.read(name, column))
+                if name in features and name != left
+                else cells.read(name, column)
+            )
         if pa.types.is_string(column.type) and pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py():
             text.refuse_broken_row()
         return column
@@ -280,8 +291,6 @@ def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -
             note(f"Skipped {len(unnamed)} unnamed or index column{'s' * (len(unnamed) > 1)}.")
         features = [name for name in names if name not in (*unnamed, *selection.roles.values())]
     if selection.formula:
-        from jaxlogreg.inputs.formula import columns_used
-
         named = [name for name in selection.roles.values() if name in selection.in_formula]
         features = columns_used(selection.formula, [*features, *named])
     if selection.target in features:

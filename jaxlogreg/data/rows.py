@@ -73,7 +73,11 @@ class Rows:
     def typical_row(self) -> Array:
         if self.origin is not None or self.centre is not None:  # they have been centred on one
             return self.centre if self.origin is None else self.origin
-        return fetch(self.compute(_typical_row, stop_gradient(self.X), fixed=(self.dtype,)))
+        X = self.X
+        if self.is_dense and isinstance(self.weight, np.ndarray) and 0 < np.count_nonzero(self.weight) < len(self.y):
+            weighted = np.flatnonzero(self.weight)  # the others may hold anything, such as a code for a gap
+            X = X.take(weighted[:: len(weighted) // 64 + 1])
+        return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
     def about(self, centre: Array | None) -> "Rows":
         """Return the same rows, less `centre`, which is subtracted in each block."""

@@ -2,12 +2,15 @@
 
 import math
 import zlib
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from jaxlogreg.data.block import Data
+from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors
@@ -26,7 +29,7 @@ from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.problem import Point
+from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.state import State
@@ -35,6 +38,7 @@ from jaxlogreg.solvers.task import Task
 from jaxlogreg.warning import warn
 
 COVARIANCES = ("laplace", "sandwich", "auto")
+_NEGLIGIBLE_DEVIANCE = 1e-4  # of rounding error: it moves no p value
 _MOST_UNASKED = 1000  # parameters, for which "auto" gives a covariance
 
 
@@ -175,15 +179,22 @@ def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, note
     point, preconditioner, converged = state.point, state.preconditioner, state.verdict.status == Status.CONVERGED
     problem, penalty = task.problem, task.problem.penalty
     firth, squared = isinstance(problem, FirthProblem), isinstance(problem.likelihood, Squared)
-    class_weights, intercept = np.ravel(task.totals.class_weights).astype(float), problem.data.intercept
-    value = task.on(None).evaluate(point.theta).value if firth else point.value
+    factors, intercept = dataset.classes.factors, problem.data.intercept
+    class_weights = dataset.classes.totals * (1.0 if factors is None else factors)
+    plain, for_tests = task.on(None), thorough or (penalty.is_smooth and not np.any(penalty.l2))
+    if for_tests and not task.plan.every_step and problem.eps * point.value > _NEGLIGIBLE_DEVIANCE:
+        plain = _in_float64(plain, task, dataset)
+    with plain.data.placement.arithmetic() if plain.eps < problem.eps else nullcontext():
+        again = firth or plain.eps < problem.eps
+        value = replace(plain, penalty=penalty).evaluate(point.theta).value if again else point.value
     deviance = None if squared else 2 * (value - penalty.value(point.theta)).item()
     null = None
     if not squared and dataset.observations.offset is None:
         smoothing = problem.likelihood.smoothing or 0
         null = null_deviance(class_weights + smoothing * (class_weights.mean() - class_weights), intercept)
     elif thorough:  # with offsets it takes a fit of its own
-        null = 2 * fit_null_model(task.on(None)).value.item()
+        with plain.data.placement.arithmetic():
+            null = 2 * fit_null_model(plain).value.item()
 
     sets, width = len(class_weights) - 1, problem.data.shape[1]
     aliased = preconditioner.nullity.item() * (1 if preconditioner.is_hessian else sets) if converged else 0
@@ -215,10 +226,23 @@ def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, note
         device=problem.data.placement.device_kind,
         devices=device_names(problem.data),
         notes=notes,
+        counts=dataset.counts is not None,
+        deviance_error=4 * plain.eps * abs(value).item(),
         offset=dataset.observations.offset is not None,
         history_every=task.recording.every,
         objective_weight=(class_weights.sum() / task.divisor).item(),
     )
+
+
+def _in_float64(problem: Problem, task: Task, dataset: Dataset) -> Problem:
+    """Return the problem with sums in the device's widest float, if its rows are in one place."""
+    if not isinstance(rows := problem.data, Rows):
+        return problem
+    spec = ModelSpec(rows.placement.widest(), len(dataset.classes.labels), rows.intercept)
+    if rows.placement.on_host:  # one pass does not repay compiling
+        spec = replace(spec, placement=replace(spec.placement, device=None))
+    with spec.placement.arithmetic():
+        return replace(problem, data=dataset.weighted().place(spec).about(np.asarray(task.centre, float)))
 
 
 def _strength(name: str, values: np.ndarray) -> str:

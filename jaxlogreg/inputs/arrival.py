@@ -11,6 +11,7 @@ from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import in_narwhals, is_frame, to_array
+from jaxlogreg.inputs.terms import columns_used, names_in, sides
 from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import unknown
 
@@ -58,32 +59,36 @@ def _complete(data: Arrived) -> Arrived:
 
 def _by_formula(data: Arrived, request: Request, known: Encoding | None) -> Arrived:
     from jaxlogreg.inputs import formula
+    from jaxlogreg.inputs.frames import Frame
 
     if not isinstance(text := request.formula, str):
         raise ValueError(f"the formula must be text, as in 'y ~ a + b', but is {type(text).__name__}")
     if request.categorical or not request.fit_intercept:
         raise ValueError("say it in the formula: C(name) for a category, and - 1 for no intercept")
-    frame, context = formula.as_pandas(data.X), formula.callers_names(text)
+    frame, context = Frame(data.X), formula.callers_names(text)
+    context |= known.formula.context if known and known.formula else {}
     named = {name: column for name in _BY_ROW if isinstance(column := getattr(data, name), str)}
-    for column in set(named.values()) - set(frame.columns):
-        raise ValueError(unknown("column", column, list(frame.columns)))
-    data = replace(data, **{name: frame[column] for name, column in named.items()})
+    for column in set(named.values()) - set(frame.names):
+        raise ValueError(unknown("column", column, frame.names))
+    columns: dict[str, Any] = {name: frame.with_gaps(column) for name, column in named.items()}
+    data = replace(data, **columns)
     check_indexes(X=data.X, y=data.y, **{name: getattr(data, name) for name in _BY_ROW})
 
-    available = [name for name in frame.columns if name not in named.values() or name in formula.names_in(text)]
-    used = formula.columns_used(text, known.formula.columns if known and known.formula else available)
-    data = replace(data, X=frame[[name for name in used if name in frame.columns]])
+    available = [name for name in frame.names if name not in named.values() or name in names_in(text)]
+    used = columns_used(text, known.formula.columns if known and known.formula else available)
+    data = replace(data, X=frame.selected([name for name in used if name in frame.names]))
     data = _complete(data) if request.missing == "drop" else data
+    frame = Frame(data.X)
     if data.y is None:
-        y, trials = formula.response(text, data.X, context)
+        y, trials = formula.response(text, frame, context, known or request.event)
         if trials is not None and data.trials is not None:
             raise ValueError("the formula's left side gives the trials: leave out trials")
         data = replace(data, y=y, trials=data.trials if trials is None else trials)
-    elif known is None and text.partition("~")[0].strip() and "~" in text:
+    elif known is None and sides(text)[0]:
         raise ValueError("the formula's left side gives the labels: pass y=None")
     if known:
         return data
-    X, encoding = formula.learn(text, data.X, context)
+    X, encoding = formula.learn(text, frame, context, request.trials)
     return replace(data, X=X, encoding=encoding)
 
 

@@ -12,7 +12,7 @@ from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.arrival import arrive
 from jaxlogreg.inputs.counts import Counts, hint_at_trials
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import learn_features
+from jaxlogreg.inputs.features import learn_features, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, read_on_device
 from jaxlogreg.inputs.numbers import finite_numbers, to_array
 from jaxlogreg.matrix.host import HostMatrix, work_of
@@ -100,6 +100,7 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         raise ValueError("a formula learns its levels and knots in one process, and this mesh spans several")
     matrix, encoding = (data.X, data.encoding) if data.encoding else learn_features(data.X, request.categorical, gather)
     check_not_empty(matrix, encoding)
+    matrix = with_single_entries(matrix) if request.standardize else matrix
     if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
     if (

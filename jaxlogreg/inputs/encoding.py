@@ -1,8 +1,9 @@
 """How a table's columns become the features of X."""
 
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,14 @@ class Column:
         return [self.name] if self.levels is None else [f"{self.name}[{level}]" for level in self.levels[1:]]
 
 
+class Variable(NamedTuple):
+    """How a formula reads a column: as a "number", "binary" (0 and 1), "truth", "category", "text" or "as given"."""
+
+    kind: str
+    levels: Sequence[Any] = ()  # of a category, in order
+    ordered: bool = False
+
+
 @dataclass(frozen=True)
 class Formula:
     """A formula, and all that it learned from the training rows. See `inputs.formula`."""
@@ -29,6 +38,9 @@ class Formula:
     transforms: dict[str, Any]  # knots, means and the like
     categories: dict[str, list[Any]]  # of each categorical factor
     context: dict[str, Any]  # the caller's own names that it uses
+    kinds: dict[str, Variable] | None = None  # None in a file of version 3
+    of_all_rows: Sequence[str] = ()  # the factors in which a row's value depends on the others
+    trials: str | None = None  # the column that `trials` named
 
 
 @dataclass(frozen=True)
@@ -46,9 +58,12 @@ class Encoding:
         """The columns that a frame must have."""
         if self.formula is None:
             return self.columns
+        kinds = self.formula.kinds or {}
+        levels = {name: kinds[name].levels if kinds else own for name, own in self.formula.variables.items()}
+        as_text = {name for name, variable in kinds.items() if variable.kind == "text"}
         return tuple(
-            Column(name, tuple(levels) if levels and all(isinstance(level, str) for level in levels) else None)
-            for name, levels in self.formula.variables.items()
+            Column(name, tuple(map(level_name, own or ())) if own or name in as_text else None)
+            for name, own in levels.items()
         )
 
     @property

@@ -29,8 +29,9 @@ def read_features(X: Any, encoding: Encoding, first_row: int = 0) -> HostMatrix:
     """X for a model that has an encoding."""
     if encoding.formula:
         from jaxlogreg.inputs.formula import design
+        from jaxlogreg.inputs.frames import Frame
 
-        matrix = design(encoding.formula, X)
+        matrix = design(encoding.formula, Frame(X, first_row))
     elif is_frame(X):
         from jaxlogreg.inputs.frames import Frame
 
@@ -42,6 +43,14 @@ def read_features(X: Any, encoding: Encoding, first_row: int = 0) -> HostMatrix:
     if matrix.shape[1] != encoding.n_features:
         raise ValueError(f"X has {matrix.shape[1]} columns, and the model has {encoding.n_features} features")
     return matrix
+
+
+def with_single_entries(X: HostMatrix) -> HostMatrix:
+    """Return X with any repeated sparse entries added up, in a copy. Products need no such care, but squares do."""
+    if scipy.sparse.issparse(X) and not X.has_canonical_format:
+        X = X.astype(np.result_type(X.dtype, np.float32) if X.dtype.kind == "f" else float)
+        X.sum_duplicates()
+    return X
 
 
 def refuse_non_finite(X: HostMatrix, encoding: Encoding, first_row: int = 0) -> None:

@@ -1,7 +1,13 @@
-"""Formulas, through formulaic. Loaded only when one is used."""
+"""Formulas. The frame reader decides what each column is, once, and formulaic sees only what it has made of them.
 
+That is float64 numbers, and categories with the training rows' levels. This module is loaded only when it is used.
+"""
+
+import ast
+import copy
+import math
 import re
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -9,37 +15,18 @@ from typing import Any
 import formulaic
 import numpy as np
 import pandas as pd
-from formulaic.errors import DataMismatchWarning, FormulaicError
+from formulaic.errors import FormulaicError
 from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
+from formulaic.utils.stateful_transforms import stateful_eval
 
-from jaxlogreg.inputs.encoding import Column, Encoding, Formula
-from jaxlogreg.inputs.numbers import in_narwhals, is_frame, some_of
-from jaxlogreg.warning import callers_frame
+from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable
+from jaxlogreg.inputs.frames import Frame
+from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides
+from jaxlogreg.warning import callers_frame, warn
 
-_QUOTED = r"`([^`]+)`|Q\(\s*'([^']+)'|Q\(\s*\"([^\"]+)\"|'[^']*'|\"[^\"]*\""
-_NAME = r"(?<![\w.])[^\W\d][\w.]*+(?!\s*(?:\(|=[^=]))"  # but not a function's, or a keyword's
-_ALL_THE_REST = r"(?<![\w)\].])\.(?![\w.])"
-
-
-def names_in(text: str) -> list[str]:
-    """Those that may be columns. formulaic's own list leaves out what is inside a spline."""
-    quoted = [name for groups in re.findall(_QUOTED, text) for name in groups if name]
-    bare = re.sub(_QUOTED, " ", text)
-    roots = re.findall(r"(?<![\w.])([^\W\d]\w*)\.", bare)
-    return list(dict.fromkeys([*quoted, *re.findall(_NAME, bare), *roots]))
-
-
-def columns_used(text: str, available: list[str]) -> list[str]:
-    if re.search(_ALL_THE_REST, re.sub(_QUOTED, "x", text)):
-        return available
-    return [name for name in available if name in names_in(text)]
-
-
-def as_pandas(frame: Any) -> pd.DataFrame:
-    if not is_frame(frame):
-        raise ValueError(f"a formula needs a data frame, and was given {type(frame).__name__}")
-    return in_narwhals(frame).to_pandas().rename(columns=str)
+MOST_CELLS = 2**28  # of a design with over a thousand features: it is dense, and formulaic makes several copies
 
 
 def callers_names(text: str) -> dict[str, Any]:
@@ -48,81 +35,251 @@ def callers_names(text: str) -> dict[str, Any]:
     return {name: scope[name] for name in set(re.findall(r"\w+", text)) & scope.keys() - TRANSFORMS.keys()}
 
 
-def response(text: str, frame: pd.DataFrame, context: Mapping[str, Any]) -> tuple[Any, Any]:
-    """(y, trials). Two terms on the left count successes and failures. With no left side, both are None."""
+def response(text: str, frame: Frame, context: Mapping[str, Any], event: Any = True) -> tuple[Any, Any]:
+    """Return (y, trials), or None for what the left side does not give. Two parts count successes and failures.
+
+    The left side is arithmetic, and not the algebra of terms. With no `event`, an order of R's that differs is told.
+    """
+    if not (left := sides(text)[0]):
+        return None, None
     with _explained(text):
-        parts = []
-        for term in _sides(text, list(frame.columns))[0] or ():
-            if str(term) in frame.columns:
-                parts.append(frame[str(term)])
-                continue
-            spec = formulaic.ModelSpec(formulaic.SimpleFormula([term]), output="numpy", na_action="raise")
-            parts += list(np.asarray(spec.get_model_matrix(frame, context=context)).T)
-    if len(parts) > 2:
-        raise ValueError(f"the left of {text!r} has {len(parts)} columns: give labels, or successes + failures")
-    return parts[0] if parts else None, parts[0] + parts[1] if len(parts) == 2 else None
+        words = (rf"`{word}`" if word in frame.names else word for word in map(str.strip, left.split("+")))
+        code = f"`{left}`" if left in frame.names else left if "(" in left or "`" in left else " + ".join(words)
+        expression = Expression.of(
+            re.sub(r"^(as\.)?factor\(", "C(", code).replace("{", "I(").replace("}", ")"), context
+        )
+        tree, parts = expression.tree, [expression.tree]
+        if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add):
+            parts = [tree.left, tree.right]
+        elif isinstance(tree, ast.Call) and called(tree) == "cbind":
+            parts = tree.args
+        if len(parts) > 2 or (len(parts) == 2 and isinstance(getattr(parts[0], "op", None), ast.Add)):
+            raise ValueError("its left side has more than two columns: give labels, or successes + failures")
+        values = [_of_the_left(part, expression, frame, context, event) for part in parts]
+        if len(values) == 1 and values[0].shape[1:] == (2,):
+            values = list(values[0].T)
+        return values[0], values[0].astype(float) + values[1].astype(float) if len(values) == 2 else None
 
 
-def learn(text: str, frame: pd.DataFrame, context: Mapping[str, Any]) -> tuple[np.ndarray, Encoding]:
-    """X without the intercept's column, and the encoding that keeps the frame's levels and knots."""
+def _of_the_left(node: ast.expr, whole: Expression, frame: Frame, context: Mapping[str, Any], event: Any) -> np.ndarray:
+    if isinstance(node, ast.Call) and called(node) == "C":
+        if len(node.args) + len(node.keywords) > 1:
+            raise ValueError("its left side takes no contrasts or levels: say which class is modelled with event=")
+        node = node.args[0]
+    in_frame = {as_python_reads(name): name for name in frame.names} | {name: name for name in frame.names}
+    if name := in_frame.get(whole.column(node) or ""):
+        if event is None and len(order := frame.declared_order(name)) == 2 and order != sorted(order):
+            warn(
+                f"The event is {order[0]!r}, the later in sorted order. R's would be {order[1]!r}: choose with event=."
+            )
+        return frame.labels(name)
+    uses = Expression(node, whole.quoted).uses()
+    ways = {in_frame[name]: {way for each, way in uses if each == name} for name, _ in uses if name in in_frame}
+    table = _table(frame, {name: frame.variable(name, used) for name, used in ways.items()})
+    names = {plain: table[name] for plain, name in whole.quoted.items() if name in table} | dict(table.items())
+    values = np.asarray(_evaluated(ast.unparse(node), names, context, {}))
+    return values.astype(float) if values.dtype == bool else values
+
+
+def learn(text: str, frame: Frame, context: Mapping[str, Any], trials: Any) -> tuple[np.ndarray, Encoding]:
+    """Return X without the intercept's column, and the encoding that keeps the frame's kinds, levels and knots."""
+    context = {
+        name: copy.deepcopy(value) if isinstance(value, np.ndarray | list | dict | set | pd.Series) else value
+        for name, value in context.items()
+    }
     with _explained(text):
-        spec = formulaic.ModelSpec(_sides(text, list(frame.columns))[1], output="numpy", na_action="raise")
-        matrix = spec.get_model_matrix(_tidied(frame), context=context)
-    spec, sources = matrix.model_spec, matrix.model_spec.variables_by_source
-    kinds = spec.encoder_state.items()
-    categories = {name: list(state["categories"]) for name, (kind, state) in kinds if kind == Factor.Kind.CATEGORICAL}
-    variables = {name: _levels(name, categories) for name in frame.columns if {name} & _roots(sources.get("data", ()))}
-    terms = [place for place, (term, columns) in enumerate(spec.term_indices.items()) if term != "1" for _ in columns]
-    intercept = any(term == "1" for term in spec.term_indices)
-    used = {name: context[name] for name in context.keys() & _roots(sources.get("context", ()))}
+        right = _right_side(text, frame.names)
+        ways = _ways_of_use(right, context)
+        used = {name: ways.get(name) or ways.get(as_python_reads(name)) for name in frame.names}
+        kinds = {name: frame.variable(name, way) for name, way in used.items() if way}
+        table = _table(frame, kinds)
+        _check_size(right, kinds, len(table))
+        context = {name: value for name, value in context.items() if name in ways and name not in kinds} | {
+            name: value for name, value in context.items() if re.search(rf"\b{name}\s*\(", sides(text)[1])
+        }
+        matrix = formulaic.ModelSpec(right, output="numpy", na_action="raise").get_model_matrix(table, context=context)
+        spec = matrix.model_spec
+        categories = {
+            name: [_whole(level) for level in state["categories"]]
+            for name, (kind, state) in spec.encoder_state.items()
+            if kind == Factor.Kind.CATEGORICAL and "categories" in state
+        }
+        _refuse_new_levels(categories, table, context, spec.transform_state)
+        of_all_rows = [code for code in _codes(right) if _needs_other_rows(code, table, context, spec.transform_state)]
+    written = {name: place for place, name in enumerate(ways)}
+
+    def place_among_effects(name: str) -> tuple[bool, int]:
+        return kinds[name].kind != "number" or bool(_levels(name, categories)), written.get(name, 0)
+
     formula = Formula(
-        text, list(frame.columns), variables, intercept, terms, dict(spec.transform_state), categories, used
+        text,
+        frame.names,
+        variables={name: _levels(name, categories) for name in sorted(kinds, key=place_among_effects)},
+        intercept=any(term == "1" for term in spec.term_indices),
+        terms=[place for place, (term, own) in enumerate(spec.term_indices.items()) if term != "1" for _ in own],
+        transforms=dict(spec.transform_state),
+        categories=categories,
+        context=context,
+        kinds=kinds,
+        of_all_rows=of_all_rows,
+        trials=trials if isinstance(trials, str) else None,
     )
-    names = _without_intercept(spec, np.array(spec.column_names, object))
+    _tell_of_other_rows(formula)
+    written_out = _without_intercept(spec, np.array(spec.column_names, object))
+    names = [re.sub(r"(\[(?:[A-Z]\.)?-?\d+)\.0\]", r"\1]", name) for name in written_out]  # 2 and 2.0 are one level
     return _without_intercept(spec, np.asarray(matrix, float)), Encoding(len(names), tuple(map(Column, names)), formula)
 
 
-def design(formula: Formula, frame: Any) -> np.ndarray:
-    frame = as_pandas(frame)
-    if lacking := [name for name in formula.variables if name not in frame.columns]:
-        raise ValueError(f"X lacks the column {some_of(lacking)}; it has {some_of(list(frame.columns))}")
+def design(formula: Formula, frame: Frame) -> np.ndarray:
+    """Return X for further rows."""
+    _tell_of_other_rows(formula)
+    return design_of(formula, table_of(formula, frame))
+
+
+def table_of(formula: Formula, frame: Frame) -> pd.DataFrame:
+    """Return the formula's variables, each read as it was at the fit."""
+    frame.require(list(formula.variables))
+    return _table(frame, kinds_of(formula, frame))
+
+
+def kinds_of(formula: Formula, frame: Frame | None = None) -> dict[str, Variable]:
+    """Return how each variable is read. A file of version 3 does not say, so its levels and the `frame` must."""
+    if formula.kinds is not None:
+        return formula.kinds
+    ways, kinds = _ways_of_use(_right_side(formula.text, formula.columns), formula.context), {}
+    for name, levels in formula.variables.items():
+        if levels and (ways[name] <= {"category", "term"} or isinstance(levels[0], str)):
+            kinds[name] = Variable("category", levels)
+        else:
+            kinds[name] = frame.variable(name, ways[name] - {"term"}) if frame else Variable("as given")
+    return kinds
+
+
+def design_of(formula: Formula, table: pd.DataFrame) -> np.ndarray:
     with _explained(formula.text):
-        matrix = spec_of(formula).get_model_matrix(_tidied(frame[list(formula.variables)]), context=formula.context)
+        _refuse_new_levels(formula.categories, table, formula.context, formula.transforms)
+        matrix = spec_of(formula).get_model_matrix(table, context=formula.context)
     return _without_intercept(matrix.model_spec, np.asarray(matrix, float))
 
 
 def spec_of(formula: Formula) -> Any:
     states = {name: (Factor.Kind.CATEGORICAL, {"categories": levels}) for name, levels in formula.categories.items()}
-    right = _sides(formula.text, formula.columns)[1]
+    right, transforms = _right_side(formula.text, formula.columns), copy.deepcopy(formula.transforms)
     return formulaic.ModelSpec(
-        right, output="numpy", na_action="raise", transform_state=dict(formula.transforms), encoder_state=states
+        right, output="numpy", na_action="raise", transform_state=transforms, encoder_state=states
     )
 
 
-def _sides(text: str, columns: list[str]) -> tuple[Any, Any]:
-    parsed = formulaic.Formula.from_spec(text, context={"__formulaic_variables_available__": columns})
-    left, right = getattr(parsed, "lhs", None), getattr(parsed, "rhs", parsed)
-    if not all(isinstance(side, formulaic.SimpleFormula | None) for side in (left, right)):
+def term_names(formula: Formula) -> list[str]:
+    """Return the name of each term, in the order that `Formula.terms` numbers them."""
+    return list(map(str, _right_side(formula.text, formula.columns)))
+
+
+def _right_side(text: str, columns: list[str]) -> Any:
+    left, right = sides(text)
+    rest = [name for name in columns if name != left and name not in names_in(left)]
+    parsed = formulaic.Formula.from_spec(f"_left ~ {right}", context={"__formulaic_variables_available__": rest}).rhs
+    if not isinstance(parsed, formulaic.SimpleFormula):
         raise ValueError("it has several parts, and a fit takes one")
-    return left, right
+    return parsed
 
 
-def _tidied(frame: pd.DataFrame) -> pd.DataFrame:
-    """Categories keep their order, lose the levels that no row has, and are named by numbers or by text."""
-    tidy = {}
-    for name, column in frame.select_dtypes("category").items():
-        levels = column.cat.remove_unused_categories()
-        tidy[name] = levels if levels.cat.categories.dtype.kind in "biuf" else levels.cat.rename_categories(str)
-    return frame.assign(**tidy).reset_index(drop=True)
+def _codes(right: Any) -> list[str]:
+    """Return the factors that are Python, and not only a column's name."""
+    factors = (factor for term in right for factor in term.factors)
+    return list(dict.fromkeys(factor.expr for factor in factors if factor.eval_method == Factor.EvalMethod.PYTHON))
 
 
-def _roots(variables: Any) -> set[str]:
-    return {name for variable in variables for name in (str(variable), str(variable.root))}
+def _ways_of_use(right: Any, context: Mapping[str, Any]) -> dict[str, set[str]]:
+    """Return name -> "term" if it stands alone, and the ways of `Expression.uses`."""
+    ways = defaultdict(set)
+    for factor in (factor for term in right for factor in term.factors):
+        if factor.eval_method == Factor.EvalMethod.LOOKUP:
+            ways[factor.expr].add("term")
+        elif factor.eval_method == Factor.EvalMethod.PYTHON:
+            for name, way in Expression.of(factor.expr, context).uses():
+                ways[name or ""].add(way)
+    return ways
+
+
+def _table(frame: Frame, kinds: Mapping[str, Variable]) -> pd.DataFrame:
+    def column(name: str, variable: Variable) -> Any:
+        if variable.kind == "category":
+            return pd.Categorical.from_codes(frame.places(name, variable.levels), variable.levels, variable.ordered)
+        return frame.values(name, variable.kind)
+
+    columns = {name: column(name, variable) for name, variable in kinds.items()}
+    return pd.DataFrame({as_python_reads(name): own for name, own in columns.items()} | columns, range(frame.n_rows))
+
+
+def _evaluated(code: str, columns: Any, context: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
+    scope = TRANSFORMS | dict(context) | dict(columns.items())
+    scope["Q"] = scope.__getitem__
+    try:
+        values = stateful_eval(code, scope, None, copy.deepcopy(dict(state)), None)
+    except Exception as error:  # of any kind, from code that is not ours
+        raise ValueError(f"{code} cannot be evaluated: {type(error).__name__}: {error}") from error
+    values = getattr(values, "__wrapped__", values)
+    return np.column_stack([*values.values()]) if isinstance(values, dict) else values
+
+
+def _refuse_new_levels(categories: Mapping[str, list[Any]], table: Any, context: Any, state: Any) -> None:
+    """formulaic only warns of a level that it has not seen, and takes it for the reference."""
+    for code, levels in categories.items():
+        values = table[code] if code in table else _evaluated(code, table, context, state)
+        if new := set(pd.unique(pd.Series(values)).tolist()) - set(levels):
+            raise ValueError(f"{code} has levels that the fit never saw: {some_of(list(map(_whole, new)))}")
+
+
+def _needs_other_rows(code: str, table: pd.DataFrame, context: Any, state: Any) -> bool:
+    """Return whether a factor changes when a row is evaluated alone. Its extremes are the likeliest to."""
+    whole = np.asarray(_evaluated(code, table, context, state))
+    numbers = whole.dtype.kind in "biuf"
+    first = whole.reshape(len(table), -1)[:, 0]
+    for row in {0, len(table) - 1, *([int(first.argmin()), int(first.argmax())] if numbers else [])}:
+        try:
+            alone = np.asarray(_evaluated(code, table.iloc[[row]].reset_index(drop=True), context, state))
+        except ValueError:
+            return True
+        own = whole[[row]]
+        if alone.shape != own.shape or not (np.allclose(alone, own, 1e-6, 1e-12) if numbers else (alone == own).all()):
+            return True
+    return False
+
+
+def _tell_of_other_rows(formula: Formula) -> None:
+    for code in formula.of_all_rows:
+        warn(
+            f"In {code}, a row's value depends on the other rows, so predictions are right only for the whole training "
+            "frame. Use center(), scale() or bs(), which remember what they learn, or make it a column."
+        )
+
+
+def _check_size(right: Any, kinds: Mapping[str, Variable], n_rows: int) -> None:
+    def n_levels(code: str) -> int:
+        inside = names_in(code)[:1] if code.startswith("C(") else [code]
+        return max((len(kinds[name].levels) for name in inside if name in kinds), default=1) or 1
+
+    width, widest = max(
+        ((math.prod(n_levels(each.expr) for each in term.factors), term) for term in right),
+        key=lambda pair: pair[0],
+        default=(0, ""),
+    )
+    if width > 1000 and width * n_rows > MOST_CELLS:
+        raise ValueError(
+            f"{widest} makes {width:,} dense columns of {n_rows:,} rows, and the limit is {MOST_CELLS:,} cells: "
+            "pass the frame itself to fit, which keeps levels as codes"
+        )
+
+
+def _whole(level: Any) -> Any:
+    return int(level) if isinstance(level, float) and level.is_integer() else level
 
 
 def _levels(name: str, categories: dict[str, list[Any]]) -> list[Any] | None:
-    """Of a column that is a factor as it stands, or inside C()."""
-    itself = re.compile(rf"{re.escape(name)}|C\(`?{re.escape(name)}`?[,)].*")
+    """Return the levels of a column that is a factor as it stands, or inside C()."""
+    quoted = rf"(`?{re.escape(name)}`?|Q\(.{re.escape(name)}.\))"
+    itself = re.compile(rf"{re.escape(name)}|{quoted}|C\({quoted}[,)].*")
     return next((levels for factor, levels in categories.items() if itself.fullmatch(factor)), None)
 
 
@@ -132,16 +289,9 @@ def _without_intercept(spec: Any, array: np.ndarray) -> np.ndarray:
 
 @contextmanager
 def _explained(text: str) -> Iterator[None]:
-    """formulaic only warns of a level that it has not seen, and would take it for the reference."""
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("error", DataMismatchWarning)
-        try:
+    try:
+        with np.errstate(all="ignore"):
             yield
-        except DataMismatchWarning as error:
-            levels = "".join(re.findall(r"\{.*\}", str(error)))
-            raise ValueError(
-                f"in the formula {text!r}, a category has levels that the fit never saw: {levels}"
-            ) from error
-        except (FormulaicError, SyntaxError, TypeError, ValueError) as error:
-            plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).partition("\n")[0]
-            raise ValueError(f"in the formula {text!r}: {plain}") from error
+    except (FormulaicError, SyntaxError, TypeError, ValueError) as error:
+        plain = re.sub(r"\x1b\[[0-9;]*m", "", str(error)).partition("\n")[0]
+        raise ValueError(f"in the formula {text!r}: {plain}") from error

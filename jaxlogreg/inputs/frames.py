@@ -1,15 +1,15 @@
 """Data frames: pandas, Polars, Arrow and whatever else narwhals knows. Loaded only when one is given."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlogreg.inputs.encoding import Column, Encoding, level_name
-from jaxlogreg.inputs.numbers import in_narwhals, is_pandas, some_of
+from jaxlogreg.inputs.encoding import Column, Encoding, Variable, level_name
+from jaxlogreg.inputs.numbers import in_narwhals, is_frame, is_pandas, some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.warning import warn
 
@@ -25,6 +25,8 @@ class Frame:
     """A frame's columns as Arrow arrays, converted when first asked for."""
 
     def __init__(self, native: Any, first_row: int = 0) -> None:
+        if not is_frame(native):
+            raise ValueError(f"a formula needs a data frame, and was given {type(native).__name__}")
         self._frame = native if is_pandas(native) and native.columns.is_unique else in_narwhals(native)
         self._keys = {str(key): key for key in self._frame.columns}
         self._arrays: dict[tuple[str, bool], Any] = {}
@@ -46,8 +48,7 @@ class Frame:
     def matrix(self, encoding: Encoding) -> HostMatrix:
         """X, with the columns matched by name. Categories stay codes."""
         columns = encoding.columns or [Column(name) for name in self.names]
-        if missing := [column.name for column in columns if column.name not in self._keys]:
-            raise ValueError(f"X lacks the column {some_of(missing)}; it has {some_of(self.names)}")
+        self.require([column.name for column in columns])
         numbers, number_columns, codes, place = [], [], [], 0
         for column in columns:
             if column.levels is None:
@@ -62,6 +63,75 @@ class Frame:
         dtype = np.float32 if narrow else np.float64
         by_column = np.array(numbers, dtype).reshape(len(numbers), self.n_rows).T  # the quickest order to copy in
         return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place) if codes else by_column
+
+    def require(self, names: list[str]) -> None:
+        if missing := [name for name in names if name not in self._keys]:
+            raise ValueError(f"X lacks the column {some_of(missing)}; it has {some_of(self.names)}")
+
+    def selected(self, names: list[str]) -> Any:
+        """Return a frame of the same library, with only those columns."""
+        part = self._frame[[self._keys[name] for name in names]]
+        return part if is_pandas(part) else part.to_native()
+
+    def variable(self, name: str, ways: set[str]) -> Variable:
+        """Return how a formula is to read a column that it uses in some `ways`. See `formula._ways_of_use`."""
+        if _is_compound(kind := self._in_arrow(name).type) and "term" not in ways:
+            return Variable("as given")
+        if self._is_numeric(name) and ways != {"category"}:
+            numbers = self._numbers(name)
+            binary = ((numbers == 0) | (numbers == 1)).all()
+            return Variable("number" if not binary else "truth" if "truth" in ways else "binary")
+        if not (declared := pa.types.is_dictionary(kind)) and not ways & {"term", "category"}:
+            return Variable("text")
+        levels = self._levels(name)
+        if "term" in ways and "category" not in ways and not declared:
+            _refuse_ids(name, len(levels), self.n_rows)
+            _warn_if_numbers(name, levels[:1000])
+        by_name = {level_name(level): level for level in (levels if declared else sorted(levels, key=_place_of_level))}
+        levels = [text if isinstance(level, str) else level for text, level in by_name.items()]
+        return Variable("category", levels, declared and kind.ordered)
+
+    def values(self, name: str, kind: str) -> Any:
+        """Return a column that is no category, as a `Variable` of that kind."""
+        if kind == "as given":
+            return self._in_arrow(name).to_pandas()
+        if kind == "text":
+            coded = self._array(name, coded=True)
+            return np.array(list(map(level_name, coded.dictionary.to_pylist())), object)[coded.indices.to_numpy()]
+        return self._numbers(name).astype(bool if kind == "truth" else float)
+
+    def labels(self, name: str) -> np.ndarray:
+        array = self._array(name)
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+
+    def with_gaps(self, name: str) -> np.ndarray:
+        """Return a column as it is, with NaN or None for what is missing."""
+        array = self._in_arrow(name)
+        return np.asarray((array.dictionary_decode() if pa.types.is_dictionary(array.type) else array).to_pandas())
+
+    def is_truth(self, name: str) -> bool:
+        return bool(pa.types.is_boolean(self._array(name).type))
+
+    def declared_order(self, name: str) -> list[Any]:
+        """Return the levels in the order that a factor declares, or none. Arrow's own is only that of the rows."""
+        kind = self._array(name).type
+        return self._levels(name) if pa.types.is_dictionary(kind) and (kind.ordered or is_pandas(self._frame)) else []
+
+    def places(self, name: str, levels: Sequence[Any]) -> np.ndarray:
+        """Return each row's place among the `levels`, which are matched as text."""
+        places = {level_name(level): place for place, level in enumerate(levels)}
+        places |= {level: place for place, level in enumerate(levels) if isinstance(level, str)}  # as an older model's
+        coded = self._array(name, coded=True)
+        seen = [level if level in places else level_name(level) for level in coded.dictionary.to_pylist()]
+        indices = coded.indices.to_numpy()
+        found = np.array([places.get(level, -1) for level in seen], np.int32).take(indices)
+        if found.min(initial=0) < 0:
+            raise ValueError(
+                f"column {name!r} has the level {seen[indices[found.argmin()]]!r} at row {self._row(found < 0)}, "
+                f"which the fit never saw; its levels are {some_of(levels)}"
+            )
+        return found
 
     def _array(self, name: str, coded: bool = False) -> Any:
         if (name, coded) not in self._arrays:
@@ -82,8 +152,11 @@ class Frame:
                 array = pa.array(column.sparse.to_dense() if hasattr(column, "sparse") else column)
             else:
                 array = self._frame.get_column(self._keys[name]).to_arrow()
-        except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-            raise ValueError(f"column {name!r} mixes kinds of value: {error}") from error
+        except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError) as error:
+            raise ValueError(
+                f"column {name!r} mixes kinds of value, or holds one that is no number: {error}"
+            ) from error
+        array = array.cast(pa.float32()) if pa.types.is_float16(array.type) else array
         array = array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
         return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
@@ -92,15 +165,12 @@ class Frame:
         missing = pc.is_null(array, nan_is_null=True)
         if missing.true_count:
             raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")
-        if (
-            pa.types.is_temporal(array.type)
-            or pa.types.is_nested(array.type)
-            or isinstance(array.type, pa.BaseExtensionType)
-        ):
+        if _is_compound(array.type):
             raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
         if getattr(getattr(array.type, "value_type", None), "extension_name", "") == "pandas.interval":  # from `cut`
             return pa.DictionaryArray.from_arrays(array.indices, list(map(str, array.dictionary.to_pandas())))
-        return array.cast(pa.float64()) if pa.types.is_decimal(array.type) else array
+        # By way of text, since Arrow's own cast can miss the nearest float, and 0.3 would be another level than 0.3.
+        return array.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
     def _row(self, flags: Any) -> int:
         return self._first_row + int(np.argmax(np.asarray(flags)))
@@ -110,33 +180,20 @@ class Frame:
         return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
 
     def _numbers(self, name: str) -> np.ndarray:
-        if self.n_rows and not self._is_numeric(name):
-            raise ValueError(f"column {name!r} must hold numbers, but holds {self._array(name)[0].as_py()!r}")
-        return np.asarray(self._array(name).to_numpy(zero_copy_only=False))
+        if (numbers := self.labels(name)).dtype.kind not in "biuf" and self.n_rows:
+            raise ValueError(f"column {name!r} must hold numbers, but holds {numbers[0]!r}")
+        return numbers if self.n_rows else numbers.astype(float)
 
     def _levels(self, name: str) -> list[Any]:
         coded = self._array(name, coded=True)
-        seen = coded.dictionary.take(pc.unique(coded.indices))
+        seen = coded.dictionary.take(pc.unique(coded.indices).sort())
         _check_level_count(name, len(seen))
         return [level if isinstance(level, str | int | float) else str(level) for level in seen.to_pylist()]
 
     def _codes(self, column: Column, first: int, reference: int) -> np.ndarray:
         assert column.levels is not None
-        places = {level: first + index for index, level in enumerate(column.levels[1:])} | {column.levels[0]: reference}
-        coded = self._array(column.name, coded=True)
-        places = {
-            level_name(level): place for level, place in places.items()
-        } | places  # an older model's are as written
-        levels = [level if level in places else level_name(level) for level in coded.dictionary.to_pylist()]
-        indices = coded.indices.to_numpy()
-        codes = np.array([places.get(level, -1) for level in levels], np.int32).take(indices)
-        if codes.min(initial=0) < 0:
-            raise ValueError(
-                f"column {column.name!r} has the level {levels[indices[codes.argmin()]]!r} "
-                f"at row {self._row(codes < 0)}, "
-                f"which the fit never saw; its levels are {some_of(column.levels)}"
-            )
-        return codes
+        features = np.append(reference, first + np.arange(len(column.levels) - 1)).astype(np.int32)
+        return features.take(self.places(column.name, column.levels))
 
 
 def references(categorical: Any) -> dict[str, Any]:
@@ -168,11 +225,8 @@ def choose_encoding(surveys: Iterable[tuple[Survey, int]], categorical: Any) -> 
 
 
 def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> Column:
-    if name not in named and len(seen) > max(_ID_LEVELS, _ID_SHARE * n_rows):
-        raise ValueError(
-            f"column {name!r} has {len(seen):,} levels in {n_rows:,} rows, so it looks like an ID: "
-            "leave it out, or name it as categorical if each level really needs a coefficient"
-        )
+    if name not in named:
+        _refuse_ids(name, len(seen), n_rows)
     levels = [level_name(level) for level in sorted(seen, key=_place_of_level)]
     if named.get(name) is not None:
         if (reference := level_name(named[name])) not in levels:
@@ -181,6 +235,18 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             )
         levels = [reference, *levels]
     return Column(name, tuple(dict.fromkeys(levels)))
+
+
+def _is_compound(kind: Any) -> bool:
+    return pa.types.is_temporal(kind) or pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType)
+
+
+def _refuse_ids(name: str, n_levels: int, n_rows: int) -> None:
+    if n_levels > max(_ID_LEVELS, _ID_SHARE * n_rows):
+        raise ValueError(
+            f"column {name!r} has {n_levels:,} levels in {n_rows:,} rows, so it looks like an ID: leave it out, "
+            "or if each level really needs a coefficient name it as categorical, or in a formula as C(name)"
+        )
 
 
 def _warn_if_numbers(name: str, levels: list[Any]) -> None:

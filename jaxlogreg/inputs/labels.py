@@ -225,6 +225,8 @@ def sort_labels(labels: Iterable[Any]) -> np.ndarray:
     except TypeError as error:
         raise ValueError(f"the labels are of mixed kinds that cannot be sorted: {some_of(labels)}") from error
     array = np.array(ordered)
+    if array.dtype.kind == "f" and all(isinstance(label, int) for label in ordered):  # some are beyond int64
+        array = np.array(ordered, np.uint64 if ordered and ordered[0] >= 0 else object)
     return array if array.ndim == 1 else np.fromiter(ordered, object)
 
 

@@ -14,7 +14,7 @@ from jaxlogreg.inputs.checksum import checksum, old_checksums
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import learn_features, read_features, refuse_non_finite
+from jaxlogreg.inputs.features import learn_features, read_features, refuse_non_finite, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
 from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.inputs.reservoir import Reservoir
@@ -148,6 +148,7 @@ class Source:
             self._encoding = self._learn_encoding(X)
         matrix = read_features(X, self._encoding)
         check_not_empty(matrix, self._encoding)
+        matrix = with_single_entries(matrix) if self._request.standardize else matrix
         return _Chunk(self._in_one_dtype(matrix), *read_labels(matrix, y, weight), first_row)
 
     def _in_one_dtype(self, X: HostMatrix) -> HostMatrix:

@@ -10,10 +10,13 @@ from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
+from jaxlogreg.members import take_members
 from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.functions import nonsmooth_of, penalty_of
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.request import Request
+
+_MOST_RECENTRINGS = 2
 
 
 def read_penalty(request: Request, encoding: Encoding) -> Penalty:
@@ -55,11 +58,20 @@ def spread_of(data: Data) -> Array:
 
     Under `standardize`, l1 is multiplied by this and l2 by its square, and X itself is left alone.
     """
-    centre = data.typical_row()
+    return _spread_about(data, data.typical_row(), _MOST_RECENTRINGS)
+
+
+def _spread_about(data: Data, centre: Array, tries: int) -> Array:
+    """Squares about a far centre cancel, so a member whose own mean is far from it sums them again."""
     first, second = (data.about(centre) if isinstance(data, Rows) else data.centred(centre)).total(_moments)
     mean, mean_square = first / first[..., -1:], second / first[..., -1:]
-    variance = mean_square - mean**2
-    return np.sqrt(np.where(variance > 100 * np.finfo(data.placement.dtype).eps * mean_square, variance, 1))
+    variance, eps = mean_square - mean**2, np.finfo(data.placement.dtype).eps
+    rounding = 100 * eps * mean_square + (tries < _MOST_RECENTRINGS) * (eps * np.append(centre, 0)) ** 2
+    spread = np.sqrt(np.where(variance > rounding, variance, 1))
+    for member in np.flatnonzero((variance < eps**0.5 * mean_square)[..., :-1].any((1, 2))) if tries else ():
+        own = take_members(data, [member]) if isinstance(data, Rows) else data
+        spread[member] = _spread_about(own, np.asarray(centre + mean[member, 0, :-1], centre.dtype), tries - 1)[0]
+    return spread
 
 
 def _moments(block: Block) -> tuple[Array, Array]:

@@ -39,6 +39,8 @@ def lr_test(smaller: Model, larger: Model) -> LikelihoodRatio:
         )
     if statistic < -1e-6 * large.weight:
         raise ValueError("the larger model fits worse, so the smaller is not a special case of it")
+    if (error := small.deviance_error + large.deviance_error) > max(0.05, 0.01 * statistic):
+        warn(f"Rounding in float32 may have moved the statistic by {error:.2g}: fit both models to float64.")
     inputs = [[column.name for column in model._encoding.inputs or ()] for model in (smaller, larger)]
     if inputs[1] and (lacking := [name for name in inputs[0] if name not in inputs[1]]):
         warn(f"The larger model lacks {some_of(lacking)}. The test holds only if the smaller is a special case of it.")

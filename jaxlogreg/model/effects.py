@@ -4,6 +4,7 @@ Each is a weighted sum over rows of probabilities, or of their slopes. So is its
 read a slice at a time. For two classes only the event's probability is followed, so K is then 1.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.inputs.encoding import Column, level_name
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import finite_numbers
+from jaxlogreg.inputs.terms import as_python_reads, names_in
 from jaxlogreg.matrix.host import Codes, HostMatrix, as_matrix, slices
 from jaxlogreg.model.predictor import Predictor
 from jaxlogreg.model.summary import estimates
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import joined
+from jaxlogreg.warning import warn
 
 _CELLS = 1 << 18  # of a slice's rows and what is computed for them, which then stay in cache
 _NUDGE = 1e-5  # of a variable's size, for a formula's slopes
@@ -35,6 +38,7 @@ class _Effect(NamedTuple):
 
 def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any, offset: Any) -> dict[str, np.ndarray]:
     covariance, (matrix, offset) = model.posterior.covariance, model._read(X, offset)
+    sample_weight = _trials_of(model, X) if sample_weight is None else sample_weight
     weight = (
         np.ones(matrix.shape[0]) if sample_weight is None else finite_numbers(sample_weight, "sample_weight", False)
     )
@@ -52,6 +56,26 @@ def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any,
         variances.append(((flat @ covariance) * flat).sum(1))
     classes, stderr = model.classes if model.coef.ndim == 2 else None, np.sqrt(np.transpose(variances)).ravel()
     return estimates(terms, classes, "effect", np.transpose(values).ravel(), stderr, level)
+
+
+def _trials_of(model: Predictor, X: Any) -> Any:
+    """Return each row's trials, for a fit to counts: a row stands for that many."""
+    formula = model._encoding.formula
+    if formula and (model.statistics.counts or formula.kinds is None):
+        from jaxlogreg.inputs.formula import response
+        from jaxlogreg.inputs.frames import Frame
+
+        with contextlib.suppress(ValueError):  # X need not have the columns
+            frame = Frame(X)
+            frame.require([formula.trials] if formula.trials else [])
+            trials = (
+                frame.labels(formula.trials) if formula.trials else response(formula.text, frame, formula.context)[1]
+            )
+            if trials is not None:
+                return trials
+    if model.statistics.counts:
+        warn("The fit was to counts, and here each row counts once: pass their trials as sample_weight.")
+    return None
 
 
 @dataclass(frozen=True)
@@ -111,16 +135,29 @@ def _of_features(averager: _Averager, X: HostMatrix) -> Iterator[tuple[str, _Eff
 
 def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
     """The formula is evaluated again with each variable changed."""
-    from jaxlogreg.inputs.formula import as_pandas, design
+    from jaxlogreg.inputs.formula import design_of, kinds_of, table_of
+    from jaxlogreg.inputs.frames import Frame
 
-    formula, frame = averager.model._encoding.formula, as_pandas(X)
+    formula = averager.model._encoding.formula
     assert formula is not None
+    for code in formula.of_all_rows:
+        raise ValueError(f"{code} depends on the other rows, which would move too: use center() or scale()")
+    frame, kinds = table_of(formula, Frame(X)), kinds_of(formula, Frame(X))
     for name, levels in formula.variables.items():
 
         def at(value: Any, name: str = name) -> np.ndarray:
-            return design(formula, frame.assign(**{name: value}))
+            column = frame[name].copy()
+            column[:] = value
+            return design_of(formula, frame.assign(**dict.fromkeys([name, as_python_reads(name)], column)))
 
-        if levels := levels or ([False, True] if frame[name].dtype.kind == "b" else None):
+        if not levels and kinds[name].kind in ("binary", "truth"):
+            one, zero = np.array([1, 0], frame[name].dtype)
+            yield (
+                name + "[True]" * Frame(X).is_truth(name),
+                averager.probability(at(one)).minus(averager.probability(at(zero))),
+            )
+            continue
+        if levels := levels or list(kinds[name].levels):
             first = _reference(name, levels, averager.model.feature_names)
             reference = averager.probability(at(first))
             for level in (level for level in levels if level != first):
@@ -141,8 +178,6 @@ def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
 
 def _reference(name: str, levels: list[Any], features: list[str]) -> Any:
     """The level that has no feature of its own, or else the first."""
-    from jaxlogreg.inputs.formula import names_in
-
     own = [feature for feature in features if ":" not in feature and name in names_in(feature.rpartition("[")[0])]
     return next((level for level in levels if not any(each.endswith(f"[T.{level}]") for each in own)), levels[0])
 
@@ -157,8 +192,6 @@ def _either_side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _steps(below: np.ndarray, above: np.ndarray, terms: np.ndarray, name: str, features: list[str]) -> bool:
     """Whether a term that reads the variable jumps with it, or does not move at all."""
-    from jaxlogreg.inputs.formula import names_in
-
     moves, sizes = abs(above - below).max(0), abs(above).max(0) + abs(below).max(0)
     reads = np.array([name in names_in(feature) for feature in features]) & (sizes > 0)
     return any(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 import zlib
@@ -15,15 +16,17 @@ import safetensors
 import safetensors.numpy
 
 from jaxlogreg.inference.posterior import Posterior
-from jaxlogreg.inputs.encoding import Column, Encoding, Formula
+from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable
+from jaxlogreg.inputs.terms import sides
 from jaxlogreg.model.predictor import Predictor, Statistics
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-# A model of version 1 does not list its devices, and one before 3 has no validation history or formula.
-VERSIONS = {"model": 3, "sweep": 1, "checkpoint": 2}
+# A model of version 1 does not list its devices, and one before 3 has no validation history or formula. Before
+# version 4, and in a sweep of version 1, a formula does not say what kind each of its columns is.
+VERSIONS = {"model": 4, "sweep": 2, "checkpoint": 2}
 
 
 def storable_classes(classes: np.ndarray) -> list[Any]:
@@ -54,7 +57,8 @@ def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> P:
-    params, posterior = Params(arrays["coef"], arrays["intercept"][()]), fields["posterior"]
+    encoding, posterior = encoding_from(fields["encoding"], trusted), fields["posterior"]
+    params = Params(sign_of(encoding) * arrays["coef"], sign_of(encoding) * arrays["intercept"][()])
     if not isinstance(posterior, str):
         posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
     return kind(
@@ -66,11 +70,17 @@ def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, 
         fields["objective"],
         arrays.get("history"),
         statistics_from(fields["statistics"]),
-        encoding_from(fields["encoding"], trusted),
+        encoding,
         posterior,
         by_name(arrays.get("validation_history"), fields.get("validation_history")),
         fields.get("best_step"),
     )
+
+
+def sign_of(encoding: Encoding) -> int:
+    """Return -1 for a formula of version 3 with C(y) on its left, which modelled the first class for the second."""
+    formula = encoding.formula
+    return -1 if formula and formula.kinds is None and re.fullmatch(r"C\([^,()]+\)", sides(formula.text)[0]) else 1
 
 
 def statistics_from(fields: dict[str, Any]) -> Statistics:
@@ -89,6 +99,8 @@ def encoding_from(fields: dict[str, Any], trusted: bool) -> Encoding:
             f"the file holds the formula {formula.text!r}, which is code that prediction would run: "
             "if you trust it, load it with trusted=True, or --trusted"
         )
+    if formula and formula.kinds is not None:
+        formula = replace(formula, kinds={name: Variable(*kind) for name, kind in formula.kinds.items()})
     columns = fields["columns"]
     if columns is not None:
         columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)

@@ -49,6 +49,9 @@ class Statistics:
     log_likelihood: float | None = None
     dropped: int = 0  # incomplete rows
     fingerprint: tuple[int, ...] = ()  # of the rows, for `lr_test`
+    counts: bool = False  # whether it had `trials`
+    deviance_error: float = 0.0  # from float32's rounding, where the deviance could not be summed in float64
+    held_out_weight: float = 1.0  # of a sweep's fold, by which its scores are averaged
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,5 +1,6 @@
 """A model as scikit-learn objects, which need neither JAX nor this package."""
 
+import re
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from jaxlogreg.inputs.encoding import Column
+from jaxlogreg.inputs.encoding import Column, Variable
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.predictor import Predictor
 
@@ -18,11 +19,14 @@ def to_sklearn(model: Predictor) -> Any:
     if model.statistics.offset:
         raise ValueError("the model was fitted with an offset, which a scikit-learn estimator cannot be given")
     if formula := encoding.formula:
-        from jaxlogreg.inputs.formula import spec_of
+        from jaxlogreg.inputs.formula import kinds_of, spec_of
 
         if formula.context:
             raise ValueError(f"the formula uses {some_of(list(formula.context))} of yours, which a server would lack")
-        steps = map(FunctionTransformer, (spec_of(formula).get_model_matrix, np.asarray))
+        steps = (
+            *_as_at_the_fit(kinds_of(formula)),
+            *map(FunctionTransformer, (spec_of(formula).get_model_matrix, np.asarray)),
+        )
         return make_pipeline(*steps, _classifier(model, np.pad(coef, [(0, 0), (int(formula.intercept), 0)])))
     if encoding.columns is None:
         return _classifier(model, coef)
@@ -36,7 +40,28 @@ def to_sklearn(model: Predictor) -> Any:
         columns.append((f"column{place}", step, [column.name]))
         parts.append(own)
     example = pd.DataFrame({column.name: [column.levels[0] if column.levels else 0.0] for column in encoding.columns})
-    return make_pipeline(ColumnTransformer(columns).fit(example), _classifier(model, np.hstack(parts)))
+    renamed = [_named_by_text()] * any(re.fullmatch(r"[-\d.]+|\(.*\)", column.name) for column in encoding.columns)
+    return make_pipeline(*renamed, ColumnTransformer(columns).fit(example), _classifier(model, np.hstack(parts)))
+
+
+def _named_by_text() -> Any:
+    import pandas as pd  # which a model of arrays does not need
+
+    return FunctionTransformer(pd.DataFrame.rename, kw_args={"columns": str})
+
+
+def _as_at_the_fit(kinds: dict[str, Variable]) -> list[Any]:
+    """Return steps that give each column the type that the formula was fitted with, by pandas alone."""
+    import pandas as pd
+
+    plain: dict[str, Any] = {"number": float, "binary": float, "truth": bool, "text": str}
+    first = {name: plain[variable.kind] for name, variable in kinds.items() if variable.kind in plain}
+    categories = {name: pd.CategoricalDtype(levels, ordered) for name, (_, levels, ordered) in kinds.items() if levels}
+    first |= {name: type(kinds[name].levels[0]) for name in categories}
+    return [
+        _named_by_text(),
+        *(FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": types}) for types in (first, categories)),
+    ]
 
 
 def _of_category(column: Column, coef: np.ndarray) -> tuple[Any, np.ndarray]:

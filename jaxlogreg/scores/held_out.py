@@ -85,7 +85,7 @@ def _as_users_hold_them(score: Score, logits: Array, y: Array, weight: Array) ->
     if not score.users:
         return score.function(logits, y, weight)
     try:
-        value = score.function(logits, y if y.dtype.kind == "f" else y.astype(np.int32), weight)
+        value = score.function(logits.copy(), y.copy() if y.dtype.kind == "f" else y.astype(np.int32), weight.copy())
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise ValueError(
             f"the score {score.name!r} is computed in a compiled run, so write it in jax.numpy, as for jit"

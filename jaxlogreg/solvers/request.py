@@ -21,6 +21,7 @@ _NOT_PURE = ["solve"], "it needs the data on the host: use fit"
 _SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
 NAMED_SOLVERS = ("auto", "newton", "lbfgs")
 LOSSES = ("cross_entropy", "squared")
+MOST_HISTORY = 10**8  # entries, for which there must be room from the start
 _DEFAULT_MAX_STEPS = 1000
 
 
@@ -64,6 +65,8 @@ class Options:
         check_count("history", self.history, least=0)
         if self.history and is_traced(self.max_steps):
             raise ValueError("history needs a max_steps that is not traced, because that sets its length")
+        if self.history and self.most_steps // self.history > MOST_HISTORY:
+            raise ValueError(f"a history holds at most {MOST_HISTORY:,} entries: lower max_steps, or pass history=k")
         given = {
             "batch_size": self.batch_size is not None,
             "patience": self.patience,

@@ -41,6 +41,7 @@ class Solution(NamedTuple):
 
 
 @takes_a_request
+@jax.numpy_rank_promotion("allow")  # type: ignore[untyped-decorator]
 @np.errstate(all="ignore")  # called eagerly, its algebra is NumPy's
 def solve(
     X: ArrayLike,

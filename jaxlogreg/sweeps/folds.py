@@ -30,6 +30,7 @@ class Folds:
     held_out: Callable[[int], np.ndarray] | None  # the indices of the rows that a fold is scored on; None is all
     rows: np.ndarray  # (F,): the training rows that have weight,
     weights: np.ndarray  # and their weight
+    held_weights: Any = 1.0  # (F,): of the rows that each is scored on
     held_trials: Callable[[int], Variant] | None = None  # in place of `held_out`, where rows are split
     padded: bool = True  # see `scored_rows`
 
@@ -114,7 +115,14 @@ class Folds:
 
         training = Variants(n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
         weights = (outcomes - held).sum(1) * counts.repeats
-        return cls(training, None, (weights > 0).sum(1), weights.sum(1), lambda fold: as_variant(held[[fold]], 0))
+        return cls(
+            training,
+            None,
+            (weights > 0).sum(1),
+            weights.sum(1),
+            held.sum(1) @ counts.repeats,
+            lambda fold: as_variant(held[[fold]], 0),
+        )
 
     @classmethod
     def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
@@ -122,7 +130,7 @@ class Folds:
         ids = ids.astype(np.int8 if count < 128 else np.int32)
         training = Variants(count, lambda run: Variant.of(run, folds=ids))
         rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
-        return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights)
+        return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights, np.bincount(ids, weight, count))
 
     @classmethod
     def _of_pairs(cls, pairs: list[Any], observations: Observations, kept: np.ndarray | None) -> "Folds":
@@ -145,4 +153,5 @@ class Folds:
 
         weight = observations.weights()
         rows, weights = np.array([(np.count_nonzero(weight[own]), weight[own].sum()) for own, _ in pairs]).T
-        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1], rows, weights)
+        held = np.array([weight[own].sum() for _, own in pairs])
+        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1], rows, weights, held)

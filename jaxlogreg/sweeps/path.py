@@ -144,7 +144,7 @@ class Path:
             state.steps if state.best is None else state.best.step,
             point.value / task.divisor,
             task.totals.weight / task.divisor,
-            state.preconditioner.nullity > 0,
+            (state.preconditioner.nullity > 0) & ~(task.implied_penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
             log_p,
         )
         lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class

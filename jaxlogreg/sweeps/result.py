@@ -93,7 +93,9 @@ class SweepResult:
         columns = {"": ["*" * int(index == self.best_index) for index in shown]}
         columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
         for name, values in self.scores.items():
-            means, spreads = (of(fold_means(values), first)[shown] for of in (over_replicates, spread_of_replicates))
+            means, spreads = (
+                of(self._over_folds(values), first)[shown] for of in (over_replicates, spread_of_replicates)
+            )
             columns[name] = [
                 f"{mean:.5f}" + f" ± {sd:.5f}" * int(n_seeds > 1) for mean, sd in zip(means, spreads, strict=True)
             ]
@@ -117,6 +119,11 @@ class SweepResult:
 
     def __repr__(self) -> str:
         return self.summary(most_rows=30)
+
+    def _over_folds(self, scores: np.ndarray) -> np.ndarray:
+        """Return the (S,) means of (S, F) scores, by the weight held out, over the folds in which any has a score."""
+        scored, weights = ~np.isnan(scores).all(0), np.array([fold.held_out_weight for fold in self._statistics])
+        return np.average(scores[:, scored], 1, weights[scored]) if scored.any() else scores[:, 0]
 
     def _described(self, index: int) -> str:
         return ", ".join(f"{name} = {labelled(values)[index]}" for name, values in self.settings.items())
@@ -154,12 +161,6 @@ def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
 
 _BY_GRAVITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))
 _GRAVITY = np.argsort(_BY_GRAVITY)
-
-
-def fold_means(scores: np.ndarray) -> np.ndarray:
-    """(S, F) -> (S,), over the folds in which any setting has a score."""
-    scored = ~np.isnan(scores).all(0)
-    return scores[:, scored].mean(1) if scored.any() else scores[:, 0]
 
 
 def _flat(values: np.ndarray) -> np.ndarray:

@@ -88,19 +88,24 @@ def trusted_losses(losses: np.ndarray, status: np.ndarray) -> np.ndarray | None:
     return np.where(scored, np.where(eligible[:, None], losses, np.inf), np.nan) if eligible.any() else None
 
 
-def choose(losses: np.ndarray, status: np.ndarray, strengths: Sequence[Any] | None = None) -> int | None:
+def choose(
+    losses: np.ndarray, status: np.ndarray, strengths: Sequence[Any] | None = None, weights: Any = 1.0
+) -> int | None:
     """Return the index of the setting with the least mean of its (S, F) losses, or None if none can be trusted.
 
     Given the settings' `strengths`, it is the strongest whose mean is within one standard error of the least.
+    As in `cv.glmnet`, each fold counts by the `weights` of its held-out rows.
     """
     if (trusted := trusted_losses(losses, status)) is None:
         return None
-    losses = trusted[:, ~np.isnan(trusted[0])]
-    means = losses.mean(1)
+    scored = ~np.isnan(trusted[0])
+    losses, weights = trusted[:, scored], np.broadcast_to(weights, scored.shape)[scored]
+    means = np.average(losses, 1, weights)
     best = int(means.argmin())
     if strengths is None or losses.shape[1] < 2:
         return best
-    near = np.flatnonzero(means <= means[best] + losses[best].std(ddof=1) / np.sqrt(losses.shape[1]))
+    error = np.sqrt(np.average((losses[best] - means[best]) ** 2, weights=weights) / (losses.shape[1] - 1))
+    near = np.flatnonzero(means <= means[best] + error)
     return int(max(near, key=lambda index: (strengths[int(index)], -means[index])))
 
 

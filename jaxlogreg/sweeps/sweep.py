@@ -65,7 +65,22 @@ def sweep(
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
         refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
     """
-    request, grids = Request.of("sweep", keywords), read_grids(grid, keywords)
+    request = Request.of("sweep", keywords)
+    return swept(X, y, read_grids(grid, keywords), request, cv, select, rule, refit)
+
+
+def swept(
+    X: Any,
+    y: Any,
+    grids: list[dict[str, Any]],
+    request: Request,
+    cv: Any,
+    select: Any = "log_loss",
+    rule: str = "best",
+    refit: bool = True,
+    quiet_edges: bool = False,
+) -> SweepResult:
+    """Return what `sweep` does. A caller that makes its own choice of setting asks for `quiet_edges`."""
     if cv is not None and request.validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
     holds_out = cv is not None or request.validation is not None
@@ -101,13 +116,11 @@ def sweep(
     columns = {name: as_column(values) for name, values in axes.items()}
     first = first_replicates(columns)
     losses = over_replicates(found[select], first) * (-1 if higher_is_better(select) else 1)
-    index, best = (
-        choose(losses, results.status, [each.strengths for each in settings] if rule == "one_se" else None),
-        None,
-    )
+    strengths = [each.strengths for each in settings] if rule == "one_se" else None
+    index, best = choose(losses, results.status, strengths, folds.held_weights), None
     if index is None:
         warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
-    elif holds_out or batch.evidence or settings[index].options.first_order:
+    elif not quiet_edges and (holds_out or batch.evidence or settings[index].options.first_order):
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
         with spec.placement.arithmetic():
@@ -193,9 +206,10 @@ def _statistics(request: Request, batch: Batch, folds: Folds, results: Results, 
     devices = device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat))
     shared = Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind, devices=devices)
     shared = replace(shared, dropped=dropped, offset=rows.offset is not None, history_every=int(request.history) or 1)
+    by_fold = np.broadcast_arrays(folds.rows, folds.weights, results.weight[0], folds.held_weights)
     return tuple(
-        replace(shared, rows=int(count), weight=float(weight), objective_weight=float(total))
-        for count, weight, total in zip(folds.rows, folds.weights, results.weight[0], strict=True)
+        replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)
+        for count, weight, total, held in np.array(by_fold, float).T.tolist()
     )
 
 
