@@ -12,6 +12,7 @@ from jaxlogreg.objective.functions import (
     logits,
     loss,
     margin_loss,
+    noise_scale,
     predict_proba,
     squared_loss,
 )
@@ -51,6 +52,7 @@ __all__ = [
     "loss",
     "lr_test",
     "margin_loss",
+    "noise_scale",
     "predict_proba",
     "solve",
     "squared_loss",

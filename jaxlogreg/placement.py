@@ -12,6 +12,7 @@ import numpy as np
 from jax._src import xla_bridge
 
 from jaxlogreg.arrays import NARROW_GRAM
+from jaxlogreg.programs import outside_any_mesh
 from jaxlogreg.threads import cpu_cores, quiet_blas
 
 HOST_BUDGET = 1 << 30  # bytes beside X
@@ -146,6 +147,7 @@ class Placement:
     def arithmetic(self) -> Iterator[None]:
         """The scope of a call, which leaves JAX's configuration alone. As in JAX, a NaN is a value and no warning."""
         with (
+            outside_any_mesh(),
             jax.enable_x64(self.dtype == np.float64),
             nullcontext() if self.on_host else jax.default_device(self.device),
             jax.numpy_rank_promotion("allow"),

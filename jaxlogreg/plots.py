@@ -21,6 +21,7 @@ from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.text import printable, unknown
 
 __all__ = [
+    "batch_scaling",
     "calibration",
     "coefficient_path",
     "coefficients",
@@ -50,13 +51,16 @@ def loss_curves(models: Mapping[str, Model], ax: Axes | None = None, *, optimum:
     return _legend(ax, ax.lines[len(ax.lines) - len(models) :], models)
 
 
-def learning_curves(models: Model | Mapping[str, Model], ax: Axes | None = None, *, score: str = "log_loss") -> Axes:
+def learning_curves(
+    models: Model | Mapping[str, Model] | SweepResult, ax: Axes | None = None, *, score: str = "log_loss"
+) -> Axes:
     """A held-out score by step, for models fitted with `validation`, with a star at any best step.
 
     Beside the log loss, dashed, is the training objective for each unit of weight, with its penalty.
+    A sweep has a line for each setting, and a band from the least to the greatest of its seeds and folds.
     """
     if isinstance(models, SweepResult):
-        raise ValueError("choose the members to draw, as in learning_curves(result.model(result.best_setting))")
+        return _curves_of_a_sweep(models, _axes(ax), score)
     ax, lines, labels = _axes(ax), [], []
     for name, model in (models if isinstance(models, Mapping) else {"": models}).items():
         if model.validation_history is None or model.history is None:
@@ -74,6 +78,41 @@ def learning_curves(models: Model | Mapping[str, Model], ax: Axes | None = None,
             ax.plot(model.best_step, np.interp(model.best_step, steps, held), "*", color=colour, markersize=12)
     ax.set(xlabel="step", ylabel=_score_label(score))
     return _legend(ax, lines, labels)
+
+
+def batch_scaling(result: SweepResult, score: str, goal: float, ax: Axes | None = None) -> Axes:
+    """The steps to a goal against the batch size, at the best of the other settings (Shallue et al. 2019).
+
+    A setting's steps are the median over its seeds and folds. The dashed line halves them as the batch doubles.
+    """
+    ax, sizes = _axes(ax), result.settings[_axis(result, "batch_size")]
+    sizes = np.array([size or result._statistics[0].rows for size in sizes])
+    steps, first = result.steps_to(score, goal), first_replicates(result.settings)
+    typical = np.array([np.median(steps[first == index]) for index in first])
+    x = np.unique(sizes[np.isfinite(typical)])
+    if not len(x):
+        raise ValueError(f"no setting reached a {score} of {goal:g}: ask for less, or run for longer")
+    fewest = np.array([typical[sizes == size].min() for size in x])
+    lines = ax.plot(x, fewest, "o-") + ax.plot(x, fewest[0] * x[0] / x, "--", color="0.6")
+    ax.set_xscale("log", base=2)
+    ax.set(yscale="log", xlabel="batch size", ylabel=f"steps to a {_score_label(score)} of {goal:g}")
+    return _legend(ax, lines, ["the best setting", "perfect scaling"])
+
+
+def _curves_of_a_sweep(result: SweepResult, ax: Axes, score: str) -> Axes:
+    score = "objective" if result.validation_history is None and score == "log_loss" else score
+    curves, first, lines = result._curve(score), first_replicates(result.settings), []
+    steps = result._statistics[0].history_every * np.arange(curves.shape[-1])
+    for index in np.unique(first):
+        own = curves[first == index].reshape(-1, len(steps))
+        lines += ax.plot(steps, own.mean(0))
+        ax.fill_between(steps, own.min(0), own.max(0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
+    ax.set(xlabel="step", ylabel=_score_label(score))
+    if score in ("objective", "log_loss"):  # a run that blows up would flatten all the others
+        ax.set_ylim(0.9 * np.nanmin(curves), 1.5 * np.nanmax(curves[..., 0]))
+    axes = {name: labelled(values) for name, values in result.settings.items() if name != "seed"}
+    labels = [", ".join(f"{name} = {values[index]}" for name, values in axes.items()) for index in np.unique(first)]
+    return _legend(ax, lines, labels) if len(labels) <= _MOST_LABELS else ax
 
 
 def validation_curve(

@@ -1,13 +1,16 @@
 """Compiled programs, of which only the most recent are kept, and the one way back from a device."""
 
 import functools
+import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, is_traced
+from jaxlogreg.timing import count_as_compiling
 
 T = TypeVar("T")
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
@@ -19,7 +22,13 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
     if is_traced(*leaves):
         return cast(T, _part_of_a_trace(function, len(fixed))(*fixed, *args))
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
-    return cast(T, _program(function, fixed, structure, shapes)(*leaves))
+    with outside_any_mesh():
+        return cast(T, _program(function, fixed, structure, shapes)(*leaves))
+
+
+def outside_any_mesh() -> AbstractContextManager[Any]:
+    """Return a scope that sets aside the caller's `jax.set_mesh`. Rows have devices, and a mesh, of their own."""
+    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
 def fetch(tree: T) -> T:
@@ -42,7 +51,9 @@ def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
     """JAX keeps a function's programs as long as the function lives, so each shape has a function of its own."""
 
     def program(*leaves: Array) -> Any:
-        return function(*fixed, *structure.unflatten(leaves))
+        began, result = time.perf_counter(), function(*fixed, *structure.unflatten(leaves))
+        count_as_compiling(time.perf_counter() - began)  # this body runs only when it is traced
+        return result
 
     program.__name__ = function.__name__
     return jax.jit(program, compiler_options=_quick_to_compile())

@@ -1,5 +1,6 @@
 """The types of the public functions' arguments."""
 
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict
 
@@ -83,6 +84,7 @@ class _Pure(TypedDict, total=False):
     label_smoothing: float | jax.Array
     tol: float | jax.Array | None
     max_steps: int | jax.Array | None
+    epochs: int | None
     batch_size: int | None
     history: int
     prior_std: ByFeature | None
@@ -119,6 +121,7 @@ class SolveKeywords(_Pure, total=False):
 
 
 class FitKeywords(_OnHost, SolveKeywords, total=False):
+    checkpoint: str | os.PathLike[str] | None
     formula: str | None
 
 
@@ -134,5 +137,6 @@ class Keywords(BootstrapKeywords, SolveKeywords):
 
 
 class FormulaKeywords(_OnHost, SolveKeywords, total=False):
+    checkpoint: str | os.PathLike[str] | None
     l2: ByFeature
     l1: ByFeature

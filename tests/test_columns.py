@@ -30,7 +30,7 @@ NUMBERS = {kind: lambda column, kind=kind: column.astype(kind) for kind in [*WID
     "decimal": lambda column: column.map(Decimal),
     "arrow decimal": lambda column: column.astype(pd.ArrowDtype(pa.decimal128(9, 2))),
     "sparse": lambda column: column.astype(pd.SparseDtype("int8", 0)),
-    "text": lambda column: column.astype(int).astype(str) + " y",
+    "text": lambda column: column.astype(object).mask(column.index == 3, "n/a"),
 }
 TEXTS = {kind: lambda column, kind=kind: column.astype(kind) for kind in [object, "string", "category"]} | {
     "arrow": lambda column: column.astype(pd.ArrowDtype(pa.large_string())),

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers.first_order import shuffled
+from jaxlogreg.data.shuffle import shuffled
 from tests.cases import compilations, flat, logistic, true_gap
 
 X, Y = logistic()

@@ -121,7 +121,10 @@ def test_effects_act_through_every_term():
         (lambda: jlr.fit_formula("~ age", FRAME), "a formula with a left side"),
         (lambda: jlr.fit_formula("y ~ np.log(dose - 1)", FRAME), "null values"),
         (lambda: jlr.fit_formula("y ~ age", FRAME, fit_intercept=False), "- 1"),
-        (lambda: jlr.fit_formula("y ~ C(ward)", FRAME).predict(FRAME.assign(ward=9)), "never saw: .*9"),
+        (
+            lambda: jlr.fit_formula("y ~ C(ward)", FRAME).predict(FRAME.assign(ward=9)),
+            "'9' at row 0, which the fit never saw",
+        ),
         (lambda: jlr.fit_formula("y ~ bs(age, df=4)", FRAME).predict(FRAME.assign(age=200)), "bounds"),
         (lambda: jlr.fit_formula("y ~ age", FRAME).predict(pd.DataFrame({"Age": [1]})), "lacks the column 'age'"),
     ],

@@ -56,8 +56,6 @@ def fit(given: Given) -> int:
         keywords["penalty"] = api.GroupLasso(given["group_lasso"])
     if given["stream"]:
         model, dropped = _fit_stream(selection, given, keywords)
-    elif given["checkpoint"]:
-        raise ValueError("--checkpoint is for --stream")
     else:
         loaded = load(selection)
         keywords["validation"] = load_validation(given["validation"], selection, loaded)
@@ -94,6 +92,8 @@ def sweep(given: Given) -> int:
         grid["solver"] = [solver_from(_solver(given) | {"name": name}, grid, in_grid=True) for name in grid["solver"]]
     else:
         keywords["solver"] = solver_from(_solver(given), grid)
+    score, _, value = (given["goal"] or "").partition("=")
+    goal = writing.read_goal({score: (_values("goal", value) or [None])[0]} if score else None, keywords)
     loaded = load(selection)
     keywords["validation"] = load_validation(given["validation"], selection, loaded)
     keywords["cv"] = _FOLDS if given["cv"] is None and not given["validation"] else given["cv"] or None
@@ -107,9 +107,9 @@ def sweep(given: Given) -> int:
     else:
         print(result.summary(_MOST_LINES), _summary(best) if best else "", sep="\n\n")
     if table:
-        writing.save_csv(result.table(), table)
+        writing.save_csv(writing.sweep_table(result, goal), table)
     if plot:
-        writing.save_sweep_plot(plot, result)
+        writing.save_sweep_plot(plot, result, goal)
     return _exit_code(best, keywords | (result.best_setting or {})) if best else NOT_CONVERGED
 
 
@@ -135,17 +135,8 @@ def predict(given: Given) -> int:
 
 
 def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[api.Model, int]:
-    if (
-        selection.offset
-        or selection.clusters
-        or selection.trials
-        or selection.formula
-        or given["batch_size"]
-        or given["patience"]
-    ):
-        raise ValueError(
-            "--stream cannot be combined with --offset, --clusters, --trials, --formula, --batch-size or --patience"
-        )
+    if selection.offset or selection.clusters or selection.trials or selection.formula:
+        raise ValueError("--stream cannot be combined with --offset, --clusters, --trials or --formula")
     keywords["validation"] = load_validation(given["validation"], selection)
     batches, counts = parquet_batches(selection), [0, 0]
 
@@ -156,7 +147,7 @@ def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[ap
             yield tuple(batch.arguments.values())
         counts[:] = dropped, total
 
-    model = api.fit_stream(chunks, checkpoint=given["checkpoint"], **keywords)
+    model = api.fit_stream(chunks, **keywords)
     note_dropped(*counts)
     return model, counts[0]
 
@@ -221,7 +212,7 @@ def _values(name: str, text: str) -> Any:
         return text
     if name == "solver":
         return _items([text])
-    words, whole = {"true": True, "false": False, "none": None}, name in ("seed", "batch_size")
+    words, whole = {"true": True, "false": False, "none": None}, name in ("seed", "batch_size", "epochs", "max_steps")
     try:
         return [
             words[item.lower()] if item.lower() in words else int(item) if whole else float(item)

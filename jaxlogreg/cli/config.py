@@ -39,10 +39,10 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(
         ["file", "target", "weight", "offset", "clusters", "missing", "separator", "decimal", "encoding"], str
     ),
-    **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule"], str),
+    **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule", "checkpoint"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
     **dict.fromkeys(["header", "standardise", "check_gradient", "refit"], bool),
-    **dict.fromkeys(["data", "fit", "fits", "sweep", "grid"], dict),
+    **dict.fromkeys(["data", "fit", "fits", "sweep", "grid", "goal"], dict),
     "features": list,
     "na": list,
     "categorical": list | dict,
@@ -105,7 +105,8 @@ def _override(config: Config, assignment: str) -> list[str]:
 
 
 def _sweep(given: Config, shared: Config, fit_defaults: Config) -> Config:
-    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None} | shared, "[sweep]")
+    fit_defaults = {name: value for name, value in fit_defaults.items() if name != "checkpoint"}
+    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None, "goal": None} | shared, "[sweep]")
     if not isinstance(sweep["grid"], dict):
         raise ValueError("[sweep] needs a grid, such as grid = { l2 = [0.1, 1, 10] }")
     return {

@@ -183,7 +183,9 @@ def _encoding_of(path: Path, given: str | None) -> str:
     if given is None:
         content = path.read_bytes()
         telling = content[: 1 << 16] if content.isascii() else content  # 100 MB would take a second to judge
-        if (found := charset_normalizer.from_bytes(telling, cp_isolation=_ENCODINGS, threshold=np.inf).best()) is None:
+        readings = charset_normalizer.from_bytes(telling, cp_isolation=_ENCODINGS, threshold=np.inf)
+        valid_utf8 = (each for each in readings if each.encoding == "utf_8" and b"\0" not in each.raw[:99])
+        if (found := next(valid_utf8, readings.best())) is None:  # its own best would take A×B for Windows-1252
             raise ValueError(
                 f"{path} is not UTF-8, UTF-16 or Windows-1252 text: give --encoding, or save a workbook as CSV"
             )

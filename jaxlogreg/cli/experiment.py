@@ -36,6 +36,7 @@ def run(path: Path, folder: Path | None, overrides: Sequence[str] = (), trusted:
     data = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
     sweep = config["sweep"] and _keywords(config["sweep"], data)
+    goal = writing.read_goal(sweep.pop("goal"), sweep) if sweep else None
     folder.mkdir(parents=True, exist_ok=True)
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
@@ -53,13 +54,13 @@ def run(path: Path, folder: Path | None, overrides: Sequence[str] = (), trusted:
         result = api.sweep(**sweep)
         print(result.summary(100))
         results["sweep"] = writing.sweep_record(result)
-        writing.save_csv(result.table(), folder / "sweep.csv")
+        writing.save_csv(writing.sweep_table(result, goal), folder / "sweep.csv")
         result.save(folder / "sweep.safetensors")
         if result.best:
             devices.add(result.best.statistics.device)
             result.best.save(folder / "sweep-best.safetensors")
         if can_plot:
-            writing.save_sweep_plot(folder / "sweep.png", result)
+            writing.save_sweep_plot(folder / "sweep.png", result, goal)
     for name, content in (("results", results), ("config", config), ("environment", _environment())):
         (folder / f"{name}.json").write_text(writing.to_json(content) + "\n", encoding="utf-8")
     ran_on = f"Ran on {' and '.join(sorted(devices))}. " if devices else ""
@@ -71,6 +72,8 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
     models, seconds = {}, {}
     for index, (name, keywords) in enumerate(fits.items(), 1):
         start = time.perf_counter()
+        if keywords["checkpoint"]:  # each fit has its own, beside the results
+            keywords = keywords | {"checkpoint": folder / f"{index}-{Path(keywords['checkpoint']).name}"}
         with showing(f"fit {index} of {len(fits)}"):
             models[name] = model = api.fit(**keywords)
         seconds[name] = time.perf_counter() - start

@@ -61,6 +61,7 @@ Rate = Annotated[float | None, Option(help="For gradient_descent or an optax opt
 BatchSize = Annotated[int | None, Option(help="Rows in a minibatch, for gradient_descent or an optax optimiser.")]
 Tol = Annotated[float | None, Option(help="Stop at this estimated share of the objective above the optimum.")]
 MaxSteps = Annotated[int | None, Option(help="Stop after this many steps; 1000 by default.")]
+Epochs = Annotated[int | None, Option(help="In place of --max-steps, for a first-order solver.")]
 Seed = Annotated[int, Option(help="For folds and minibatches.")]
 Reduction = Annotated[Literal["sum", "mean"], Option(help="Of the loss over rows. The penalty is not divided.")]
 Smoothing = Annotated[float, Option(help="The share of each label that is spread evenly over the classes.")]
@@ -150,6 +151,7 @@ def fit(
     batch_size: BatchSize = None,
     tol: Tol = None,
     max_steps: MaxSteps = None,
+    epochs: Epochs = None,
     seed: Seed = 0,
     l1_ratio: L1Ratio = 1.0,
     penalty_factor: Factors = None,
@@ -162,7 +164,7 @@ def fit(
     scores: Scores = None,
     stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
     checkpoint: Annotated[
-        Path | None, Option(metavar="FILE", help="With --stream: save progress here, and resume from it.")
+        Path | None, Option(metavar="FILE", help="For --stream or a first-order solver: save progress, and resume.")
     ] = None,
     out: Out = None,
     json: Json = False,
@@ -223,6 +225,7 @@ def sweep(
     batch_size: BatchSize = None,
     tol: Tol = None,
     max_steps: MaxSteps = None,
+    epochs: Epochs = None,
     seed: Seed = 0,
     l1_ratio: L1Ratio = 1.0,
     penalty_factor: Factors = None,
@@ -234,6 +237,11 @@ def sweep(
     patience: Patience = None,
     scores: Scores = None,
     out: Out = None,
+    history: Annotated[int, Option(metavar="K", help="Keep the curves at every K-th step, for --goal.")] = 0,
+    goal: Annotated[
+        str | None,
+        Option(metavar="SCORE=VALUE", help="Add the steps to this to --table, and --plot them by batch size."),
+    ] = None,
     table: Annotated[Path | None, Option(metavar="CSV", help="Save every fold's scores here.")] = None,
     json: Json = False,
     plot: Plot = None,

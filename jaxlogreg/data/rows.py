@@ -12,6 +12,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
 from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, choose_by_importance, choose_evenly, rows_last
+from jaxlogreg.data.shuffle import Turn
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded
@@ -113,6 +114,9 @@ class Rows:
 
     def take(self, choice: Choice) -> "Rows":
         return replace(self, choice=choice)
+
+    def minibatch(self, size: int, turn: Turn) -> "Rows":
+        return self.take(turn.choice(self.shape[0], size, self.dtype))
 
     def preview(self, size: int) -> Sample:
         return self._sample(choose_evenly(self.shape[0], size))

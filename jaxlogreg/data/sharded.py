@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlogreg.arrays import Array, in_dtype, pytree, static
 from jaxlogreg.data.block import Sample, Term, choose_evenly
 from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.shuffle import Turn
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 
@@ -26,6 +27,8 @@ class Sharded:
     centre: Array | None
     mesh: Mesh = static()
     n_rows: int = static()  # without padding
+    turn: Turn | None = None  # only this minibatch counts,
+    share: int = static(default=0)  # of which each device has so many rows
 
     in_memory = True
 
@@ -68,6 +71,12 @@ class Sharded:
     def centred(self, centre: Array) -> "Sharded":
         return replace(self, centre=centre if self.origin is None else centre - self.origin)
 
+    def minibatch(self, size: int, turn: Turn) -> "Sharded":
+        """Each device shuffles its own rows. All give equal shares, so it does no harm if the rows are sorted."""
+        if size % self.mesh.size:
+            raise ValueError(f"batch_size must be a multiple of the {self.mesh.size} devices, but is {size}")
+        return replace(self, turn=turn, share=size // self.mesh.size)
+
     def preview(self, size: int) -> "Sharded":
         return self._sample(size, None, ())
 
@@ -90,12 +99,17 @@ class Sharded:
 def _on_each(
     function: Callable[..., Any], fixed: tuple[Any, ...], layout: PartitionSpec, data: Sharded, args: Any
 ) -> Any:
-    def run(rows: Rows, centre: Array, args: Any) -> Any:
+    def run(rows: Rows, centre: Array, turn: Turn | None, args: Any) -> Any:
+        if turn is not None:
+            own_epoch = turn.epoch * data.mesh.size + jax.lax.axis_index(_AXIS)  # so that each has its own order
+            rows = rows.minibatch(data.share, turn._replace(epoch=own_epoch))
         return function(rows.about(centre), args, *fixed)
 
     # Without the check, autodiff inside a block gives that device's own gradient, as the analytic one does.
-    sharded = jax.shard_map(run, mesh=data.mesh, in_specs=(_SPLIT, _SAME, _SAME), out_specs=layout, check_vma=False)
-    return sharded(data.parts, data.centre, args)
+    sharded = jax.shard_map(
+        run, mesh=data.mesh, in_specs=(_SPLIT, _SAME, _SAME, _SAME), out_specs=layout, check_vma=False
+    )
+    return sharded(data.parts, data.centre, data.turn, args)
 
 
 def _total(rows: Rows, args: Any, term: Term, gram: int) -> Any:

@@ -10,6 +10,7 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Sample, Term
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.passes import add_up
+from jaxlogreg.data.piles import Piles
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.host import stored_width
 from jaxlogreg.placement import Placement
@@ -27,6 +28,7 @@ class Streamed:
     sample: Rows  # and the same, placed
     spec: ModelSpec
     centre: Array | None = None
+    piles: Piles | None = None  # for minibatches
 
     in_memory = False
 

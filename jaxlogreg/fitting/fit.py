@@ -11,6 +11,7 @@ from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
 from jaxlogreg.inference.gaussian import gaussian_theta
@@ -32,8 +33,9 @@ from jaxlogreg.solvers.guards import too_flat
 from jaxlogreg.solvers.planning import check_hessian_fits, make_task
 from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.solve import reported
-from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.timing import stopwatch
 from jaxlogreg.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
 from jaxlogreg.warning import warn
 
@@ -65,12 +67,15 @@ def fit(
         sample_weight: Counts: a row of weight 3 equals three such rows.
         class_weight: A dict keyed by label, or "balanced".
         offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
-        solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser.
+        solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser; or a function of
+            `batch_size` and `max_steps` that makes one.
         loss: "cross_entropy", or with a first-order solver "squared".
         tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps.
         max_steps: 1,000 by default.
+        epochs: In its place, for a first-order solver. An epoch is N // batch_size steps.
+        checkpoint: A file that a first-order run keeps up to date, and from which it resumes exactly.
         init: `Params` or a `Model` to start from.
-        batch_size, seed: Minibatches, for a first-order solver.
+        batch_size, seed: Minibatches, for a first-order solver. A JAX key is a seed too.
         history: Keep the objective at every step, or at every k-th.
         validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
         scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
@@ -89,40 +94,43 @@ def fit(
     array([[0.333, 0.667]])
     """
     request = Request.of("fit", keywords, l2=l2, l1=l1)
-    mesh, minibatches = request.mesh, request.batch_size is not None
-    with among_processes(mesh) as gather:
-        request.check()
-        if gather is not alone:
-            check_agreement(vars(request), gather)
-        dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
-        observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
-        penalty, init = (
-            read_penalty(request, encoding),
-            read_init(request.init, dataset.classes.labels, encoding.n_features),
-        )
-        request, validation = with_curves(request, dataset), read_validation(request, dataset)[0]
-        uncertainty = Uncertainty.of(request, dataset, penalty)
-        sharded = mesh is not None or bool(row_shards(observations.X))
-        if sharded and (minibatches or request.clusters is not None):
-            raise ValueError(
-                "batch_size and clusters need all the rows on one device: leave out mesh, and do not shard X"
-            )
+    mesh = request.mesh
+    with stopwatch() as timing:
+        with among_processes(mesh) as gather:
+            request.check()
+            if request.checkpoint is not None and not request.first_order:
+                raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
+            if gather is not alone:
+                check_agreement(vars(request), gather)
+            dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
+            observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
+            penalty = read_penalty(request, encoding)
+            init = read_init(request.init, dataset.classes.labels, encoding.n_features)
+            n_rows, validation = sum(gather(len(observations))), read_validation(request, dataset)[0]
+            request = with_curves(request.on(n_rows), n_rows)
+            uncertainty = Uncertainty.of(request, dataset, penalty)
+            sharded = mesh is not None or bool(row_shards(observations.X))
+            if sharded and request.clusters is not None:
+                raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
+            checksums = request.checkpoint and gather(checksum_in_order(observations, validation))
 
-    for spec in dict.fromkeys([spec, replace(spec, placement=spec.placement.widest())]):  # noqa: B020
-        with spec.placement.arithmetic(), _progress_of(request):
-            data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, not minibatches)
-            held = None if validation is None else _beside(data, dataset.weighted(validation), spec, gather)
-            task = task_of(data, held, penalty, request, dataset)
-            state = run(task, find_start(task, init))
-            if state.verdict.status == Status.INVALID_INPUT:
-                with among_processes(mesh):
-                    refuse_non_finite(observations.X, encoding)
-            check_valid(task, state)
-            could_be_wider = spec.placement != spec.placement.widest() and not request.first_order
-            if not (could_be_wider and too_flat(state.preconditioner, task.problem.eps).any()):
-                model = finish(task, state, dataset, uncertainty)
-                break
-    return model
+        for spec in dict.fromkeys([spec, replace(spec, placement=spec.placement.widest())]):  # noqa: B020
+            with spec.placement.arithmetic(), progress_of(request):
+                padded = request.batch_size is None
+                data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
+                held = None if validation is None else _beside(data, dataset.weighted(validation), spec, gather)
+                task = task_of(data, held, penalty, request, dataset)
+                start, checkpoint = find_start(task, init), checksums and Checkpoint(task, request, checksums)
+                state = run(task, checkpoint.resumed(start), checkpoint.save) if checkpoint else run(task, start)
+                if state.verdict.status in UNUSABLE:  # a blind run first meets a NaN in X as if it had diverged
+                    with among_processes(mesh):
+                        refuse_non_finite(observations.X, encoding)
+                check_valid(task, state)
+                could_be_wider = spec.placement != spec.placement.widest() and not request.first_order
+                if not (could_be_wider and too_flat(state.preconditioner, task.problem.eps).any()):
+                    model = finish(task, state, dataset, uncertainty)
+                    break
+        return replace(model, timing=timing())
 
 
 def task_of(data: Data, held: Data | None, penalty: Penalty, request: Request, dataset: Dataset) -> Task:
@@ -136,7 +144,7 @@ def task_of(data: Data, held: Data | None, penalty: Penalty, request: Request, d
 
 
 @contextmanager
-def _progress_of(request: Request) -> Iterator[None]:
+def progress_of(request: Request) -> Iterator[None]:
     """Only a first-order run knows how much of it is done."""
     if not request.first_order:
         yield

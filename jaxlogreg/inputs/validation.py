@@ -56,11 +56,11 @@ def curve_scores(request: Request, dataset: Dataset) -> Scores:
     return Scores(read_scores(["log_loss", "accuracy"], request.scores, len(dataset.classes.labels)))
 
 
-def with_curves(request: Request, dataset: Dataset) -> Request:
+def with_curves(request: Request, n_rows: int) -> Request:
     """Outside a sweep, held-out rows are there for their curves. By default those have an entry for each epoch."""
     if request.validation is None:
         for name in filter(lambda name: getattr(request, name), ["patience", "scores"]):
             raise ValueError(f"{name} needs held-out rows: pass validation=(X, y)")
         return request
-    epoch = len(dataset.observations) // request.batch_size if request.batch_size else 1
+    epoch = n_rows // request.batch_size if request.batch_size else 1
     return replace(request, history=request.history or max(epoch, 1))

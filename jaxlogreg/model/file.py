@@ -26,7 +26,8 @@ P = TypeVar("P", bound=Predictor)
 
 # A model of version 1 does not list its devices, and one before 3 has no validation history or formula. Before
 # version 4, and in a sweep of version 1, a formula does not say what kind each of its columns is.
-VERSIONS = {"model": 4, "sweep": 2, "checkpoint": 2}
+# A checkpoint before version 3 is never of a first-order run.
+VERSIONS = {"model": 4, "sweep": 2, "checkpoint": 3}
 
 
 def storable_classes(classes: np.ndarray) -> list[Any]:

@@ -23,6 +23,7 @@ from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch
 from jaxlogreg.scores.registry import SCORES
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.timing import Timing
 from jaxlogreg.warning import warn
 
 MAXIMUM_LIKELIHOOD = "maximum likelihood"  # the `estimate` of a fit with no penalty of any kind
@@ -70,6 +71,9 @@ class Predictor:
     _posterior: Posterior | str  # or the reason that there is none
     validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
     best_step: int | None = None  # under `patience`, the step whose parameters these are
+    timing: Timing | None = (
+        None  # `.seconds` and `.compile_seconds` of the call that fitted it; a file does not keep it
+    )
 
     @property
     def params(self) -> Params:

@@ -121,6 +121,21 @@ def gradient(
     return from_theta((loss_and_gradient(block, likelihood, theta)[1] + whole.gradient(theta))[0])
 
 
+def noise_scale(
+    params: Params, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, offset: ArrayLike | None = None
+) -> jax.Array:
+    """Return the gradient noise scale tr Cov(g) / ‖mean g‖² of McCandlish et al. (2018), over the rows' gradients g.
+
+    It is about the batch size beyond which larger batches stop saving steps. A row's gradient is (σ(z) - t) [x, 1],
+    so its squared length is a product of two others, and one pass gives the exact value. The divisor is N.
+    """
+    block, likelihood, theta = _arrange(params, X, y, sample_weight, offset, "mean")
+    residual = likelihood.loss_and_residual(block.log_odds(theta), block.y)[1]
+    mean = block.transposed_times(block.weight * residual)
+    mean_square = dot(block.weight * residual**2, block.squared().times(jnp.ones_like(theta[:, :1])))
+    return jnp.squeeze(mean_square / dot(mean, mean) - 1)
+
+
 def hessian(
     params: Params,
     X: ArrayLike,

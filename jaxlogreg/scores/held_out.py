@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static, xp
+from jaxlogreg.arrays import Array, in_dtype, in_jax, is_traced, pytree, static, xp
 from jaxlogreg.data.block import Block, Data, rows_first
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import count_members, each_member, total
@@ -40,13 +40,15 @@ class Scores:
         if not isinstance(rows, Rows):
             name = next(score.name for score in self.each if not score.additive)
             raise ValueError(f"{name} needs all the held-out rows on one device: leave out mesh, and do not shard X")
-        if is_traced(rows, theta) or not (rows.placement.on_host or self.any_users):
+        if is_traced(rows, theta) or (rows.placement.accelerated and not self.any_users):
             return fetch(in_xla(_compiled_whole, (), self, *in_dtype((rows, theta), rows.dtype)))
-        if on_host := rows.placement.on_host:  # a bare matrix product gains nothing from compiling
+        if rows.placement.on_host:  # a bare matrix product gains nothing from compiling
             rows = replace(rows, placement=replace(rows.placement, device=None))
         arrays = rows.per_row(Block.log_odds, theta), *rows.compute(Rows.labels, in_dtype(rows, rows.dtype))
         scores = self
-        if on_host and count_members(arrays[1:]) == 1:
+        if not self.any_users:  # on a CPU, NumPy sorts many times faster than XLA
+            arrays = jax.device_get(arrays)
+        if not in_jax(arrays) and count_members(arrays[1:]) == 1:
             scores = Scores(tuple(score.for_many_fits(*map(rows_first, arrays[1:])) for score in self.each))
         threads = 1 if self.any_users or rows.shape[0] <= _WORTH_THREADS else cpu_cores()
         return fetch(_of_all_rows(scores, *arrays, threads=threads))

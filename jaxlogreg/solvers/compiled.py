@@ -19,6 +19,7 @@ from jaxlogreg.solvers.task import Task
 from jaxlogreg.threads import stop_if_abandoned
 
 T = TypeVar("T")
+Observer = Callable[[State], None]  # called after each step, or each slice of compiled ones
 _SLICE_SECONDS = 0.25  # between returns to Python, which then reports progress and hears Ctrl-C
 _FIRST_SLICE = 16  # steps; and no slice is more times the last, whose time may have been mostly overhead
 _NO_LIMIT = 2**31 - 1
@@ -35,7 +36,7 @@ def compiled(stage: Callable[..., T], task: Task, *args: Any) -> T:
     return in_xla(stage, (), *jax.tree.map(for_the_device, (task, *args)))
 
 
-def in_slices(advance_until: Callable[..., State], task: Task, state: State) -> State:
+def in_slices(advance_until: Callable[..., State], task: Task, state: State, observe: Observer | None) -> State:
     """Return the state once every member has paused, by `advance_until(task, state, a number of steps)`."""
     if is_traced(task, state):
         return advance_until(task, state, _NO_LIMIT)
@@ -45,11 +46,14 @@ def in_slices(advance_until: Callable[..., State], task: Task, state: State) -> 
         state = compiled(advance_until, task, state, np.int32(min(first + n_steps, _NO_LIMIT)))
         paused, steps, status = fetch((state.paused, state.steps, state.verdict.status))
         stop_if_abandoned()
+        if observe:
+            observe(state)
         progress.reach(float(steps.max() / max(task.stopping.max_steps, 1)))
         if paused.all():
             return state._replace(paused=paused, steps=steps, verdict=state.verdict._replace(status=status))
         taken = max(n_steps, int(steps.max()) - first)
-        n_steps = int(taken * min(_SLICE_SECONDS / (time.perf_counter() - began), _FIRST_SLICE)) + 1
+        if jax.process_count() == 1:  # many must make the same calls, whatever their clocks say
+            n_steps = int(taken * min(_SLICE_SECONDS / (time.perf_counter() - began), _FIRST_SLICE)) + 1
 
 
 def on_host(task: Task, state: State) -> State:

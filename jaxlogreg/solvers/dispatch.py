@@ -7,10 +7,12 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.control import when
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.driver import Observer, begin, descend, minimise
+from jaxlogreg.solvers.compiled import Observer
+from jaxlogreg.solvers.driver import begin, descend, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.problem import Point, Problem
@@ -33,6 +35,16 @@ def run(task: Task, start: WarmStart, observe: Observer | None = None) -> State:
 def find_start(task: Task, init: Params | None = None) -> WarmStart:
     """Return the start of a single fit: `init`, or for tall data a fit to a sample, or else the base rates."""
     theta, cold = initial_theta(task, init)
+    rows = task.problem.data
+    if (
+        task.plan.blind
+        and init is None
+        and isinstance(rows, Rows)
+        and rows.offset is None
+        and not rows.placement.traced
+    ):
+        known = task.problem.penalty.is_smooth and task.stopping.max_steps > 0  # at zero the loss needs no pass
+        return WarmStart(theta, Point(theta, task.stopping.null_loss, theta) if known else None)
     if not task.plan.pilot:
         return WarmStart(theta)
     start = with_preconditioner(task, WarmStart(theta))

@@ -5,7 +5,6 @@ A review then gives a verdict, or sends it on with a fresh preconditioner. A mem
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -16,7 +15,7 @@ from jaxlogreg.control import any_member, like, repeat, select, when, while_any,
 from jaxlogreg.members import count_members, for_each_member
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.cheap import TOP, climbed, done_with_rung, on_rung
-from jaxlogreg.solvers.compiled import compiled, in_slices, on_host, unshared
+from jaxlogreg.solvers.compiled import Observer, compiled, in_slices, on_host, unshared
 from jaxlogreg.solvers.history import back_at_best, blank_history, record
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
@@ -28,7 +27,6 @@ from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.stopping import first_verdict, gap_floor, out_of_patience, tolerance_met
 from jaxlogreg.solvers.task import Task
 
-Observer = Callable[[State], None]  # called after each step
 _STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees
 _ABOVE_ROUNDING = 1e3  # times the gap's floor; nearer than this, no better preconditioner would help
 
@@ -39,7 +37,7 @@ def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> S
     if task.plan.class_blocks and not is_traced(state):
         task, state = _with_class_blocks_if_slow(task, descend(task, state, observe))
     if task.plan.resident and not is_traced(state):
-        return back_at_best(task, _in_compiled_rounds(task, state))
+        return back_at_best(task, _in_compiled_rounds(task, state, observe))
     one_round = functools.partial(descend, task, observe=observe), functools.partial(review, task)
     return back_at_best(task, while_any(lambda state: state.verdict.status == RUNNING, state, *one_round))
 
@@ -49,7 +47,7 @@ def begin(task: Task, start: WarmStart) -> State:
     start = start._replace(theta=for_each_member(start.theta, count_members(task, start)))
     if task.plan.resident:
         return compiled(_first_state, task, start._replace(working_set=None))
-    if task.plan.first_order and not is_traced(task, start):
+    if task.plan.first_order and task.problem.data.in_memory and not is_traced(task, start):
         start = with_preconditioner(task, start)
         return compiled(_first_state, task, start._replace(sample=None))._replace(sample=start.sample)
     return _first_state(task, start)
@@ -58,10 +56,11 @@ def begin(task: Task, start: WarmStart) -> State:
 def descend(task: Task, state: State, observe: Observer | None = None) -> State:
     """Step each member until it pauses. First-order steps are so many and so small that they are always compiled."""
     if task.plan.resident:
-        return in_slices(_descend_until, task, state)
-    if task.plan.first_order:  # a review may give members their own preconditioners, and a new shape would compile
+        return in_slices(_descend_until, task, state, observe)
+    if task.plan.first_order and task.problem.data.in_memory:
+        # A review may give members their own preconditioners, and a new shape would compile again.
         bare = state._replace(sample=None)
-        found = in_slices(_descend_until, task, bare if task.plan.every_step else unshared(bare))
+        found = in_slices(_descend_until, task, bare if task.plan.every_step else unshared(bare), observe)
         found = on_host(task, found._replace(preconditioner=None))  # type: ignore[arg-type]
         return found._replace(preconditioner=state.preconditioner, sample=state.sample)
     return while_each(lambda state: ~state.paused, functools.partial(step, observe=observe), task, state)
@@ -70,10 +69,11 @@ def descend(task: Task, state: State, observe: Observer | None = None) -> State:
 def step(task: Task, state: State, observe: Observer | None = None) -> State:
     """Return the state after one pass. A rejected trial is a step too, and a paused member stands still."""
     moving = ~state.paused
-    state = record(task, select(moving, task.solver.step(on_rung(task, state.rung), state), state), moving)
+    state = select(moving, task.solver.step(on_rung(task, state.rung), state), state)
+    state = _paused_if_done(task, record(task, state, moving))
     if observe:
         observe(state)
-    return _paused_if_done(task, state)
+    return state
 
 
 def unrolled(n_turns: int, task: Task, start: WarmStart) -> State:
@@ -110,6 +110,9 @@ def _first_state(task: Task, start: WarmStart) -> State:
         history=history,
         rung=np.int32(TOP if deferred else 0) if plan.cheap else None,
     )
+    if start.resumed:
+        first_value = start.resumed.first_value
+        state = state._replace(best=start.resumed.best, verdict=verdict._replace(first_value=first_value))
     state = record(task, state._replace(memory=task.solver.init(task, state, start)), moved=state.steps == 0)
     if deferred:
         return _with_summary(task, state._replace(paused=state.paused | True, unmeasured=~state.paused))
@@ -134,11 +137,11 @@ def _descend_until(task: Task, state: State, until: Array) -> State:
     return while_any(lambda state: stepping(state) | ready_to_climb(state), state, on_one_rung, climb)
 
 
-def _in_compiled_rounds(task: Task, state: State) -> State:
+def _in_compiled_rounds(task: Task, state: State, observe: Observer | None) -> State:
     """Members share a preconditioner for as long as they can, since one product then serves them all."""
-    state = in_slices(_round_until, task, state)
+    state = in_slices(_round_until, task, state, observe)
     while (state.verdict.status == RUNNING).any():
-        state = in_slices(_round_until, task, compiled(_unshared, task, state))
+        state = in_slices(_round_until, task, compiled(_unshared, task, state), observe)
     ending = state._replace(direction=None, preconditioner=state.summary, summary=None)  # type: ignore[arg-type]
     return on_host(task, ending)
 

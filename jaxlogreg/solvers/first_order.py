@@ -1,25 +1,27 @@
 """First-order solvers: θ ← rule(θ, g), from zero, on the objective as it stands, in full batches or minibatches.
 
 A step of the driver is a turn here: one update in full batches, or `stride` of them in minibatches, and then one
-evaluation on all the rows. Bounds are kept by projection. The preconditioner only says how far there is to go.
+evaluation on all the rows, if anything needs it. Bounds are kept by projection. The preconditioner only says how far
+there is to go.
 """
 
-import math
 from dataclasses import replace
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self, cast
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, static, stop_gradient
-from jaxlogreg.control import like, repeat, select
-from jaxlogreg.data.block import Choice
-from jaxlogreg.data.rows import as_rows
-from jaxlogreg.members import dot
+from jaxlogreg.arrays import Array, pytree, static, stop_gradient, xp
+from jaxlogreg.control import like, repeat, select, when
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.data.shuffle import Turn
+from jaxlogreg.data.streamed import Streamed
+from jaxlogreg.members import dot, total
+from jaxlogreg.programs import fetch
+from jaxlogreg.solvers.compiled import compiled
 from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.state import State, WarmStart
-from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.task import Recording, Task
 
 _HOPELESS = 1e8  # times the first objective: a run that gets there will not come back
 
@@ -51,21 +53,24 @@ class FirstOrder:
     proximal: ClassVar[bool] = False
 
     def init(self, task: Task, state: State, start: WarmStart) -> Any:
-        return self.rule.init(state.point.theta)
+        return start.resumed.memory if start.resumed else self.rule.init(state.point.theta)
 
     def step(self, task: Task, state: State) -> State:
-        problem = task.problem
+        problem, most = task.problem, task.stopping.max_steps
         if self.batch_size is None:
-            (theta, memory), steps = (
-                self._update(task, problem, state.point, state.memory, state.steps),
-                state.steps + 1,
-            )
+            theta, memory = self._update(task, problem, state.point, state.memory, state.steps)
+            found, steps = problem.evaluate(theta, self.rule.autodiff), state.steps + 1
         else:
-            theta, memory, steps = self._minibatch_updates(task, state, self.batch_size)
-        found, state = problem.evaluate(theta, self.rule.autodiff), state._replace(steps=steps, memory=memory)
-        lost = state._replace(gap=jnp.full_like(state.gap, jnp.inf), paused=jnp.ones_like(state.paused))
-        hopeful = found.value < _HOPELESS * (state.verdict.first_value + 1)
-        return select(hopeful, self.refresh(task, state._replace(point=found)), lost)
+            steps = xp.minimum(state.steps + self.stride - state.steps % self.stride, most)
+            theta, memory = self._minibatch_turn(task, state, steps)
+            found = state.point._replace(theta=theta) if task.plan.blind else problem.evaluate(theta)
+        state, hopeful = state._replace(steps=steps, memory=memory), _is_hopeful(found, state)
+        state = state._replace(point=select(hopeful, found, state.point))
+        if task.plan.blind:  # so far the point has the objective of the start
+            point = when(~hopeful | (steps >= most), lambda: problem.evaluate(state.point.theta), state.point)
+            state, hopeful = state._replace(point=point), hopeful & _is_hopeful(point, state)
+        lost = state._replace(gap=xp.full_like(state.gap, np.inf), paused=xp.ones_like(state.paused))
+        return select(hopeful, self.refresh(task, state), lost)
 
     def refresh(self, task: Task, state: State) -> State:
         slope = stop_gradient(task.slope(state.point))
@@ -79,48 +84,39 @@ class FirstOrder:
         theta, new_memory = self.rule.update(seen, memory, step, problem, task.divisor)
         return like((at.theta, memory), (problem.penalty.project(present * theta), new_memory))
 
-    def _minibatch_updates(self, task: Task, state: State, size: int) -> tuple[Array, Any, Array]:
-        """Each epoch shuffles the rows afresh, and leaves out its remainder. A batch's sum is scaled by N / size."""
-        rows = as_rows(task.problem.data)
-        n_rows = rows.shape[0]
-
-        def update(at: tuple[Array, Array, Any]) -> tuple[Array, Array, Any]:
-            step, theta, memory = at
-            epoch, place = jnp.divmod(step, n_rows // size)
-            indices = shuffled(place * size + np.arange(size, dtype=np.int32), n_rows, self.seed, epoch)
-            factor = np.full((1, 1, size), n_rows / size, rows.dtype)
-            batch = replace(task.problem, data=rows.take(Choice(indices, factor)))
-            moved = self._update(task, batch, batch.evaluate(theta, self.rule.autodiff), memory, step)
-            return step + 1, *select(step < task.stopping.max_steps, moved, (theta, memory))
-
-        # Members that never wait for a review keep in step, and so those with one seed share each batch.
-        first = state.steps.max(0, keepdims=True) if task.plan.every_step else state.steps
-        _, theta, memory = repeat(self.stride, update, (first, state.point.theta, state.memory))
-        return theta, memory, state.steps + jnp.minimum(self.stride, task.stopping.max_steps - state.steps)
+    def _minibatch_turn(self, task: Task, state: State, until: Array) -> tuple[Array, Any]:
+        """Return (theta, the rule's memory) at step `until`. A stream goes pile by pile."""
+        assert self.batch_size is not None
+        at, data = (state.point.theta, state.memory), task.problem.data
+        if not isinstance(data, Streamed):
+            # Members that never wait for a review keep in step, and so those with one seed share each batch.
+            return _updates(task, at, state.steps.max(0, keepdims=True) if task.plan.every_step else state.steps, until)
+        assert data.piles is not None
+        first, in_a_pile = state.steps, data.piles.n_rows // self.batch_size
+        while first < until:
+            rows = data.piles.rows((first // in_a_pile % data.piles.count).item())
+            last = np.minimum(first + in_a_pile - first % in_a_pile, until)
+            on_a_pile = replace(task, problem=replace(task.problem, data=rows), recording=Recording())
+            at, first = compiled(_updates, on_a_pile, at, first, last), last
+        return fetch(at[0]), at[1]
 
 
-def shuffled(places: Array, n_rows: int, seed: Array, epoch: Array) -> Array:
-    """Return the rows at some `places` of an epoch's random order, without making that order.
+def _updates(task: Task, at: tuple[Array, Any], first: Array, until: Array) -> tuple[Array, Any]:
+    """Take the steps from `first` up to `until`. Each epoch shuffles the rows afresh, and leaves out its remainder."""
+    solver, data = cast(FirstOrder, task.solver), cast(Rows | Sharded, task.problem.data)
+    size = cast(int, solver.batch_size)
 
-    A Feistel network permutes the cells of a grid of nearly N. The few rows beyond the grid are reached by a second
-    network, after the order has been reversed.
-    """
-    width = math.isqrt(n_rows)
-    sides = np.uint32(width), np.uint32(n_rows // width)
-    key = _hashed(_hashed(seed.astype(np.uint32)) + epoch.astype(np.uint32))
-    at = places.astype(np.uint32) + 0 * key
-    for _ in range(2):
-        cell = list(jnp.divmod(at, sides[1]))
-        for side in (0, 1, 0, 1):
-            key = _hashed(key + np.uint32(1))
-            cell[side] = (cell[side] + _hashed(cell[1 - side] ^ key) % sides[side]) % sides[side]
-        at = np.uint32(n_rows - 1) - jnp.where(at < sides[0] * sides[1], cell[0] * sides[1] + cell[1], at)
-    at = (at + key % np.uint32(n_rows)) % np.uint32(n_rows)
-    return jax.lax.optimization_barrier(at.astype(np.int32))  # or XLA would work it out again for each column
+    def update(carried: tuple[Array, tuple[Array, Any]]) -> tuple[Array, tuple[Array, Any]]:
+        step, (theta, memory) = carried
+        batch = replace(
+            task.problem, data=data.minibatch(size, Turn(solver.seed, *divmod(step, data.shape[0] // size)))
+        )
+        moved = solver._update(task, batch, batch.evaluate(theta, solver.rule.autodiff), memory, step)
+        return step + 1, select(step < until, moved, (theta, memory))
+
+    count = solver.stride if data.placement.traced else (until - first).max()  # autodiff needs a loop of fixed length
+    return repeat(count, update, (first, at))[1]
 
 
-def _hashed(bits: Array) -> Array:
-    """Return 32 bits, each of which depends on all those given."""
-    for odd in (0x9E3779B1, 0x85EBCA77):
-        bits = (bits ^ (bits >> 16)) * np.uint32(odd)
-    return bits ^ (bits >> 16)
+def _is_hopeful(point: Point, state: State) -> Array:
+    return (point.value < _HOPELESS * (state.verdict.first_value + 1)) & xp.isfinite(total(point.theta))

@@ -24,6 +24,9 @@ class _Program:
     jaxpr: Any = field(compare=False)
     constants: list[Array] = field(compare=False)
 
+    def __repr__(self) -> str:
+        return f"{self.outputs} {self.jaxpr}"  # by which a checkpoint knows its optimiser
+
 
 @pytree
 class Lifted:

@@ -74,7 +74,8 @@ def make_task(
     plan, implied = make_plan(problem, options, in_batch, bool(held_out and held_out.scores.any_users)), penalty
     if plan.first_order:
         first_order = first_order or first_order_solver(options, data, n_classes)
-        rule = first_order.rule.suited_to(problem, first_order.batch_size, divisor)
+        at_hand = problem if data.in_memory else replace(problem, data=data.sampled(data.preview(0)))
+        rule = first_order.rule.suited_to(at_hand, first_order.batch_size, divisor)
         decay = divisor * rule.implied_l2() * (np.arange(data.shape[1] + 1) < data.shape[1])
         first_order, implied = replace(first_order, rule=rule), replace(penalty, l2=penalty.l2 + decay)
     every = int(options.history)
@@ -135,6 +136,7 @@ def _plan_on_any_device(problem: Problem, options: Options, in_batch: bool) -> P
         in_batch=in_batch,
         own_labels=variant is not None and variant.labels is not None and variant.counts is None,
         every_step=options.every_step,
+        blind=options.every_step and bool(options.minibatch(n_rows)) and not (options.history or options.patience),
     )
 
 

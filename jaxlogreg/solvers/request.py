@@ -1,11 +1,13 @@
 """Every keyword of a fit, declared once for `fit`, `solve`, the batches, streams, configs and the command line."""
 
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import Field, dataclass, field, fields
+from dataclasses import Field, dataclass, field, fields, replace
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
+import jax
 import numpy as np
 
 from jaxlogreg.arrays import is_traced
@@ -20,6 +22,7 @@ _MANY = ["bootstrap", "fit_many"]
 _NOT_PURE = ["solve"], "it needs the data on the host: use fit"
 _SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
 NAMED_SOLVERS = ("auto", "newton", "lbfgs")
+TOLD = ("batch_size", "max_steps")  # to a function that makes a solver, if it names them
 LOSSES = ("cross_entropy", "squared")
 MOST_HISTORY = 10**8  # entries, for which there must be room from the start
 _DEFAULT_MAX_STEPS = 1000
@@ -30,25 +33,53 @@ def keyword(default: Any, refused: Sequence[str] = (), why: str = "") -> Any:
     return field(default=default, metadata=dict.fromkeys(refused, why))
 
 
-_FIRST_ORDER_ONLY = ["fit_stream"], "it is for a first-order solver, which would need too many passes"
-_PATIENCE_IS_FOR = "it is for a first-order solver, in fit or in a batch"
-
-
 @dataclass(frozen=True)
 class Options:
     """The keywords that shape the loss and steer the solver. `Request` adds the rest, and `fit` explains each."""
 
     solver: Any = "auto"
-    loss: str = keyword("cross_entropy", *_FIRST_ORDER_ONLY)
+    loss: str = "cross_entropy"
     reduction: str = "sum"
     label_smoothing: Any = 0.0
     tol: Any = None
     max_steps: int | None = None
-    batch_size: int | None = keyword(None, *_FIRST_ORDER_ONLY)
-    seed: int = keyword(0, *_FIRST_ORDER_ONLY)
+    epochs: int | None = None
+    batch_size: int | None = None
+    seed: int = 0
     history: int = False
-    patience: int | None = keyword(None, ["solve", "fit_stream"], _PATIENCE_IS_FOR)
+    patience: int | None = keyword(None, *_NOT_PURE)
     firth: bool = keyword(False, ["solve"], "use fit")
+
+    def on(self, n_rows: int) -> Self:
+        """Return the options for so many rows: with epochs as steps, and a factory's solver made and checked."""
+        self._check_counts()
+        max_steps, size = self.max_steps, self.minibatch(n_rows) or n_rows
+        if self.epochs is not None:
+            check_count("epochs x steps in an epoch", max_steps := self.epochs * (n_rows // size), least=0)
+        options, told = replace(self, max_steps=max_steps, epochs=None), self._told()
+        if told:
+            facts = {"batch_size": size, "max_steps": options.most_steps}
+            options = replace(options, solver=self.solver(**{name: facts[name] for name in told}))
+        options.check()
+        return options
+
+    def _told(self) -> list[str]:
+        """Return what a factory asks to be told, if it needs nothing else."""
+        if not callable(self.solver):
+            return []
+        arguments, bound = inspect.signature(self.solver).parameters, getattr(self.solver, "keywords", {})
+        told = [name for name in TOLD if name in arguments and name not in bound]
+        lacking = (each for name, each in arguments.items() if each.default is each.empty and name not in told)
+        return [] if any(each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in lacking) else told
+
+    def _check_counts(self) -> None:
+        check_count("max_steps", self.max_steps, least=0, optional=True)
+        check_count("epochs", self.epochs, least=0, optional=True)
+        check_count("batch_size", self.batch_size, least=1, optional=True)
+        if self.epochs is not None and self.max_steps is not None:
+            raise ValueError("epochs and max_steps both say how long to run: give only one")
+        if self.epochs is not None and not self.first_order:
+            raise ValueError("epochs needs a first-order solver: for this one, give max_steps")
 
     def check(self) -> None:
         self._check_solver()
@@ -57,8 +88,7 @@ class Options:
         check_loss_options(self.reduction, self.label_smoothing)
         if not (self.tol is None or is_traced(self.tol) or (_is_scalar(self.tol, Real) and 0 <= self.tol < np.inf)):
             raise ValueError(f"tol must be a number that is not negative, but is {self.tol!r}")
-        check_count("max_steps", self.max_steps, least=0, optional=True)
-        check_count("batch_size", self.batch_size, least=1, optional=True)
+        self._check_counts()
         check_count("patience", self.patience, least=1, optional=True)
         check_flag("firth", self.firth)
         check_count("seed", self.seed, least=0)
@@ -113,6 +143,8 @@ class Options:
                 raise ValueError(
                     "weight_decay with a schedule has no fixed optimum (it acts as l2 = decay / rate): use l2"
                 )
+        elif self._told():
+            return
         elif callable(solver):
             raise ValueError(
                 f"solver is the function {getattr(solver, '__name__', solver)}: call it, as in optax.adam(0.01)"
@@ -121,6 +153,16 @@ class Options:
             raise ValueError(
                 f"unknown solver {solver!r}: use one of {NAMED_SOLVERS}, GradientDescent() or an optax optimiser"
             )
+
+
+def as_seed(seed: Any) -> Any:
+    """Return a JAX key, of either style, as a whole number that it determines. Any other seed is left as it is."""
+    if not hasattr(seed, "dtype"):
+        return seed
+    if not (jax.numpy.issubdtype(seed.dtype, jax.dtypes.prng_key) or (seed.dtype, seed.shape) == (np.uint32, (2,))):
+        return seed
+    drawn = jax.random.randint(seed, (), 0, 2**31 - 1, np.int32)
+    return drawn if is_traced(drawn) else int(drawn)
 
 
 def _is_scalar(value: Any, kind: type) -> bool:
@@ -176,6 +218,7 @@ class Request(Options):
     )
     categorical: Any = keyword(None, *_NOT_PURE)
     mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")
+    checkpoint: Any = keyword(None, ["solve", "sweep", *_MANY], "it is for a single run, in fit or fit_stream")
     max_members: int | None = keyword(None, ["fit", "solve", "fit_stream"], "it is for a batch of fits")
 
     @classmethod
@@ -186,10 +229,13 @@ class Request(Options):
                 raise KeywordError(unknown("keyword", name, list(keywords_of(caller))))
             if why := _FIELDS[name].metadata.get(caller):
                 raise KeywordError(f"{caller} takes no {name}: {why}")
-        return cls(**keywords, **named)
+        given = {**keywords, **named}
+        return cls(**given | {"seed": as_seed(given.get("seed", 0))})
 
     def check(self) -> None:
         super().check()
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise ValueError(f"checkpoint must be the path of a file, but is {self.checkpoint!r}")
         check_flag("fit_intercept", self.fit_intercept)
         check_flag("standardize", self.standardize)
         check_count("max_members", self.max_members, least=1, optional=True)

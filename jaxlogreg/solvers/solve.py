@@ -64,7 +64,7 @@ def solve(
     """
     check_count("n_classes", n_classes, least=2)
     request = Request.of("solve", keywords, l2=l2, l1=l1)
-    request.check()
+    request = request.on(len(X))  # type: ignore[arg-type]
     task = _task_of(X, y, n_classes, request)
     init, dtype = request.init, task.problem.dtype
     if (

@@ -18,6 +18,14 @@ class WorkingSet(NamedTuple):
     rows: Rows  # on those columns
 
 
+class Resumed(NamedTuple):
+    """What else a checkpoint holds."""
+
+    memory: Any
+    best: "Best | None"
+    first_value: Array
+
+
 class WarmStart(NamedTuple):
     """Where to start, and whatever earlier work has left that saves a pass."""
 
@@ -30,6 +38,7 @@ class WarmStart(NamedTuple):
     working_set: WorkingSet | None = None
     steps: Array = np.int32(0)  # taken already,
     history: Array | None = None  # and their record
+    resumed: Resumed | None = None
 
 
 class Verdict(NamedTuple):

@@ -44,6 +44,7 @@ class Plan:
     in_batch: bool = False  # one of many fits, side by side or along a path
     own_labels: bool = False  # the members have targets of their own, and so no theta in common
     every_step: bool = False  # a first-order run with tol=0, which never asks how far it has to go
+    blind: bool = False  # such a run in minibatches that records nothing, and so looks at all the rows only at its end
     resident: bool = False  # the steps and the reviews are compiled, and the state stays on an accelerator
     cheap: bool = False  # the first steps' products are in bfloat16
     confined: bool = False  # it is known that every member has an optimum, or lacks a class

@@ -88,7 +88,7 @@ class Batch:
         for index in walking_order(settings):
             penalty, options, first_order = settings[index]
             solver = jax.tree.structure(first_order) if first_order else options.solver
-            kinds[jax.tree.structure(penalty), float(options.label_smoothing), solver].append(index)
+            kinds[jax.tree.structure(penalty), float(options.label_smoothing), options.most_steps, solver].append(index)
         count, parts = len(settings) * self.variants.count, []
         with showing(f"{count:,} fits", count) as progress:
             for indices in kinds.values():
@@ -202,7 +202,6 @@ def read_rows(X: Any, y: Any, request: Request) -> Dataset:
 
 
 def read_setting(request: Request, encoding: Encoding) -> Setting:
-    request.check()
     return Setting(read_penalty(request, encoding), request)
 
 

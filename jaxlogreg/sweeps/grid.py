@@ -14,14 +14,14 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.gradient_descent import GradientDescent
-from jaxlogreg.solvers.request import Request
+from jaxlogreg.solvers.request import TOLD, Request, as_seed
 from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.path import Setting
 from jaxlogreg.text import unknown
 
-FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "solver")
-_UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing")  # an optimiser may have an argument of the same name
+FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "max_steps", "solver")
+_UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing", "epochs")  # which may name its own arguments
 _PATHS = ("l1", "alpha", "strength")  # the keys whose values may be "auto"
 MOST_SETTINGS = 100_000
 _LEAST_L1_RATIO = 0.001  # a path of ridge penalties starts as if it had this, as glmnet's does
@@ -50,7 +50,7 @@ def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
             axes[name] = values
         elif isinstance(values, str) or not np.iterable(values):
             raise ValueError(f"grid[{name!r}] must be a list of values, but is {values!r}")
-        elif not (listed := [_plain(value) for value in (np.asarray(values) if hasattr(values, "shape") else values)]):
+        elif not (listed := list(map(_plain, map(as_seed, values) if name == "seed" else _iterable(values)))):
             raise ValueError(f"grid[{name!r}] is empty")
         else:
             axes[name] = listed
@@ -96,7 +96,7 @@ def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:
     return float(ratio[..., held].max() * (1 + np.sqrt(problem.eps)))
 
 
-def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]:
+def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> list[Request]:
     """Return the request with each point's keywords. Points that give the solver the same arguments share it."""
     made: dict[tuple[int, ...], Any] = {}
 
@@ -104,9 +104,11 @@ def as_requests(request: Request, points: list[dict[str, Any]]) -> list[Request]
         own = _with_keywords(request, point)
         own_keys = _own_keys(own.penalty, own.solver)
         arguments = {name: value for name, value in point.items() if name not in own_keys}
+        if _solver_arguments(own.solver).keys() & TOLD - getattr(own.solver, "keywords", {}).keys():
+            return replace(own, solver=functools.partial(own.solver, **arguments)).on(n_rows)
         if (key := (id(own.solver), *map(id, arguments.values()))) not in made:
             made[key] = _made(own.solver, arguments)
-        return replace(own, solver=made[key])
+        return replace(own, solver=made[key]).on(n_rows)
 
     return list(map(at, points))
 
@@ -133,7 +135,7 @@ def _made(solver: Any, arguments: dict[str, Any]) -> Any:
     if not callable(solver):
         return solver
     try:
-        inspect.signature(solver).bind(**arguments)
+        _signature(solver).bind(**arguments)
     except TypeError as error:
         raise ValueError(f"the grid must give the solver its arguments, or functools.partial must: {error}") from error
     return solver(**arguments)
@@ -141,7 +143,19 @@ def _made(solver: Any, arguments: dict[str, Any]) -> Any:
 
 def _solver_arguments(solver: Any) -> Mapping[str, inspect.Parameter]:
     factory = GradientDescent if isinstance(solver, GradientDescent) else solver
-    return inspect.signature(factory).parameters if callable(factory) else {}
+    return _signature(factory).parameters if callable(factory) else {}
+
+
+def _signature(factory: Any) -> inspect.Signature:
+    """A grid asks for a function's several times at each point."""
+    return _of_function(factory) if inspect.isfunction(factory) else inspect.signature(factory)
+
+
+_of_function = functools.lru_cache(8)(inspect.signature)
+
+
+def _iterable(values: Any) -> Any:
+    return np.asarray(values) if hasattr(values, "shape") else values
 
 
 def _plain(value: Any) -> Any:

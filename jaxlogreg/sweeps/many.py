@@ -78,9 +78,9 @@ def bootstrap(
     request = Request.of("bootstrap", keywords, seed=seed)
     request = replace(request, tol=1e-10 if request.tol is None else request.tol)
     dataset = read_rows(X, y, request)
-    draw = functools.partial(resamples, dataset.observations, seed)
+    draw = functools.partial(resamples, dataset.observations, request.seed)
     if dataset.clusters is not None:
-        draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, seed)
+        draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, request.seed)
         for note in few_clusters(dataset.clusters, dataset.observations.weight):
             warn(note)
     return _solve(Resamples, request, dataset, Variants(n_resamples, draw, row_bytes=16), alike=True)
@@ -155,8 +155,8 @@ def _solve(
     alike: bool,
     held_targets: np.ndarray | None = None,
 ) -> F:
-    request.check()
-    request, (validation, kept) = with_curves(request, dataset), read_validation(request, dataset)
+    n_rows = len(dataset.observations)
+    request, (validation, kept) = with_curves(request.on(n_rows), n_rows), read_validation(request, dataset)
     held_targets = held_targets if held_targets is None or kept is None else held_targets[kept]
     setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
     with spec.placement.arithmetic():

@@ -54,13 +54,21 @@ class Results(NamedTuple):
     objective: Array
     weight: Array  # of the rows in the objective
     collinear: Array
+    lost: Array  # its objective left the range of floats, or all but
     log_evidence: Array
 
     @classmethod
     def joined(cls, parts: Sequence["Results"], axis: int) -> "Results":
-        return (
-            parts[0] if len(parts) == 1 else cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
-        )
+        """Return the parts as one. Histories are filled out with NaN to the longest."""
+        if len(parts) == 1:
+            return parts[0]
+        longest = max(part.history.shape[2] for part in parts)
+        for_each = (((0, 0), (0, 0), (0, longest - part.history.shape[2]), (0, 0)) for part in parts)
+        parts = [
+            part._replace(history=np.pad(part.history, ends, constant_values=np.nan)) if ends[2][1] else part
+            for part, ends in zip(parts, for_each, strict=True)
+        ]
+        return cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
 
     def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
         """Return (history, validation history), as far as the longest."""
@@ -145,6 +153,7 @@ class Path:
             point.value / task.divisor,
             task.totals.weight / task.divisor,
             (state.preconditioner.nullity > 0) & ~(task.implied_penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
+            np.isinf(state.gap) & (state.verdict.status == Status.DIVERGED),
             log_p,
         )
         lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class

@@ -12,10 +12,12 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.model.file import from_record, read_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
+from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
 from jaxlogreg.text import aligned, printable, unknown
+from jaxlogreg.timing import Timing
 from jaxlogreg.warning import warn
 
 
@@ -30,7 +32,7 @@ class SweepResult:
     steps: np.ndarray
     objective: np.ndarray
     history: np.ndarray | None  # NaN after a member's last step
-    scores: dict[str, np.ndarray]  # NaN for a member that diverged
+    scores: dict[str, np.ndarray]  # NaN for a member whose objective blew up
     select: str
     best_index: int | None  # None if every setting diverged
     best_setting: dict[str, Any] | None
@@ -41,6 +43,7 @@ class SweepResult:
     best_step: np.ndarray | None = None  # under `patience`, the step whose parameters each member has
     _encoding: Encoding | None = None
     _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
+    timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
 
     def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
         """One member. `setting` is its index, or values that name it, such as `best_setting`."""
@@ -73,6 +76,22 @@ class SweepResult:
             self.validation_history and {name: curve(values) for name, values in self.validation_history.items()},
             None if self.best_step is None else int(self.best_step[at]),
         )
+
+    def steps_to(self, score: str, goal: float) -> np.ndarray:
+        """Return (S, F): the first kept step at which a curve is at the `goal` or better, or infinity if none is.
+
+        `score` is a name in `validation_history`, or "objective".
+        """
+        curves = self._curve(score)
+        reached = curves >= goal if score != "objective" and higher_is_better(score) else curves <= goal
+        return np.where(reached.any(-1), self._statistics[0].history_every * reached.argmax(-1), np.inf)
+
+    def _curve(self, score: str) -> np.ndarray:
+        if self.history is None:
+            raise ValueError("the sweep has no curves: pass history=True, or history=k for every k-th step")
+        if score not in (curves := {"objective": self.history} | (self.validation_history or {})):
+            raise ValueError(unknown("curve", score, list(curves)) + " Held-out curves need validation or cv.")
+        return curves[score]
 
     def table(self) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars, with a row for each member."""

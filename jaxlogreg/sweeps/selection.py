@@ -47,7 +47,9 @@ def score_members(results: Results, batch: Batch, folds: Folds, rows: Rows, scor
             by_fold[fold][:] = np.nan
         elif not seen.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
             by_fold[fold][:, log_loss] = of_fold(loss_alone, fold, seen * (1.0 if factors is None else factors))[:, 0]
-    values = np.where(np.isin(results.status, UNUSABLE)[..., None], np.nan, np.stack(by_fold, 1))
+    values = np.where(
+        (results.lost | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
+    )
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
     if batch.evidence:
         named["log_evidence"] = np.where(results.status == Status.CONVERGED, results.log_evidence, np.nan)
@@ -113,7 +115,9 @@ def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
     """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
     edges = []
     for name, values in axes.items():
-        ordered = name not in ("seed", "batch_size", "l1_ratio") and all(isinstance(value, Real) for value in values)
+        ordered = name not in ("seed", "batch_size", "epochs", "max_steps", "l1_ratio") and all(
+            isinstance(value, Real) for value in values
+        )
         if ordered and len(set(values)) > 2 and best[name] != 0 and best[name] in (min(values), max(values)):
             edges.append(
                 f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -30,6 +31,7 @@ from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of, read_g
 from jaxlogreg.sweeps.path import Results, Setting
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import check_rule, choose, score_members, warn_if_on_edge
+from jaxlogreg.timing import stopwatch
 from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.warning import warn
 
@@ -49,9 +51,10 @@ def sweep(
     """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
 
     Args:
-        grid: name -> values. The names are l2, l1, prior_std, alpha, l1_ratio, label_smoothing, batch_size, seed,
-            solver, the `strength` of `penalty`, and the arguments of `solver`, which is then a function that makes
-            one, such as `optax.adam`. Seeds are replicates, over which the scores are averaged.
+        grid: name -> values. The names are l2, l1, prior_std, alpha, l1_ratio, label_smoothing, batch_size, epochs,
+            max_steps, seed, solver, the `strength` of `penalty`, and the arguments of `solver`, which is then a
+            function that makes one, such as `optax.adam`. If it names `batch_size` or `max_steps`, it is given them.
+            Seeds are replicates, over which the scores are averaged.
             For l1, alpha or strength, "auto" is a path of 50, down from where the first coefficient enters.
             A list of such grids, with the same names, is swept one after another.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
@@ -66,7 +69,8 @@ def sweep(
         refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
     """
     request = Request.of("sweep", keywords)
-    return swept(X, y, read_grids(grid, keywords), request, cv, select, rule, refit)
+    with stopwatch() as timing:
+        return replace(swept(X, y, read_grids(grid, keywords), request, cv, select, rule, refit), timing=timing())
 
 
 def swept(
@@ -99,17 +103,31 @@ def swept(
         padded = folds.padded and request.batch_size is None and "batch_size" not in grids[0]
         batch = replace(Batch.of(hardest, dataset, spec, folds.training, padded), evidence=select == "log_evidence")
         held = None if validation is None else validation.place(spec, folds.padded)
-        if holds_out and (request.history or request.patience):
-            batch = replace(batch, validation=_validation(curve_scores(request, dataset), folds, held))
+        curves = curve_scores(request, dataset) if holds_out and (request.history or request.patience) else None
+        batch = replace(batch, validation=_validation(curves, folds, held))
         points = points_of(grids, request, batch, dataset.encoding)
-        settings = [read_setting(own, dataset.encoding) for own in as_requests(request, points)]
+        settings = [
+            read_setting(own, dataset.encoding) for own in as_requests(request, points, len(dataset.observations))
+        ]
         _check_ahead(settings, batch, dataset, spec)
         if scores.any_users:  # now, since one that raises would lose the whole sweep
             scores.on(
                 folds.scored_rows(0, held or batch.rows), np.zeros((1, batch.rows.outputs, batch.rows.shape[1] + 1))
             )
-        results = batch.solve(settings)
-        found = score_members(results, batch, folds, held or batch.rows, scores)
+        # Each seed of the grid deals the rows into folds anew, as the keyword does.
+        seeds = np.array([each.options.seed if isinstance(cv, Integral) else request.seed for each in settings])
+        by_seed, parts = {request.seed: folds}, []
+        for seed in np.unique(seeds).tolist():
+            own, shuffled = by_seed.get(seed), batch
+            if own is None:
+                own = by_seed[seed] = replace(Folds.of(cv, dataset, seed), padded=folds.padded)
+                variants = replace(own.training, balanced=batch.variants.balanced)
+                shuffled = replace(batch, variants=variants, validation=_validation(curves, own, held))
+            results = shuffled.solve([settings[index] for index in np.flatnonzero(seeds == seed)])
+            parts.append((results, score_members(results, shuffled, own, held or batch.rows, scores)))
+    order = np.argsort(np.argsort(seeds, kind="stable")) if len(parts) > 1 else slice(None)
+    results = Results(*(field[order] for field in Results.joined([part[0] for part in parts], axis=0)))
+    found = {name: np.concatenate([part[1][name] for part in parts])[order] for name in parts[0][1]}
     warn_of_failures(results, settings)
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
@@ -161,7 +179,9 @@ def _read_scores(request: Request, select: Any, dataset: Dataset, axes: dict[str
     return Scores(scores)
 
 
-def _validation(scores: Scores, folds: Folds, validation: Rows | None) -> Validation:
+def _validation(scores: Scores | None, folds: Folds, validation: Rows | None) -> Validation | None:
+    if scores is None:
+        return None
     if validation is None:
         return Validation(
             scores, lambda run, rows: folds.scored_rows(run[0], replace(rows, variant=None)), shared=False
