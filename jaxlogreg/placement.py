@@ -135,11 +135,6 @@ class Placement:
         return self.hardware.memory // 4 if self.accelerated and self.hardware.memory else HOST_BUDGET
 
     @property
-    def lone_vectors_are_slow(self) -> bool:
-        """From JAX 0.12.2, XLA's CPU code multiplies a matrix by one vector four times slower than by two."""
-        return not self.accelerated and jax.__version_info__ >= (0, 12, 2)
-
-    @property
     def device_kind(self) -> str:
         return "cpu" if self.device is None else str(self.device.device_kind)
 

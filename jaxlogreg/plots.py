@@ -95,7 +95,7 @@ def batch_scaling(result: SweepResult, score: str, goal: float, ax: Axes | None 
     fewest = np.array([typical[sizes == size].min() for size in x])
     lines = ax.plot(x, fewest, "o-") + ax.plot(x, fewest[0] * x[0] / x, "--", color="0.6")
     ax.set_xscale("log", base=2)
-    ax.set(yscale="log", xlabel="batch size", ylabel=f"steps to a {_score_label(score)} of {goal:g}")
+    ax.set(yscale="log", xlabel="batch size", ylabel=f"steps until the {_score_label(score)} is {goal:g}")
     return _legend(ax, lines, ["the best setting", "perfect scaling"])
 
 

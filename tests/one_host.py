@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import optax
 
 import jaxlogreg as jlr
 from tests.cases import flat, logistic
@@ -23,6 +24,8 @@ def main(port, rank):
     mine = ((y > 0) & (np.arange(300) < 70)) == rank
     labels = np.array(["ant", "bee", "cat"])[y[mine]]
     theta = flat(jlr.fit(X[mine], labels, l2=1.0, mesh=mesh))
+    solver = optax.adam(optax.cosine_decay_schedule(0.1, 1000))
+    trained = flat(jlr.fit(X[mine], labels, l2=1.0, mesh=mesh, solver=solver, batch_size=64, tol=0))
     try:
         jlr.fit(X[mine], labels, l2=1.0 + rank, mesh=mesh)
     except ValueError as error:
@@ -32,7 +35,7 @@ def main(port, rank):
     try:
         jlr.fit(X[mine], labels, sample_weight=np.full(len(labels), 1 - 2 * rank), mesh=mesh)
     except ValueError as error:
-        print(json.dumps({"theta": theta.tolist(), "error": str(error)}))
+        print(json.dumps({"theta": theta.tolist(), "trained": trained.tolist(), "error": str(error)}))
 
 
 def keep_gloo_on_loopback():

@@ -94,7 +94,8 @@ def test_mistakes_give_no_traceback(folder):
 
 @pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
 def test_the_shipped_configs_show_what_they_say(config, folder):
-    command("run", config)
+    brief = ["--set", "sweep.grid.batch_size=[16, 256]", "--set", "sweep.max_steps=200", "--set", "sweep.history=20"]
+    command("run", config, *brief * (config.stem == "large_batch"))
     out = folder / "results" / config.stem
     results = json.loads((out / "results.json").read_text())
     assert list(out.glob("*.png"))
@@ -104,6 +105,9 @@ def test_the_shipped_configs_show_what_they_say(config, folder):
         assert [fit["status"] for fit in fits] == ["SEPARATED", "CONVERGED"]
         command("run", out / "config.json", "--out", "again")
         assert json.loads((folder / "again/results.json").read_text())["fits"]["MAP"]["coef"] == fits[1]["coef"]
+    elif config.stem == "large_batch":
+        steps = pd.read_csv(out / "sweep.csv").groupby("batch_size").steps_to_goal.min()
+        assert steps[256] <= 60 < steps[16]
     elif fits:
         assert_allclose([fit["objective"] for fit in fits], fits[-1]["objective"], rtol=1e-8)
     else:

@@ -111,6 +111,9 @@ def test_two_processes_with_unequal_rows_and_a_class_missing():
     X, y = logistic(classes=3)
     assert first["theta"] == second["theta"]
     assert_allclose(first["theta"], flat(jlr.fit(X, y, l2=1.0)), atol=1e-7)
+    assert first["trained"] == second["trained"]
+    trained = np.array(first["trained"])
+    assert_allclose(trained - trained.mean(0), first["theta"], atol=0.05)
     assert all("sample_weight must not be negative" in host["error"] for host in (first, second))
 
 

@@ -171,10 +171,8 @@ def test_new_numbers_compile_nothing_and_the_caller_is_left_alone():
     assert not jax.config.jax_enable_x64
 
 
-@pytest.mark.parametrize("paired", [False, True])
-def test_multiplying_by_a_pair_of_vectors_changes_no_answer(paired, monkeypatch):
-    monkeypatch.setattr("jaxlogreg.placement.Placement.lone_vectors_are_slow", paired)
-    X, y = logistic(9_001 + paired, 11)  # in blocks, and of a shape for which nothing is compiled yet
+def test_a_single_fit_in_compiled_blocks():
+    X, y = logistic(9_001, 11)
     with jax.default_device(jax.devices()[0]):
         model = jlr.fit(X, y, l1=150.0)
     assert 0 < np.count_nonzero(model.coef) < 11

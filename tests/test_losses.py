@@ -117,7 +117,7 @@ def test_smoothing_is_a_soft_label_and_ends_separation(y, classes):
         (lambda: jlr.fit(X, Y, label_smoothing=1), "label_smoothing must be"),
         (lambda: jlr.fit(X, Y, label_smoothing=0.1, covariance="laplace"), "label_smoothing is not one"),
         (lambda: jlr.fit_stream(lambda: [(X, SOFT), (X, Y3)]), "row 300 differs"),
-        (lambda: jlr.fit_stream(X, Y, patience=3), "fit_stream takes no patience"),
+        (lambda: jlr.fit_stream(X, Y, patience=3), "patience needs a first-order solver"),
         (lambda: jlr.solve(X, Y, validation=(X, Y)), "solve takes no validation"),
         (lambda: jlr.fit(X, Y, reducton="mean"), "did you mean 'reduction'"),
     ],

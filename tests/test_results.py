@@ -20,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge"
 
 @functools.cache
 def seeded():
-    grid = {"seed": [5, 1, 2], "learning_rate": [0.05, 0.3], "l2": [0.0, 1.0], "b1": [0.5, 0.9]}
+    grid = {"seed": [1, 5, 2], "learning_rate": [0.05, 0.3], "l2": [0.0, 1.0], "b1": [0.5, 0.9]}
     return jlr.sweep(X, Y, grid, solver=optax.adam, batch_size=10, tol=0, max_steps=40, cv=2, history=20)
 
 
@@ -28,7 +28,7 @@ def test_seeds_are_replicates():
     result = seeded()
     by_seed = result.scores["log_loss"].mean(1).reshape(3, 8)
     assert by_seed.argmin() >= 8, "the luckiest is not the first seed, or the test shows nothing"
-    assert result.best_index == by_seed.mean(0).argmin() and result.best_setting["seed"] == 5
+    assert result.best_index == by_seed.mean(0).argmin() and result.best_setting["seed"] == 1
     assert "8 settings x 3 seeds x 2 folds" in result.summary()
     assert f"{by_seed[:, 3].mean():.5f} ± {by_seed[:, 3].std(ddof=1):.5f}" in result.summary()
     assert_array_equal(result.model({"learning_rate": 0.3, "l2": 0.0, "b1": 0.9}, 1).coef, result.coef[5, 1])

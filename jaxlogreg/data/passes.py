@@ -13,13 +13,14 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_dtype, is_traced, xp
 from jaxlogreg.data.block import Block, Choice, Term
 from jaxlogreg.matrix.base import Matrix
-from jaxlogreg.matrix.dense import Dense, Paired
+from jaxlogreg.matrix.dense import Dense, OnCpu
 from jaxlogreg.members import count_members, each_member, for_each_member, take_members
 from jaxlogreg.placement import Blocking, Placement, Work
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.threads import map_in_threads
 
 Span = tuple[int, int]  # the rows from the first up to the second
+_MINIBATCH = 1 << 22  # cells; so few are gathered as one block, which XLA then shares among the cores
 
 
 class Blockable(Protocol):
@@ -111,6 +112,8 @@ def _work(rows: Blockable, args: Any, gram: int) -> Work:
 def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     blocking = rows.placement.blocking(work, together)
     size = blocking.rows if rows.choice is not None else rows.X.block_rows(blocking.rows)
+    if together and rows.choice is not None and work.rows * (work.width + work.members * work.outputs) <= _MINIBATCH:
+        size = work.rows
     return blocking._replace(rows=min(size, -(-work.rows // blocking.threads) if blocking.in_numpy else work.rows))
 
 
@@ -211,6 +214,6 @@ def _bounds(rows: Blockable, size: int, span: Array | None) -> tuple[Array, Arra
 
 def _block(rows: Blockable, start: Array, size: int) -> Block:
     block = rows.window(start, size).whole()
-    if isinstance(block.X, Dense) and rows.placement.lone_vectors_are_slow:
-        return replace(block, X=Paired(block.X.values, block.X.precision))
+    if isinstance(block.X, Dense) and not rows.placement.accelerated:
+        return replace(block, X=OnCpu(block.X.values, block.X.precision))
     return block

@@ -1,5 +1,6 @@
 """Dense X, which on a CPU is read where NumPy left it."""
 
+import functools
 import mmap
 from collections.abc import Callable
 from dataclasses import replace
@@ -85,20 +86,21 @@ def take_rows(array: Array, indices: Array) -> Array:
 
 
 @pytree
-class Paired(Dense):
-    """A block for one fit of two classes, where `Placement.lone_vectors_are_slow`."""
+class OnCpu(Dense):
+    """A CPU's default precision is the full one. From JAX 0.12.2, "highest" is five times slower for one vector."""
 
     def times(self, coef: Array) -> Array:
-        return _as_a_pair(super().times, coef)
+        return self._product(matmul_transposed, coef)
 
     def transposed_times(self, by_row: Array) -> Array:
-        return _as_a_pair(super().transposed_times, by_row)
+        return self._product(matmul, by_row)
 
-
-def _as_a_pair(product: Callable[[Array], Array], vectors: Array) -> Array:
-    if vectors.size > vectors.shape[-1]:
-        return product(vectors)
-    return product(jnp.stack([vectors.ravel()] * 2))[0].reshape(*vectors.shape[:-1], -1)
+    def _product(self, product: Callable[..., Array], vectors: Array) -> Array:
+        """A program that is traced here may yet be exported for another platform."""
+        if self.precision or vectors.size > vectors.shape[-1]:
+            return product(vectors, self.values, self.precision)
+        by_default = functools.partial(product, precision="default")
+        return jax.lax.platform_dependent(vectors, self.values, cpu=by_default, default=product)
 
 
 @pytree

@@ -114,8 +114,11 @@ def first_non_finite(X: HostMatrix) -> tuple[int, int, float] | None:
 
 
 def _first_on_device(X: Any) -> tuple[Any, Any, Any]:
-    """The value is 0 if all are finite."""
-    row = jnp.argmin(jnp.isfinite(X).all(1))
-    values = jnp.where((jnp.arange(len(X)) == row)[:, None], X, 0).sum(0)  # a sharded X cannot be indexed
-    column = jnp.argmin(jnp.isfinite(values))
-    return row, column, values.sum(where=~jnp.isfinite(values))
+    """The value is 0 if all are finite. A sum tells that soonest, though it may also have overflowed."""
+
+    def search() -> tuple[Any, Any, Any]:
+        row = jnp.argmin(jnp.isfinite(X).all(1))
+        values = jnp.where((jnp.arange(len(X)) == row)[:, None], X, 0).sum(0)  # a sharded X cannot be indexed
+        return row, jnp.argmin(jnp.isfinite(values)), values.sum(where=~jnp.isfinite(values))
+
+    return jax.lax.cond(jnp.isfinite(X.sum()), lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(search)), search)

@@ -60,7 +60,9 @@ def descend(task: Task, state: State, observe: Observer | None = None) -> State:
     if task.plan.first_order and task.problem.data.in_memory:
         # A review may give members their own preconditioners, and a new shape would compile again.
         bare = state._replace(sample=None)
-        found = in_slices(_descend_until, task, bare if task.plan.every_step else unshared(bare), observe)
+        if task.plan.every_step:
+            return on_host(task, in_slices(_descend_until, task, bare, observe))
+        found = in_slices(_descend_until, task, unshared(bare), observe)
         found = on_host(task, found._replace(preconditioner=None))  # type: ignore[arg-type]
         return found._replace(preconditioner=state.preconditioner, sample=state.sample)
     return while_each(lambda state: ~state.paused, functools.partial(step, observe=observe), task, state)

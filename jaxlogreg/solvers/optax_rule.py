@@ -5,7 +5,7 @@ import itertools
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from types import FunctionType
+from types import CellType, FunctionType
 from typing import Any, ClassVar, Self
 
 import jax
@@ -134,10 +134,15 @@ def _recipe(part: Any) -> Any:
     if isinstance(part, tuple | list):
         return tuple(map(_recipe, part))
     if isinstance(part, FunctionType) and part.__globals__["__name__"].startswith("optax."):
-        return part.__code__, _recipe([cell.cell_contents for cell in part.__closure__ or ()])
+        return part.__code__, _recipe(list(map(_contents, part.__closure__ or ())))
     if part is None or isinstance(part, int | float | str):
         return type(part), part
     raise _NoRecipeError
+
+
+def _contents(cell: CellType) -> Any:
+    """A cell is empty where its variable is set only in a branch that was not taken."""
+    return None if cell == CellType() else cell.cell_contents
 
 
 @functools.lru_cache(256)
