@@ -109,9 +109,8 @@ def put_members(whole: T, flags: np.ndarray, before: T, after: T) -> T:
     def put(old: Array, taken: Array, new: Array) -> Array:
         if new is taken:
             return old
-        merged = np.array(
-            for_each_member(np.asarray(old), len(flags)), np.result_type(np.asarray(old), np.asarray(new)), order="C"
-        )
+        old, new = np.asarray(old), np.asarray(new)
+        merged = np.array(for_each_member(old, len(flags)), np.result_type(old, new), order="C")
         merged[flags.ravel()] = new
         return merged
 

@@ -257,7 +257,7 @@ def decision_boundary(model: Model, X: Any, y: Any, ax: Axes | None = None, *, l
     check_level(level)
     if len(model.feature_names) != 2 or any(column.levels for column in model._encoding.columns or ()):
         raise ValueError(f"a decision boundary needs two numeric features, and the model has {model.feature_names[:8]}")
-    ax, matrix = _axes(ax), read_features(X, model._encoding)
+    ax, matrix = _axes(ax), read_features(X, model._encoding)[0]
     points = np.asarray(matrix.toarray() if hasattr(matrix, "toarray") else matrix, float)
     truth = leading_class(read_labels(points, y, None)[0].encode_known(model.classes))
     margins = 0.08 * np.ptp(points, axis=0) + 1e-9

@@ -25,6 +25,8 @@ ArrayLike: TypeAlias = jax.Array | SupportsArray | Sequence[float] | Sequence[Se
 Numbers: TypeAlias = float | ArrayLike  # one number, or one for each feature
 ByFeature: TypeAlias = Numbers | Mapping[str, float]  # or one for each feature's name
 Features: TypeAlias = ArrayLike | HasShape
+Unseen: TypeAlias = Literal["error", "reference", "nan"]  # what a prediction does with a new level,
+Missing: TypeAlias = Literal["error", "nan"]  # and with a gap
 Targets: TypeAlias = ArrayLike | HasShape | list[Any] | tuple[Any, ...]  # labels of any sortable kind
 Reduction: TypeAlias = Literal["sum", "mean"]
 
@@ -106,7 +108,8 @@ class _OnHost(_Pure, total=False):
     standardize: bool
     trials: Numbers | str | None
     event: Hashable
-    missing: Literal["error", "drop"]
+    missing: Literal["error", "drop", "indicator"]
+    score_class_weights: bool
     class_weight: Literal["balanced"] | Mapping[Any, float] | None
     validation: tuple[Any, ...] | list[Any] | HasShape | None
     scores: Score | Iterable[Score]

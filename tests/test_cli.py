@@ -292,3 +292,31 @@ def test_only_a_first_order_run_may_end_unconverged_with_exit_code_0(tmp_path):
     run = "fit", tmp_path / "data.csv", "--target=y", "--tol=0", "--max-steps=1"
     command(*run, code=3)
     command(*run, "--solver=sgd", "--learning-rate=0.001", code=0)
+
+
+def test_untidy_rows_a_threshold_and_kept_columns(folder):
+    frame = trial()[["dose", "site", "age", "y"]]
+    frame.assign(dose=frame.dose.mask(frame.index % 4 == 0)).to_csv("gaps.csv", index=False)
+    command("fit", "gaps.csv", "--target", "y", "--missing", "indicator", "--out", "m")
+    new = "id,change,dose,site,age\n007,-1.50,,east,30\n=2,,2,south,30\n3,4,2,east,\n"
+    (folder / "new.csv").write_text(new)
+    with pytest.raises(ValueError, match=r"'south' at line 3.*--unseen reference"):
+        command("predict", "m", "new.csv", "--missing", "nan")
+    options = "--unseen", "reference", "--missing", "nan", "--threshold", 0.01, "--keep", "id,change"
+    rows = [line.split(",") for line in command("predict", "m", "new.csv", *options).splitlines()]
+    assert [row[:3] for row in rows] == [
+        ["id", "change", "prediction"],
+        ["007", "-1.50", "1"],
+        ["'=2", "", "1"],
+        ["3", "4", ""],
+    ]
+    expected = jlr.load("m").predict_proba({"dose": [None, 2], "site": ["east"] * 2, "age": [30] * 2})
+    assert_allclose(np.array([row[3:] for row in rows[1:3]], float), expected)
+    assert expected[:, 1].max() < 0.5
+
+
+def test_leave_one_out_and_scores_without_class_weights(folder):
+    options = "--l2", "1,100", "--cv", "loo", "--class-weight", "balanced", "--no-score-class-weights", "--json"
+    found = json.loads(command("sweep", "data.csv", "--target", "outcome", *options))["members"]["log_loss"]
+    expected = jlr.sweep(X, Y, {"l2": [1, 100]}, cv="loo", class_weight="balanced", score_class_weights=False)
+    assert_allclose(found, expected.scores["log_loss"][:, 0])

@@ -24,20 +24,7 @@ __all__ = ["fit", "predict", "run", "sweep"]
 
 Given = dict[str, Any]
 NOT_CONVERGED = 3  # the exit code
-_READ_APART = (
-    "missing",
-    "trials",
-    "formula",
-    "alpha",
-    "penalty_factor",
-    "l2",
-    "l1",
-    "offset",
-    "clusters",
-    "categorical",
-    "validation",
-    "scores",
-)  # not yet keywords' values
+_OF_THE_FILE = ("trials", "formula", "offset", "clusters", "validation")  # options that name columns or files
 _FOLDS = 5
 _MOST_LINES = 500  # of a printed table
 
@@ -45,13 +32,8 @@ _MOST_LINES = 500  # of a printed table
 def fit(given: Given) -> int:
     selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
     writing.check_can_write(out, image=plot)
-    keywords = _keywords(given, "fit_stream" if given["stream"] else "fit") | {
-        "l2": given["l2"],
-        "l1": given["l1"],
-        "alpha": given["alpha"],
-    }
-    keywords |= {"solver": solver_from(_solver(given)), "categorical": selection.categorical or None}
-    keywords |= {"covariance": _covariance(given), "scores": _items(given["scores"]) or ()}
+    keywords = _keywords(given, "fit_stream" if given["stream"] else "fit", selection)
+    keywords |= {"solver": solver_from(_solver(given)), "covariance": _covariance(given)}
     if given["group_lasso"] is not None:
         keywords["penalty"] = api.GroupLasso(given["group_lasso"])
     if given["stream"]:
@@ -84,9 +66,9 @@ def sweep(given: Given) -> int:
     grid: Given = {name: _values(name, ",".join(texts)) for name, texts in axes.items()} or {
         "l2": np.logspace(-2, 4, 13)
     }
-    keywords = {name: value for name, value in _keywords(given, "sweep").items() if name not in grid}
+    not_given = (*grid, "l2", "l1", "alpha")
+    keywords = {name: value for name, value in _keywords(given, "sweep", selection).items() if name not in not_given}
     keywords |= {"select": given["select"], "rule": given["rule"]}
-    keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categorical or None}
     keywords |= {"penalty": api.GroupLasso()} if given["group_lasso"] else {}
     if "solver" in grid:
         grid["solver"] = [solver_from(_solver(given) | {"name": name}, grid, in_grid=True) for name in grid["solver"]]
@@ -96,7 +78,8 @@ def sweep(given: Given) -> int:
     goal = writing.read_goal({score: (_values("goal", value) or [None])[0]} if score else None, keywords)
     loaded = load(selection)
     keywords["validation"] = load_validation(given["validation"], selection, loaded)
-    keywords["cv"] = _FOLDS if given["cv"] is None and not given["validation"] else given["cv"] or None
+    cv = given["cv"] or ("0" if given["validation"] else str(_FOLDS))
+    keywords["cv"] = int(cv) or None if cv.lstrip("-").isdecimal() else cv
     with loaded.pointing_into_file():
         result = api.sweep(**loaded.arguments, grid=grid, **keywords)
     best = result.best and _named(result.best, loaded)
@@ -120,17 +103,23 @@ def predict(given: Given) -> int:
     if model.statistics.offset and not given["offset"]:
         raise ValueError("the model was fitted with an offset: name its column in --offset")
     inputs = model._encoding.inputs
-    encoding = model._encoding if inputs is None else Encoding.of(list(inputs))
+    encoding = model._encoding if inputs is None else Encoding.of(list(inputs), fills=model._encoding.fills)
     names = model.feature_names if inputs is None else [column.name for column in inputs]
     loaded = load(replace(_selection(given), features=names or None, known=encoding))
-    X, offset = loaded.arguments["X"], loaded.arguments.get("offset")
+    rows = loaded.arguments["X"], loaded.arguments.get("offset")
+    untidy = {"unseen": given["unseen"], "missing": given["missing"].replace("drop", "error")}
     with loaded.pointing_into_file():
-        probabilities = model.predict_proba(X, offset)
-    columns = {"row": np.flatnonzero(loaded.kept) + 1} if given["missing"] == "drop" else {}
-    columns["prediction"] = model.predict(X, offset)
-    writing.write_csv(
-        columns | {f"p({label})": p for label, p in zip(model.classes, probabilities.T, strict=True)}, sys.stdout
-    )
+        probabilities = model.predict_proba(*rows, **untidy)
+    as_labelled = replace(model, classes=model.classes.astype(object))  # or a NaN would turn 1 into 1.0
+    columns: Given = {"row": np.flatnonzero(loaded.kept) + 1} if given["missing"] == "drop" else {}
+    columns["prediction"] = as_labelled.predict(*rows, threshold=given["threshold"], **untidy)
+    columns |= {f"p({label})": p for label, p in zip(model.classes, probabilities.T, strict=True)}
+    for name in columns.keys() & loaded.carried.keys():
+        raise ValueError(f"--keep names {name!r}, which is a column of the output too: rename it in the file")
+    if (lacking := np.isnan(probabilities[:, 0])).any():
+        note(f"{lacking.sum():,} of {len(lacking):,} rows have no prediction, and their cells are empty.")
+        columns |= {name: np.where(lacking, None, cells) for name, cells in columns.items() if name != "row"}
+    writing.write_csv(loaded.carried | columns, sys.stdout)
     return 0
 
 
@@ -152,9 +141,11 @@ def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[ap
     return model, counts[0]
 
 
-def _keywords(given: Given, function: str) -> Given:
-    """The options that are named as its keywords."""
-    keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _READ_APART}
+def _keywords(given: Given, function: str, selection: Selection) -> Given:
+    """Return the options that are named as its keywords. Incomplete rows are dropped as the file is read."""
+    keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _OF_THE_FILE}
+    keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categorical or None}
+    keywords |= {"missing": selection.missing.replace("drop", "error")}
     factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
     sides = [_values("bounds", text) for text in given["bounds"] or ()]
     bounds = [side[0] if len(side) == 1 else side for side in sides]
@@ -171,6 +162,7 @@ def _selection(given: Given) -> Selection:
         "features": _items(given.get("features")),
         "categorical": dict(references),
         "na": _items(given.get("na")),
+        "keep": _items(given.get("keep")) or (),
     }
     return Selection(**plain | parsed)
 

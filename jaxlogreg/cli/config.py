@@ -122,7 +122,7 @@ def _data(given: Config, folder: Path) -> Config:
     data = _filled(given, _FILE, "[data]", also=["generator", "dataset"])
     if not data["file"]:
         raise ValueError("[data] needs a file, a generator or a dataset")
-    for name, choices in (("missing", ["error", "drop"]), ("decimal", [None, ".", ","])):
+    for name, choices in (("missing", ["error", "drop", "indicator"]), ("decimal", [None, ".", ","])):
         if data[name] not in choices:
             raise ValueError(unknown(f"value of {name}", data[name], list(filter(None, choices))))
     categorical = data["categorical"]

@@ -134,6 +134,7 @@ def _data(config: Config) -> Config:
         loaded = load(selection)
         validation = load_validation(config["validation"], selection, loaded)
         event = {} if config["event"] is None else {"event": config["event"]}
+        event |= {"missing": "indicator"} if config["missing"] == "indicator" else {}
         return loaded.arguments | event | {"categorical": config["categorical"] or None, "validation": validation}
     X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
     return {"X": X, "y": y}
@@ -162,7 +163,7 @@ def _check_gradient(data: Config) -> None:
     dataset = read_dataset(
         data["X"],
         data["y"],
-        Request(**{name: data[name] for name in data.keys() & {"categorical", "formula", "trials"}}),
+        Request(**{name: data[name] for name in data.keys() & {"categorical", "formula", "trials", "missing"}}),
     )
     rows, class_axis = dataset.observations[:2000], dataset.class_axis
     X = np.asarray(rows.X @ np.eye(rows.X.shape[1], min(rows.X.shape[1], 200)))

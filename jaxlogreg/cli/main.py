@@ -35,7 +35,10 @@ Weight = Annotated[
     str | None, Option(metavar="COL", help="A column of row weights, which count as repeats of the row.")
 ]
 Offset = Annotated[str | None, Option(metavar="COL", help="A column that is added to the log odds.")]
-Missing = Annotated[Literal["error", "drop"], Option(help="What to do with a row that has a missing value.")]
+Missing = Annotated[
+    Literal["error", "drop", "indicator"], Option(help="For a row with a gap. indicator makes gaps part of the model.")
+]
+ScoreWeights = Annotated[bool, Option(help="Whether held-out scores carry the class weights.")]
 NotAvailable = Annotated[
     list[str] | None,
     Option(
@@ -71,7 +74,7 @@ Patience = Annotated[
 ]
 Scores = Annotated[
     list[str] | None,
-    Option(metavar="A,B", help="More held-out scores: balanced_accuracy, average_precision, top_5_accuracy, ..."),
+    Option(metavar="A,B", help="More held-out scores: f1, precision, recall, average_precision, top_5_accuracy, ..."),
 ]
 Formula = Annotated[
     str | None, Option(metavar="'Y ~ TERMS'", help="In place of --target and --features, as in 'y ~ np.log(a) * C(b)'.")
@@ -162,6 +165,7 @@ def fit(
     validation: Validation = None,
     patience: Patience = None,
     scores: Scores = None,
+    score_class_weights: ScoreWeights = True,
     stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="For --stream or a first-order solver: save progress, and resume.")
@@ -202,7 +206,10 @@ def sweep(
             metavar="NAME=A,B", help="Another axis, such as learning_rate=0.01,0.1 or solver=adam,sgd. May be repeated."
         ),
     ] = None,
-    cv: Annotated[int | None, Option(help="Stratified folds: 5 by default, without --validation; 0 for none.")] = None,
+    cv: Annotated[
+        str | None,
+        Option(metavar="K", help="Stratified folds: 5 by default, without --validation; 0 for none; or loo."),
+    ] = None,
     select: Annotated[
         str, Option(metavar="SCORE", help="log_loss, accuracy, brier, roc_auc, log_evidence, or as in --scores.")
     ] = "log_loss",
@@ -236,6 +243,7 @@ def sweep(
     validation: Validation = None,
     patience: Patience = None,
     scores: Scores = None,
+    score_class_weights: ScoreWeights = True,
     out: Out = None,
     history: Annotated[int, Option(metavar="K", help="Keep the curves at every K-th step, for --goal.")] = 0,
     goal: Annotated[
@@ -257,7 +265,14 @@ def predict(
     file: File,
     trusted: Trusted = False,
     offset: Offset = None,
-    missing: Missing = "error",
+    threshold: Annotated[float | None, Option(help="Predict the event where its probability is over this.")] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="A,B", help="Columns to copy to the output, such as an ID.")
+    ] = None,
+    unseen: Annotated[
+        Literal["error", "reference", "nan"], Option(help="For a level that the fit never saw.")
+    ] = "error",
+    missing: Annotated[Literal["error", "drop", "nan"], Option(help="For a row with a gap.")] = "error",
     na: NotAvailable = None,
     separator: Separator = None,
     decimal: Decimal = None,

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ class Selection:
     encoding: str | None = None
     header: bool = True
     known: Encoding | None = None  # of the model that is to predict
+    keep: Sequence[str] = ()  # columns to carry along as they are
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "formula", self.formula and unicodedata.normalize("NFC", self.formula))
@@ -65,7 +67,7 @@ class Selection:
     @property
     def columns(self) -> list[str]:
         """Those that it names, outside a formula."""
-        return [*self.roles.values(), *(self.features or ()), *self.categorical]
+        return [*self.roles.values(), *(self.features or ()), *self.categorical, *self.keep]
 
     @property
     def in_formula(self) -> list[str]:
@@ -89,6 +91,7 @@ class Loaded:
     kept: np.ndarray  # whether each of the file's rows is among them
     where: Callable[[int], str]  # a row of the file, for a message
     names: list[str] | None = None  # for the columns of an X that cannot carry them
+    carried: dict[str, np.ndarray] = field(default_factory=dict)  # the columns of `Selection.keep`
 
     @property
     def dropped(self) -> int:
@@ -96,7 +99,7 @@ class Loaded:
 
     @contextmanager
     def pointing_into_file(self) -> Iterator[None]:
-        """The library counts the rows that it was given, from 0. Its errors are made to name the file's."""
+        """Make the library's errors name the file's rows, and not those that it was given, and options for keywords."""
 
         def in_file(row: re.Match[str]) -> str:
             places = np.flatnonzero(self.kept)[int(row[1]) :]
@@ -107,7 +110,8 @@ class Loaded:
         except ValueError as error:
             if str(error).startswith("in validation"):  # whose rows are another file's
                 raise
-            raise ValueError(re.sub(r"\bat row (\d+)", in_file, str(error))) from error
+            with_options = re.sub(r"\b(unseen|missing)='(\w+)'", r"--\1 \2", str(error))
+            raise ValueError(re.sub(r"\bat row (\d+)", in_file, with_options)) from error
 
 
 def note(message: str) -> None:
@@ -125,7 +129,7 @@ def load(selection: Selection) -> Loaded:
             return _from_arrays(found, selection)
         found = found.rename_columns(selection.respelled(found.column_names))
         features = _choose(found.column_names, selection)
-        loaded = _complete_rows(found.select(_needed(features, selection)), features, selection, _by_row(0))
+        loaded = _complete_rows(found, features, selection, _by_row(0))
     elif suffix in PARQUET_SUFFIXES:
         file, features, columns = _open_parquet(selection)
         loaded = _complete_rows(file.read(list(columns)).rename_columns(columns), features, selection, _by_row(0))
@@ -236,7 +240,10 @@ def _read_text(selection: Selection) -> Loaded:
             warnings.warn(
                 f"column {name!r} has levels that differ only in case or spacing: {some_of(group)}", stacklevel=1
             )
-    return _complete_rows(pa.table({name: columns[name] for name in needed}), features, selection, text.where)
+    as_written = {name: table[text.names.index(name)] for name in selection.keep}
+    return _complete_rows(
+        pa.table({name: columns[name] for name in needed}), features, selection, text.where, as_written
+    )
 
 
 def _refuse_totals(table: pa.Table, text: Delimited) -> None:
@@ -269,7 +276,7 @@ def _open_parquet(selection: Selection) -> tuple[Any, list[str], dict[str, str]]
     index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
     names = selection.respelled(file.schema_arrow.names)
     features, in_file = _choose(names, selection, index), dict(zip(names, file.schema_arrow.names, strict=True))
-    return file, features, {in_file[name]: name for name in _needed(features, selection)}
+    return file, features, {in_file[name]: name for name in (*_needed(features, selection), *selection.keep)}
 
 
 def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -> list[str]:
@@ -310,24 +317,39 @@ def _by_row(first: int) -> Callable[[int], str]:
     return lambda row: f"row {first + row + 1}"
 
 
-def _complete_rows(table: pa.Table, features: list[str], selection: Selection, where: Callable[[int], str]) -> Loaded:
-    gaps = []
+def _complete_rows(
+    table: pa.Table, features: list[str], selection: Selection, where: Callable[[int], str], as_written: Any = None
+) -> Loaded:
+    carried = {name: (as_written or table)[name] for name in selection.keep}
+    table, gaps = table.select(_needed(features, selection)), []
+    gaps_allowed = {"indicator": features, "nan": table.column_names}.get(selection.missing, [])
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_floating(column.type) and pc.all(pc.is_finite(column)).as_py() and not column.null_count:
             continue
         if pa.types.is_floating(column.type) and (row := pc.index(pc.is_inf(column), True).as_py()) >= 0:
             raise ValueError(f"{where(row)}, column {name!r}: the value is infinite")
+        if name in gaps_allowed or (selection.known and name in selection.known.fills):
+            continue
         gaps.append(pc.is_null(column, nan_is_null=True))
         if selection.missing != "drop" and (row := pc.index(gaps[-1], True).as_py()) >= 0:
             raise ValueError(
-                f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop. "
+                f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop "
+                f"or --missing {'nan' if selection.known else 'indicator'}. "
                 "If a cell such as NA or - is a real value, list those that are not in --na"
             )
     kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
     table = table if kept.all() else table.filter(kept)
     roles = {role: np.asarray(table[name]) for role, name in selection.roles.items()}
     by_formula = {"y": None, "formula": selection.formula} if selection.formula else {}
-    return Loaded({"X": table.select(features)} | roles | by_formula, kept, where)
+    carried = {
+        name: np.fromiter(map(_as_a_cell, cells.filter(kept).to_pylist()), object) for name, cells in carried.items()
+    }
+    return Loaded({"X": table.select(features)} | roles | by_formula, kept, where, None, carried)
+
+
+def _as_a_cell(cell: Any) -> Any:
+    """A negative number is no text, which the output would guard against being taken for a formula."""
+    return Decimal(cell) if isinstance(cell, str) and re.fullmatch(r"-(0|[1-9][0-9]*)(\.[0-9]+)?", cell) else cell
 
 
 def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
@@ -336,8 +358,12 @@ def _from_arrays(found: Arrays, selection: Selection) -> Loaded:
         or (selection.features and not selection.known)
         or selection.categorical
         or selection.formula
+        or selection.keep
+        or selection.missing == "indicator"
     ):
-        raise ValueError(f"the columns of {selection.file} have no names, so they cannot be chosen or given roles")
+        raise ValueError(
+            f"the columns of {selection.file} have no names, so they cannot be chosen, or given roles or indicators"
+        )
     arguments, kept = {"X": found.X} | ({} if found.y is None else {"y": found.y}), np.ones(found.X.shape[0], bool)
     if selection.missing == "drop":
         for part in arguments.values():

@@ -13,13 +13,13 @@ from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import weigh_classes
-from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors
-from jaxlogreg.inference.covariance import covariance_of, log_evidence
+from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors, name_columns
+from jaxlogreg.inference.covariance import covariance_of, log_evidence, without_aliased
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
 from jaxlogreg.model.model import Model
-from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, NOT_ASKED, Statistics
+from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, NOT_ASKED, Statistics
 from jaxlogreg.objective.bounds import Bounds
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
@@ -93,15 +93,14 @@ def finish(task: Task, state: State, dataset: Dataset, uncertainty: Uncertainty 
     """`dataset.observations` may be only a part of the rows."""
     point = state.point
     status, steps = Status(state.verdict.status.item()), state.steps.item()
-    params = from_theta(reported(point.theta, task.centre, task.problem.penalty)[0])
-    params = Params(np.ascontiguousarray(params.coef), params.intercept[()])
+    params = _as_reported(task, point.theta)
     notes = diagnose(task, state, dataset.encoding)
     posterior: Posterior | str = NOT_ASKED
     if uncertainty is not None:
-        posterior = _posterior(task, point, status, params, uncertainty, dataset)
+        posterior = _posterior(task, point, status, uncertainty, dataset)
         notes += _caveats(posterior, dataset, warned=bool(notes)) + uncertainty.caveats
         if isinstance(posterior, Posterior):
-            notes += doubts_about_errors(task, state)
+            notes, params = notes + doubts_about_errors(task, state), posterior.mean
     for note in notes:
         warn(note)
     if isinstance(posterior, Posterior) and np.any(task.implied_penalty.l2[..., :-1]):
@@ -139,16 +138,19 @@ def null_deviance(class_weights: np.ndarray, intercept: bool) -> float:
     return float(-2 * (class_weights * np.log(shares)).sum())
 
 
-def _posterior(
-    task: Task, point: Point, status: Status, params: Params, asked: Uncertainty, dataset: Dataset
-) -> Posterior | str:
+def _as_reported(task: Task, theta: np.ndarray) -> Params:
+    coef, intercept = from_theta(reported(theta, task.centre, task.problem.penalty)[0])
+    return Params(np.ascontiguousarray(coef), intercept[()])
+
+
+def _posterior(task: Task, point: Point, status: Status, asked: Uncertainty, dataset: Dataset) -> Posterior | str:
     if status == Status.SEPARATED:
         return "the classes are separated, so the fit has no optimum; use firth=True or l2"
     if status != Status.CONVERGED:
         return f"the fit did not converge ({status.name})"
     problem = task.on(None)
     hessian = exact_hessian(problem, point.theta)
-    if hessian.nullity:
+    if np.any(hessian.flat_columns() & (problem.penalty.l2 > 0)):  # which only rounding has made flat
         return collinearity(hessian.flat_columns(), dataset.encoding).rstrip(".")
     covariance = covariance_of(problem, point.theta, hessian, task.centre, asked.kind != "laplace", asked.clusters)
     evidence, l2 = None, problem.penalty.l2[..., :-1]
@@ -156,23 +158,27 @@ def _posterior(
         decay = problem.penalty.value(point.theta) - task.problem.penalty.value(point.theta)  # which is a prior too
         point = point._replace(value=point.value + decay)
         evidence = log_evidence(problem, point, hessian).item()
-    return Posterior(params, covariance, asked.kind, evidence)
+    return Posterior(_as_reported(task, without_aliased(hessian, point.theta)), covariance, asked.kind, evidence)
 
 
 def _caveats(posterior: Posterior | str, dataset: Dataset, warned: bool) -> list[str]:
     if isinstance(posterior, str):
         return [] if warned else [f"There are no standard errors: {posterior}."]
+    notes = []
+    if posterior.aliased.any():
+        aliased = name_columns(posterior.aliased, dataset.encoding)
+        notes.append(f"The fit holds the aliased (collinear) {aliased} at 0, with no standard error.")
     if dataset.classes.factors is not None:
-        return [
+        notes.append(
             "The standard errors take class weights as counts of rows that were never seen: "
             "use bootstrap, or no class_weight."
-        ]
-    if posterior.kind == "sandwich" and not dataset.weights_are_repeats:
-        return [
+        )
+    elif posterior.kind == "sandwich" and not dataset.weights_are_repeats:
+        notes.append(
             "The sandwich takes a row of weight 3 as three copies of it. For sampling weights, or for "
             "the trials behind a proportion, make each row its own cluster: clusters=np.arange(len(y))."
-        ]
-    return []
+        )
+    return notes
 
 
 def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, notes: tuple[str, ...]) -> Statistics:
@@ -213,7 +219,7 @@ def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, note
     terms += ["class weights"] * (dataset.classes.factors is not None)
     terms += [f"label smoothing {problem.likelihood.smoothing or 0:g}"] * bool(problem.likelihood.smoothing)
     if firth or squared:
-        method = "Firth's estimate" if firth else "least squares"
+        method = FIRTH if firth else "least squares"
     return Statistics(
         estimate=", ".join([method, *terms]),
         rows=dataset.n_rows,

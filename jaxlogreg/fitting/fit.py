@@ -60,12 +60,13 @@ def fit(
         standardize: Penalise each coefficient as if its column had unit variance. `coef` stays in X's units.
         trials: For each row, where y counts its successes.
         event: Which of two classes is modelled. By default it is the later in sorted order.
-        missing: "error", or "drop" to leave out and count incomplete rows.
+        missing: "error"; "drop" to leave out and count incomplete rows; or "indicator" to model X's gaps.
         formula: See `fit_formula`.
         reduction: "sum", or "mean" to divide the sum over rows, and not the penalty, by their total weight.
         label_smoothing: The share of each label that is spread evenly over the classes.
         sample_weight: Counts: a row of weight 3 equals three such rows.
         class_weight: A dict keyed by label, or "balanced".
+        score_class_weights: Whether scores on held-out rows carry the class weights too.
         offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
         solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser; or a function of
             `batch_size` and `max_steps` that makes one.
@@ -118,7 +119,9 @@ def fit(
             with spec.placement.arithmetic(), progress_of(request):
                 padded = request.batch_size is None
                 data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
-                held = None if validation is None else _beside(data, dataset.weighted(validation), spec, gather)
+                held = (
+                    None if validation is None else _beside(data, dataset.to_score(validation, request), spec, gather)
+                )
                 task = task_of(data, held, penalty, request, dataset)
                 start, checkpoint = find_start(task, init), checksums and Checkpoint(task, request, checksums)
                 state = run(task, checkpoint.resumed(start), checkpoint.save) if checkpoint else run(task, start)
@@ -158,7 +161,10 @@ def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeyword
 
     The model predicts from frames, with the training rows' levels and knots. "successes + failures ~ ..." gives
     counts. `sample_weight`, `offset`, `trials` and `clusters` may name columns, and `validation` may be a frame.
+    By default it has standard errors where they are valid and cheap, and with `clusters` they are cluster-robust.
     """
+    if isinstance(keywords.get("solver", "auto"), str):
+        keywords.setdefault("covariance", "auto" if keywords.get("clusters") is None else "sandwich")
     return fit(frame, None, formula=formula, **keywords)
 
 

@@ -84,7 +84,7 @@ def fit_stream(
             data = replace(
                 data, piles=stack.enter_context(piles.dealt(read(), source.n_rows, count, spec, request.seed))
             )
-        held = None if validation is None else dataset.weighted(validation).place(spec, padded=False)
+        held = None if validation is None else dataset.to_score(validation, request).place(spec, padded=False)
         task = task_of(data, held, penalty, request, dataset)
         start, observe = find_start(task, init), None if checkpoint is None else save
         if checkpoint is not None and request.first_order:

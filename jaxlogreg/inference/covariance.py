@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul, matmul_transposed, weighted_gram, xp
+from jaxlogreg.arrays import Array, matmul, matmul_transposed, nonzero, weighted_gram, xp
 from jaxlogreg.data.block import Block, Choice, rows_last
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.matrix.base import scatter_sum
@@ -17,6 +17,7 @@ from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.problem import Point, Problem
 
 _CELLS_IN_CHUNK = 1 << 21
+_PART_IN_ALIAS = 1e-4  # of the largest: a column with less has its part in a flat direction from rounding alone
 
 
 def covariance_of(
@@ -24,7 +25,7 @@ def covariance_of(
 ) -> np.ndarray:
     """Return the covariance of the reported parameters. `theta` and `hessian` are for the rows x - centre."""
     # H⁻¹ = Σ d dᵀ over these directions. M is summed along them, where it is near the identity.
-    directions = sum_to_zero(np.array(hessian.factor.root[0]).T.reshape(-1, *theta.shape[1:]))
+    directions = without_aliased(hessian, _directions(hessian)[~np.ravel(hessian.factor.null)])
     directions[..., -1] *= problem.data.intercept
     root = shift_origin(directions, -centre).reshape(len(directions), -1)
     if not sandwich:
@@ -35,6 +36,25 @@ def covariance_of(
     else:
         middle = _squared_cluster_scores(problem, theta, directions, clusters)
     return np.asarray(root.T @ middle @ root)
+
+
+def without_aliased(hessian: Hessian, theta: Array) -> np.ndarray:
+    """Return theta with the same log odds, and 0 for each column that those before it determine, as R's glm has it.
+
+    The intercept counts as the first. The directions along which H is flat are eliminated from the last column back.
+    """
+    units = np.sqrt(nonzero(hessian.diagonal[0].max(0)))
+    flat = (_directions(hessian)[np.ravel(hessian.factor.null)] * units).reshape(-1, len(units))
+    theta, flat = np.array(theta), flat / abs(flat).max(initial=0)
+    for column in reversed(range(len(units) - 1)):
+        if len(flat) and abs(pivot := flat[abs(flat[:, column]).argmax()])[column] > _PART_IN_ALIAS:
+            theta -= theta[..., [column]] * (pivot / pivot[column]) * (units[column] / units)
+            flat = flat - flat[:, [column]] * (pivot / pivot[column])
+    return theta
+
+
+def _directions(hessian: Hessian) -> np.ndarray:
+    return np.asarray(sum_to_zero(np.array(hessian.factor.root[0]).T.reshape(-1, *hessian.diagonal.shape[1:])))
 
 
 def log_evidence(problem: Problem, point: Point, hessian: Hessian) -> Array:
@@ -63,7 +83,7 @@ def _squared_cluster_scores(problem: Problem, theta: Array, directions: Array, c
     first_rows = np.r_[True, np.diff(clusters[order]) != 0]
     size = min(1 << len(order).bit_length(), max(1, (_CELLS_IN_CHUNK << 3 * rows.placement.accelerated) // theta.size))
     model = problem.likelihood, *rows.constants(theta, directions)
-    state = np.zeros((theta.size + 1, theta.size + 1), rows.dtype), np.zeros(theta.size + 1, rows.dtype)
+    state = np.zeros((len(directions) + 1,) * 2, rows.dtype), np.zeros(len(directions) + 1, rows.dtype)
     for start in range(0, len(order), size):
         chunk = order[start : start + size]
         places = np.cumsum(np.pad(first_rows[start : start + size], (0, size - len(chunk))), dtype=np.int32)

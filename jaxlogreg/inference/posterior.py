@@ -23,7 +23,14 @@ class Posterior:
 
     @property
     def stderr(self) -> Params:
-        return split(np.sqrt(np.diag(self.covariance)).reshape(joined(self.mean).shape))
+        """The standard errors. That of an aliased column is NaN."""
+        return split(np.where(self.aliased, np.nan, np.sqrt(np.diag(self.covariance)).reshape(joined(self.mean).shape)))
+
+    @property
+    def aliased(self) -> np.ndarray:
+        """Whether each column, and then the intercept, is determined by those before it, and so is held at 0."""
+        certain = (np.diag(self.covariance) == 0).reshape(-1, self.mean.coef.shape[-1] + 1).all(0)
+        return np.append(certain[:-1], False)
 
     @property
     def log_evidence(self) -> float:

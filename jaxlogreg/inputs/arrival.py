@@ -59,7 +59,7 @@ def _complete(data: Arrived) -> Arrived:
 
 def _by_formula(data: Arrived, request: Request, known: Encoding | None) -> Arrived:
     from jaxlogreg.inputs import formula
-    from jaxlogreg.inputs.frames import Frame
+    from jaxlogreg.inputs.frames import Frame, choose_fills
 
     if not isinstance(text := request.formula, str):
         raise ValueError(f"the formula must be text, as in 'y ~ a + b', but is {type(text).__name__}")
@@ -88,7 +88,8 @@ def _by_formula(data: Arrived, request: Request, known: Encoding | None) -> Arri
         raise ValueError("the formula's left side gives the labels: pass y=None")
     if known:
         return data
-    X, encoding = formula.learn(text, frame, context, request.trials)
+    fills = choose_fills([frame.tally_gaps(data.sample_weight)]) if request.missing == "indicator" else {}
+    X, encoding = formula.learn(text, Frame(data.X, fills), context, request.trials)
     return replace(data, X=X, encoding=encoding)
 
 
@@ -104,8 +105,8 @@ def check_indexes(**inputs: Any) -> None:
 
 
 def check_missing(missing: str) -> None:
-    if missing not in ("error", "drop"):
-        raise ValueError(f"missing must be 'error' or 'drop', but is {missing!r}")
+    if missing not in ("error", "drop", "indicator"):
+        raise ValueError(f"missing must be 'error', 'drop' or 'indicator', but is {missing!r}")
 
 
 def complete_rows(**inputs: Any) -> np.ndarray:

@@ -62,6 +62,9 @@ class Dataset:
         y, weight = weigh_classes(rows.y, rows.weight, self.classes.factors)
         return replace(rows, y=y, weight=weight)
 
+    def to_score(self, held_out: Observations, request: Request) -> Observations:
+        return self.weighted(held_out) if request.score_class_weights else held_out
+
     @property
     def class_axis(self) -> tuple[int, ...]:
         return self.classes.labels.shape if len(self.classes.labels) > 2 else ()
@@ -98,7 +101,9 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
     y, sample_weight = data.y, data.sample_weight
     if data.encoding and len(gather(None)) > 1:
         raise ValueError("a formula learns its levels and knots in one process, and this mesh spans several")
-    matrix, encoding = (data.X, data.encoding) if data.encoding else learn_features(data.X, request.categorical, gather)
+    matrix, encoding = (
+        (data.X, data.encoding) if data.encoding else learn_features(data.X, request, sample_weight, gather)
+    )
     check_not_empty(matrix, encoding)
     matrix = with_single_entries(matrix) if request.standardize else matrix
     if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:

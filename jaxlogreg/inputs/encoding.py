@@ -2,10 +2,12 @@
 
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+
+MISSING = "(missing)"  # the level that stands for a gap in a category
 
 
 @dataclass(frozen=True)
@@ -48,22 +50,27 @@ class Encoding:
     n_features: int
     columns: tuple[Column, ...] | None = None  # None for an array, whose columns have no names
     formula: Formula | None = None  # which makes those columns from a frame
+    fills: dict[str, float | None] = field(default_factory=dict)  # a column whose gaps are modelled -> any mean
+    by_position: bool = False  # it is of an array, whose columns have been named for the sake of their gaps
 
     @classmethod
-    def of(cls, columns: list[Column]) -> "Encoding":
-        return cls(sum(1 if column.levels is None else len(column.levels) - 1 for column in columns), tuple(columns))
+    def of(cls, columns: list[Column], **more: Any) -> "Encoding":
+        n_features = sum(1 if column.levels is None else len(column.levels) - 1 for column in columns)
+        return cls(n_features, tuple(columns), **more)
 
     @property
     def inputs(self) -> tuple[Column, ...] | None:
         """The columns that a frame must have."""
+        made = set(map(indicator_of, self.fills))
         if self.formula is None:
-            return self.columns
+            return self.columns and tuple(column for column in self.columns if column.name not in made)
         kinds = self.formula.kinds or {}
         levels = {name: kinds[name].levels if kinds else own for name, own in self.formula.variables.items()}
         as_text = {name for name, variable in kinds.items() if variable.kind == "text"}
         return tuple(
             Column(name, tuple(map(level_name, own or ())) if own or name in as_text else None)
             for name, own in levels.items()
+            if name not in made
         )
 
     @property
@@ -79,6 +86,11 @@ class Encoding:
         if self.columns is None:
             return [f"x{index}" for index in range(self.n_features)]
         return [name for column in self.columns for name in column.feature_names]
+
+
+def indicator_of(name: str) -> str:
+    """Return the name of the 0/1 column that marks the gaps in a column of numbers."""
+    return f"{name}[missing]"
 
 
 def level_name(level: Any) -> str:

@@ -1,48 +1,94 @@
 """X, in whatever form it comes."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from jaxlogreg.arrays import xp
 from jaxlogreg.data.hosts import Gather, alone
+from jaxlogreg.inputs.arrival import complete_rows
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.numbers import describe, is_frame, to_numbers
+from jaxlogreg.inputs.labels import is_missing
+from jaxlogreg.inputs.numbers import ABOUT_GAPS, describe, is_frame, to_numbers
 from jaxlogreg.matrix.host import HostMatrix, first_non_finite
+from jaxlogreg.solvers.request import Request
 
 
-def learn_features(X: Any, categorical: Any = None, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:
-    """X for a fit, and the encoding that later rows must follow."""
-    if is_frame(X):
-        from jaxlogreg.inputs.frames import Frame, choose_encoding
-
-        frame = Frame(X)
-        encoding = choose_encoding(gather((frame.survey(categorical), frame.n_rows)), categorical)
-        return frame.matrix(encoding), encoding
-    if categorical is not None:
+def learn_features(X: Any, request: Request, weight: Any, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:
+    """Return X for a fit, and the encoding that later rows must follow."""
+    by_position, modelled = not is_frame(X), request.missing == "indicator"
+    if by_position and request.categorical is not None:
         raise ValueError("categorical names columns of a data frame, and X is an array")
-    matrix = _read_matrix(X)
-    return matrix, Encoding(int(matrix.shape[1]))
-
-
-def read_features(X: Any, encoding: Encoding, first_row: int = 0) -> HostMatrix:
-    """X for a model that has an encoding."""
-    if encoding.formula:
-        from jaxlogreg.inputs.formula import design
-        from jaxlogreg.inputs.frames import Frame
-
-        matrix = design(encoding.formula, Frame(X, first_row))
-    elif is_frame(X):
-        from jaxlogreg.inputs.frames import Frame
-
-        matrix = Frame(X, first_row).matrix(encoding)
-    elif any(column.levels for column in encoding.columns or ()):
-        raise ValueError("the model has categories, so X must be a data frame with the columns of the fit")
-    else:
+    if by_position and not (modelled and any(gather(not complete_rows(X=X).all()))):
         matrix = _read_matrix(X)
+        return matrix, Encoding(int(matrix.shape[1]))
+    from jaxlogreg.inputs.frames import Frame, choose_encoding, choose_fills
+
+    X = as_frame(X)
+    frame = Frame(X, choose_fills(gather(Frame(X).tally_gaps(weight))) if modelled else {})
+    surveys = gather((frame.survey(request.categorical), frame.n_rows))
+    encoding = replace(choose_encoding(surveys, request.categorical, frame.fills), by_position=by_position)
+    return frame.matrix(encoding), encoding
+
+
+def read_features(
+    X: Any, encoding: Encoding, unseen: str = "error", missing: str = "error"
+) -> tuple[HostMatrix, np.ndarray]:
+    """Return X for a model that has an encoding, and flags on the rows that "nan" has made unusable."""
+    X = _from_a_dict(X, encoding) if isinstance(X, Mapping) else X
+    if not (encoding.formula or is_frame(X)) and any(column.levels for column in encoding.columns or ()):
+        raise ValueError("the model has categories, so X must be a data frame with the columns of the fit")
+    if encoding.fills and not encoding.formula and (encoding.by_position or not is_frame(X)):
+        X = as_frame(_read_matrix(X), [column.name for column in encoding.inputs or ()])
+    if encoding.formula or is_frame(X):
+        from jaxlogreg.inputs.frames import Frame
+
+        frame = Frame(X, encoding.fills, unseen, missing)
+        if encoding.formula:
+            from jaxlogreg.inputs.formula import design
+        matrix, unusable = design(encoding, frame) if encoding.formula else frame.matrix(encoding), frame.unusable
+    else:
+        matrix, unusable = without_gaps(_read_matrix(X), missing)
     if matrix.shape[1] != encoding.n_features:
         raise ValueError(f"X has {matrix.shape[1]} columns, and the model has {encoding.n_features} features")
-    return matrix
+    return matrix, unusable
+
+
+def without_gaps(array: Any, missing: str) -> tuple[Any, np.ndarray]:
+    """Under missing="nan", return the array with zeros for NaN, and flags on the rows that had any."""
+    gaps = ~complete_rows(X=array) if missing == "nan" else np.zeros(array.shape[0], bool)
+    if gaps.any() and scipy.sparse.issparse(array):
+        return scipy.sparse.csr_array(
+            (without_gaps(array.data, missing)[0], array.indices, array.indptr), array.shape
+        ), gaps
+    return xp.where(xp.isnan(array), 0, array) if gaps.any() else array, gaps
+
+
+def as_frame(X: Any, names: list[str] | None = None) -> Any:
+    """Return a frame as it is, and an array as a table whose columns are x0, x1, ... or `names`."""
+    if is_frame(X):
+        return X
+    if scipy.sparse.issparse(X):
+        raise ValueError("missing='indicator' is for a frame or a dense array, and X is sparse")
+    import pyarrow
+
+    columns = np.asarray(_read_matrix(X)).T
+    if names and len(names) != len(columns):
+        raise ValueError(f"X has {len(columns)} columns, and the model was fitted to {len(names)}")
+    return pyarrow.table(list(columns), names or Encoding(len(columns)).feature_names)
+
+
+def _from_a_dict(X: Mapping[Any, Any], encoding: Encoding) -> Any:
+    """A dict of single values is one row, and one of lists is as many."""
+    import pyarrow
+
+    wanted = [column.name for column in encoding.inputs or ()]
+    used = {str(name): value for name, value in X.items() if str(name) in wanted} or X
+    cells = {str(name): list(value) if np.ndim(value) else [value] for name, value in used.items()}
+    return pyarrow.table({name: [None if is_missing(cell) else cell for cell in own] for name, own in cells.items()})
 
 
 def with_single_entries(X: HostMatrix) -> HostMatrix:
@@ -58,7 +104,8 @@ def refuse_non_finite(X: HostMatrix, encoding: Encoding, first_row: int = 0) -> 
     if found := first_non_finite(X):
         row, column, value = found
         name = column if encoding.columns is None else repr(encoding.feature_names[column])
-        raise ValueError(f"X must be finite, but is {describe(value)} at row {first_row + row}, column {name}")
+        hint = f". {ABOUT_GAPS}" if np.isnan(value) else ""
+        raise ValueError(f"X must be finite, but is {describe(value)} at row {first_row + row}, column {name}{hint}")
 
 
 def _read_matrix(X: Any) -> HostMatrix:

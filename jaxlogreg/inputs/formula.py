@@ -8,9 +8,9 @@ import copy
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import formulaic
 import numpy as np
@@ -20,7 +20,7 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_eval
 
-from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable
+from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable, indicator_of, level_name
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides
@@ -92,6 +92,10 @@ def learn(text: str, frame: Frame, context: Mapping[str, Any], trials: Any) -> t
         ways = _ways_of_use(right, context)
         used = {name: ways.get(name) or ways.get(as_python_reads(name)) for name in frame.names}
         kinds = {name: frame.variable(name, way) for name, way in used.items() if way}
+        fills = {name: fill for name, fill in frame.fills.items() if name in kinds}
+        for name in (indicator_of(name) for name in fills if kinds[name].kind in ("number", "binary", "truth")):
+            text, ways[name], kinds[name] = f"{text} + `{name}`", {"term"}, Variable("binary")
+            right = _right_side(text, frame.names)
         table = _table(frame, kinds)
         _check_size(right, kinds, len(table))
         context = {name: value for name, value in context.items() if name in ways and name not in kinds} | {
@@ -127,19 +131,40 @@ def learn(text: str, frame: Frame, context: Mapping[str, Any], trials: Any) -> t
     _tell_of_other_rows(formula)
     written_out = _without_intercept(spec, np.array(spec.column_names, object))
     names = [re.sub(r"(\[(?:[A-Z]\.)?-?\d+)\.0\]", r"\1]", name) for name in written_out]  # 2 and 2.0 are one level
-    return _without_intercept(spec, np.asarray(matrix, float)), Encoding(len(names), tuple(map(Column, names)), formula)
+    encoding = Encoding.of(list(map(Column, names)), formula=formula, fills=fills)
+    return _without_intercept(spec, np.asarray(matrix, float)), encoding
 
 
-def design(formula: Formula, frame: Frame) -> np.ndarray:
-    """Return X for further rows."""
+def design(encoding: Encoding, frame: Frame) -> np.ndarray:
+    """Return X for further rows. It is zero in those that are unusable."""
+    formula = cast(Formula, encoding.formula)
     _tell_of_other_rows(formula)
-    return design_of(formula, table_of(formula, frame))
+    table = table_of(encoding, frame)
+    for code, levels in formula.categories.items() if frame.unseen == "nan" else ():
+        if code not in table and (usable := ~frame.unusable).any():
+            values = _evaluated(code, table[usable], formula.context, formula.transforms)
+            frame.unusable[usable] = ~pd.Series(values).isin(levels)
+    if (usable := ~frame.unusable).all():
+        return design_of(formula, table)
+    X = np.zeros((frame.n_rows, encoding.n_features))
+    X[usable] = design_of(formula, table[usable].reset_index(drop=True)) if usable.any() else 0
+    return X
 
 
-def table_of(formula: Formula, frame: Frame) -> pd.DataFrame:
+def table_of(encoding: Encoding, frame: Frame) -> pd.DataFrame:
     """Return the formula's variables, each read as it was at the fit."""
+    formula = cast(Formula, encoding.formula)
     frame.require(list(formula.variables))
-    return _table(frame, kinds_of(formula, frame))
+    kinds = kinds_of(formula, frame)
+    wanted = [name for name in kinds if kinds[name].levels and frame.unseen == "reference"]
+    return _table(frame, kinds, {name: reference_of(name, kinds[name].levels, encoding) for name in wanted})
+
+
+def reference_of(name: str, levels: Sequence[Any], encoding: Encoding) -> Any:
+    """Return the level of a variable that has no feature of its own, or else the first."""
+    factors = (feature.rpartition("[T.") for feature in encoding.feature_names if ":" not in feature)
+    own = {level[:-1] for factor, _, level in factors if factor == name or name in names_in(factor)}
+    return next((level for level in levels if level_name(level) not in own), levels[0])
 
 
 def kinds_of(formula: Formula, frame: Frame | None = None) -> dict[str, Variable]:
@@ -202,10 +227,12 @@ def _ways_of_use(right: Any, context: Mapping[str, Any]) -> dict[str, set[str]]:
     return ways
 
 
-def _table(frame: Frame, kinds: Mapping[str, Variable]) -> pd.DataFrame:
+def _table(frame: Frame, kinds: Mapping[str, Variable], references: Mapping[str, Any] = {}) -> pd.DataFrame:
     def column(name: str, variable: Variable) -> Any:
         if variable.kind == "category":
-            return pd.Categorical.from_codes(frame.places(name, variable.levels), variable.levels, variable.ordered)
+            reference = variable.levels.index(references[name]) if name in references else 0
+            codes = frame.places(name, variable.levels, reference)
+            return pd.Categorical.from_codes(codes, variable.levels, variable.ordered)
         return frame.values(name, variable.kind)
 
     columns = {name: column(name, variable) for name, variable in kinds.items()}
@@ -228,7 +255,10 @@ def _refuse_new_levels(categories: Mapping[str, list[Any]], table: Any, context:
     for code, levels in categories.items():
         values = table[code] if code in table else _evaluated(code, table, context, state)
         if new := set(pd.unique(pd.Series(values)).tolist()) - set(levels):
-            raise ValueError(f"{code} has levels that the fit never saw: {some_of(list(map(_whole, new)))}")
+            raise ValueError(
+                f"{code} has levels that the fit never saw: {some_of(list(map(_whole, new)))}. "
+                "A prediction takes unseen='nan'; for unseen='reference', make the term a column."
+            )
 
 
 def _needs_other_rows(code: str, table: pd.DataFrame, context: Any, state: Any) -> bool:

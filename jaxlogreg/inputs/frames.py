@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlogreg.inputs.encoding import Column, Encoding, Variable, level_name
-from jaxlogreg.inputs.numbers import in_narwhals, is_frame, is_pandas, some_of
+from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Variable, indicator_of, level_name
+from jaxlogreg.inputs.numbers import ABOUT_GAPS, ABOUT_LEVELS, finite_numbers, in_narwhals, is_frame, is_pandas, some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.warning import warn
 
@@ -19,19 +19,26 @@ _ID_LEVELS, _ID_SHARE = 50, 0.9  # a column with more levels than this, and near
 _MOST_NUMBERS_AS_LEVELS = 30
 _NUMBER = r"\s*[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf)\s*"
 Survey: TypeAlias = dict[str, list[Any] | None]  # column -> the levels seen, or None for numbers
+Fills: TypeAlias = dict[str, float | None]
 
 
 class Frame:
-    """A frame's columns as Arrow arrays, converted when first asked for."""
+    """A frame's columns as Arrow arrays, converted when first asked for.
 
-    def __init__(self, native: Any, first_row: int = 0) -> None:
+    Gaps in the columns of `fills` are modelled: see `Encoding`. `missing` and `unseen` say what becomes of any other
+    gap, and of a new level. Under "nan" the row is flagged as `unusable`, and given a value that means nothing.
+    """
+
+    def __init__(self, native: Any, fills: Fills | None = None, unseen: str = "error", missing: str = "error") -> None:
         if not is_frame(native):
             raise ValueError(f"a formula needs a data frame, and was given {type(native).__name__}")
         self._frame = native if is_pandas(native) and native.columns.is_unique else in_narwhals(native)
         self._keys = {str(key): key for key in self._frame.columns}
         self._arrays: dict[tuple[str, bool], Any] = {}
-        self._first_row = first_row  # for messages
+        self.fills, self.unseen, self._missing = fills or {}, unseen, missing
+        self._indicators = {indicator_of(name): name for name in self.fills}
         self.names, self.n_rows = list(self._keys), len(self._frame)
+        self.unusable = np.zeros(self.n_rows, bool)
 
     def survey(self, categorical: Any) -> Survey:
         named = references(categorical)
@@ -44,6 +51,17 @@ class Frame:
             if levels and name not in named and not pa.types.is_dictionary(self._array(name).type):
                 _warn_if_numbers(name, levels[:1000])
         return survey
+
+    def tally_gaps(self, weight: Any) -> dict[str, list[float]]:
+        """Return name -> (gaps, cells of text, Σ weight, Σ weight · x), with the sums over the values that it has."""
+        weight = finite_numbers(weight, "sample_weight") if np.shape(weight) == (self.n_rows,) else np.ones(self.n_rows)
+        tolerant, tallies = Frame(self.selected(self.names), missing="nan"), {}
+        for name in self.names:
+            present = ~np.asarray(_gaps(self._in_arrow(name)))
+            x = tolerant._numbers(name) if _is_number(self._in_arrow(name).type) else None
+            sums = [present.sum(), weight @ present, 0] if x is None else [0, weight @ present, weight @ x]
+            tallies[name] = np.array([self.n_rows - present.sum(), *sums], float).tolist()
+        return tallies
 
     def matrix(self, encoding: Encoding) -> HostMatrix:
         """X, with the columns matched by name. Categories stay codes."""
@@ -65,7 +83,7 @@ class Frame:
         return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place) if codes else by_column
 
     def require(self, names: list[str]) -> None:
-        if missing := [name for name in names if name not in self._keys]:
+        if missing := [name for name in names if self._indicators.get(name, name) not in self._keys]:
             raise ValueError(f"X lacks the column {some_of(missing)}; it has {some_of(self.names)}")
 
     def selected(self, names: list[str]) -> Any:
@@ -96,8 +114,8 @@ class Frame:
         if kind == "as given":
             return self._in_arrow(name).to_pandas()
         if kind == "text":
-            coded = self._array(name, coded=True)
-            return np.array(list(map(level_name, coded.dictionary.to_pylist())), object)[coded.indices.to_numpy()]
+            seen, indices = self._coded(name)
+            return np.array(list(map(level_name, seen)), object)[indices]
         return self._numbers(name).astype(bool if kind == "truth" else float)
 
     def labels(self, name: str) -> np.ndarray:
@@ -118,20 +136,28 @@ class Frame:
         kind = self._array(name).type
         return self._levels(name) if pa.types.is_dictionary(kind) and (kind.ordered or is_pandas(self._frame)) else []
 
-    def places(self, name: str, levels: Sequence[Any]) -> np.ndarray:
+    def places(self, name: str, levels: Sequence[Any], reference: int = 0) -> np.ndarray:
         """Return each row's place among the `levels`, which are matched as text."""
         places = {level_name(level): place for place, level in enumerate(levels)}
         places |= {level: place for place, level in enumerate(levels) if isinstance(level, str)}  # as an older model's
-        coded = self._array(name, coded=True)
-        seen = [level if level in places else level_name(level) for level in coded.dictionary.to_pylist()]
-        indices = coded.indices.to_numpy()
+        seen, indices = self._coded(name)
+        seen = [level if level in places else level_name(level) for level in seen]
         found = np.array([places.get(level, -1) for level in seen], np.int32).take(indices)
-        if found.min(initial=0) < 0:
+        if found.min(initial=0) >= 0:
+            return found
+        if (new := (found < 0) & ~self.unusable).any() and self.unseen == "error":
             raise ValueError(
-                f"column {name!r} has the level {seen[indices[found.argmin()]]!r} at row {self._row(found < 0)}, "
-                f"which the fit never saw; its levels are {some_of(levels)}"
+                f"column {name!r} has the level {seen[indices[new.argmax()]]!r} at row {new.argmax()}, "
+                f"which the fit never saw; its levels are {some_of(levels)}. {ABOUT_LEVELS}"
             )
-        return found
+        self.unusable |= new & (self.unseen == "nan")
+        return np.where(found < 0, np.int32(reference), found)
+
+    def _coded(self, name: str) -> tuple[list[Any], np.ndarray]:
+        """Return (the distinct values and then a gap's level, each row's place among them)."""
+        coded = self._array(name, coded=True)
+        seen = coded.dictionary.to_pylist()
+        return [*seen, MISSING], coded.indices.cast(pa.int32()).fill_null(len(seen)).to_numpy()
 
     def _array(self, name: str, coded: bool = False) -> Any:
         if (name, coded) not in self._arrays:
@@ -142,10 +168,12 @@ class Frame:
         """Whether each row lacks a value."""
         gaps = np.zeros(self.n_rows, bool)
         for name in self.names:
-            gaps |= np.asarray(pc.is_null(self._in_arrow(name), nan_is_null=True))
+            gaps |= np.asarray(_gaps(self._in_arrow(name)))
         return gaps
 
     def _in_arrow(self, name: str) -> Any:
+        if name in self._indicators:
+            return _gaps(self._in_arrow(self._indicators[name]))
         try:
             if is_pandas(self._frame):
                 column = self._frame[self._keys[name]]
@@ -162,9 +190,12 @@ class Frame:
 
     def _convert(self, name: str) -> Any:
         array = self._in_arrow(name)
-        missing = pc.is_null(array, nan_is_null=True)
-        if missing.true_count:
-            raise ValueError(f"column {name!r} has a missing value (NaN) at row {self._row(missing)}")
+        if (gaps := _gaps(array)).true_count:
+            if name not in self.fills and self._missing == "error":
+                raise ValueError(f"column {name!r} has a missing value (NaN) at row {np.argmax(gaps)}. {ABOUT_GAPS}")
+            self.unusable |= np.asarray(gaps) & (name not in self.fills)
+            array = pc.if_else(gaps, None, array) if pa.types.is_floating(array.type) else array
+            array = array if gaps.false_count else pa.nulls(len(array), pa.float64())  # of whatever type it came as
         if _is_compound(array.type):
             raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
         if getattr(getattr(array.type, "value_type", None), "extension_name", "") == "pandas.interval":  # from `cut`
@@ -172,23 +203,23 @@ class Frame:
         # By way of text, since Arrow's own cast can miss the nearest float, and 0.3 would be another level than 0.3.
         return array.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
-    def _row(self, flags: Any) -> int:
-        return self._first_row + int(np.argmax(np.asarray(flags)))
-
     def _is_numeric(self, name: str) -> bool:
-        kind = self._array(name).type
-        return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind))
+        return self.fills[name] is not None if name in self.fills else _is_number(self._array(name).type)
 
     def _numbers(self, name: str) -> np.ndarray:
+        if (array := self._array(name)).null_count and _is_number(array.type):
+            array = array if pa.types.is_floating(array.type) else array.cast(pa.float64(), safe=False)
+            return np.asarray(array.fill_null(self.fills.get(name) or 0.0))
         if (numbers := self.labels(name)).dtype.kind not in "biuf" and self.n_rows:
             raise ValueError(f"column {name!r} must hold numbers, but holds {numbers[0]!r}")
         return numbers if self.n_rows else numbers.astype(float)
 
     def _levels(self, name: str) -> list[Any]:
         coded = self._array(name, coded=True)
-        seen = coded.dictionary.take(pc.unique(coded.indices).sort())
+        seen = coded.dictionary.take(pc.unique(coded.indices).drop_null().sort())
         _check_level_count(name, len(seen))
-        return [level if isinstance(level, str | int | float) else str(level) for level in seen.to_pylist()]
+        levels = [level if isinstance(level, str | int | float) else str(level) for level in seen.to_pylist()]
+        return levels + [MISSING] * (name in self.fills)
 
     def _codes(self, column: Column, first: int, reference: int) -> np.ndarray:
         assert column.levels is not None
@@ -204,7 +235,20 @@ def references(categorical: Any) -> dict[str, Any]:
     return dict.fromkeys(map(str, names))
 
 
-def choose_encoding(surveys: Iterable[tuple[Survey, int]], categorical: Any) -> Encoding:
+def choose_fills(tallies: Iterable[dict[str, list[float]]]) -> Fills:
+    """Return the `fills` of all the parts of the data, from each one's `tally_gaps`."""
+    totals: dict[str, Any] = {}
+    for name, tally in (pair for part in tallies for pair in part.items()):
+        totals[name] = np.add(totals.get(name, 0), tally)
+    for name, (gaps, _, weight, _) in totals.items():
+        if gaps and not weight:
+            raise ValueError(f"column {name!r} has nothing but missing values: leave it out")
+        if gaps and indicator_of(name) in totals:
+            raise ValueError(f"the gaps of column {name!r} would be named {indicator_of(name)!r}, as a column is")
+    return {name: None if text else float(x / weight) for name, (gaps, text, weight, x) in totals.items() if gaps}
+
+
+def choose_encoding(surveys: Iterable[tuple[Survey, int]], categorical: Any, fills: Fills) -> Encoding:
     """One encoding for all the parts of the data, from each one's survey and number of rows."""
     seen: dict[str, set[Any] | None] = {}
     n_rows, named = 0, references(categorical)
@@ -218,10 +262,11 @@ def choose_encoding(surveys: Iterable[tuple[Survey, int]], categorical: Any) -> 
             if levels is not None:
                 levels.update(survey[name] or ())
                 _check_level_count(name, len(levels))
-    columns = [
-        Column(name) if levels is None else _category(name, levels, named, n_rows) for name, levels in seen.items()
-    ]
-    return Encoding.of(columns)
+    columns = []
+    for name, levels in seen.items():
+        numbers = [Column(name), *[Column(indicator_of(name))] * (name in fills)]
+        columns += numbers if levels is None else [_category(name, levels, named, n_rows)]
+    return Encoding.of(columns, fills=fills)
 
 
 def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> Column:
@@ -235,6 +280,16 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
             )
         levels = [reference, *levels]
     return Column(name, tuple(dict.fromkeys(levels)))
+
+
+def _gaps(array: Any) -> Any:
+    return pc.is_null(array, nan_is_null=True)
+
+
+def _is_number(kind: Any) -> bool:
+    return any(
+        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    )
 
 
 def _is_compound(kind: Any) -> bool:
@@ -256,12 +311,12 @@ def _warn_if_numbers(name: str, levels: list[Any]) -> None:
 
 
 def _place_of_level(level: Any) -> tuple[Any, ...]:
-    """Numbers, then bands such as (20, 100] by their ends, then other text."""
+    """Numbers, then bands such as (20, 100] by their ends, then other text, and last a gap."""
     if not isinstance(level, str):
         return 0, level
     level = level_name(level)
     band = re.fullmatch(rf"[(\[]({_NUMBER}),({_NUMBER})[)\]]", level)
-    return (1, float(band[1]), float(band[2]), level) if band else (2, level)
+    return (1, float(band[1]), float(band[2]), level) if band else (2, level == MISSING, level)
 
 
 def _check_level_count(name: str, count: int) -> None:

@@ -11,6 +11,9 @@ import numpy as np
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.objective.params import Params
 
+ABOUT_GAPS = "A fit takes missing='drop' or missing='indicator', and a prediction missing='nan'."
+ABOUT_LEVELS = "A prediction takes unseen='reference' or unseen='nan'."
+
 
 def is_frame(X: Any) -> bool:
     if isinstance(X, np.ndarray | list):

@@ -1,6 +1,6 @@
 """A user's source of chunks: checked as it is read, and held to giving the same rows each time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from jaxlogreg.inputs.checksum import checksum, old_checksums
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import learn_features, read_features, refuse_non_finite, with_single_entries
+from jaxlogreg.inputs.features import as_frame, learn_features, read_features, refuse_non_finite, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
 from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.inputs.reservoir import Reservoir
@@ -146,7 +146,7 @@ class Source:
         check_indexes(X=X, y=y, sample_weight=weight)
         if self._encoding is None:
             self._encoding = self._learn_encoding(X)
-        matrix = read_features(X, self._encoding)
+        matrix = read_features(X, self._encoding)[0]
         check_not_empty(matrix, self._encoding)
         matrix = with_single_entries(matrix) if self._request.standardize else matrix
         return _Chunk(self._in_one_dtype(matrix), *read_labels(matrix, y, weight), first_row)
@@ -161,18 +161,21 @@ class Source:
         return X.astype(self._dtype, copy=False) if scipy.sparse.issparse(X) else np.asarray(X, self._dtype)
 
     def _learn_encoding(self, first: Any) -> Encoding:
-        """Categories take a pass of their own, since a level may first appear in the last chunk."""
-        if not is_frame(first):
-            return learn_features(first, self._request.categorical)[1]
-        from jaxlogreg.inputs.frames import Frame, choose_encoding
+        """Categories take a pass of their own, since a level may first appear in the last chunk. So do gaps."""
+        categorical, modelled = self._request.categorical, self._request.missing == "indicator"
+        if not is_frame(first) and (categorical is not None or not modelled):
+            return learn_features(first, self._request, None)[1]
+        from jaxlogreg.inputs.frames import Frame, choose_encoding, choose_fills
 
-        survey = Frame(first).survey(self._request.categorical)
-        if not any(survey.values()):
-            return choose_encoding([(survey, 0)], self._request.categorical)
-        frames = (Frame(X) for X, _, _ in self._raw_chunks())
-        return choose_encoding(
-            ((frame.survey(self._request.categorical), frame.n_rows) for frame in frames), self._request.categorical
-        )
+        tallies = (Frame(as_frame(X)).tally_gaps(weight) for X, _, weight in self._raw_chunks())
+        fills = choose_fills(tallies) if modelled else {}
+        if not (fills or is_frame(first)):
+            return learn_features(first, self._request, None)[1]
+        frames: Iterable[Frame] = [frame := Frame(as_frame(first), fills)]
+        if any(frame.survey(categorical).values()):
+            frames = (Frame(X, fills) for X, _, _ in self._raw_chunks())
+        encoding = choose_encoding(((frame.survey(categorical), frame.n_rows) for frame in frames), categorical, fills)
+        return replace(encoding, by_position=not is_frame(first))
 
 
 def _slices(X: Any, y: Any, weight: Any) -> Iterator[tuple[Any, Any, Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.arrival import arrive
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, read_labels, read_offset
+from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.scores.held_out import Scores
@@ -37,19 +38,24 @@ def read_validation(request: Request, dataset: Dataset) -> tuple[Observations | 
     if beside["offset"] is None and dataset.observations.offset is not None:
         raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
     try:
-        data = arrive(X, y, replace(request, clusters=None, **beside), dataset.encoding)
-        matrix, y, weight, offset = read_features(data.X, dataset.encoding), data.y, data.sample_weight, data.offset
-        check_not_empty(matrix, dataset.encoding)
-        refuse_non_finite(matrix, dataset.encoding)
-        labels, weight = read_labels(matrix, y, weight)
-        if weight is not None and not weight.any():
-            raise ValueError("sample_weight is zero for every row")
-        classes = dataset.classes.labels
-        return Observations(
-            matrix, labels.encode_known(classes), weight, read_offset(offset, matrix, len(classes))
-        ), data.kept
+        return read_labelled(X, y, replace(request, clusters=None, **beside), dataset.encoding, dataset.classes.labels)
     except ValueError as error:
         raise ValueError(f"in validation, {error}") from error
+
+
+def read_labelled(
+    X: Any, y: Any, request: Request, encoding: Encoding, classes: np.ndarray
+) -> tuple[Observations, np.ndarray | None]:
+    """Return further rows with their labels, read as a fit's were, and whether each of those given is among them."""
+    data = arrive(X, y, request, encoding)
+    matrix = read_features(data.X, encoding)[0]
+    check_not_empty(matrix, encoding)
+    refuse_non_finite(matrix, encoding)
+    labels, weight = read_labels(matrix, data.y, data.sample_weight)
+    if weight is not None and not weight.any():
+        raise ValueError("sample_weight is zero for every row")
+    offset = read_offset(data.offset, matrix, len(classes))
+    return Observations(matrix, labels.encode_known(classes), weight, offset), data.kept
 
 
 def curve_scores(request: Request, dataset: Dataset) -> Scores:

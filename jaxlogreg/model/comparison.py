@@ -1,23 +1,16 @@
 """The likelihood-ratio test of nested fits."""
 
-from typing import NamedTuple
-
 import numpy as np
 from scipy.special import chdtrc
 
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.model.hypotheses import ChiSquared
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, posterior_if_any
 from jaxlogreg.warning import warn
 
 
-class LikelihoodRatio(NamedTuple):
-    statistic: float
-    df: int
-    p: float
-
-
-def lr_test(smaller: Model, larger: Model) -> LikelihoodRatio:
+def lr_test(smaller: Model, larger: Model) -> ChiSquared:
     """Whether `larger`, of which `smaller` is a special case, fits better than by chance: `.statistic`, `.df`, `.p`.
 
     Where the chi-squared distribution would not hold, it raises `ValueError` with the reason.
@@ -44,7 +37,7 @@ def lr_test(smaller: Model, larger: Model) -> LikelihoodRatio:
     inputs = [[column.name for column in model._encoding.inputs or ()] for model in (smaller, larger)]
     if inputs[1] and (lacking := [name for name in inputs[0] if name not in inputs[1]]):
         warn(f"The larger model lacks {some_of(lacking)}. The test holds only if the smaller is a special case of it.")
-    return LikelihoodRatio(max(statistic, 0.0), df, float(chdtrc(df, max(statistic, 0.0))))
+    return ChiSquared(max(statistic, 0.0), df, float(chdtrc(df, max(statistic, 0.0))))
 
 
 def _unsuited(model: Model) -> str | None:
@@ -54,7 +47,7 @@ def _unsuited(model: Model) -> str | None:
     if not model.converged:
         return f"it did not converge ({model.status.name})"
     if posterior and posterior.kind != "laplace":
-        return "its errors are robust, because the likelihood is in doubt; use the Wald tests of table()"
+        return "its errors are robust, because the likelihood is in doubt; use wald_test"
     return None
 
 

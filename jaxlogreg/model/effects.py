@@ -7,12 +7,12 @@ read a slice at a time. For two classes only the event's probability is followed
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxlogreg.data.block import Block
-from jaxlogreg.inputs.encoding import Column, level_name
+from jaxlogreg.inputs.encoding import Column, Formula, indicator_of, level_name
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import finite_numbers
 from jaxlogreg.inputs.terms import as_python_reads, names_in
@@ -37,7 +37,9 @@ class _Effect(NamedTuple):
 
 
 def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any, offset: Any) -> dict[str, np.ndarray]:
-    covariance, (matrix, offset) = model.posterior.covariance, model._read(X, offset)
+    covariance, (matrix, offset, _) = model.posterior.covariance, model._read(X, offset)
+    if model.posterior.aliased.any():
+        warn("A column is aliased, so the data say nothing of some rows that these effects average over.")
     sample_weight = _trials_of(model, X) if sample_weight is None else sample_weight
     weight = (
         np.ones(matrix.shape[0]) if sample_weight is None else finite_numbers(sample_weight, "sample_weight", False)
@@ -135,14 +137,14 @@ def _of_features(averager: _Averager, X: HostMatrix) -> Iterator[tuple[str, _Eff
 
 def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
     """The formula is evaluated again with each variable changed."""
-    from jaxlogreg.inputs.formula import design_of, kinds_of, table_of
+    from jaxlogreg.inputs.formula import design_of, kinds_of, reference_of, table_of
     from jaxlogreg.inputs.frames import Frame
 
-    formula = averager.model._encoding.formula
-    assert formula is not None
+    encoding = averager.model._encoding
+    formula, given = cast(Formula, encoding.formula), Frame(X, encoding.fills)
     for code in formula.of_all_rows:
         raise ValueError(f"{code} depends on the other rows, which would move too: use center() or scale()")
-    frame, kinds = table_of(formula, Frame(X)), kinds_of(formula, Frame(X))
+    frame, kinds = table_of(encoding, given), kinds_of(formula, given)
     for name, levels in formula.variables.items():
 
         def at(value: Any, name: str = name) -> np.ndarray:
@@ -153,12 +155,12 @@ def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
         if not levels and kinds[name].kind in ("binary", "truth"):
             one, zero = np.array([1, 0], frame[name].dtype)
             yield (
-                name + "[True]" * Frame(X).is_truth(name),
+                name + "[True]" * (name in given.names and given.is_truth(name)),
                 averager.probability(at(one)).minus(averager.probability(at(zero))),
             )
             continue
         if levels := levels or list(kinds[name].levels):
-            first = _reference(name, levels, averager.model.feature_names)
+            first = reference_of(name, levels, encoding)
             reference = averager.probability(at(first))
             for level in (level for level in levels if level != first):
                 yield f"{name}[{level_name(level)}]", averager.probability(at(level)).minus(reference)
@@ -176,12 +178,6 @@ def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
         yield name, averager.probability(above, 1 / (high - low)).minus(averager.probability(below, 1 / (high - low)))
 
 
-def _reference(name: str, levels: list[Any], features: list[str]) -> Any:
-    """The level that has no feature of its own, or else the first."""
-    own = [feature for feature in features if ":" not in feature and name in names_in(feature.rpartition("[")[0])]
-    return next((level for level in levels if not any(each.endswith(f"[T.{level}]") for each in own)), levels[0])
-
-
 def _either_side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A little below and above, but not beyond the least and the greatest, where a spline may end."""
     scale = values.std() or abs(values).max() or 1
@@ -193,7 +189,7 @@ def _either_side(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _steps(below: np.ndarray, above: np.ndarray, terms: np.ndarray, name: str, features: list[str]) -> bool:
     """Whether a term that reads the variable jumps with it, or does not move at all."""
     moves, sizes = abs(above - below).max(0), abs(above).max(0) + abs(below).max(0)
-    reads = np.array([name in names_in(feature) for feature in features]) & (sizes > 0)
+    reads = np.array([name in names_in(each) and each != indicator_of(name) for each in features]) & (sizes > 0)
     return any(
         not moves[own].any() or (moves[own] > 0.1 * sizes[own]).any()
         for term in set(terms[reads])

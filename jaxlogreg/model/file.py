@@ -105,7 +105,7 @@ def encoding_from(fields: dict[str, Any], trusted: bool) -> Encoding:
     columns = fields["columns"]
     if columns is not None:
         columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
-    return Encoding(fields["n_features"], columns, formula)
+    return Encoding(fields["n_features"], columns, formula, fields.get("fills", {}), fields.get("by_position", False))
 
 
 def _tagged(value: Any, name: Any = None) -> Any:

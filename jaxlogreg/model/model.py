@@ -2,20 +2,27 @@
 
 import html
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.special import logit
 
+from jaxlogreg.data.block import rows_last
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.numbers import read_params
 from jaxlogreg.model.effects import marginal_effects
 from jaxlogreg.model.file import as_record, write_record
+from jaxlogreg.model.hypotheses import ChiSquared, profile_interval, term_tests, wald_test
 from jaxlogreg.model.predictor import Predictor, Statistics
 from jaxlogreg.model.residuals import residuals
 from jaxlogreg.model.summary import coefficient_table, summarise
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.request import Request
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import OF_GUESSES, read_scores, usual_scores
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.types import Score
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +47,41 @@ class Model(Predictor):
         statistics = Statistics("given parameters", 0, 0.0, True, n_parameters, None, None, "no device")
         return cls(*params, labels, Status.NOT_FITTED, 0, np.nan, None, statistics, encoding, "it was not fitted")
 
+    def evaluate(
+        self,
+        X: Any,
+        y: Any = None,
+        scores: Score | Iterable[Score] = (),
+        sample_weight: Any = None,
+        *,
+        threshold: float | None = None,
+        offset: Any = None,
+        trials: Any = None,
+    ) -> dict[str, float]:
+        """Return log_loss, accuracy, brier, for two classes roc_auc, and any other `scores`. A formula can supply y.
+
+        `threshold` is that of `predict`, for the scores of guesses: the accuracies, precision, recall and f1.
+        """
+        self._check_threshold(threshold)
+        asked = read_scores(usual_scores(len(self.classes)), scores, len(self.classes))
+        rows = self._labelled(X, y, trials=trials, sample_weight=sample_weight, offset=offset)
+        return self._scores(Scores(asked), rows, 0.5 if threshold is None else threshold)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
+        """Return the accuracy."""
+        rows = self._labelled(X, y, trials=None, sample_weight=sample_weight, offset=offset)
+        return self._scores(Scores(read_scores(["accuracy"], (), len(self.classes))), rows)["accuracy"]
+
+    def _scores(self, scores: Scores, rows: Observations, threshold: float = 0.5) -> dict[str, float]:
+        z, *labels = map(rows_last, (self._by_slices(rows.X, rows.offset), rows.y, rows.weights()))
+        with np.errstate(all="ignore"):
+            return {
+                each.name: Scores((each,))
+                .of_log_odds(z - logit(threshold) if each.name in OF_GUESSES else z, *labels)
+                .item()
+                for each in scores.each
+            }
+
     def table(self, level: float = 0.95, *, baseline: Any = None) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio and its own low and high.
 
@@ -51,6 +93,38 @@ class Model(Predictor):
     def summary(self, level: float = 0.95, *, baseline: Any = None) -> str:
         """The coefficient table and the statistics of the fit, as text."""
         return summarise(self, level, baseline=baseline)
+
+    def wald_test(self, hypothesis: str | Mapping[str, float] | Iterable[str | Mapping[str, float]]) -> ChiSquared:
+        """Test, with the fit's own covariance, that a term is zero: `.statistic`, `.df` and `.p`.
+
+        A dict such as {"a": 1, "b": -1} is a contrast of features, and a list of either is tested jointly.
+        """
+        return wald_test(self, hypothesis)
+
+    def term_tests(self) -> dict[str, np.ndarray]:
+        """Return the Wald test of each term but the intercept, as the columns term, statistic, df and p."""
+        return term_tests(self)
+
+    def profile_interval(
+        self,
+        X: Any,
+        y: Any = None,
+        level: float = 0.95,
+        *,
+        trials: Any = None,
+        sample_weight: Any = None,
+        offset: Any = None,
+    ) -> tuple[Params, Params]:
+        """Return (low, high) from the profile likelihood of the fit's own rows, penalised for Firth's estimate.
+
+        Where the classes are separated an end may be infinite.
+        """
+        beside = {
+            "sample_weight": sample_weight,
+            "offset": offset,
+            "missing": "drop" if self.statistics.dropped else "error",
+        }
+        return profile_interval(self, self._labelled(X, y, trials=trials, **beside), level)
 
     def marginal_effects(
         self, X: Any, level: float = 0.95, *, sample_weight: Any = None, offset: Any = None
@@ -72,8 +146,8 @@ class Model(Predictor):
         sample_weight: Any = None,
         offset: Any = None,
     ) -> np.ndarray:
-        """ "deviance", "pearson" or "response", for two classes, as R's glm gives them. A formula can supply y."""
-        return residuals(self, X, y, kind, Request(trials=trials, sample_weight=sample_weight, offset=offset))
+        """Return residuals as R's glm does: "deviance", "pearson" or "response". A formula can supply y."""
+        return residuals(self, self._labelled(X, y, trials=trials, sample_weight=sample_weight, offset=offset), kind)
 
     def to_sklearn(self) -> Any:
         """A fitted scikit-learn estimator, or for frames a `Pipeline`, that needs no JAX. Its classes are sorted."""

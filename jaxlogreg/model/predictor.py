@@ -3,30 +3,36 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.data.block import Block, rows_first, rows_last
+from jaxlogreg.data.block import Block, rows_first
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.inference.posterior import Posterior, check_level, mean_probabilities, probability_bounds
 from jaxlogreg.inputs.arrival import check_indexes
-from jaxlogreg.inputs.dataset import read_labels, read_offset
+from jaxlogreg.inputs.dataset import read_offset
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import read_features, refuse_non_finite
+from jaxlogreg.inputs.features import read_features, refuse_non_finite, without_gaps
+from jaxlogreg.inputs.numbers import to_numbers
+from jaxlogreg.inputs.validation import read_labelled
 from jaxlogreg.matrix.host import HostMatrix, slices, work_of
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch
-from jaxlogreg.scores.registry import SCORES
+from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.text import unknown
 from jaxlogreg.timing import Timing
+from jaxlogreg.types import Missing, Unseen
 from jaxlogreg.warning import warn
 
 MAXIMUM_LIKELIHOOD = "maximum likelihood"  # the `estimate` of a fit with no penalty of any kind
+FIRTH = "Firth's estimate"
 NOT_ASKED = "it was fitted without one; pass covariance='laplace' or 'sandwich' to fit"
 
 
@@ -71,9 +77,7 @@ class Predictor:
     _posterior: Posterior | str  # or the reason that there is none
     validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
     best_step: int | None = None  # under `patience`, the step whose parameters these are
-    timing: Timing | None = (
-        None  # `.seconds` and `.compile_seconds` of the call that fitted it; a file does not keep it
-    )
+    timing: Timing | None = None  # of the call that fitted it; a file does not keep it
 
     @property
     def params(self) -> Params:
@@ -94,64 +98,119 @@ class Predictor:
             raise ValueError(f"this model has no posterior or standard errors: {self._posterior}")
         return self._posterior
 
-    def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The log odds: (N,), or (N, K) for K > 2 classes."""
-        return self._by_slices(X, offset, lambda _, z: z)
+    def predict_proba(
+        self,
+        X: Any,
+        offset: Any = None,
+        *,
+        posterior: bool = False,
+        unseen: Unseen = "error",
+        missing: Missing = "error",
+    ) -> np.ndarray:
+        """Return each class's probability, (N, K). X is as it was at the fit, or a dict for one row.
 
-    def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The likeliest class. For two, that is `classes[1]` where its probability is over ½."""
-        return self.classes[self._by_slices(X, offset, lambda _, z: likeliest_of(z))]
-
-    def predict_proba(self, X: Any, offset: Any = None, *, posterior: bool = False) -> np.ndarray:
-        """(N, K). With `posterior=True` they are averaged over the posterior, and so carry its uncertainty."""
+        Args:
+            posterior: Average them over the posterior, so that they carry its uncertainty.
+            unseen: For a level that the fit never saw: "error", "reference" to take it for that level, or "nan".
+            missing: For a gap that the fit has not modelled: "error", or "nan". Only that row's result is NaN.
+        """
         if posterior:
-            return self._by_slices(X, offset, functools.partial(mean_probabilities, self.posterior), needs_rows=True)
-        return self._by_slices(X, offset, lambda _, z: probabilities_of(z))
+            averaged = functools.partial(mean_probabilities, self.posterior)
+            return self._by_slices(*self._read(X, offset, unseen, missing), averaged, needs_rows=True)
+        return self._by_slices(*self._read(X, offset, unseen, missing), lambda _, z: probabilities_of(z))
 
-    def predict_log_proba(self, X: Any, offset: Any = None) -> np.ndarray:
-        return self._by_slices(X, offset, lambda _, z: log_probabilities_of(z))
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
-        """The accuracy."""
-        check_indexes(X=X, y=y, sample_weight=sample_weight)
-        logits = self.decision_function(X, offset)
-        labels, weight = read_labels(logits[:, None] if logits.ndim == 1 else logits, y, sample_weight)
-        weight = np.ones(len(logits)) if weight is None else weight
-        right, total = SCORES["accuracy"].function(*map(rows_last, (logits, labels.encode_known(self.classes), weight)))
-        return float((right / total).item())
-
-    def predict_interval(self, X: Any, level: float = 0.95, *, offset: Any = None) -> tuple[np.ndarray, np.ndarray]:
-        """(low, high) for the event's probability, from the log odds. For K > 2 classes each is (N, K)."""
-        check_level(level)
-        bounds = self._by_slices(
-            X, offset, functools.partial(probability_bounds, self.posterior, level), needs_rows=True
+    def predict(
+        self,
+        X: Any,
+        offset: Any = None,
+        *,
+        threshold: float | None = None,
+        unseen: Unseen = "error",
+        missing: Missing = "error",
+    ) -> np.ndarray:
+        """Return the likeliest class, or of two, `classes[1]` where its probability is over `threshold`."""
+        self._check_threshold(threshold)
+        places = self._by_slices(
+            *self._read(X, offset, unseen, missing),
+            lambda _, z: likeliest_of(z) if threshold is None else probabilities_of(z)[:, 1] > threshold,
         )
+        if places.dtype.kind != "f":
+            return self.classes[places.astype(int)]
+        with_nan = np.append(self.classes.astype(float if self.classes.dtype.kind in "iuf" else object), np.nan)
+        return with_nan[np.nan_to_num(places, nan=-1).astype(int)]
+
+    def decision_function(
+        self, X: Any, offset: Any = None, *, unseen: Unseen = "error", missing: Missing = "error"
+    ) -> np.ndarray:
+        """Return the log odds: (N,), or (N, K) for K > 2 classes."""
+        return self._by_slices(*self._read(X, offset, unseen, missing))
+
+    def predict_log_proba(
+        self, X: Any, offset: Any = None, *, unseen: Unseen = "error", missing: Missing = "error"
+    ) -> np.ndarray:
+        """Return the logarithms of `predict_proba`, which are right however small the probability."""
+        return self._by_slices(*self._read(X, offset, unseen, missing), lambda _, z: log_probabilities_of(z))
+
+    def predict_interval(
+        self, X: Any, level: float = 0.95, *, offset: Any = None, unseen: Unseen = "error", missing: Missing = "error"
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return (low, high) for the event's probability, from the log odds. For K > 2 classes each is (N, K)."""
+        check_level(level)
+        of_log_odds = functools.partial(probability_bounds, self.posterior, level)
+        bounds = self._by_slices(*self._read(X, offset, unseen, missing), of_log_odds, needs_rows=True)
         return bounds[..., 0], bounds[..., 1]
 
-    def _read(self, X: Any, offset: Any) -> tuple[HostMatrix, np.ndarray | None]:
+    def _check_threshold(self, threshold: float | None) -> None:
+        if threshold is not None and len(self.classes) > 2:
+            raise ValueError(f"a threshold is for two classes, and there are {len(self.classes)}")
+        if threshold is not None and not (isinstance(threshold, Real) and 0 <= threshold <= 1):
+            raise ValueError(f"threshold must be a probability, from 0 to 1, but is {threshold!r}")
+
+    def _read(
+        self, X: Any, offset: Any, unseen: str = "error", missing: str = "error"
+    ) -> tuple[HostMatrix, np.ndarray | None, np.ndarray]:
+        """Return (X, the offsets, flags on the rows that have no prediction)."""
+        for name, given, choices in [("unseen", unseen, get_args(Unseen)), ("missing", missing, get_args(Missing))]:
+            if given not in choices:
+                raise ValueError(unknown(f"value of {name}", given, choices))
         check_indexes(X=X, offset=offset)
+        self._check_offset(offset)
+        matrix, unusable = read_features(X, self._encoding, unseen, missing)
+        if np.shape(offset)[:1] == unusable.shape:
+            offset, gaps = without_gaps(to_numbers(offset, "offset"), missing)
+            unusable = unusable | gaps
+        return matrix, read_offset(offset, matrix, len(self.classes)), unusable
+
+    def _labelled(self, X: Any, y: Any, **beside: Any) -> Observations:
+        """Return rows with their labels, which a formula can supply. `beside` are keywords of `fit`."""
+        self._check_offset(beside["offset"])
+        if (formula := self._encoding.formula) and y is None and beside["trials"] is None:
+            beside["trials"] = formula.trials
+        request = Request(formula=formula.text if formula else None, **beside)
+        return read_labelled(X, y, request, self._encoding, self.classes)[0]
+
+    def _check_offset(self, offset: Any) -> None:
         if offset is None and self.statistics.offset:
             warn("The model was fitted with an offset, and none is given: pass offset=, or offset=0 to leave it out.")
-        matrix = read_features(X, self._encoding)
-        return matrix, read_offset(offset, matrix, len(self.classes))
 
     def _by_slices(
-        self, X: Any, offset: Any, of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray], needs_rows: bool = False
+        self,
+        matrix: HostMatrix,
+        offset: np.ndarray | None,
+        unusable: Any = False,
+        of_log_odds: Callable[[HostMatrix, np.ndarray], np.ndarray] = lambda _, z: z,
+        needs_rows: bool = False,
     ) -> np.ndarray:
-        """In float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
-        matrix, offset = self._read(X, offset)
-        if not needs_rows and (z := log_odds_on_device(matrix, self.params)) is not None:
-            if not np.isfinite(z).all():
-                refuse_non_finite(matrix, self._encoding)
-            return of_log_odds(matrix, z if offset is None else z + offset)
-        results = []
-        for start, rows in slices(matrix):
+        """Work in float64, whatever X is stored in: an intercept may cancel most of the digits of w·x."""
+        on_device, results = None if needs_rows else log_odds_on_device(matrix, self.params), []
+        for start, rows in slices(matrix) if on_device is None else [(0, matrix)]:
             with np.errstate(invalid="ignore"):
-                z = rows @ self.coef.T + self.intercept
+                z = rows @ self.coef.T + self.intercept if on_device is None else on_device
             if not np.isfinite(z).all():
                 refuse_non_finite(rows, self._encoding, start)
             results.append(of_log_odds(rows, z if offset is None else z + offset[start : start + len(z)]))
-        return np.concatenate(results)
+        found = np.concatenate(results)
+        return np.where(unusable, np.nan, found.T).T if np.any(unusable) else found
 
 
 def posterior_if_any(model: Predictor) -> Posterior | None:

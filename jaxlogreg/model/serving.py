@@ -1,5 +1,6 @@
 """A model as scikit-learn objects, which need neither JAX nor this package."""
 
+import operator
 import re
 from typing import Any
 
@@ -9,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from jaxlogreg.inputs.encoding import Column, Variable
+from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Variable, indicator_of
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.predictor import Predictor
 
@@ -24,6 +25,8 @@ def to_sklearn(model: Predictor) -> Any:
         if formula.context:
             raise ValueError(f"the formula uses {some_of(list(formula.context))} of yours, which a server would lack")
         steps = (
+            _named_by_text(),
+            *_filling(encoding),
             *_as_at_the_fit(kinds_of(formula)),
             *map(FunctionTransformer, (spec_of(formula).get_model_matrix, np.asarray)),
         )
@@ -41,7 +44,29 @@ def to_sklearn(model: Predictor) -> Any:
         parts.append(own)
     example = pd.DataFrame({column.name: [column.levels[0] if column.levels else 0.0] for column in encoding.columns})
     renamed = [_named_by_text()] * any(re.fullmatch(r"[-\d.]+|\(.*\)", column.name) for column in encoding.columns)
-    return make_pipeline(*renamed, ColumnTransformer(columns).fit(example), _classifier(model, np.hstack(parts)))
+    if encoding.by_position:
+        names = [column.name for column in encoding.inputs or ()]
+        renamed = [FunctionTransformer(np.asarray), FunctionTransformer(pd.DataFrame, kw_args={"columns": names})]
+    steps = *renamed, *_filling(encoding), ColumnTransformer(columns).fit(example)
+    return make_pipeline(*steps, _classifier(model, np.hstack(parts)))
+
+
+def _filling(encoding: Encoding) -> list[Any]:
+    """Return steps that mark and fill the gaps as missing="indicator" did, by pandas alone."""
+    import pandas as pd
+
+    categories = {column.name for column in encoding.inputs or () if column.levels is not None}
+    fills = {name: MISSING if name in categories else fill for name, fill in encoding.fills.items()}
+    marks = {
+        indicator_of(name): make_pipeline(*map(FunctionTransformer, (operator.itemgetter(name), pd.isna))).transform
+        for name in fills.keys() - categories
+    }
+    steps = {
+        pd.DataFrame.assign: marks,
+        pd.DataFrame.astype: {"dtype": {name: object if name in categories else float for name in fills}},
+        pd.DataFrame.fillna: {"value": fills},
+    }
+    return [FunctionTransformer(method, kw_args=arguments) for method, arguments in steps.items() if fills]
 
 
 def _named_by_text() -> Any:
@@ -57,11 +82,8 @@ def _as_at_the_fit(kinds: dict[str, Variable]) -> list[Any]:
     plain: dict[str, Any] = {"number": float, "binary": float, "truth": bool, "text": str}
     first = {name: plain[variable.kind] for name, variable in kinds.items() if variable.kind in plain}
     categories = {name: pd.CategoricalDtype(levels, ordered) for name, (_, levels, ordered) in kinds.items() if levels}
-    first |= {name: type(kinds[name].levels[0]) for name in categories}
-    return [
-        _named_by_text(),
-        *(FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": types}) for types in (first, categories)),
-    ]
+    first |= {name: type(kinds[name].levels[0]) for name in categories if MISSING not in kinds[name].levels}
+    return [FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": types}) for types in (first, categories)]
 
 
 def _of_category(column: Column, coef: np.ndarray) -> tuple[Any, np.ndarray]:

@@ -45,7 +45,8 @@ def coefficient_table(
     stderr = None
     if posterior is not None:
         within_terms = np.einsum("kdld->dkl", posterior.covariance.reshape(*theta.shape, *theta.shape))
-        stderr = column(np.sqrt(np.einsum("ck,dkl,cl->cd", contrasts, within_terms, contrasts, optimize=True)))
+        variances = np.einsum("ck,dkl,cl->cd", contrasts, within_terms, contrasts, optimize=True)
+        stderr = column(np.where(posterior.aliased, np.nan, np.sqrt(variances)))
     terms = [INTERCEPT] * model.statistics.intercept + model.feature_names
     coef = column(theta if baseline is None else contrasts @ theta)
     table = estimates(terms, classes if model.coef.ndim == 2 else None, "coef", coef, stderr, level)

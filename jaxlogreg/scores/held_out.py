@@ -45,12 +45,16 @@ class Scores:
         if rows.placement.on_host:  # a bare matrix product gains nothing from compiling
             rows = replace(rows, placement=replace(rows.placement, device=None))
         arrays = rows.per_row(Block.log_odds, theta), *rows.compute(Rows.labels, in_dtype(rows, rows.dtype))
+        return self.of_log_odds(*arrays)
+
+    def of_log_odds(self, *arrays: Array) -> Array:
+        """Return the same from (z, y, weight), as a block of all the rows would hold them."""
         scores = self
         if not self.any_users:  # on a CPU, NumPy sorts many times faster than XLA
             arrays = jax.device_get(arrays)
         if not in_jax(arrays) and count_members(arrays[1:]) == 1:
             scores = Scores(tuple(score.for_many_fits(*map(rows_first, arrays[1:])) for score in self.each))
-        threads = 1 if self.any_users or rows.shape[0] <= _WORTH_THREADS else cpu_cores()
+        threads = 1 if self.any_users or arrays[0].shape[-1] <= _WORTH_THREADS else cpu_cores()
         return fetch(_of_all_rows(scores, *arrays, threads=threads))
 
 
@@ -99,8 +103,8 @@ def _as_users_hold_them(score: Score, logits: Array, y: Array, weight: Array) ->
     return xp.asarray(value)
 
 
-def _mean_ratio(totals: Array, weights: Array) -> Array:
-    """Return the mean of totals / weights over the classes that have weight, or that one ratio."""
-    if weights.shape[1] == 1:
+def _mean_ratio(totals: Array, weights: Array, counted: Array | None = None) -> Array:
+    """Return the mean of totals / weights over the classes that have weight. One that is only `counted` scores 0."""
+    if weights.shape[1] == 1 and counted is None:
         return totals / weights
-    return total(totals / xp.where(weights > 0, weights, np.inf)) / total(weights > 0)
+    return total(totals / xp.where(weights > 0, weights, np.inf)) / total((weights if counted is None else counted) > 0)

@@ -46,11 +46,25 @@ def _accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
     return _weighed(guess == y if y.dtype.kind != "f" or z.shape[1] > 1 else 1 - abs(guess - y), weight)
 
 
-def _balanced_accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    """This is the mean recall of the classes that are present."""
+def _hits(z: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """Return the weight that is guessed rightly to be in each class, that is in it, and that is guessed to be."""
     likelihood = likelihood_of(z)
-    shares, guessed = likelihood.indicators(y).astype(weight.dtype), likelihood.indicators(likelihood.likeliest(z)) > 0
-    return matmul(weight, (shares * guessed).mT).mT, matmul(weight, shares.mT).mT
+    shares, guessed = likelihood.indicators(y), likelihood.indicators(likelihood.likeliest(z)) > 0
+    return tuple(matmul(weight, part.astype(weight.dtype).mT).mT for part in (shares * guessed, shares, guessed))
+
+
+def _balanced_accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """This is the mean recall of the classes that are present."""
+    return _hits(z, y, weight)[:2]
+
+
+def _of_the_event(share_of_guesses: float, z: Array, y: Array, weight: Array) -> tuple[Array, ...]:
+    """Return hits over guesses for precision, over the truth for recall, and over the mean of the two for F1.
+
+    For K > 2 classes it is the mean over those that are present or guessed, as scikit-learn's "macro" is.
+    """
+    right, present, guessed = (part[:, -z.shape[1] :] for part in _hits(z, y, weight))
+    return right, share_of_guesses * guessed + (1 - share_of_guesses) * present, guessed + present
 
 
 @functools.cache
@@ -84,10 +98,18 @@ SCORES = {
         Score("brier", _brier, additive=True, higher_is_better=False),
         Score("roc_auc", roc_auc, two_classes_only=True, given=roc_auc_given),
         Score("balanced_accuracy", _balanced_accuracy, additive=True),
+        Score("precision", functools.partial(_of_the_event, 1), additive=True),
+        Score("recall", functools.partial(_of_the_event, 0), additive=True),
+        Score("f1", functools.partial(_of_the_event, 0.5), additive=True),
         Score("average_precision", average_precision, two_classes_only=True),
     ]
 }
+OF_GUESSES = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")  # and so of a threshold
 _RESERVED = ("log_evidence", "fold", "status", "steps", "best_step", "objective")  # the other columns of a sweep
+
+
+def usual_scores(n_classes: int) -> list[str]:
+    return ["log_loss", "accuracy", "brier"] + ["roc_auc"] * (n_classes == 2)
 
 
 def higher_is_better(name: str) -> bool:

@@ -204,6 +204,7 @@ class Request(Options):
     missing: str = keyword("error", *_NOT_PURE)
     sample_weight: Any = None
     class_weight: Any = keyword(None, *_NOT_PURE)
+    score_class_weights: bool = keyword(True, *_NOT_PURE)
     offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")
     fit_intercept: bool = True
     init: Any = None
@@ -237,6 +238,7 @@ class Request(Options):
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise ValueError(f"checkpoint must be the path of a file, but is {self.checkpoint!r}")
         check_flag("fit_intercept", self.fit_intercept)
+        check_flag("score_class_weights", self.score_class_weights)
         check_flag("standardize", self.standardize)
         check_count("max_members", self.max_members, least=1, optional=True)
 

@@ -11,7 +11,10 @@ from jaxlogreg.model import file
 from jaxlogreg.model.model import Model
 from jaxlogreg.sweeps.axes import Described, describe_value, levels
 
-_FLOATS, _COUNTS = ("coef", "intercept", "objective", "history"), ("status", "steps", "best_step")
+_FLOATS, _COUNTS = (
+    ("coef", "intercept", "objective", "history", "_shifts"),
+    ("status", "steps", "best_step", "_held_by"),
+)
 _BY_NAME = ("scores", "validation_history")
 _BEST = "best."  # begins the names of the refit's arrays
 

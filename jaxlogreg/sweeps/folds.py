@@ -27,11 +27,11 @@ _FEW_ROWS_A_FOLD = 20  # of equal weight
 @dataclass(frozen=True)
 class Folds:
     training: Variants
-    held_out: Callable[[int], np.ndarray] | None  # the indices of the rows that a fold is scored on; None is all
+    held_by: np.ndarray | None  # (R, N): the folds that are scored on each row, and then -1; None is all
     rows: np.ndarray  # (F,): the training rows that have weight,
     weights: np.ndarray  # and their weight
     held_weights: Any = 1.0  # (F,): of the rows that each is scored on
-    held_trials: Callable[[int], Variant] | None = None  # in place of `held_out`, where rows are split
+    held_trials: Callable[[int], Variant] | None = None  # in place of `held_by`, where rows are split
     padded: bool = True  # see `scored_rows`
 
     @property
@@ -43,9 +43,9 @@ class Folds:
         if self.held_trials:
             variant = self.held_trials(fold).sent(rows.placement, rows.shape[0])
             return replace(rows, variant=replace(variant, factors=rows.variant and rows.variant.factors))
-        if self.held_out is None:
+        if self.held_by is None:
             return rows
-        indices = self.held_out(fold).astype(np.int32)
+        indices = (np.flatnonzero(self.held_by == fold) % self.held_by.shape[1]).astype(np.int32)
         size = len(indices) if rows.placement.on_host or not self.padded else self._shared_size
         return rows.take(
             Choice(*rows.constants(rows_last(np.resize(indices, size)), rows_last(np.arange(size) < len(indices))))
@@ -53,8 +53,8 @@ class Folds:
 
     @functools.cached_property
     def _shared_size(self) -> int:
-        assert self.held_out is not None
-        return rounded_up(max(len(self.held_out(fold)) for fold in range(self.count)))
+        assert self.held_by is not None
+        return rounded_up(int(np.bincount(self.held_by[self.held_by >= 0]).max()))
 
     @classmethod
     def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
@@ -92,7 +92,7 @@ class Folds:
                 raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
             cv, kept = cv.split(np.empty((n_rows, 0)), leading_class(y)), None
         if not np.iterable(cv) or isinstance(cv, str):
-            raise ValueError(f"cv must be a number of folds, each row's fold, or a splitter, but is {cv!r}")
+            raise ValueError(f"cv must be a number of folds, 'loo', each row's fold, or a splitter, but is {cv!r}")
         cv = cv if hasattr(cv, "shape") else list(cv)
         if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
             return cls._of_pairs(cv, dataset.observations, kept)
@@ -130,7 +130,7 @@ class Folds:
         ids = ids.astype(np.int8 if count < 128 else np.int32)
         training = Variants(count, lambda run: Variant.of(run, folds=ids))
         rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
-        return cls(training, lambda fold: np.flatnonzero(ids == fold), rows, weights, np.bincount(ids, weight, count))
+        return cls(training, ids[None], rows, weights, np.bincount(ids, weight, count))
 
     @classmethod
     def _of_pairs(cls, pairs: list[Any], observations: Observations, kept: np.ndarray | None) -> "Folds":
@@ -154,4 +154,9 @@ class Folds:
         weight = observations.weights()
         rows, weights = np.array([(np.count_nonzero(weight[own]), weight[own].sum()) for own, _ in pairs]).T
         held = np.array([weight[own].sum() for _, own in pairs])
-        return cls(Variants(len(pairs), training, row_bytes=16), lambda fold: pairs[fold][1], rows, weights, held)
+        indices = np.concatenate([own for _, own in pairs])
+        order, folds = np.argsort(indices), np.arange(len(pairs)).repeat([len(own) for _, own in pairs])
+        repeats = np.arange(len(order)) - np.searchsorted(indices[order], indices[order])
+        held_by = np.full((repeats.max() + 1, n_rows), -1, np.int32)
+        held_by[repeats, indices[order]] = folds[order]
+        return cls(Variants(len(pairs), training, row_bytes=16), held_by, rows, weights, held)

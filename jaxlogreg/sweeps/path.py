@@ -126,7 +126,8 @@ class Path:
         rows, held_out = replace(self.rows, variant=variant), self.held_out
         if held_out and variant:
             held = as_rows(held_out.rows)
-            own = replace(held.variant or Variant.of(), index=variant.index, factors=variant.factors)
+            factors = variant.factors if settings[0].options.score_class_weights else None
+            own = replace(held.variant or Variant.of(), index=variant.index, factors=factors)
             held_out = replace(held_out, rows=replace(held, variant=own))
         penalty = stack_members(
             [each.penalty.for_theta(rows.shape[1], rows.intercept) for each in settings], of_setting
@@ -154,7 +155,7 @@ class Path:
             task.totals.weight / task.divisor,
             (state.preconditioner.nullity > 0) & ~(task.implied_penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
             np.isinf(state.gap) & (state.verdict.status == Status.DIVERGED),
-            log_p,
+            np.where(state.verdict.status == Status.CONVERGED, log_p, np.nan),
         )
         lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
         history = nothing if state.history is None else np.asarray(state.history, float)

@@ -12,6 +12,7 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.model.file import from_record, read_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
+from jaxlogreg.objective.likelihoods import probabilities_of
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
@@ -19,6 +20,8 @@ from jaxlogreg.sweeps.file import read_sweep, write_sweep
 from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.timing import Timing
 from jaxlogreg.warning import warn
+
+LEFT_OUT = "The scores are by approximate leave-one-out."
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +47,8 @@ class SweepResult:
     _encoding: Encoding | None = None
     _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
+    _held_by: np.ndarray | None = None  # as `Folds.held_by`, for the best setting
+    _shifts: np.ndarray | None = None  # under "loo", of the best setting's log odds: (N,) or (K, N)
 
     def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
         """One member. `setting` is its index, or values that name it, such as `best_setting`."""
@@ -70,12 +75,31 @@ class SweepResult:
             steps,
             float(self.objective[at]),
             None if self.history is None else curve(self.history),
-            replace(shared, estimate=estimate, n_parameters=n_parameters),
+            replace(shared, estimate=estimate, n_parameters=n_parameters, notes=()),
             self._encoding,
             "it is one fit of a sweep; only the refit has one, given covariance=",
             self.validation_history and {name: curve(values) for name, values in self.validation_history.items()},
             None if self.best_step is None else int(self.best_step[at]),
         )
+
+    def out_of_fold(self, X: Any, offset: Any = None) -> np.ndarray:
+        """Return the best setting's (N, K) probabilities for the sweep's X, each row's from the fit that left it out.
+
+        A row that several folds held out has their mean, and one that none did has NaN.
+        """
+        if self._held_by is None or self.best_index is None:
+            raise ValueError("out_of_fold needs a best setting, and a cv that holds out whole rows")
+        matrix, offset, _ = self.model(self.best_index)._read(X, offset, "nan", "nan")
+        if matrix.shape[0] != (n_rows := self._held_by.shape[1]):
+            raise ValueError(f"X has {matrix.shape[0]:,} rows, and the sweep was given {n_rows:,}: pass the same X")
+        if self._shifts is not None:
+            offset = self._shifts.T + (0 if offset is None else offset)
+        totals, counts = np.zeros((n_rows, len(self.classes))), (self._held_by >= 0).sum(0)
+        for fold in range(self.status.shape[1]):
+            rows = np.nonzero(self._held_by == fold)[1]
+            z = self.model(self.best_index, fold)._by_slices(matrix[rows], None if offset is None else offset[rows])
+            np.add.at(totals, rows, probabilities_of(z))
+        return totals / np.where(counts, counts, np.nan)[:, None]
 
     def steps_to(self, score: str, goal: float) -> np.ndarray:
         """Return (S, F): the first kept step at which a curve is at the `goal` or better, or infinity if none is.
@@ -122,15 +146,15 @@ class SweepResult:
         np.maximum.at(worst, first, _GRAVITY[self.status].max(1))
         columns["status"] = [_BY_GRAVITY[each].name for each in worst[shown]]
 
-        n_folds, hidden = self.status.shape[1], len(distinct) - len(shown)
+        n_folds, hidden, notes = self.status.shape[1], len(distinct) - len(shown), self._statistics[0].notes
         seeds = f" x {n_seeds:,} seeds" if n_seeds > 1 else ""
-        folds = f" x {n_folds:,} folds" if n_folds > 1 else ", not cross-validated"
+        folds = f" x {n_folds:,} folds" if n_folds > 1 else ", not cross-validated" * (LEFT_OUT not in notes)
         best = "none" if self.best_index is None else self._described(self.best_index)
         lines = [
             printable(f"{len(distinct):,} settings{seeds}{folds}; chosen by {self.select}: {best}"),
             *aligned(columns),
         ]
-        return "\n".join(lines + [f"... and {hidden:,} more: see summary() or table()"] * (hidden > 0))
+        return "\n".join(lines + [f"... and {hidden:,} more: see summary() or table()"] * (hidden > 0) + list(notes))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `jaxlogreg.load`. Of a function in the grid it keeps the name."""

@@ -26,8 +26,10 @@ _IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
-def score_members(results: Results, batch: Batch, folds: Folds, rows: Rows, scores: Scores) -> dict[str, np.ndarray]:
-    """Return name -> (S, F). Each fold's `rows` are weighted by the class weights that it was fitted with."""
+def score_members(
+    results: Results, batch: Batch, folds: Folds, rows: Rows, scores: Scores, class_weights: bool
+) -> dict[str, np.ndarray]:
+    """Return name -> (S, F). With `class_weights`, each fold's `rows` carry those that it was fitted with."""
     centre = rows.typical_row() * rows.intercept
     rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(results.theta), centre)
     used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
@@ -41,7 +43,9 @@ def score_members(results: Results, batch: Batch, folds: Folds, rows: Rows, scor
     by_fold, log_loss = [], scores.names.index("log_loss")
     loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
     for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
-        factors = batch.variants.class_factors(fold, batch.rows, cross_entropy(batch.n_classes))
+        factors = (
+            batch.variants.class_factors(fold, batch.rows, cross_entropy(batch.n_classes)) if class_weights else None
+        )
         by_fold.append(of_fold(scores, fold, factors))
         if seen.sum() < 2:
             by_fold[fold][:] = np.nan
@@ -51,9 +55,7 @@ def score_members(results: Results, batch: Batch, folds: Folds, rows: Rows, scor
         (results.lost | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
     )
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
-    if batch.evidence:
-        named["log_evidence"] = np.where(results.status == Status.CONVERGED, results.log_evidence, np.nan)
-    return named
+    return named | ({"log_evidence": results.log_evidence} if batch.evidence else {})
 
 
 def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
@@ -75,7 +77,7 @@ def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
     if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std", "alpha", "strength"}):
         raise ValueError(
             "rule='one_se' picks the strongest penalty within a standard error over folds: "
-            "it needs cv, and a penalty in the grid"
+            "it needs cv with folds, and a penalty in the grid"
         )
 
 

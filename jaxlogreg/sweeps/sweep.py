@@ -18,7 +18,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
+from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores, usual_scores
 from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.solvers.request import Request, takes_a_request
@@ -28,12 +28,15 @@ from jaxlogreg.sweeps.axes import as_column, first_replicates, over_replicates
 from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of, read_grids
+from jaxlogreg.sweeps.leave_one_out import check_leave_one_out, score_left_out
 from jaxlogreg.sweeps.path import Results, Setting
-from jaxlogreg.sweeps.result import SweepResult
+from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult
 from jaxlogreg.sweeps.selection import check_rule, choose, score_members, warn_if_on_edge
 from jaxlogreg.timing import stopwatch
 from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.warning import warn
+
+_WEIGHTED = "The scores carry the class weights. For scores of the rows as they are, pass score_class_weights=False."
 
 
 @takes_a_request
@@ -42,7 +45,7 @@ def sweep(
     y: Targets | None,
     grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]],
     *,
-    cv: int | Iterable[Any] | Splitter | None = None,
+    cv: int | Literal["loo"] | Iterable[Any] | Splitter | None = None,
     select: Score = "log_loss",
     rule: Literal["best", "one_se"] = "best",
     refit: bool = True,
@@ -58,10 +61,11 @@ def sweep(
             For l1, alpha or strength, "auto" is a path of 50, down from where the first coefficient enters.
             A list of such grids, with the same names, is swept one after another.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
+            Or "loo", for approximate leave-one-out from one fit of each setting.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
             With neither, the scores are of the training rows, and favour the weakest penalty.
-        scores: Beside log_loss, accuracy, brier and roc_auc: "balanced_accuracy", "average_precision",
-            "top_5_accuracy" and the like, or a function of (logits, y, weight) for which higher is better.
+        scores: Beside log_loss, accuracy, brier and roc_auc: "f1", "average_precision", "top_5_accuracy" and the
+            like, or a function of (logits, y, weight) for which higher is better.
         select: Any score, or "log_evidence", which needs no held-out rows.
         history: With held-out rows it keeps `validation_history` too.
         patience: Each member stops by its own held-out rows. After `cv`, the refit takes the folds' mean best step.
@@ -87,9 +91,11 @@ def swept(
     """Return what `sweep` does. A caller that makes its own choice of setting asks for `quiet_edges`."""
     if cv is not None and request.validation is not None:
         raise ValueError("cv and validation both choose the held-out rows: give only one")
+    loo = isinstance(cv, str) and cv == "loo"
+    cv = None if loo else cv
     holds_out = cv is not None or request.validation is not None
     if request.patience and not holds_out:
-        raise ValueError("patience needs held-out rows: pass validation=(X, y), or cv")
+        raise ValueError("patience needs held-out rows: pass validation=(X, y), or cv with folds")
     check_indexes(X=X, cv=cv)
     dataset = read_rows(X, y, request)
     scores, validation = _read_scores(request, select, dataset, grids[0]), read_validation(request, dataset)[0]
@@ -109,7 +115,7 @@ def swept(
         settings = [
             read_setting(own, dataset.encoding) for own in as_requests(request, points, len(dataset.observations))
         ]
-        _check_ahead(settings, batch, dataset, spec)
+        _check_ahead(settings, batch, dataset, spec, loo)
         if scores.any_users:  # now, since one that raises would lose the whole sweep
             scores.on(
                 folds.scored_rows(0, held or batch.rows), np.zeros((1, batch.rows.outputs, batch.rows.shape[1] + 1))
@@ -124,11 +130,16 @@ def swept(
                 variants = replace(own.training, balanced=batch.variants.balanced)
                 shuffled = replace(batch, variants=variants, validation=_validation(curves, own, held))
             results = shuffled.solve([settings[index] for index in np.flatnonzero(seeds == seed)])
-            parts.append((results, score_members(results, shuffled, own, held or batch.rows, scores)))
+            weighted = request.score_class_weights
+            parts.append(
+                (results, {} if loo else score_members(results, shuffled, own, held or batch.rows, scores, weighted))
+            )
     order = np.argsort(np.argsort(seeds, kind="stable")) if len(parts) > 1 else slice(None)
     results = Results(*(field[order] for field in Results.joined([part[0] for part in parts], axis=0)))
     found = {name: np.concatenate([part[1][name] for part in parts])[order] for name in parts[0][1]}
     warn_of_failures(results, settings)
+    with spec.placement.arithmetic():
+        found, shifts = score_left_out(results, batch, settings, scores, select) if loo else (found, None)
 
     axes = {name: [point[name] for point in points] for name in grids[0]}
     columns = {name: as_column(values) for name, values in axes.items()}
@@ -138,12 +149,13 @@ def swept(
     index, best = choose(losses, results.status, strengths, folds.held_weights), None
     if index is None:
         warn(f"No setting has a {select} that can be trusted, so none is chosen as best.")
-    elif not quiet_edges and (holds_out or batch.evidence or settings[index].options.first_order):
+    elif not quiet_edges and (holds_out or loo or batch.evidence or settings[index].options.first_order):
         warn_if_on_edge(points[index], axes)
     if refit and index is not None:
         with spec.placement.arithmetic():
             best = _refit(batch, settings[index], dataset, round(results.best_step[first == index].mean()))
 
+    chosen = by_seed[seeds[index or 0]]
     names = batch.validation.scores.names if batch.validation else []
     history, validation_history = results.curves(names) if request.history else (None, None)
     return SweepResult(
@@ -163,14 +175,15 @@ def swept(
         validation_history=validation_history,
         best_step=results.best_step if request.patience else None,
         _encoding=dataset.encoding,
-        _statistics=_statistics(request, batch, folds, results, dataset.dropped),
+        _statistics=_statistics(request, batch, folds, results, dataset, loo),
+        _held_by=_by_given_row(dataset, -1, np.zeros((1, batch.rows.shape[0])) if loo else chosen.held_by),
+        _shifts=_by_given_row(dataset, 0, None if shifts is None else shifts.T),
     )
 
 
 def _read_scores(request: Request, select: Any, dataset: Dataset, axes: dict[str, Any]) -> Scores:
     n_classes = len(dataset.classes.labels)
-    usual = ["log_loss", "accuracy", "brier"] + ["roc_auc"] * (n_classes == 2)
-    scores = read_scores(usual, request.scores, n_classes)
+    scores = read_scores(usual_scores(n_classes), request.scores, n_classes)
     if callable(select) or select not in ["log_evidence", *(score.name for score in scores)]:
         asked = [score.function if score.users else score.name for score in scores]
         scores = read_scores([], [*asked, select], n_classes)
@@ -189,7 +202,7 @@ def _validation(scores: Scores | None, folds: Folds, validation: Rows | None) ->
     return Validation(scores, lambda _, rows: validation.copied_to(rows.placement.device))
 
 
-def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: ModelSpec) -> None:
+def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: ModelSpec, loo: bool) -> None:
     """What would otherwise be refused after some of the work, and lose it."""
     kinds = {
         (penalty.is_smooth, options.first_order, options.is_likelihood): (penalty, options)
@@ -198,6 +211,8 @@ def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: 
     for penalty, options in kinds.values():
         check_combination(spec.n_classes, penalty, options)
         Uncertainty.of(options, dataset, penalty)
+    if loo:
+        check_leave_one_out(settings, math.prod(spec.class_axis) * (dataset.encoding.n_features + 1))
     if batch.evidence:
         _check_evidence(settings, spec, dataset.encoding.n_features)
 
@@ -205,7 +220,7 @@ def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, spec: 
 def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> Model:
     """As `fit` would, on the rows that are placed already. After folds, no rows are left to stop it early."""
     (penalty, request, _), held_out = setting, None
-    if request.validation is not None and (held_out := batch.held_out(batch.rows)):
+    if request.validation is not None and (held_out := batch.held_out(batch.rows)) and request.score_class_weights:
         held_out = replace(held_out, rows=replace(as_rows(held_out.rows), variant=batch.rows.variant))
     counted = bool(request.patience and not held_out)
     options = replace(request, patience=None, max_steps=best_step) if counted else request
@@ -220,12 +235,24 @@ def _refit(batch: Batch, setting: Setting, dataset: Dataset, best_step: int) -> 
     return finish(task, state, dataset, Uncertainty.of(request, dataset, penalty))
 
 
-def _statistics(request: Request, batch: Batch, folds: Folds, results: Results, dropped: int) -> tuple[Statistics, ...]:
-    """For each fold, what its members have in common."""
-    rows = batch.rows
+def _by_given_row(dataset: Dataset, filler: int, by_row: np.ndarray | None) -> np.ndarray | None:
+    """Return (..., N), without any rows that padded the data, and with `filler` for those that were dropped."""
+    if by_row is None or dataset.kept is None:
+        return None if by_row is None else by_row[..., : len(dataset.observations)]
+    return np.where(dataset.kept, by_row[..., dataset.kept.cumsum() - 1], filler)
+
+
+def _statistics(
+    request: Request, batch: Batch, folds: Folds, results: Results, dataset: Dataset, loo: bool
+) -> tuple[Statistics, ...]:
+    """Return, for each fold, what its members have in common. The notes are those of the printed table."""
+    rows, weighted = batch.rows, dataset.classes.factors is not None and request.score_class_weights
+    notes = (LEFT_OUT,) * loo + (_WEIGHTED,) * weighted
     devices = device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat))
-    shared = Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind, devices=devices)
-    shared = replace(shared, dropped=dropped, offset=rows.offset is not None, history_every=int(request.history) or 1)
+    shared = Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind, notes, devices=devices)
+    shared = replace(
+        shared, dropped=dataset.dropped, offset=rows.offset is not None, history_every=int(request.history) or 1
+    )
     by_fold = np.broadcast_arrays(folds.rows, folds.weights, results.weight[0], folds.held_weights)
     return tuple(
         replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)

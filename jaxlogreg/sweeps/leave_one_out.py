@@ -1,0 +1,184 @@
+"""Approximate leave-one-out (Rad and Maleki 2020): one Newton step from the fit to all the rows, for each row.
+
+Without row i its log odds move by q (I - W q)⁻¹ g. Here g and W are the first two derivatives of the row's loss in its
+log odds, and q = x H⁻¹ xᵀ, with H the Hessian of the coefficients that are free. W q is the row's leverage.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import scipy.linalg
+
+from jaxlogreg.arrays import Array, in_dtype, in_jax, matmul, matmul_transposed, nonzero, xp
+from jaxlogreg.data.block import Block, rows_first
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.objective.lasso import Lasso
+from jaxlogreg.objective.likelihoods import Likelihood, untempered
+from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.objective.sums import data_hessian
+from jaxlogreg.programs import fetch
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.solvers.planning import check_hessian_fits
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.path import Results, Setting, walking_order
+from jaxlogreg.warning import warn
+
+_HIGH_LEVERAGE = 0.8  # a row that alone decides a weakly penalised coefficient reaches about this
+_WORTH_SHARING = 1e8  # multiplications in a Hessian
+_ROWS_TO_SHARE = 100  # for each coefficient, so that leverages are small, and their errors smaller still
+_FLAT = 0.1  # where the first fit has 1: a direction with less curvature is all but flat, and moves nothing
+_NEAR = 0.1  # the mean square difference in log odds within which fits share a Hessian's eigenvectors
+
+
+def check_leave_one_out(settings: list[Setting], n_parameters: int) -> None:
+    for penalty, options, _ in settings:
+        if options.firth or options.loss != "cross_entropy" or not isinstance(penalty.nonsmooth, Lasso | None):
+            raise ValueError("cv='loo' is for the cross-entropy with l2, l1 or bounds: use folds, as in cv=5")
+        if not penalty.selects:
+            check_hessian_fits(n_parameters, "cv='loo'", "use folds, as in cv=5")
+
+
+def score_left_out(
+    results: Results, batch: Batch, settings: list[Setting], scores: Scores, select: str
+) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
+    """Return (name -> (S, 1) scores, how far each row's log odds move at the best setting).
+
+    A fit that is not at an optimum has no scores.
+    """
+    found = {name: np.full(results.status.shape, np.nan) for name in scores.names}
+    found |= {"log_evidence": results.log_evidence} if batch.evidence else {}
+    scored = batch.rows if settings[0].options.score_class_weights else replace(batch.rows, variant=None)
+    labels, best, shifts, unsure = scored.compute(Rows.labels, in_dtype(scored, scored.dtype)), (np.inf, 0), None, []
+    for group, z, shift, leverage in _in_groups(results, batch, settings):
+        for name, values in zip(scores.names, scores.of_log_odds(z + shift, *labels).T, strict=True):
+            found[name][group] = values.T
+        for index, own, high in zip(group, shift, fetch((leverage > _HIGH_LEVERAGE).sum((1, 2))), strict=True):
+            unsure += [high] * bool(high)
+            if (rank := (found[select][index, 0] * (-1 if higher_is_better(select) else 1), index)) < best:
+                best, shifts = rank, own
+    if unsure:
+        warn(
+            f"In {len(unsure):,} of {len(settings):,} settings, up to {max(unsure):,} rows have a leverage near 1, and "
+            "approximate leave-one-out is unreliable for them. Strengthen the penalty, or use folds, as in cv=10."
+        )
+    return found, None if shifts is None else rows_first(fetch(shifts)[None])
+
+
+class _Fit(NamedTuple):
+    setting: int
+    likelihood: Likelihood
+    theta: np.ndarray  # (1, K, P), as are these two
+    free: np.ndarray
+    l2: np.ndarray
+
+
+def _in_groups(
+    results: Results, batch: Batch, settings: list[Setting]
+) -> Iterator[tuple[list[int], Array, Array, Array]]:
+    """Yield (some settings, their log odds, the shifts, the leverages). The arrays are (M, K or 1, N).
+
+    A Hessian costs many times a fit along a path. So on tall data, near fits of two classes share a basis in which
+    their Hessians are nearly diagonal, and each measures only its own diagonal. The error is of the second order.
+    """
+    centre, fits = batch.rows.typical_row() * batch.rows.intercept, []
+    every, present = (
+        replace(batch.rows.about(centre), intercept=True),
+        np.append(np.ones(len(centre), bool), batch.rows.intercept),
+    )
+    for index in walking_order(settings)[::-1].tolist():
+        if results.status[index, 0] in (Status.CONVERGED, Status.STALLED):
+            problem, theta = batch.task(settings[index]).on(None), results.theta[index]
+            free = problem.penalty.is_free(theta) & present
+            fits.append(
+                _Fit(
+                    index, untempered(problem.likelihood), shift_origin(theta, centre), free, problem.penalty.l2 * free
+                )
+            )
+    while fits:
+        first, rows = fits[0], every
+        columns = np.union1d(np.flatnonzero((first.free | (first.theta != 0)).any(1)), [0, len(centre)])
+        if len(columns) < len(present) / 2:
+            rows = every.take_columns(columns[:-1].astype(np.int32))
+        else:
+            columns = np.arange(len(present))
+        n_rows, size = rows.shape[0], rows.outputs * len(columns)
+        check_hessian_fits(size, "cv='loo'", "use folds, as in cv=5, or a stronger l1")
+        gram = rows.total(data_hessian, first.likelihood, first.theta[..., columns], gram=size)[0]
+        shares = rows.outputs == 1 and n_rows >= max(_ROWS_TO_SHARE * size, _WORTH_SHARING / size**2)
+        group = _near(fits[: 1 + shares * rows.placement.budget // (64 * n_rows)], gram, columns)
+
+        theta, free, l2 = (np.stack(parts, 1)[..., columns] for parts in zip(*(fit[2:] for fit in group), strict=True))
+        free, l2 = free.reshape(-1, size), l2.reshape(-1, size)
+        basis, variances = _basis(gram, free, l2, float(np.finfo(rows.dtype).eps))
+        model = first.likelihood, theta, sum_to_zero(basis.reshape(1, len(basis), *theta.shape[2:]))
+        if len(group) > 1:
+            curvatures = rows.total(_curvatures, *model, gram=size)[0] + l2 @ basis.T**2
+            variances = variances / np.maximum(curvatures, _FLAT)
+        found, done = rows.per_row(_left_out, *model, variances, gram=size)[0], [fit.setting for fit in group]
+        yield done, found[:, : rows.outputs], found[:, rows.outputs : -1], found[:, -1:]
+        fits = [fit for fit in fits if fit.setting not in done]
+
+
+def _near(fits: list[_Fit], gram: np.ndarray, columns: np.ndarray) -> list[_Fit]:
+    """Return the first, and those that differ from it a little: in the scale of l2, or else by fewer free columns."""
+    group = fits[:1]
+    for fit in fits[1:]:
+        first, last = group[0], group[-1]
+        step = (fit.theta - first.theta).ravel()
+        rescaled = (
+            np.allclose(fit.l2 * last.l2.sum(), last.l2 * fit.l2.sum(), atol=0) and (fit.free == first.free).all()
+        )
+        nested = (fit.free <= last.free).all() and all((each.l2 * fit.free == fit.l2).all() for each in (first, last))
+        alike = (nested or (rescaled and (last.free == first.free).all())) and fit.likelihood == first.likelihood
+        if alike and not np.delete(step, columns).any() and step[columns] @ gram @ step[columns] < _NEAR * gram[-1, -1]:
+            group.append(fit)
+    return group
+
+
+def _basis(gram: np.ndarray, free: np.ndarray, l2: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return (R, Q) directions V with V H Vᵀ = I for the first fit, and (M, R) flags on those that each fit may take.
+
+    Where all have the same free columns, V diag(l2) Vᵀ is diagonal too. Otherwise V is triangular.
+    """
+    order = np.argsort(-free.sum(0), kind="stable")[: free[0].sum()]
+    hessian = (gram + np.diag(l2[0]))[np.ix_(order, order)]
+    units = np.sqrt(nonzero(np.diag(hessian)))
+    values, vectors = np.linalg.eigh(hessian / units / units[:, None])
+    root = vectors / np.sqrt(np.maximum(values, 30 * eps))
+    if (free != free[0]).any():
+        root = scipy.linalg.rq(root)[0]
+    elif len(free) > 1:
+        root = root @ np.linalg.eigh(root.T * (l2.sum(0)[order] / units**2) @ root)[1]
+    basis = np.zeros((len(order), len(gram)))
+    basis[:, order] = root.T / units
+    return basis, 1.0 * free[:, order]
+
+
+def _curvatures(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
+    """Return the rows' curvature along each direction, (1, M, R), for a theta of (1, M, 1, P)."""
+    W = block.weight * likelihood.curvature(block.log_odds(theta))
+    return matmul(W[:, :, 0], block.times(directions)[0, :, 0].T ** 2)
+
+
+def _left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Array, variances: Array) -> Array:
+    """Return z, its shift and the leverage, as (1, M, 2 K + 1, n). H⁻¹ is Σ variance · d dᵀ over the R directions."""
+    z = block.log_odds(theta)[0]
+    g = block.weight * likelihood.loss_and_residual(z, block.y)[1]
+    if likelihood.outputs == 1:
+        q = matmul(variances, block.times(directions)[0, :, 0] ** 2)[:, None]
+        leverage = block.weight * likelihood.curvature(z) * q
+        shift = q * g / xp.maximum(1 - leverage, np.finfo(z.dtype).eps)
+    else:
+        by_class, y = directions[0].swapaxes(0, 1), likelihood.probabilities(z)[0].T
+        by_row = matmul_transposed(block.to_array(), by_class.reshape(-1, theta.shape[-1])).reshape(*y.shape, -1)
+        q, identity = matmul(by_row, by_row.mT), np.eye(likelihood.outputs, dtype=z.dtype)
+        Wq = matmul(block.weight.T * y[..., None] * (identity - y[:, None]), q)
+        solve = (jax.numpy if in_jax(Wq) else np).linalg.solve
+        shift = matmul(q, solve((1 + np.finfo(z.dtype).eps) * identity - Wq, g.T)).T
+        leverage = xp.sqrt(abs((Wq * Wq.mT).sum((1, 2))))[None, None]  # at least its largest eigenvalue
+    return xp.concatenate([z, shift, leverage], axis=1)[None]
