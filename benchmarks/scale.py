@@ -1,19 +1,19 @@
 """Time and peak memory as problems grow. Each measurement has a process of its own. It needs Linux."""
 
-import functools
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
-import optax
 
 import jaxlogreg as jlr
 from benchmarks import workloads
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
+from jaxlogreg.sweeps.batch import Batch
 
 
 def gigabytes(field: str) -> float:
@@ -69,44 +69,23 @@ def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
     return {"devices": mesh.size, "steps": steps, "seconds": best_time(lambda: jlr.fit(placed, y, l2=1.0, mesh=mesh))}
 
 
-def probe(classes: int, rows: int, columns: int, strengths: int) -> dict[str, Any]:
-    X, y = workloads.embeddings(rows, columns, classes)
-    seconds, result = clocked(lambda: jlr.sweep(X, y, {"l2": np.geomspace(10, 1e4, strengths)}, refit=False))
-    converged = int((result.status == jlr.Status.CONVERGED).sum())
-    return {
-        "classes": classes,
-        "converged": converged,
-        "most steps": int(result.steps.max()),
-        "peak GB": gigabytes("VmHWM"),
-        "seconds": seconds,
-    }
+def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths: int) -> dict[str, Any]:
+    """The time that cv="loo" adds to its fits."""
+    X, y = workloads.dense(rows, columns, classes)
+    grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, Batch.solve, []
 
+    def timed(batch: Batch, settings: Any) -> Any:
+        seconds, results = clocked(lambda: solve(batch, settings))
+        fitting.append(seconds)
+        return results
 
-def curves(classes: int, rows: int, columns: int, steps: int) -> dict[str, Any]:
-    """250 runs of Adam with their histories, and again with curves at every step on a fifth of the rows."""
-    X, y = workloads.embeddings(rows, columns, classes)
-    cut, grid = rows * 4 // 5, {"learning_rate": np.geomspace(1e-3, 0.3, 25), "l2": np.geomspace(0.01, 100, 10)}
-    run = {"solver": optax.adam, "tol": 0, "max_steps": steps, "history": True, "refit": False}
-    without, with_curves = (
-        best_time(functools.partial(jlr.sweep, X[:cut], y[:cut], grid, validation=held, **run), budget=30)
-        for held in (None, (X[cut:], y[cut:]))
-    )
-    return {"classes": classes, "history, s": without, "with curves, s": with_curves, "ratio": with_curves / without}
-
-
-def effects(rows: int, columns: int) -> dict[str, Any]:
-    """Marginal effects with their errors, beside the fit with its covariance."""
-    X, y = workloads.dense(rows, columns)
-    model = jlr.fit(X, y, covariance="laplace")
-    Path("/proc/self/clear_refs").write_text("5")
-    before = gigabytes("VmRSS")
-    seconds = best_time(lambda: model.marginal_effects(X))
-    figures = {"rows": rows, "X GB": X.nbytes / 1e9, "extra GB": gigabytes("VmHWM") - before, "effects, s": seconds}
-    return figures | {"fit, s": best_time(lambda: jlr.fit(X, y, covariance="laplace"))}
+    with mock.patch.object(Batch, "solve", timed):
+        scoring = best_time(lambda: jlr.sweep(X, y, grid, cv="loo", refit=False), budget=10) - min(fitting)
+    return {"classes": classes, "fits, s": min(fitting), "all else, s": scoring, "ratio": scoring / min(fitting)}
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (in_memory, stream, devices, probe, curves, effects)}
+    sections = {section.__name__: section for section in (in_memory, stream, devices, leave_one_out)}
     for name, settings in chosen_sections(__doc__).items():
-        sizes = settings.pop("sizes")
-        print(markdown(name, [apart(sections[name], size, **settings) for size in sizes]), flush=True)
+        sizes, section = settings.pop("sizes"), sections[settings.pop("kind", name)]
+        print(markdown(name, [apart(section, size, **settings) for size in sizes]), flush=True)

@@ -41,13 +41,6 @@ def words(rows: int, columns: int, per_row: int) -> tuple[Any, Any]:
     return X, labels_for(X, 2, random)
 
 
-def embeddings(rows: int, columns: int, classes: int) -> tuple[Any, Any]:
-    """For a linear probe: rows that scatter about a centre for each class."""
-    random, y = np.random.default_rng(0), np.arange(rows) % classes
-    centres = 0.15 * random.standard_normal((classes, columns), np.float32)
-    return centres[y] + random.standard_normal((rows, columns), np.float32), y
-
-
 def synthetic(**description: Any) -> tuple[Any, Any]:
     return (words if "per_row" in description else dense)(**description)
 

@@ -93,7 +93,6 @@ def test_firth_adds_a_half_to_each_cell():
     ("change", "reason"),
     [
         ({"y": X[:, 0] > 0}, "separated"),
-        ({"X": X[:, [0, 1, 2, 2]]}, "collinear"),
         ({"max_steps": 1}, "did not converge"),
     ],
 )

@@ -142,7 +142,7 @@ def test_many_targets_of_which_one_is_separated():
         ({"l2": 1.0}, "both"),
         ({"cv": 301}, "301 folds"),
         ({"cv": FOLDS[1:]}, "299"),
-        ({"select": "f1"}, "unknown score"),
+        ({"select": "f2"}, "unknown score"),
         ({"rule": "one_se"}, "needs cv"),
         ({"validation": (X, Y + 1)}, "validation.*label 2"),
         ({"max_step": 3}, "did you mean 'max_steps'"),

@@ -74,13 +74,12 @@ class Model(Predictor):
 
     def _scores(self, scores: Scores, rows: Observations, threshold: float = 0.5) -> dict[str, float]:
         z, *labels = map(rows_last, (self._by_slices(rows.X, rows.offset), rows.y, rows.weights()))
-        with np.errstate(all="ignore"):
-            return {
-                each.name: Scores((each,))
-                .of_log_odds(z - logit(threshold) if each.name in OF_GUESSES else z, *labels)
-                .item()
-                for each in scores.each
-            }
+        found = {}
+        for score in scores.each:
+            cut = logit(threshold) if score.name in OF_GUESSES and not score.users else 0
+            with np.errstate(all="ignore"):
+                found[score.name] = Scores((score,)).of_log_odds(z - cut, *labels).item()
+        return found
 
     def table(self, level: float = 0.95, *, baseline: Any = None) -> dict[str, np.ndarray]:
         """Columns for pandas or Polars: term, coef, stderr, z, p, low, high, odds_ratio and its own low and high.

@@ -105,6 +105,7 @@ SCORES = {
     ]
 }
 OF_GUESSES = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")  # and so of a threshold
+_USERS_MAY_TAKE = ("precision", "recall", "f1")  # their programs may have had these before the package did
 _RESERVED = ("log_evidence", "fold", "status", "steps", "best_step", "objective")  # the other columns of a sweep
 
 
@@ -133,7 +134,7 @@ def name_of(score: Any) -> str:
 
 
 def _users(function: Callable[[Array, Array, Array], Any]) -> Score:
-    if (name := name_of(function)) in [*SCORES, *_RESERVED]:
+    if (name := name_of(function)) in [*SCORES, *_RESERVED] and name not in _USERS_MAY_TAKE:
         raise ValueError(f"the name {name!r} is taken, so a score of your own needs another __name__")
     try:
         inspect.signature(function).bind("logits", "y", "weight")

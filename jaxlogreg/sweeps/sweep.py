@@ -130,10 +130,8 @@ def swept(
                 variants = replace(own.training, balanced=batch.variants.balanced)
                 shuffled = replace(batch, variants=variants, validation=_validation(curves, own, held))
             results = shuffled.solve([settings[index] for index in np.flatnonzero(seeds == seed)])
-            weighted = request.score_class_weights
-            parts.append(
-                (results, {} if loo else score_members(results, shuffled, own, held or batch.rows, scores, weighted))
-            )
+            scored = held or batch.rows, scores, request.score_class_weights
+            parts.append((results, {} if loo else score_members(results, shuffled, own, *scored)))
     order = np.argsort(np.argsort(seeds, kind="stable")) if len(parts) > 1 else slice(None)
     results = Results(*(field[order] for field in Results.joined([part[0] for part in parts], axis=0)))
     found = {name: np.concatenate([part[1][name] for part in parts])[order] for name in parts[0][1]}

@@ -1,0 +1,54 @@
+"""docs/reference.md lists every public name with its true signature, and nothing else."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import jaxlogreg as jlr
+from jaxlogreg import plots, sklearn
+from jaxlogreg.solvers.request import Request
+
+PAGE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
+RESULTS = {"model": jlr.Model, "result": jlr.SweepResult, "posterior": jlr.Posterior, "fits": jlr.Resamples}
+KEYWORDS = {field.name: field for field in dataclasses.fields(Request)}
+
+
+def call(name, function):
+    """Without types, and with `fit`'s keywords gathered as the source gathers them."""
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(function).parameters.values()]
+    if inspect.isfunction(function) and hasattr(function, "__signature__"):
+        while hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        own = function.__code__.co_argcount + function.__code__.co_kwonlyargcount
+        parameters = [*parameters[:own], inspect.Parameter("keywords", inspect.Parameter.VAR_KEYWORD)]
+    text = str(inspect.Signature([each for each in parameters if each.name != "self"]))
+    return name + re.sub(r"<function (\w+) at \w+>", r"\1", text)
+
+
+def public_names():
+    for name in jlr.__all__:
+        made_by_users = name in ("GradientDescent", "GroupLasso", "Params") or name.islower()
+        yield call(name, getattr(jlr, name)) if made_by_users else name
+    for module, prefix in ((plots, "plots."), (sklearn, "sklearn.")):
+        yield from (call(prefix + name, getattr(module, name)) for name in module.__all__)
+    for instance, kind in RESULTS.items():
+        for name in {*dir(kind), *(field.name for field in dataclasses.fields(kind))}:
+            member = getattr(kind, name, None)
+            if not name.startswith("_"):
+                owner = kind.__name__ if inspect.ismethod(member) else instance
+                yield call(f"{owner}.{name}", member) if callable(member) else f"{instance}.{name}"
+    yield from (f"{name}={field.default!r}" for name, field in KEYWORDS.items())
+
+
+def rows():
+    return [line.strip("| ").split(" | ") for line in PAGE.splitlines() if line.startswith("| `")]
+
+
+def test_the_first_column_holds_the_public_names():
+    assert sorted(name for row in rows() for name in re.findall(r"`(.*?)`", row[0])) == sorted(public_names())
+
+
+def test_each_keyword_names_the_functions_that_refuse_it():
+    listed = {name: set(re.findall(r"`(\w+)`", row[-1])) for row in rows() for name in re.findall(r"`(\w+)=", row[0])}
+    assert listed == {name: set(field.metadata) for name, field in KEYWORDS.items()}
