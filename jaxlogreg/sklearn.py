@@ -26,7 +26,7 @@ from jaxlogreg.solvers.request import Request
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import choose, trusted_losses
-from jaxlogreg.sweeps.sweep import swept
+from jaxlogreg.sweeps.study import Study
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
 
@@ -230,7 +230,8 @@ class LogisticRegressionCV(_Classifier):
         given = keywords["sample_weight"]
         weight = given if by_class is None else by_class * (1 if given is None else given)  # from all the rows
         request = Request.of("sweep", keywords | {"sample_weight": weight, "class_weight": None})
-        result = swept(X, y, read_grids(grid, {}), request, folds, refit=False, quiet_edges=True)
+        study = Study.of(X, y, read_grids(grid, {}), request, folds, "log_loss", "best")
+        result = study.concluded([deal.batch.solve(deal.settings) for deal in study.deals], refit=False)
 
         classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
         scores = self._scores(result, X, y, folds, weight, for_scorer)

@@ -115,3 +115,26 @@ def test_profiles_of_counts_and_what_is_refused():
     for rows, l2 in [((X, Y), 1.0), (logistic(classes=3), 0.0)]:
         with pytest.raises(ValueError, match="two classes, and maximum likelihood"):
             jlr.fit(*rows, l2).profile_interval(*rows)
+
+
+def test_firths_profile_leaves_a_local_optimum_and_bears_large_means_and_twin_columns():
+    rows = np.random.default_rng(0).normal(size=(60, 2))
+    low, _ = jlr.fit(rows, rows[:, 0] > 0, firth=True).profile_interval(rows, rows[:, 0] > 0)
+    assert low.intercept == pytest.approx(-5.683, abs=0.002)  # by Nelder and Mead's method, from many starts
+    expected = jlr.fit(rows, Y[:60], firth=True).profile_interval(rows, Y[:60])
+    dated = np.c_[rows + 2015, rows[:, 0]]
+    with pytest.warns(jlr.FitWarning, match="collinear"):
+        model = jlr.fit(dated, Y[:60], firth=True, covariance="laplace")
+    for found, own in zip(model.profile_interval(dated, Y[:60]), expected, strict=True):
+        assert_allclose(found.coef, [*own.coef, np.nan], atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:The classes are separated", "ignore:There are no standard")
+def test_under_complete_separation_every_end_is_found_whatever_the_units():
+    rows = X[:25, :2]
+    y, dated = (rows @ [1, 0.1] > 0) * 1, rows * [1, 3] + [0, 2015]
+    (low, high), (low_dated, _) = (jlr.fit(each, y).profile_interval(each, y) for each in (rows, dated))
+    assert high.coef[0] == np.inf and not np.isnan([flat(low), flat(high)]).any()
+    assert_allclose(low_dated.coef * [1, 3], low.coef, rtol=1e-3)
+    held = minimize(lambda b: 2 * np.logaddexp(0, (1 - 2 * y) * (rows @ [low.coef[0], b[0]] + b[1])).sum(), [0, 0])
+    assert held.fun == pytest.approx(chi2.ppf(0.95, 1), rel=1e-3)

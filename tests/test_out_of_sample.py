@@ -65,8 +65,9 @@ def test_out_of_fold_rows_may_be_dropped_never_held_out_or_held_out_twice(tmp_pa
     assert_allclose(
         result.out_of_fold(gappy, X[:, 0]), np.ma.masked_invalid(expected).mean(0).filled(np.nan), atol=1e-6
     )
-    with pytest.raises(ValueError, match="pass the same X"):
-        result.out_of_fold(X[1:], 0)
+    for other in X[1:], X[::-1]:
+        with pytest.raises(ValueError, match="pass the same X"):
+            result.out_of_fold(other, 0)
     with pytest.raises(ValueError, match="holds out whole rows"):
         jlr.sweep(X, Y, {"l2": [1.0]}).out_of_fold(X)
 

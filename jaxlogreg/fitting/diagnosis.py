@@ -12,7 +12,7 @@ from jaxlogreg.solvers.working_set import restricted
 
 REMEDIES = {
     Status.MAX_STEPS: (
-        "Raise max_steps. For a first-order solver also standardise the "
+        "Raise max_steps. For a first-order solver raise that or epochs, standardise the "
         "columns or tune the learning rate, or use solver='auto'."
     ),
     Status.STALLED: (

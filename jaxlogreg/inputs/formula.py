@@ -20,7 +20,7 @@ from formulaic.parser.types import Factor
 from formulaic.transforms import TRANSFORMS
 from formulaic.utils.stateful_transforms import stateful_eval
 
-from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable, indicator_of, level_name
+from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Formula, Variable, indicator_of, level_name
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides
@@ -255,6 +255,8 @@ def _refuse_new_levels(categories: Mapping[str, list[Any]], table: Any, context:
     for code, levels in categories.items():
         values = table[code] if code in table else _evaluated(code, table, context, state)
         if new := set(pd.unique(pd.Series(values)).tolist()) - set(levels):
+            if MISSING in new:
+                raise ValueError(f"{code} has gaps: add {MISSING!r} to its levels, or make the term a column")
             raise ValueError(
                 f"{code} has levels that the fit never saw: {some_of(list(map(_whole, new)))}. "
                 "A prediction takes unseen='nan'; for unseen='reference', make the term a column."

@@ -1,6 +1,7 @@
 """Wald tests of a fit's terms, and its profile intervals."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from jaxlogreg.matrix.host import work_of
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, Predictor, posterior_if_any
 from jaxlogreg.model.summary import INTERCEPT
 from jaxlogreg.objective.likelihoods import cross_entropy
-from jaxlogreg.objective.params import Params, joined, split, to_theta
+from jaxlogreg.objective.params import Params, joined, shift_origin, split, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.firth import FirthProblem
@@ -113,11 +114,11 @@ def profile_interval(model: Predictor, rows: Observations, level: float) -> tupl
     fixed = np.append(posterior.aliased[:-1] if posterior else np.zeros(width, bool), not stats.intercept)
     placement = Placement.choose(rows.X, work_of(rows.X)._replace(members=2 * width)).widest()
     with placement.arithmetic():
-        data = rows.place(ModelSpec(placement, 2, stats.intercept)).centred(np.zeros(width))
-        kind, theta = FirthProblem if stats.estimate == FIRTH else Problem, to_theta(model.params)
-        problem = kind(data, cross_entropy(2), Penalty(0.0).for_theta(width, stats.intercept))
-        at_the_fit = model.objective * stats.weight / (stats.objective_weight or stats.weight)
-        same = np.isclose(problem.evaluate(theta).value, at_the_fit, 1e-4, 1e-4)
+        data, theta = rows.place(ModelSpec(placement, 2, stats.intercept)), to_theta(model.params)
+        kind, centre = FirthProblem if stats.estimate == FIRTH else Problem, data.typical_row() * stats.intercept
+        problem = kind(data.centred(0 * centre), cross_entropy(2), Penalty(0.0).for_theta(width, stats.intercept))
+        here = replace(problem, data=data.about(centre)).evaluate(shift_origin(theta, centre)).value
+        same = np.isclose(here, model.objective * stats.weight / (stats.objective_weight or stats.weight), 1e-4, 1e-4)
         if not (same and np.isclose(rows.weights().sum(), stats.weight)):
             raise ValueError("these are not the rows of the fit: give its X and y, and any weights, trials and offsets")
         ends = profile_ends(problem, theta, fixed, level)

@@ -4,7 +4,7 @@ import html
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.special import logit
@@ -57,6 +57,7 @@ class Model(Predictor):
         threshold: float | None = None,
         offset: Any = None,
         trials: Any = None,
+        missing: Literal["error", "drop"] = "error",
     ) -> dict[str, float]:
         """Return log_loss, accuracy, brier, for two classes roc_auc, and any other `scores`. A formula can supply y.
 
@@ -64,7 +65,7 @@ class Model(Predictor):
         """
         self._check_threshold(threshold)
         asked = read_scores(usual_scores(len(self.classes)), scores, len(self.classes))
-        rows = self._labelled(X, y, trials=trials, sample_weight=sample_weight, offset=offset)
+        rows = self._labelled(X, y, trials=trials, sample_weight=sample_weight, offset=offset, missing=missing)
         return self._scores(Scores(asked), rows, 0.5 if threshold is None else threshold)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:

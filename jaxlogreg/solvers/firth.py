@@ -1,12 +1,16 @@
 """Firth's objective, L - ½ ln det H, whose minimum is finite under separation."""
 
-from jaxlogreg.arrays import Array, pytree
+import numpy as np
+
+from jaxlogreg.arrays import Array, as_diagonal, pytree
 from jaxlogreg.data.block import Block
+from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import sigmoids
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.problem import Point, Problem
 
 _INVERSE_ERROR = 1e-4  # H⁻¹ is part of the gradient here, and not only a guide to steps
+_LOG_OF_FLAT = -100  # for the curvature of collinear columns, and so low that no step gains by flattening a direction
 
 
 @pytree
@@ -15,7 +19,12 @@ class FirthProblem(Problem):
         plain = super().evaluate(theta)
         factor = exact_hessian(self, theta, _INVERSE_ERROR).factor
         slope = self.data.total(_log_det_gradient, theta, (factor.root * ~factor.null).mT, gram=theta.shape[-1])
-        return Point(theta, plain.value - factor.log_det / 2, plain.gradient - slope / 2)
+        log_det = factor.log_det
+        if factor.null.any():  # what these directions were given depends on theta, and would spoil the gradient
+            flat = factor.root * factor.null
+            log_det = log_det + np.linalg.slogdet(flat.mT @ flat + as_diagonal(1.0 * ~factor.null))[1][:, None, None]
+            log_det = log_det + _LOG_OF_FLAT * total(factor.null)
+        return Point(theta, plain.value - log_det / 2, plain.gradient - slope / 2)
 
 
 def _log_det_gradient(block: Block, theta: Array, directions: Array) -> Array:

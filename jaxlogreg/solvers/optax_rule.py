@@ -133,7 +133,7 @@ def _recipe(part: Any) -> Any:
     """Return the code and the plain values that an optimiser is made of."""
     if isinstance(part, tuple | list):
         return tuple(map(_recipe, part))
-    if isinstance(part, FunctionType) and part.__globals__["__name__"].startswith("optax."):
+    if isinstance(part, FunctionType) and part.__globals__.get("__name__", "").startswith("optax."):
         return part.__code__, _recipe(list(map(_contents, part.__closure__ or ())))
     if part is None or isinstance(part, int | float | str):
         return type(part), part

@@ -1,7 +1,8 @@
 """The fit as a pure function."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,8 +41,16 @@ class Solution(NamedTuple):
     history: jax.Array | None  # the objective at the start and after each (k-th) step; NaN after the last
 
 
+F = TypeVar("F", bound=Callable[..., Solution])
+
+
+def _with_rank_promotion(function: F) -> F:
+    """JAX's own decorator would hide the function's types."""
+    return cast(F, jax.numpy_rank_promotion("allow")(function))
+
+
 @takes_a_request
-@jax.numpy_rank_promotion("allow")  # type: ignore[untyped-decorator]
+@_with_rank_promotion
 @np.errstate(all="ignore")  # called eagerly, its algebra is NumPy's
 def solve(
     X: ArrayLike,

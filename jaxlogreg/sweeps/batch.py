@@ -84,13 +84,14 @@ class Batch:
 
     def solve(self, settings: Sequence[Setting]) -> Results:
         """Return every setting's fit to every variant. Settings that differ in more than numbers are solved apart."""
-        kinds, settings = defaultdict(list), self._with_solvers(settings)
-        for index in walking_order(settings):
-            penalty, options, first_order = settings[index]
-            solver = jax.tree.structure(first_order) if first_order else options.solver
-            kinds[jax.tree.structure(penalty), float(options.label_smoothing), options.most_steps, solver].append(index)
-        count, parts = len(settings) * self.variants.count, []
-        with showing(f"{count:,} fits", count) as progress:
+        kinds, count, parts = defaultdict(list), len(settings) * self.variants.count, []
+        with self.rows.placement.arithmetic(), showing(f"{count:,} fits", count) as progress:
+            settings = self._with_solvers(settings)
+            for index in walking_order(settings):
+                penalty, options, first_order = settings[index]
+                solver = jax.tree.structure(first_order) if first_order else options.solver
+                kind = jax.tree.structure(penalty), float(options.label_smoothing), options.most_steps, solver
+                kinds[kind].append(index)
             for indices in kinds.values():
                 parts.append(self._solve_alike([settings[index] for index in indices], progress))
         order = np.argsort(np.concatenate(list(kinds.values())))

@@ -12,7 +12,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.sweeps.axes import Described, describe_value, levels
 
 _FLOATS, _COUNTS = (
-    ("coef", "intercept", "objective", "history", "_shifts"),
+    ("coef", "intercept", "objective", "history", "_shifts", "_marks"),
     ("status", "steps", "best_step", "_held_by"),
 )
 _BY_NAME = ("scores", "validation_history")

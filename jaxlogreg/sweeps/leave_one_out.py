@@ -53,20 +53,23 @@ def score_left_out(
     found = {name: np.full(results.status.shape, np.nan) for name in scores.names}
     found |= {"log_evidence": results.log_evidence} if batch.evidence else {}
     scored = batch.rows if settings[0].options.score_class_weights else replace(batch.rows, variant=None)
-    labels, best, shifts, unsure = scored.compute(Rows.labels, in_dtype(scored, scored.dtype)), (np.inf, 0), None, []
+    labels, best, shifts = scored.compute(Rows.labels, in_dtype(scored, scored.dtype)), (np.inf, 0), None
+    unsure: dict[int, int] = {}  # setting -> its rows of high leverage
     for group, z, shift, leverage in _in_groups(results, batch, settings):
         for name, values in zip(scores.names, scores.of_log_odds(z + shift, *labels).T, strict=True):
             found[name][group] = values.T
         for index, own, high in zip(group, shift, fetch((leverage > _HIGH_LEVERAGE).sum((1, 2))), strict=True):
-            unsure += [high] * bool(high)
+            unsure |= {index: high} if high else {}
             if (rank := (found[select][index, 0] * (-1 if higher_is_better(select) else 1), index)) < best:
                 best, shifts = rank, own
     if unsure:
+        which = "the best among them" if best[1] in unsure else "but not the best"
         warn(
-            f"In {len(unsure):,} of {len(settings):,} settings, up to {max(unsure):,} rows have a leverage near 1, and "
-            "approximate leave-one-out is unreliable for them. Strengthen the penalty, or use folds, as in cv=10."
+            f"In {len(unsure):,} of {len(settings):,} settings, {which}, "
+            f"up to {max(unsure.values()):,} rows have a leverage near 1, so approximate leave-one-out is unreliable. "
+            "Strengthen the penalty, or use folds, as in cv=10."
         )
-    return found, None if shifts is None else rows_first(fetch(shifts)[None])
+    return found, None if shifts is None else rows_first(fetch(shifts)[None]).T
 
 
 class _Fit(NamedTuple):

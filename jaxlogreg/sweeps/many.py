@@ -164,7 +164,7 @@ def _solve(
         if validation is not None:
             rows_for = functools.partial(_held_out, validation.place(spec, padded=False), held_targets)
             batch = replace(batch, validation=Validation(curve_scores(request, dataset), rows_for))
-        results = batch.solve([setting])
+    results = batch.solve([setting])
     warn_of_failures(results, [setting])
     results = Results(*(field[0] for field in results))
     names = batch.validation.scores.names if batch.validation else []

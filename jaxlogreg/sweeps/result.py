@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.model.file import from_record, read_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import probabilities_of
+from jaxlogreg.placement import Placement
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
@@ -21,7 +24,8 @@ from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.timing import Timing
 from jaxlogreg.warning import warn
 
-LEFT_OUT = "The scores are by approximate leave-one-out."
+LEFT_OUT = "The scores are by approximate leave-one-out, in which a strong penalty makes roc_auc far too low."
+_MARKS = 256
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +53,7 @@ class SweepResult:
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
     _held_by: np.ndarray | None = None  # as `Folds.held_by`, for the best setting
     _shifts: np.ndarray | None = None  # under "loo", of the best setting's log odds: (N,) or (K, N)
+    _marks: np.ndarray | None = None  # see `marks_of`
 
     def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
         """One member. `setting` is its index, or values that name it, such as `best_setting`."""
@@ -87,11 +92,16 @@ class SweepResult:
 
         A row that several folds held out has their mean, and one that none did has NaN.
         """
-        if self._held_by is None or self.best_index is None:
-            raise ValueError("out_of_fold needs a best setting, and a cv that holds out whole rows")
+        if self._held_by is None:
+            raise ValueError("out_of_fold needs a cv that holds out whole rows: with trials, give each row's fold")
+        if self.best_index is None:
+            raise ValueError("out_of_fold needs a best setting, and none could be trusted: see status")
         matrix, offset, _ = self.model(self.best_index)._read(X, offset, "nan", "nan")
         if matrix.shape[0] != (n_rows := self._held_by.shape[1]):
             raise ValueError(f"X has {matrix.shape[0]:,} rows, and the sweep was given {n_rows:,}: pass the same X")
+        known, marks = self._marks, marks_of(matrix, self._held_by)
+        if not (known is None or marks is None or np.allclose(marks, known, 0, 1e-4 * abs(known).max())):
+            raise ValueError("these are not the sweep's rows in their order, so the folds would leak: pass the same X")
         if self._shifts is not None:
             offset = self._shifts.T + (0 if offset is None else offset)
         totals, counts = np.zeros((n_rows, len(self.classes))), (self._held_by >= 0).sum(0)
@@ -186,6 +196,16 @@ class SweepResult:
         if not chosen.any() or (chosen.sum() > 1 and self.settings.keys() - setting.keys() - {"seed"}):
             raise ValueError(f"{chosen.sum()} settings match {dict(setting)}: see result.settings")
         return int(chosen.argmax())
+
+
+def marks_of(X: HostMatrix, held_by: np.ndarray) -> np.ndarray | None:
+    """Return a number for each of a few held-out rows, by which to know them again. None for an X on an accelerator."""
+    if isinstance(X, jax.Array) and Placement.choose(X, work_of(X)).accelerated:
+        return None
+    held = np.flatnonzero(held_by[0] >= 0)
+    rows = (np.asarray(X) if isinstance(X, jax.Array) else X)[held[:: len(held) // _MARKS + 1]]
+    marks = rows @ np.cos(np.arange(X.shape[1]))
+    return np.asarray(marks - np.median(marks))
 
 
 def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:

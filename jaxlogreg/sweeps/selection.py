@@ -113,10 +113,10 @@ def choose(
     return int(max(near, key=lambda index: (strengths[int(index)], -means[index])))
 
 
-def warn_if_on_edge(best: dict[str, Any], axes: dict[str, list[Any]]) -> None:
+def warn_if_on_edge(best: dict[str, Any], points: list[dict[str, Any]]) -> None:
     """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
     edges = []
-    for name, values in axes.items():
+    for name, values in ((name, [point[name] for point in points]) for name in best):
         ordered = name not in ("seed", "batch_size", "epochs", "max_steps", "l1_ratio") and all(
             isinstance(value, Real) for value in values
         )
