@@ -105,7 +105,8 @@ class Placement:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
         free = device is None and not xla
-        if free and work.seconds() < WORTH_COMPILING:
+        small = WORTH_COMPILING * (2 if work.lost_in_numpy() < WORTH_COMPILING else 1)  # seconds for a pass
+        if free and work.seconds() < small:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or jax.local_devices()[0]
         hardware = describe(device)
