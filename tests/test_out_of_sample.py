@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from scipy.special import expit
+from scipy.special import expit, softmax
 from sklearn import metrics
 from sklearn.model_selection import ShuffleSplit
 
@@ -121,7 +121,43 @@ def test_near_fits_on_tall_data_share_a_hessian_and_keep_their_scores(name):
     assert_allclose(results[1].scores["log_loss"][:, 0], expected, atol=2e-5)  # of a correction of 5e-3
 
 
-def test_leave_one_out_on_sparse_rows_and_on_an_accelerator():
+def many_by_the_formula(X, y, model, l2, weight):
+    """Each row's Newton step from a Hessian of the other rows, in all K classes' parameters."""
+    design, z, p = np.c_[X, np.ones(len(y))], model.decision_function(X), model.predict_proba(X)
+    identity, free = np.eye(p.shape[1]), np.c_[model.coef != 0, np.ones(p.shape[1], bool)].ravel()
+    J = np.einsum("kl,np->nklp", identity, design).reshape(*p.shape, -1)[..., free]
+    own = J.mT @ (weight[:, None, None] * p[..., None] * (identity - p[:, None])) @ J
+    ridge = np.diag(np.tile([l2] * X.shape[1] + [0], len(identity))[free])
+    gradient = J.mT @ (weight[:, None] * (p - identity[y]))[..., None]
+    return softmax(z + (J @ np.linalg.pinv(own.sum(0) + ridge - own, 1e-10, hermitian=True) @ gradient)[..., 0], axis=1)
+
+
+@pytest.mark.parametrize("classes", [3, 4, 7])
+@pytest.mark.parametrize("grid", [{"l2": [0.0]}, {"l2": [2.0]}, {"l1": [1.0]}])
+def test_the_step_of_many_classes_is_newtons(classes, grid):
+    X, y = logistic(classes=classes)
+    result = jlr.sweep(X, y, grid, cv="loo", sample_weight=WEIGHT, refit=False)
+    expected = many_by_the_formula(X, y, result.model(0), grid.get("l2", [0])[0], WEIGHT)
+    assert_allclose(result.out_of_fold(X), expected, atol=1e-8)
+
+
+@pytest.mark.parametrize("name", ["l2", "l1"])
+def test_near_fits_of_three_classes_share_a_hessian_and_keep_their_scores(name):
+    (X, y), strengths, results = logistic(4000, 8, classes=3), np.geomspace(0.01, 300, 8), []
+    kept = (y < 2) | (np.arange(4000) % 5 == 0)  # so that the last class is rare
+    X, y = np.cumsum(X, axis=1)[kept], y[kept]
+
+    def call():
+        results.append(jlr.sweep(X, y, {name: strengths}, cv="loo", refit=False))
+
+    apart, shared = cells_read(call), cells_read(call, mock.patch.object(leave_one_out, "_WORTH_SHARING", 0))
+    assert (apart["data_hessian"] - shared["data_hessian"]) / X.size >= 3
+    assert_allclose(results[1].scores["log_loss"], results[0].scores["log_loss"], atol=2e-5)  # of a correction of 6e-3
+
+
+@pytest.mark.parametrize("classes", [2, 3, 7])
+def test_leave_one_out_on_sparse_rows_and_on_an_accelerator(classes):
+    X, Y = logistic(classes=classes)
     expected = jlr.sweep(X, Y, {"l2": [1.0]}, cv="loo")
     assert_allclose(
         jlr.sweep(scipy.sparse.csr_array(X), Y, {"l2": [1.0]}, cv="loo").out_of_fold(X),

@@ -1,23 +1,21 @@
 """Approximate leave-one-out (Rad and Maleki 2020): one Newton step from the fit to all the rows, for each row.
 
-Without row i its log odds move by q (I - W q)⁻¹ g. Here g and W are the first two derivatives of the row's loss in its
-log odds, and q = x H⁻¹ xᵀ, with H the Hessian of the coefficients that are free. W q is the row's leverage.
+This file finds each setting's inverse Hessian, and scores the rows. `row_steps.py` takes their steps.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 import scipy.linalg
 
-from jaxlogreg.arrays import Array, in_dtype, in_jax, matmul, matmul_transposed, nonzero, xp
-from jaxlogreg.data.block import Block, rows_first
+from jaxlogreg.arrays import Array, in_dtype, nonzero
+from jaxlogreg.data.block import rows_first
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.likelihoods import Likelihood, untempered
-from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.programs import fetch
 from jaxlogreg.scores.held_out import Scores
@@ -26,6 +24,7 @@ from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.path import Results, Setting, walking_order
+from jaxlogreg.sweeps.row_steps import FEW_CLASSES, contrasts, curvatures_along, left_out
 from jaxlogreg.warning import warn
 
 _HIGH_LEVERAGE = 0.8  # a row that alone decides a weakly penalised coefficient reaches about this
@@ -85,7 +84,7 @@ def _in_groups(
 ) -> Iterator[tuple[list[int], Array, Array, Array]]:
     """Yield (some settings, their log odds, the shifts, the leverages). The arrays are (M, K or 1, N).
 
-    A Hessian costs many times a fit along a path. So on tall data, near fits of two classes share a basis in which
+    A Hessian costs many times a fit along a path. So on tall data, near fits share a basis in which
     their Hessians are nearly diagonal, and each measures only its own diagonal. The error is of the second order.
     """
     centre, fits = batch.rows.typical_row() * batch.rows.intercept, []
@@ -112,35 +111,53 @@ def _in_groups(
         n_rows, size = rows.shape[0], rows.outputs * len(columns)
         check_hessian_fits(size, "cv='loo'", "use folds, as in cv=5, or a stronger l1")
         gram = rows.total(data_hessian, first.likelihood, first.theta[..., columns], gram=size)[0]
-        shares = rows.outputs == 1 and n_rows >= max(_ROWS_TO_SHARE * size, _WORTH_SHARING / size**2)
-        group = _near(fits[: 1 + shares * rows.placement.budget // (64 * n_rows)], gram, columns)
+        shares = rows.outputs <= FEW_CLASSES and n_rows >= max(_ROWS_TO_SHARE * size, _WORTH_SHARING / size**2)
+        group = _near(fits[: 1 + shares * rows.placement.budget // (64 * n_rows * rows.outputs)], gram, columns)
 
         theta, free, l2 = (np.stack(parts, 1)[..., columns] for parts in zip(*(fit[2:] for fit in group), strict=True))
-        free, l2 = free.reshape(-1, size), l2.reshape(-1, size)
-        basis, variances = _basis(gram, free, l2, float(np.finfo(rows.dtype).eps))
-        model = first.likelihood, theta, sum_to_zero(basis.reshape(1, len(basis), *theta.shape[2:]))
+        basis, variances = _basis_of_classes(gram, free[0], l2[0], float(np.finfo(rows.dtype).eps))
+        model = first.likelihood, theta, contrasts(basis)
         if len(group) > 1:
-            curvatures = rows.total(_curvatures, *model, gram=size)[0] + l2 @ basis.T**2
+            of_ridge = l2.reshape(-1, size) @ basis.reshape(-1, size).T ** 2
+            curvatures = rows.total(curvatures_along, *model, gram=size)[0] + of_ridge
             variances = variances / np.maximum(curvatures, _FLAT)
-        found, done = rows.per_row(_left_out, *model, variances, gram=size)[0], [fit.setting for fit in group]
+        found, done = rows.per_row(left_out, *model, variances, gram=size)[0], [fit.setting for fit in group]
         yield done, found[:, : rows.outputs], found[:, rows.outputs : -1], found[:, -1:]
         fits = [fit for fit in fits if fit.setting not in done]
 
 
 def _near(fits: list[_Fit], gram: np.ndarray, columns: np.ndarray) -> list[_Fit]:
     """Return the first, and those that differ from it a little: in the scale of l2, or else by fewer free columns."""
-    group = fits[:1]
+    group, curvature = fits[:1], np.diag(gram).reshape(-1, len(columns))[:, -1].min()  # the rarest class's intercept
     for fit in fits[1:]:
         first, last = group[0], group[-1]
-        step = (fit.theta - first.theta).ravel()
+        step = fit.theta - first.theta
+        inside = step[..., columns].ravel()
         rescaled = (
             np.allclose(fit.l2 * last.l2.sum(), last.l2 * fit.l2.sum(), atol=0) and (fit.free == first.free).all()
         )
         nested = (fit.free <= last.free).all() and all((each.l2 * fit.free == fit.l2).all() for each in (first, last))
         alike = (nested or (rescaled and (last.free == first.free).all())) and fit.likelihood == first.likelihood
-        if alike and not np.delete(step, columns).any() and step[columns] @ gram @ step[columns] < _NEAR * gram[-1, -1]:
+        if alike and not np.delete(step, columns, -1).any() and inside @ gram @ inside < _NEAR * curvature:
             group.append(fit)
     return group
+
+
+def _basis_of_classes(gram: np.ndarray, free: np.ndarray, l2: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return `_basis` as (R, K, P), for `free` and `l2` of (M, K, P).
+
+    Where a column is free in every class, their mean changes no probability. It is rotated apart, and left out.
+    """
+    _, outputs, width = free.shape
+    everywhere, helmert = free.all((0, 1)) & (outputs > 1), scipy.linalg.helmert(outputs, full=True)
+
+    def rotated(rotation: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+        by_class = vectors.reshape(-1, outputs, width)
+        return np.where(everywhere, rotation @ by_class, by_class).reshape(vectors.shape)
+
+    free = np.concatenate([free[:, :1] & ~everywhere, free[:, 1:]], axis=1).reshape(len(free), -1)
+    basis, flags = _basis(rotated(helmert, rotated(helmert, gram).T), free, l2.reshape(free.shape), eps)
+    return rotated(helmert.T, basis).reshape(-1, outputs, width), flags
 
 
 def _basis(gram: np.ndarray, free: np.ndarray, l2: np.ndarray, eps: float) -> tuple[np.ndarray, np.ndarray]:
@@ -160,28 +177,3 @@ def _basis(gram: np.ndarray, free: np.ndarray, l2: np.ndarray, eps: float) -> tu
     basis = np.zeros((len(order), len(gram)))
     basis[:, order] = root.T / units
     return basis, 1.0 * free[:, order]
-
-
-def _curvatures(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    """Return the rows' curvature along each direction, (1, M, R), for a theta of (1, M, 1, P)."""
-    W = block.weight * likelihood.curvature(block.log_odds(theta))
-    return matmul(W[:, :, 0], block.times(directions)[0, :, 0].T ** 2)
-
-
-def _left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Array, variances: Array) -> Array:
-    """Return z, its shift and the leverage, as (1, M, 2 K + 1, n). H⁻¹ is Σ variance · d dᵀ over the R directions."""
-    z = block.log_odds(theta)[0]
-    g = block.weight * likelihood.loss_and_residual(z, block.y)[1]
-    if likelihood.outputs == 1:
-        q = matmul(variances, block.times(directions)[0, :, 0] ** 2)[:, None]
-        leverage = block.weight * likelihood.curvature(z) * q
-        shift = q * g / xp.maximum(1 - leverage, np.finfo(z.dtype).eps)
-    else:
-        by_class, y = directions[0].swapaxes(0, 1), likelihood.probabilities(z)[0].T
-        by_row = matmul_transposed(block.to_array(), by_class.reshape(-1, theta.shape[-1])).reshape(*y.shape, -1)
-        q, identity = matmul(by_row, by_row.mT), np.eye(likelihood.outputs, dtype=z.dtype)
-        Wq = matmul(block.weight.T * y[..., None] * (identity - y[:, None]), q)
-        solve = (jax.numpy if in_jax(Wq) else np).linalg.solve
-        shift = matmul(q, solve((1 + np.finfo(z.dtype).eps) * identity - Wq, g.T)).T
-        leverage = xp.sqrt(abs((Wq * Wq.mT).sum((1, 2))))[None, None]  # at least its largest eigenvalue
-    return xp.concatenate([z, shift, leverage], axis=1)[None]

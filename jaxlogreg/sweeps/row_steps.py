@@ -1,0 +1,99 @@
+"""The Newton step that leaves one row out, for each row of a block.
+
+Without a row its log odds move by q (I - W q)⁻¹ g. Here g and W are the first two derivatives of the row's loss in its
+log odds, and q = x H⁻¹ xᵀ, with H the Hessian of the coefficients that are free. W q is the row's leverage.
+
+H⁻¹ is given as Σ variance · d dᵀ over R directions d, which M fits share, each with its own variances. Only the
+differences between K > 2 classes matter, so g, W and q are in C = K - 1 contrasts. For two classes C is 1.
+"""
+
+from itertools import combinations_with_replacement
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array, in_jax, matmul, matmul_transposed, xp
+from jaxlogreg.data.block import Block
+from jaxlogreg.objective.likelihoods import Likelihood
+from jaxlogreg.objective.params import sum_to_zero
+
+FEW_CLASSES = 6  # up to here, arithmetic on each pair of classes is quicker than a call of LAPACK for each row
+
+
+def contrasts(basis: np.ndarray) -> np.ndarray:
+    """Return the directions with each class measured from the last: (R, K, P) -> (1, C, R, P)."""
+    differences = basis if basis.shape[1] == 1 else basis[:, :-1] - basis[:, -1:]
+    return np.ascontiguousarray(differences.swapaxes(0, 1))[None]
+
+
+def curvatures_along(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
+    """Return Σ uᵀ W u over the rows, (1, M, R), where u = x · direction. theta is (1, M, K, P)."""
+    W, u = _row_hessians(block, likelihood, block.log_odds(theta)[0]), block.times(directions)[0]
+    pairs = combinations_with_replacement(range(len(u)), 2)
+    return xp.asarray(sum(matmul_transposed((1 + (a != b)) * W[:, a, b], u[a] * u[b]) for a, b in pairs))[None]
+
+
+def left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Array, variances: Array) -> Array:
+    """Return z, its shift and the leverage, as (1, M, 2 K + 1, n). The variances are (M, R).
+
+    For K > 2 the leverage is √tr (W q)², which is at least the largest eigenvalue of W q.
+    """
+    z = block.log_odds(theta)[0]
+    g = block.weight * likelihood.loss_and_residual(z, block.y)[1]
+    W = _row_hessians(block, likelihood, z)
+    if likelihood.outputs == 1:
+        q = _row_variances(block, directions, variances)[:, 0]
+        leverage = W[:, 0] * q
+        shift = q * g / xp.maximum(1 - leverage, np.finfo(z.dtype).eps)
+    else:
+        if likelihood.outputs <= FEW_CLASSES:
+            q = _row_variances(block, directions, variances)
+            Wq = (W[:, :, :, None] * q[:, None]).sum(2)
+            shift = (_downdated(q, likelihood.probabilities(z), block.weight) * g[:, None, :-1]).sum(2)
+        else:
+            Wq, shift = _row_by_row(block, directions, W, g[:, :-1])
+        shift = sum_to_zero(xp.concatenate([shift, xp.zeros_like(shift[:, :1])], axis=1))
+        leverage = xp.sqrt(abs((Wq * Wq.swapaxes(1, 2)).sum((1, 2))))[:, None]
+    return xp.concatenate([z, shift, leverage], axis=1)[None]
+
+
+def _row_hessians(block: Block, likelihood: Likelihood, z: Array) -> Array:
+    """Return W = weight · (diag(y) - y yᵀ): (M, K, n) -> (M, C, C, n)."""
+    own = block.weight * likelihood.curvature(z)
+    if likelihood.outputs == 1:
+        return own[:, None]
+    y = likelihood.probabilities(z)[:, :-1]
+    same_class = np.eye(likelihood.outputs - 1, dtype=bool)[..., None]
+    return xp.where(same_class, own[:, None, :-1], -block.weight * y[:, None] * y[:, :, None])
+
+
+def _row_variances(block: Block, directions: Array, variances: Array) -> Array:
+    """Return q = Σ variance · u uᵀ over the directions, (M, C, C, n), where u = x · direction."""
+    u = block.times(directions)[0]
+    each = range(len(u))
+    q = {(a, b): matmul(variances, u[a] * u[b]) for a, b in combinations_with_replacement(each, 2)}
+    return xp.stack([xp.stack([q[min(a, b), max(a, b)] for b in each], axis=1) for a in each], axis=1)
+
+
+def _downdated(q: Array, y: Array, weight: Array) -> Array:
+    """Return q (I - W q)⁻¹, which is (q⁻¹ - W)⁻¹, by Sherman and Morrison's formula.
+
+    W is the sum over classes k of weight · y_k a aᵀ, with a = e_k - y, and the terms are taken away one at a time.
+    """
+    for k, unit in enumerate(np.eye(y.shape[1], dtype=y.dtype)):
+        a = xp.sqrt(weight * y[:, k, None]) * (unit[:, None] - y)[:, :-1]
+        qa = (q * a[:, None]).sum(2)
+        rest = xp.maximum(1 - (a * qa).sum(1, keepdims=True), np.finfo(y.dtype).eps)
+        q = q + qa[:, None] * (qa / rest)[:, :, None]
+    return q
+
+
+def _row_by_row(block: Block, directions: Array, W: Array, g: Array) -> tuple[Array, Array]:
+    """Return (W q, q (I - W q)⁻¹ g) for a single fit, whose variances are all 1."""
+    _, n_contrasts, n_directions, width = directions.shape
+    u = matmul_transposed(block.to_array(), directions.reshape(-1, width)).reshape(-1, n_contrasts, n_directions)
+    q, identity = matmul(u, u.mT), np.eye(n_contrasts, dtype=g.dtype)
+    Wq = matmul(W[0].T.copy(), q)
+    solve = (jax.numpy if in_jax(Wq) else np).linalg.solve
+    shift = matmul(q, solve((1 + np.finfo(g.dtype).eps) * identity - Wq, g.T))
+    return xp.moveaxis(Wq, 0, -1)[None], shift.T
