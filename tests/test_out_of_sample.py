@@ -170,6 +170,12 @@ def test_leave_one_out_on_sparse_rows_and_on_an_accelerator(classes):
     assert_allclose(found.scores["log_loss"], expected.scores["log_loss"], atol=1e-5)
 
 
+@pytest.mark.parametrize("classes", [2, 3, 7])
+def test_with_no_free_coefficient_leaving_a_row_out_changes_nothing(classes):
+    result = jlr.sweep(*logistic(classes=classes), {"l1": [500.0]}, cv="loo", fit_intercept=False, refit=False)
+    assert_allclose(result.scores["log_loss"], np.log(classes))
+
+
 def test_high_leverages_are_told_and_other_objectives_refused():
     with pytest.warns(jlr.FitWarning, match="1 of 2 settings.* leverage near 1"):
         jlr.sweep(*logistic(40, 80), {"l2": [1e-3, 100.0]}, cv="loo")

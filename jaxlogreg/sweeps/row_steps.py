@@ -91,7 +91,8 @@ def _downdated(q: Array, y: Array, weight: Array) -> Array:
 def _row_by_row(block: Block, directions: Array, W: Array, g: Array) -> tuple[Array, Array]:
     """Return (W q, q (I - W q)⁻¹ g) for a single fit, whose variances are all 1."""
     _, n_contrasts, n_directions, width = directions.shape
-    u = matmul_transposed(block.to_array(), directions.reshape(-1, width)).reshape(-1, n_contrasts, n_directions)
+    x = block.to_array()
+    u = matmul_transposed(x, directions.reshape(-1, width)).reshape(len(x), n_contrasts, n_directions)
     q, identity = matmul(u, u.mT), np.eye(n_contrasts, dtype=g.dtype)
     Wq = matmul(W[0].T.copy(), q)
     solve = (jax.numpy if in_jax(Wq) else np).linalg.solve
