@@ -106,19 +106,26 @@ def by_the_formula(X, y, model, l2):
     return np.logaddexp(0, (1 - 2 * y) * (z + q * (p - y) / (1 - p * (1 - p) * q))).mean()
 
 
-@pytest.mark.parametrize("name", ["l2", "l1"])
-def test_near_fits_on_tall_data_share_a_hessian_and_keep_their_scores(name):
-    (X, y), strengths, results = logistic(4000, 20), np.geomspace(0.01, 1000, 12), []
-    X = np.cumsum(X, axis=1)
+def apart_and_shared(X, y, grid):
+    """Return the sweep with a Hessian for each setting, the sweep that shares them, and how many that saves."""
+    results = []
 
     def call():
-        results.append(jlr.sweep(X, y, {name: strengths}, cv="loo", refit=False))
+        results.append(jlr.sweep(X, y, grid, cv="loo", refit=False))
 
     apart, shared = cells_read(call), cells_read(call, mock.patch.object(leave_one_out, "_WORTH_SHARING", 0))
-    assert (apart["data_hessian"] - shared["data_hessian"]) / X.size >= 6
-    expected = [by_the_formula(X, y, results[0].model(i), l2 * (name == "l2")) for i, l2 in enumerate(strengths)]
-    assert_allclose(results[0].scores["log_loss"][:, 0], expected, atol=1e-10)
-    assert_allclose(results[1].scores["log_loss"][:, 0], expected, atol=2e-5)  # of a correction of 5e-3
+    return *results, (apart["data_hessian"] - shared["data_hessian"]) / X.size
+
+
+@pytest.mark.parametrize("name", ["l2", "l1"])
+def test_near_fits_on_tall_data_share_a_hessian_and_keep_their_scores(name):
+    (X, y), strengths = logistic(4000, 20), np.geomspace(0.01, 1000, 12)
+    X = np.cumsum(X, axis=1)
+    apart, shared, saved = apart_and_shared(X, y, {name: strengths})
+    assert saved >= 6
+    expected = [by_the_formula(X, y, apart.model(i), l2 * (name == "l2")) for i, l2 in enumerate(strengths)]
+    assert_allclose(apart.scores["log_loss"][:, 0], expected, atol=1e-10)
+    assert_allclose(shared.scores["log_loss"][:, 0], expected, atol=2e-5)  # of a correction of 5e-3
 
 
 def many_by_the_formula(X, y, model, l2, weight):
@@ -143,16 +150,11 @@ def test_the_step_of_many_classes_is_newtons(classes, grid):
 
 @pytest.mark.parametrize("name", ["l2", "l1"])
 def test_near_fits_of_three_classes_share_a_hessian_and_keep_their_scores(name):
-    (X, y), strengths, results = logistic(4000, 8, classes=3), np.geomspace(0.01, 300, 8), []
+    X, y = logistic(4000, 8, classes=3)
     kept = (y < 2) | (np.arange(4000) % 5 == 0)  # so that the last class is rare
-    X, y = np.cumsum(X, axis=1)[kept], y[kept]
-
-    def call():
-        results.append(jlr.sweep(X, y, {name: strengths}, cv="loo", refit=False))
-
-    apart, shared = cells_read(call), cells_read(call, mock.patch.object(leave_one_out, "_WORTH_SHARING", 0))
-    assert (apart["data_hessian"] - shared["data_hessian"]) / X.size >= 3
-    assert_allclose(results[1].scores["log_loss"], results[0].scores["log_loss"], atol=2e-5)  # of a correction of 6e-3
+    apart, shared, saved = apart_and_shared(np.cumsum(X, axis=1)[kept], y[kept], {name: np.geomspace(0.01, 300, 8)})
+    assert saved >= 3
+    assert_allclose(shared.scores["log_loss"], apart.scores["log_loss"], atol=2e-5)  # of a correction of 6e-3
 
 
 @pytest.mark.parametrize("classes", [2, 3, 7])

@@ -149,7 +149,10 @@ def _basis_of_classes(gram: np.ndarray, free: np.ndarray, l2: np.ndarray, eps: f
     Where a column is free in every class, their mean changes no probability. It is rotated apart, and left out.
     """
     _, outputs, width = free.shape
-    everywhere, helmert = free.all((0, 1)) & (outputs > 1), scipy.linalg.helmert(outputs, full=True)
+    if outputs == 1:
+        basis, flags = _basis(gram, free[:, 0], l2[:, 0], eps)
+        return basis[:, None], flags
+    everywhere, helmert = free.all((0, 1)), scipy.linalg.helmert(outputs, full=True)
 
     def rotated(rotation: np.ndarray, vectors: np.ndarray) -> np.ndarray:
         by_class = vectors.reshape(-1, outputs, width)

@@ -45,15 +45,15 @@ def left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Arr
         q = _row_variances(block, directions, variances)[:, 0]
         leverage = W[:, 0] * q
         shift = q * g / xp.maximum(1 - leverage, np.finfo(z.dtype).eps)
+        return xp.concatenate([z, shift, leverage], axis=1)[None]
+    if likelihood.outputs <= FEW_CLASSES:
+        q = _row_variances(block, directions, variances)
+        Wq = (W[:, :, :, None] * q[:, None]).sum(2)
+        shift = (_downdated(q, likelihood.probabilities(z), block.weight) * g[:, None, :-1]).sum(2)
     else:
-        if likelihood.outputs <= FEW_CLASSES:
-            q = _row_variances(block, directions, variances)
-            Wq = (W[:, :, :, None] * q[:, None]).sum(2)
-            shift = (_downdated(q, likelihood.probabilities(z), block.weight) * g[:, None, :-1]).sum(2)
-        else:
-            Wq, shift = _row_by_row(block, directions, W, g[:, :-1])
-        shift = sum_to_zero(xp.concatenate([shift, xp.zeros_like(shift[:, :1])], axis=1))
-        leverage = xp.sqrt(abs((Wq * Wq.swapaxes(1, 2)).sum((1, 2))))[:, None]
+        Wq, shift = _row_by_row(block, directions, W, g[:, :-1])
+    shift = sum_to_zero(xp.concatenate([shift, xp.zeros_like(shift[:, :1])], axis=1))
+    leverage = xp.sqrt(abs((Wq * Wq.swapaxes(1, 2)).sum((1, 2))))[:, None]
     return xp.concatenate([z, shift, leverage], axis=1)[None]
 
 
