@@ -24,9 +24,9 @@ from benchmarks.answers import answers
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, machine, markdown, time_to_accuracy
 from jaxlogreg import placement
 from jaxlogreg.inputs.dataset import read_dataset
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.solvers.request import Request
 
 REPORT = Path("results/qualify.md")
 _SECONDS_EACH = 30  # after which a contender tries no tighter setting, so that the whole takes under ten minutes

@@ -1,6 +1,7 @@
 """The public names. All else in the package may change between releases."""
 
 from jaxlogreg.fitting.fit import fit, fit_formula, fit_gaussian
+from jaxlogreg.fitting.solve import Solution, solve
 from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.model.comparison import lr_test
@@ -19,7 +20,6 @@ from jaxlogreg.objective.functions import (
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.gradient_descent import GradientDescent
-from jaxlogreg.solvers.solve import Solution, solve
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
 from jaxlogreg.sweeps.result import SweepResult, load

@@ -1,12 +1,20 @@
 """Problems whose answers are known, and a plain NumPy account of the optimum. Few shapes, since each compiles."""
 
 from contextlib import contextmanager
+from pathlib import Path
 
 import jax
 import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
+from sklearn.datasets import load_digits
+from typer.testing import CliRunner
 
+from jaxlogreg.cli.main import app
+
+ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests" / "stored"  # a small file of each format version
+PIXELS, DIGITS = load_digits(return_X_y=True)
 LN9 = np.log(9)
 HALVES = [(np.arange(300)[::2], np.arange(300)[1::2]), (np.arange(300)[1::2], np.arange(300)[::2])]  # two folds
 
@@ -71,3 +79,9 @@ def trial():
     frame["site"] = rng.choice(["west", "east", "north"], 400)
     z = np.log(frame.dose) + (frame.age - 50) / 30 - frame.ward / 2 + (frame.site == "west")
     return frame.assign(y=(z + rng.logistic(size=400) > 0).astype(int))
+
+
+def command(*args, code=0):
+    result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.stdout

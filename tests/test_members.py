@@ -8,9 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxlogreg as jlr
 from jaxlogreg.control import for_members, select, while_each
 from jaxlogreg.members import each_member, put_row
-from jaxlogreg.solvers.lbfgs import Pairs
+from jaxlogreg.solvers.methods.lbfgs import Pairs
+from jaxlogreg.solvers.methods.proximal import Curvature
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.proximal import Curvature
 from jaxlogreg.threads import map_in_threads
 from tests.cases import logistic
 

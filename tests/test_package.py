@@ -12,7 +12,7 @@ import pytest
 import jaxlogreg as jlr
 from examples.linear_probe import probe
 from jaxlogreg import types
-from jaxlogreg.solvers.request import Request, keywords_of
+from jaxlogreg.inputs.request import Request, keywords_of
 from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
@@ -43,7 +43,7 @@ def test_no_modules_import_each_other_in_a_circle():
         return {name for node in nodes for each in node.names for name in (node.module, f"{node.module}.{each.name}")}
 
     graph = {name: imported(path) & modules.keys() for name, path in modules.items()}
-    assert "jaxlogreg.solvers.newton" in graph["jaxlogreg.solvers.proximal"]
+    assert "jaxlogreg.solvers.methods.newton" in graph["jaxlogreg.solvers.methods.proximal"]
     graphlib.TopologicalSorter(graph).prepare()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jaxlogreg as jlr
 from jaxlogreg import plots, sklearn
-from jaxlogreg.solvers.request import Request
+from jaxlogreg.inputs.request import Request
 
 PAGE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
 RESULTS = {"model": jlr.Model, "result": jlr.SweepResult, "posterior": jlr.Posterior, "fits": jlr.Resamples}

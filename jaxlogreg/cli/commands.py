@@ -16,9 +16,10 @@ from jaxlogreg.cli.reading import Loaded, Selection, load, load_validation, note
 from jaxlogreg.cli.solvers import solver_from
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.request import keywords_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
-from jaxlogreg.solvers.request import Options, keywords_of
+from jaxlogreg.solvers.options import Options
 
 __all__ = ["fit", "predict", "run", "sweep"]
 

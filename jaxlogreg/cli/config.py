@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxlogreg import api
 from jaxlogreg.cli import datasets
-from jaxlogreg.solvers.request import keywords_of
+from jaxlogreg.inputs.request import keywords_of
 from jaxlogreg.text import unknown
 
 Config = dict[str, Any]

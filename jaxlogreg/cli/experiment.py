@@ -21,10 +21,10 @@ from jaxlogreg.cli.solvers import penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.progress import showing
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import aligned, printable
 
 

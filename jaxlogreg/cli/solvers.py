@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.solvers.gradient_descent import GradientDescent
-from jaxlogreg.solvers.request import NAMED_SOLVERS
+from jaxlogreg.solvers.options import NAMED_SOLVERS
 from jaxlogreg.text import unknown
 
 _PENALTIES = {"group_lasso": GroupLasso}

@@ -14,12 +14,12 @@ import scipy.sparse
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.observations import Observations
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import Codes, slices
 from jaxlogreg.model.file import read_record, write_record
+from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.history import blank_history
-from jaxlogreg.solvers.problem import Point
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.state import Best, Resumed, State, WarmStart
 from jaxlogreg.solvers.task import Task
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.solvers.guards import lost_rank_or_faded, too_flat
+from jaxlogreg.solvers.convergence.guards import lost_rank_or_faded, too_flat
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task

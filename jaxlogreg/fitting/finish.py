@@ -14,24 +14,24 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.fitting.diagnosis import collinearity, diagnose, doubts_about_errors, name_columns
+from jaxlogreg.fitting.solve import reported
 from jaxlogreg.inference.covariance import covariance_of, log_evidence, without_aliased
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, NOT_ASKED, Statistics
 from jaxlogreg.objective.bounds import Bounds
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.problem import Point, Problem
-from jaxlogreg.solvers.request import Request
-from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task

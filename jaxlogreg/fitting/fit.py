@@ -14,10 +14,12 @@ from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
+from jaxlogreg.fitting.solve import reported
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
+from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model
@@ -28,11 +30,9 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.progress import showing
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.convergence.guards import too_flat
 from jaxlogreg.solvers.dispatch import find_start, run
-from jaxlogreg.solvers.guards import too_flat
 from jaxlogreg.solvers.planning import check_hessian_fits, make_task
-from jaxlogreg.solvers.request import Request, takes_a_request
-from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.timing import stopwatch

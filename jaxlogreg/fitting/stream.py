@@ -16,6 +16,7 @@ from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
 from jaxlogreg.fitting.fit import task_of
 from jaxlogreg.inputs.numbers import read_init
+from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import read_validation, with_curves
@@ -25,7 +26,6 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.objective.params import Params, from_theta, joined, shift_origin, split
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.dispatch import find_start, run
-from jaxlogreg.solvers.request import Request, takes_a_request
 from jaxlogreg.solvers.state import State
 from jaxlogreg.timing import stopwatch
 from jaxlogreg.types import Features, Keywords, Targets

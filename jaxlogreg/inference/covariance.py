@@ -11,10 +11,10 @@ from jaxlogreg.matrix.base import scatter_sum
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.objective.sums import outer_by_row
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
-from jaxlogreg.solvers.problem import Point, Problem
 
 _CELLS_IN_CHUNK = 1 << 21
 _PART_IN_ALIAS = 1e-4  # of the largest: a column with less has its part in a flat direction from rounding alone

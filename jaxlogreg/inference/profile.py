@@ -12,12 +12,12 @@ from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.control import select
 from jaxlogreg.members import dot
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Problem, Totals
 from jaxlogreg.solvers.dispatch import run
 from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import is_small, make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.problem import Point, Problem, Totals
-from jaxlogreg.solvers.request import Options
 from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.warning import warn
 

@@ -11,8 +11,8 @@ from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import in_narwhals, is_frame, to_array
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.terms import columns_used, names_in, sides
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.text import unknown
 
 _BY_ROW = ("sample_weight", "offset", "trials", "clusters")

@@ -15,11 +15,11 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, read_on_device
 from jaxlogreg.inputs.numbers import finite_numbers, to_array
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.placement import Placement
-from jaxlogreg.solvers.problem import Totals
-from jaxlogreg.solvers.request import Request
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
 MOST_BATCH_COEFFICIENTS = 2**32  # the result alone takes 32 GiB

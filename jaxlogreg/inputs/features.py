@@ -13,8 +13,8 @@ from jaxlogreg.inputs.arrival import complete_rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import ABOUT_GAPS, describe, is_frame, to_numbers
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, first_non_finite
-from jaxlogreg.solvers.request import Request
 
 
 def learn_features(X: Any, request: Request, weight: Any, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:

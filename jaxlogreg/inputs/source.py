@@ -17,11 +17,11 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import as_frame, learn_features, read_features, refuse_non_finite, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
 from jaxlogreg.inputs.numbers import is_frame
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.progress import Progress
-from jaxlogreg.solvers.problem import Totals
-from jaxlogreg.solvers.request import Request
 
 _CELLS_IN_SLICE = 1 << 22
 

@@ -11,9 +11,9 @@ from jaxlogreg.inputs.dataset import Dataset, check_not_empty, read_labels, read
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.inputs.numbers import is_frame
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
-from jaxlogreg.solvers.request import Request
 
 
 def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:

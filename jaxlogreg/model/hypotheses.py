@@ -17,10 +17,10 @@ from jaxlogreg.model.summary import INTERCEPT
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params, joined, shift_origin, split, to_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import check_hessian_fits
-from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.text import unknown
 from jaxlogreg.warning import warn
 

@@ -18,13 +18,13 @@ from jaxlogreg.inputs.dataset import read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite, without_gaps
 from jaxlogreg.inputs.numbers import to_numbers
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import read_labelled
 from jaxlogreg.matrix.host import HostMatrix, slices, work_of
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import unknown
 from jaxlogreg.timing import Timing

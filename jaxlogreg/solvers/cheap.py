@@ -15,8 +15,8 @@ import numpy as np
 from jaxlogreg.arrays import Array, pytree
 from jaxlogreg.control import any_member, select
 from jaxlogreg.data.rows import as_rows
-from jaxlogreg.solvers.lbfgs import LBFGS
-from jaxlogreg.solvers.problem import Point, Problem
+from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.solvers.methods.lbfgs import LBFGS
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task

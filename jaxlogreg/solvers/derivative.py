@@ -11,9 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 from jaxlogreg.arrays import Array, nonzero
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.solvers.preconditioners import Preconditioner
-from jaxlogreg.solvers.problem import Problem
 
 
 @jax.custom_jvp

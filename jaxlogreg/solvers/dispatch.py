@@ -11,12 +11,12 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.compiled import Observer
 from jaxlogreg.solvers.driver import begin, descend, minimise
+from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.problem import Point, Problem
-from jaxlogreg.solvers.request import Options
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Recording, Task

@@ -13,18 +13,18 @@ import numpy as np
 from jaxlogreg.arrays import Array, is_traced, stop_gradient, xp
 from jaxlogreg.control import any_member, like, repeat, select, when, while_any, while_each
 from jaxlogreg.members import count_members, for_each_member
+from jaxlogreg.objective.problem import Point
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.cheap import TOP, climbed, done_with_rung, on_rung
 from jaxlogreg.solvers.compiled import Observer, compiled, in_slices, on_host, unshared
+from jaxlogreg.solvers.convergence.review import review
+from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, out_of_patience, tolerance_met
 from jaxlogreg.solvers.history import back_at_best, blank_history, record
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
-from jaxlogreg.solvers.problem import Point
-from jaxlogreg.solvers.review import review
 from jaxlogreg.solvers.start import with_placeholder, with_preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
-from jaxlogreg.solvers.stopping import first_verdict, gap_floor, out_of_patience, tolerance_met
 from jaxlogreg.solvers.task import Task
 
 _STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees

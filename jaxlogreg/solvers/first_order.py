@@ -17,9 +17,9 @@ from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.shuffle import Turn
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.members import dot, total
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.compiled import compiled
-from jaxlogreg.solvers.problem import Point, Problem
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Recording, Task
 

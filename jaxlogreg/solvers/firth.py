@@ -6,8 +6,8 @@ from jaxlogreg.arrays import Array, as_diagonal, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import sigmoids
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.problem import Point, Problem
 
 _INVERSE_ERROR = 1e-4  # H⁻¹ is part of the gradient here, and not only a guide to steps
 _LOG_OF_FLAT = -100  # for the curvature of collinear columns, and so low that no step gains by flattening a direction

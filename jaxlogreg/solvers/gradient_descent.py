@@ -12,10 +12,10 @@ from jaxlogreg.arrays import Array, in_dtype, pytree, xp
 from jaxlogreg.control import repeat
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import count_members, dot, each_member, for_each_member
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.lifted import Lifted
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.solvers.problem import Point, Problem
 
 _POWER_ITERATIONS = 12  # enough, since the default rate has a factor of 2 to spare
 

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.members import as_member, dot, each_member, of_member
 from jaxlogreg.objective.params import Params, from_theta, to_theta
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.lifted import Lifted
-from jaxlogreg.solvers.problem import Point, Problem
 
 Objective = Callable[[Params], Array]
 

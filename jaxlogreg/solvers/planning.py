@@ -14,21 +14,21 @@ from jaxlogreg.members import any_of, count_members
 from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Problem, Totals
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.first_order import FirstOrder, Rule
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.gradient_descent import GradientDescent, HandWrittenRule
-from jaxlogreg.solvers.lbfgs import LBFGS
-from jaxlogreg.solvers.newton import Newton
+from jaxlogreg.solvers.methods.lbfgs import LBFGS
+from jaxlogreg.solvers.methods.newton import Newton
+from jaxlogreg.solvers.methods.proximal import ProximalLBFGS, ProximalNewton
 from jaxlogreg.solvers.optax_rule import OptaxRule
+from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
-from jaxlogreg.solvers.problem import Problem, Totals
-from jaxlogreg.solvers.proximal import ProximalLBFGS, ProximalNewton
-from jaxlogreg.solvers.request import Options
-from jaxlogreg.solvers.stopping import PROMISE
 from jaxlogreg.solvers.task import Plan, Recording, Solver, StoppingRule, Task
 
 MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few such matrices take 1 GB

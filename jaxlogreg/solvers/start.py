@@ -12,7 +12,7 @@ from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
 from jaxlogreg.members import count_members, shared_if_equal
 from jaxlogreg.objective.params import Params, shift_origin, sum_to_zero, to_theta
-from jaxlogreg.solvers.guards import draw_sample, is_representative
+from jaxlogreg.solvers.convergence.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal

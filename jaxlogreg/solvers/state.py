@@ -7,8 +7,8 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Sample
 from jaxlogreg.data.rows import Rows
+from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
-from jaxlogreg.solvers.problem import Point
 
 
 class WorkingSet(NamedTuple):

@@ -8,9 +8,9 @@ import numpy as np
 from jaxlogreg.arrays import Array, pytree, static, xp
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Problem, Totals
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.preconditioners import Preconditioner
-from jaxlogreg.solvers.problem import Point, Problem, Totals
 from jaxlogreg.solvers.state import State, WarmStart
 
 

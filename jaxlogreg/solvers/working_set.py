@@ -12,11 +12,11 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.objective.penalty import Nonsmooth
+from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.driver import minimise
+from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_plan, second_order_solver
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
-from jaxlogreg.solvers.problem import Point, Problem
-from jaxlogreg.solvers.request import Options
 from jaxlogreg.solvers.state import State, WarmStart, WorkingSet
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task

@@ -16,21 +16,21 @@ from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.fitting.diagnosis import REMEDIES
+from jaxlogreg.fitting.solve import reported
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.progress import Progress, showing
 from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.first_order import FirstOrder
 from jaxlogreg.solvers.planning import first_order_solver, make_task
-from jaxlogreg.solvers.problem import Totals
-from jaxlogreg.solvers.request import Request
-from jaxlogreg.solvers.solve import reported
 from jaxlogreg.solvers.start import initial_theta
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import Task

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.gradient_descent import GradientDescent
-from jaxlogreg.solvers.request import TOLD, Request, as_seed
+from jaxlogreg.solvers.options import TOLD, as_seed
 from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.path import Setting

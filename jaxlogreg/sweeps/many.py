@@ -13,9 +13,9 @@ from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
 from jaxlogreg.inputs.numbers import describe, to_numbers
+from jaxlogreg.inputs.request import Request, check_count, takes_a_request
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
 from jaxlogreg.objective.params import Params, from_theta
-from jaxlogreg.solvers.request import Request, check_count, takes_a_request
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.path import Results

@@ -15,8 +15,10 @@ from jaxlogreg.control import select, when
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.covariance import log_evidence
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.members import count_members, stack_members, take_members
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.dispatch import run
 from jaxlogreg.solvers.first_order import FirstOrder
@@ -24,8 +26,6 @@ from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.problem import Point, Totals, penalised
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task

@@ -11,6 +11,7 @@ from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import curve_scores, read_validation
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
@@ -19,7 +20,6 @@ from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores, usual_scores
 from jaxlogreg.solvers.dispatch import find_start, run
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
-from jaxlogreg.solvers.request import Request
 from jaxlogreg.solvers.state import Best
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.axes import as_column, first_replicates, over_replicates

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-from jaxlogreg.solvers.request import Request, takes_a_request
+from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import warn_if_on_edge

@@ -10,7 +10,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.solvers.problem import Totals
+from jaxlogreg.objective.problem import Totals
 
 
 @dataclass(frozen=True)

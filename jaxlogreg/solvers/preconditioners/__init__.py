@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static
-from jaxlogreg.solvers.problem import Problem
+from jaxlogreg.objective.problem import Problem
 
 
 class Preconditioner(Protocol):

@@ -10,10 +10,10 @@ from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.members import each_member
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import factorise, penalty_curvature
-from jaxlogreg.solvers.problem import Problem
 from jaxlogreg.threads import cpu_cores
 
 _ROWS_FOR_A_COLUMN = 8  # in a class's sample, which is then within about a third of its block

@@ -9,8 +9,8 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.solvers.problem import Problem
 
 _CANCELLATION = 100  # units of rounding: a variance below this share of the mean square may be rounding alone
 

@@ -8,10 +8,10 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.members import flat, total
 from jaxlogreg.objective.likelihoods import Likelihood, untempered
 from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR, Factor, factorise, penalty_curvature
-from jaxlogreg.solvers.problem import Problem
 
 _NULL_EMPHASIS = 30  # among probes: a direction that a sample missed altogether is the one to look for
 _INFERENCE_ERROR = 1e-3  # in H⁻¹, for standard errors

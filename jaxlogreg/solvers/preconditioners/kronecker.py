@@ -9,9 +9,9 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
 from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, penalty_curvature
-from jaxlogreg.solvers.problem import Problem
 
 _LEAST_CLASS_CURVATURE = 1e-6  # of the mean; a class that has none would otherwise take an infinite step
 

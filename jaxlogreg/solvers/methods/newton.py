@@ -1,0 +1,61 @@
+"""Newton's method: θ ← θ + t d, with d = -H⁻¹g for the gradient g and the Hessian H at θ.
+
+The quadratic model falls by gᵀH⁻¹g / 2 along d. That is the estimate of the gap L - L*, on which a fit stops.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from jaxlogreg.arrays import Array, pytree
+from jaxlogreg.control import may_hold, select
+from jaxlogreg.data.rows import as_rows
+from jaxlogreg.members import dot
+from jaxlogreg.objective.problem import Problem
+from jaxlogreg.solvers.convergence.stopping import negligible_gap
+from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
+from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.state import State, WarmStart
+from jaxlogreg.solvers.task import Task
+
+_WELL_CONDITIONED = 2e4  # variance inflation, at which float32 leaves an error of 0.2% in H⁻¹
+_FLOAT32_RANGE = 1e-20, 1e20  # of the curvatures, with room for one step to change them
+_HEADWAY = 1e-5  # of the null loss: a step that gains more is far from an optimum, and far above rounding
+
+
+@pytree
+class Newton:
+    proximal: ClassVar[bool] = False
+
+    def init(self, task: Task, state: State, start: WarmStart) -> None:
+        """Newton's method remembers nothing."""
+
+    def step(self, task: Task, state: State) -> State:
+        """Try θ + t d. If that is accepted, measure H there, and turn to the new d."""
+        problem, last_gap = task.problem, state.gap
+        state, accepted, fall = judge_trial(task, state, problem.evaluate(trial_theta(task, state)))
+        if not may_hold(accepted):
+            return state
+        theta = state.point.theta
+        hessian = Hessian.of(problem, theta, Hessian.sums(_precise_enough(task, state), theta))
+        moved = self.refresh(task, state._replace(preconditioner=hessian))
+        # Near an optimum each step squares the gap. One that does not even halve it, and gains little, is suspect.
+        progress_is_slow = ~(moved.gap < last_gap / 2) & ~(fall > _HEADWAY * task.stopping.null_loss)
+        return select(accepted, moved._replace(paused=progress_is_slow | negligible_gap(task, moved)), state)
+
+    def refresh(self, task: Task, state: State) -> State:
+        return state.heading(*self.direction(task, state))
+
+    def direction(self, task: Task, state: State) -> tuple[Array, Array]:
+        """Return d = -H⁻¹g, and the gap gᵀH⁻¹g / 2."""
+        gradient = state.point.gradient
+        direction = -state.preconditioner.solve(gradient)
+        return direction, abs(dot(gradient, direction)) / 2
+
+
+def _precise_enough(task: Task, state: State) -> Problem:
+    """Return the problem on which to sum H. Float32 takes half the time, and will do while H is well conditioned."""
+    if task.plan.rough_hessian:
+        last, (least, most) = state.preconditioner, _FLOAT32_RANGE
+        if last.inflation.max() < _WELL_CONDITIONED and least < last.diagonal.min() and last.diagonal.max() < most:
+            return replace(task.problem, data=as_rows(task.problem.data).in_float32)
+    return task.problem
