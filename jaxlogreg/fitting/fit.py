@@ -13,8 +13,9 @@ from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
 from jaxlogreg.fitting.diagnosis import name_columns
-from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish, null_deviance
+from jaxlogreg.fitting.finish import check_valid, device_names, finish, null_deviance
 from jaxlogreg.fitting.solve import reported
+from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite

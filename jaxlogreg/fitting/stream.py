@@ -13,8 +13,9 @@ from jaxlogreg.data import piles
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
-from jaxlogreg.fitting.finish import Uncertainty, check_valid, finish
+from jaxlogreg.fitting.finish import check_valid, finish
 from jaxlogreg.fitting.fit import task_of
+from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.source import Source

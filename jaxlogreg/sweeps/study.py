@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg.data.rows import Rows, as_rows
-from jaxlogreg.fitting.finish import Uncertainty, check_valid, device_names, finish
+from jaxlogreg.fitting.finish import check_valid, device_names, finish
+from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
