@@ -13,7 +13,6 @@ from typing import Any, TypeAlias, TypeVar, cast, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.introspect import opt_func_info
 from scipy.linalg import lapack
 
 # Inside the package: a NumPy array, a JAX array, a tracer or a number. Public signatures use `jaxlogreg.types`.
@@ -22,9 +21,6 @@ T = TypeVar("T")
 _NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
-_LOG1P_IS_VECTORISED = any(
-    not loop["current"].startswith("baseline") for loop in opt_func_info("log1p").get("log1p", {}).values()
-)
 NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
@@ -143,14 +139,6 @@ def diagonal_of(matrices: Array) -> Array:
 def as_diagonal(vectors: Array) -> Array:
     """Return the (M, Q, Q) matrices whose diagonals are the (M, 1, Q) `vectors`."""
     return xp.where(np.eye(vectors.shape[-1], dtype=bool), vectors, 0)
-
-
-def log1p(x: Array) -> Array:
-    """Return ln(1 + x), for x > -1/2. Without vector code, NumPy's own takes several times as long as its `log`."""
-    if _LOG1P_IS_VECTORISED or in_jax(x):
-        return xp.log1p(x)
-    rounded = 1 + x
-    return np.log(rounded) + (x - (rounded - 1)) / rounded
 
 
 def running_max(values: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, log1p, pytree, static, stop_gradient, xp
+from jaxlogreg.arrays import Array, is_traced, pytree, static, stop_gradient, xp
 from jaxlogreg.data.block import rows_last
 
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
@@ -33,7 +33,7 @@ def _folded(z: Array) -> tuple[Array, Array, Array]:
 
 def softplus(z: Array) -> Array:
     """Return ln(1 + exp(z))."""
-    return xp.where(z > 0, z, 0) + log1p(_folded(z)[2])
+    return xp.where(z > 0, z, 0) + xp.log1p(_folded(z)[2])
 
 
 def sigmoids(z: Array) -> tuple[Array, Array]:
@@ -79,10 +79,10 @@ class Bernoulli:
             sign = 1 - 2 * t.astype(z.dtype)
             misfit = sign * z
             odds = xp.exp(capped := xp.minimum(misfit, _CERTAIN))
-            return log1p(odds) + (misfit - capped), sign * odds / (1 + odds)
+            return xp.log1p(odds) + (misfit - capped), sign * odds / (1 + odds)
         step, flip, small = _folded(z)
         missed = step - self._target(t.astype(z.dtype))
-        return missed * z + log1p(small), missed + flip * small / (1 + small)
+        return missed * z + xp.log1p(small), missed + flip * small / (1 + small)
 
     def error(self, z: Array, t: Array) -> Array:
         """Return y - t, quickly and only to absolute precision."""
@@ -164,7 +164,7 @@ class Softmax:
         own = self.indicators(self.likeliest(t) if soft else t)
         z_own, others = over_classes(xp.where(own, below, 0)), xp.where(own, 0, xp.exp(below))
         rest = over_classes(others)
-        loss, residual = log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
+        loss, residual = xp.log1p(rest + xp.expm1(z_own)) - z_own, xp.where(own, -rest, others) / (rest + xp.exp(z_own))
         if not soft and self.smoothing is None:
             return loss, residual
         elsewhere = xp.where(own, 0, self._targets(t, z.dtype))
