@@ -28,7 +28,6 @@ from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import choose, trusted_losses
 from jaxlogreg.sweeps.study import Study
 from jaxlogreg.text import unknown
-from jaxlogreg.warning import warn
 
 __all__ = ["LogisticRegression", "LogisticRegressionCV"]
 
@@ -86,8 +85,6 @@ class _Classifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             "class_weight": self.class_weight,
             "fit_intercept": self.fit_intercept,
         }
-        if isinstance(self.class_weight, dict) and set(labels := np.unique(y).tolist()) <= self.class_weight.keys():
-            keywords["class_weight"] = {label: self.class_weight[label] for label in labels}  # a fold may lack a class
         if sample_weight is not None:
             keywords["sample_weight"] = (
                 np.full(len(y), sample_weight) if np.isscalar(sample_weight) else np.asarray(sample_weight)
@@ -240,10 +237,12 @@ class LogisticRegressionCV(_Classifier):
         self.coefs_paths_ = paths.reshape(*shape, -1, paths.shape[-1])[..., : X.shape[1] + self.fit_intercept]
         self.scores_, self.n_iter_ = scores.T.reshape(shape), np.maximum(result.steps, 1).T.reshape(shape)
         if (losses := trusted_losses(-scores, result.status)) is None:
-            warn(f"No fold has a score by {self.scoring!r} that can be trusted, so the first setting is taken.")
-            losses = np.zeros_like(scores)
+            raise ValueError(
+                f"no fold has a score by {self.scoring!r} that can be trusted, so no setting can be chosen: "
+                "see that each fold trains on, and holds out, every class"
+            )
         if self.refit:
-            self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status) or 0].tolist()
+            self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status)].tolist()
             self.model_: Model = self._named(fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords))
             params = self.model_.params
         else:  # the mean of each fold's best

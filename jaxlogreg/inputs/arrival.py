@@ -10,7 +10,7 @@ import scipy.sparse
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
-from jaxlogreg.inputs.numbers import in_narwhals, is_frame, to_array
+from jaxlogreg.inputs.numbers import in_narwhals, in_scipy, is_frame, to_array
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.terms import columns_used, names_in, sides
 from jaxlogreg.text import unknown
@@ -80,7 +80,7 @@ def _by_formula(data: Arrived, request: Request, known: Encoding | None) -> Arri
     data = _complete(data) if request.missing == "drop" else data
     frame = Frame(data.X)
     if data.y is None:
-        y, trials = formula.response(text, frame, context, known or request.event)
+        y, trials = formula.response(text, frame, context, request.event, further=known is not None)
         if trials is not None and data.trials is not None:
             raise ValueError("the formula's left side gives the trials: leave out trials")
         data = replace(data, y=y, trials=data.trials if trials is None else trials)
@@ -90,7 +90,7 @@ def _by_formula(data: Arrived, request: Request, known: Encoding | None) -> Arri
         return data
     fills = choose_fills([frame.tally_gaps(data.sample_weight)]) if request.missing == "indicator" else {}
     X, encoding = formula.learn(text, Frame(data.X, fills), context, request.trials)
-    return replace(data, X=X, encoding=encoding)
+    return replace(data, X=X, encoding=replace(encoding, offset=named.get("offset")))
 
 
 def check_indexes(**inputs: Any) -> None:
@@ -124,7 +124,7 @@ def rows_kept(value: Any, kept: np.ndarray) -> Any:
         return value
     if is_frame(value):
         return in_narwhals(value)[np.flatnonzero(kept)].to_native()
-    if scipy.sparse.issparse(value):
+    if scipy.sparse.issparse(value := in_scipy(value)):
         return scipy.sparse.csr_array(value)[kept]
     return _as_array(value, "the data")[kept]
 
@@ -146,7 +146,7 @@ def _incomplete(value: Any, name: str) -> np.ndarray:
         from jaxlogreg.inputs.frames import Frame
 
         return Frame(value).incomplete()
-    if scipy.sparse.issparse(value):
+    if scipy.sparse.issparse(value := in_scipy(value)):
         entries = scipy.sparse.coo_array(value)
         return np.bincount(entries.row[np.isnan(entries.data)], minlength=value.shape[0]) > 0
     array = _as_array(value, name)

@@ -14,7 +14,7 @@ from jaxlogreg.inputs.counts import Counts, hint_at_trials
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import learn_features, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, read_on_device
-from jaxlogreg.inputs.numbers import finite_numbers, to_array
+from jaxlogreg.inputs.numbers import are_whole, finite_numbers, to_array
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
@@ -40,6 +40,7 @@ class Dataset:
     kept: np.ndarray | None = None  # and whether each of those given was not one
     counts: Counts | None = None  # under `trials`
     clusters: np.ndarray | None = None
+    sampling_weights: bool = False  # some row weights are not whole numbers, so they count nothing
 
     def __post_init__(self) -> None:
         if (count := max(self.class_axis, default=1) * self.encoding.n_features) > MOST_COEFFICIENTS:
@@ -47,14 +48,6 @@ class Dataset:
                 f"X has {self.encoding.n_features:,} columns, which makes {count:,} coefficients, and the limit is "
                 f"{MOST_COEFFICIENTS:,}: renumber the columns that are used, or hash them into fewer"
             )
-
-    @property
-    def weights_are_repeats(self) -> bool:
-        """Whether the row weights can stand for copies of their rows, as far as the sums and rows at hand show."""
-        if self.observations.y.dtype.kind == "f":  # a proportion's weight is its trials
-            return bool(np.isclose(self.classes.totals.sum(), self.n_rows))
-        weight = self.observations.weight
-        return not ((self.classes.totals % 1).any() or (weight is not None and (weight % 1).any()))
 
     def weighted(self, others: Observations | None = None) -> Observations:
         """Its own rows, or `others`, with the class weights."""
@@ -114,7 +107,7 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         and request.event is None
         and (found := read_on_device(matrix, y, sample_weight))
     ):
-        values, totals, codes, n_rows = found
+        values, totals, codes, n_rows, whole = found
         observations, classes = (
             Observations(matrix, codes, sample_weight),
             Classes.of(zip(values.tolist(), totals, strict=True)),
@@ -127,13 +120,13 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         observations = labelled(matrix, labels, weight, classes)
         if any(gather(labels.are_proportions)):
             observations = replace(observations, y=observations.y.astype(float))
-        n_rows = sum(gather(observations.count_weighted()))
+        n_rows, whole = sum(gather(observations.count_weighted())), all(gather(are_whole(weight)))
     observations = replace(observations, offset=read_offset(data.offset, matrix, len(classes.labels)))
     plain = all(gather(observations.weight is None and observations.offset is None and classes.factors is None))
     sums = Totals.without_offsets(classes.totals, classes.totals.sum()) if plain else None
     dropped = 0 if data.kept is None else sum(gather(int((~data.kept).sum())))
     clusters = None if data.clusters is None else read_clusters(data.clusters, len(observations))
-    return Dataset(observations, classes, encoding, n_rows, sums, dropped, data.kept, data.counts, clusters)
+    return Dataset(observations, classes, encoding, n_rows, sums, dropped, data.kept, data.counts, clusters, not whole)
 
 
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:

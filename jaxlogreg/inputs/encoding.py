@@ -40,9 +40,9 @@ class Formula:
     transforms: dict[str, Any]  # knots, means and the like
     categories: dict[str, list[Any]]  # of each categorical factor
     context: dict[str, Any]  # the caller's own names that it uses
-    kinds: dict[str, Variable] | None = None  # None in a file of version 3
-    of_all_rows: Sequence[str] = ()  # the factors in which a row's value depends on the others
-    trials: str | None = None  # the column that `trials` named
+    kinds: dict[str, Variable]
+    of_all_rows: Sequence[str]  # the factors in which a row's value depends on the others, which are refused
+    trials: str | None  # the column that `trials` named
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Encoding:
     formula: Formula | None = None  # which makes those columns from a frame
     fills: dict[str, float | None] = field(default_factory=dict)  # a column whose gaps are modelled -> any mean
     by_position: bool = False  # it is of an array, whose columns have been named for the sake of their gaps
+    offset: str | None = None  # the column that was named as the offset
 
     @classmethod
     def of(cls, columns: list[Column], **more: Any) -> "Encoding":
@@ -64,13 +65,10 @@ class Encoding:
         made = set(map(indicator_of, self.fills))
         if self.formula is None:
             return self.columns and tuple(column for column in self.columns if column.name not in made)
-        kinds = self.formula.kinds or {}
-        levels = {name: kinds[name].levels if kinds else own for name, own in self.formula.variables.items()}
-        as_text = {name for name, variable in kinds.items() if variable.kind == "text"}
+        kinds = ((name, self.formula.kinds[name]) for name in self.formula.variables if name not in made)
         return tuple(
-            Column(name, tuple(map(level_name, own or ())) if own or name in as_text else None)
-            for name, own in levels.items()
-            if name not in made
+            Column(name, tuple(map(level_name, levels)) if levels or kind == "text" else None)
+            for name, (kind, levels, _) in kinds
         )
 
     @property
@@ -99,3 +97,8 @@ def level_name(level: Any) -> str:
     So are the two ways that Unicode has of writing an accent.
     """
     return unicodedata.normalize("NFC", str(int(level) if isinstance(level, float) and level.is_integer() else level))
+
+
+def spelling_of(level: Any) -> str:
+    """Return what a level has in common with those that differ from it only in case or spacing."""
+    return "".join(unicodedata.normalize("NFKC", level_name(level)).casefold().split()).rstrip(".\0")

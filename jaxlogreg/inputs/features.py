@@ -12,7 +12,7 @@ from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.inputs.arrival import complete_rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
-from jaxlogreg.inputs.numbers import ABOUT_GAPS, describe, is_frame, to_numbers
+from jaxlogreg.inputs.numbers import ABOUT_GAPS, describe, in_scipy, is_frame, to_numbers
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, first_non_finite
 
@@ -57,6 +57,17 @@ def read_features(
     return matrix, unusable
 
 
+def column_of(X: Any, name: str) -> Any:
+    """Return a column of a frame or a dict, with NaN for its gaps, or None if there is no such column."""
+    if isinstance(X, Mapping):
+        return np.atleast_1d(X[name]) if name in X else None
+    if not is_frame(X):
+        return None
+    from jaxlogreg.inputs.frames import Frame
+
+    return frame.with_gaps(name) if name in (frame := Frame(X)).names else None
+
+
 def without_gaps(array: Any, missing: str) -> tuple[Any, np.ndarray]:
     """Under missing="nan", return the array with zeros for NaN, and flags on the rows that had any."""
     gaps = ~complete_rows(X=array) if missing == "nan" else np.zeros(array.shape[0], bool)
@@ -71,7 +82,7 @@ def as_frame(X: Any, names: list[str] | None = None) -> Any:
     """Return a frame as it is, and an array as a table whose columns are x0, x1, ... or `names`."""
     if is_frame(X):
         return X
-    if scipy.sparse.issparse(X):
+    if scipy.sparse.issparse(in_scipy(X)):
         raise ValueError("missing='indicator' is for a frame or a dense array, and X is sparse")
     import pyarrow
 
@@ -109,10 +120,7 @@ def refuse_non_finite(X: HostMatrix, encoding: Encoding, first_row: int = 0) -> 
 
 
 def _read_matrix(X: Any) -> HostMatrix:
-    if type(X).__module__.startswith("jax.experimental.sparse"):
-        X = (X.to_bcoo() if hasattr(X, "to_bcoo") else X).sum_duplicates().update_layout(n_batch=0, n_dense=0)
-        real = np.asarray(X.indices[:, 0]) < X.shape[0]  # the rest is padding
-        X = scipy.sparse.coo_array((np.asarray(X.data)[real], tuple(np.asarray(X.indices)[real].T)), shape=X.shape)
+    X = in_scipy(X)
     matrix = X if scipy.sparse.issparse(X) else to_numbers(X, "X")
     if matrix.ndim != 2:
         raise ValueError(

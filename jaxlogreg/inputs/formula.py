@@ -23,7 +23,7 @@ from formulaic.utils.stateful_transforms import stateful_eval
 from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Formula, Variable, indicator_of, level_name
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides
+from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides, with_keywords_quoted
 from jaxlogreg.warning import callers_frame, warn
 
 MOST_CELLS = 2**28  # of a design with over a thousand features: it is dense, and formulaic makes several copies
@@ -35,19 +35,20 @@ def callers_names(text: str) -> dict[str, Any]:
     return {name: scope[name] for name in set(re.findall(r"\w+", text)) & scope.keys() - TRANSFORMS.keys()}
 
 
-def response(text: str, frame: Frame, context: Mapping[str, Any], event: Any = True) -> tuple[Any, Any]:
+def response(
+    text: str, frame: Frame, context: Mapping[str, Any], event: Any = None, further: bool = True
+) -> tuple[Any, Any]:
     """Return (y, trials), or None for what the left side does not give. Two parts count successes and failures.
 
-    The left side is arithmetic, and not the algebra of terms. With no `event`, an order of R's that differs is told.
+    The left side is arithmetic, and not the algebra of terms. `further` rows are any but the fit's own.
     """
     if not (left := sides(text)[0]):
         return None, None
     with _explained(text):
         words = (rf"`{word}`" if word in frame.names else word for word in map(str.strip, left.split("+")))
         code = f"`{left}`" if left in frame.names else left if "(" in left or "`" in left else " + ".join(words)
-        expression = Expression.of(
-            re.sub(r"^(as\.)?factor\(", "C(", code).replace("{", "I(").replace("}", ")"), context
-        )
+        code = re.sub(r"^(as\.)?factor\(", "C(", code).replace("{", "I(").replace("}", ")")
+        expression = Expression.of(with_keywords_quoted(code, frame.names), context)
         tree, parts = expression.tree, [expression.tree]
         if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Add):
             parts = [tree.left, tree.right]
@@ -55,20 +56,22 @@ def response(text: str, frame: Frame, context: Mapping[str, Any], event: Any = T
             parts = tree.args
         if len(parts) > 2 or (len(parts) == 2 and isinstance(getattr(parts[0], "op", None), ast.Add)):
             raise ValueError("its left side has more than two columns: give labels, or successes + failures")
-        values = [_of_the_left(part, expression, frame, context, event) for part in parts]
+        values = [_of_the_left(part, expression, frame, context, event, further) for part in parts]
         if len(values) == 1 and values[0].shape[1:] == (2,):
             values = list(values[0].T)
         return values[0], values[0].astype(float) + values[1].astype(float) if len(values) == 2 else None
 
 
-def _of_the_left(node: ast.expr, whole: Expression, frame: Frame, context: Mapping[str, Any], event: Any) -> np.ndarray:
+def _of_the_left(
+    node: ast.expr, whole: Expression, frame: Frame, context: Mapping[str, Any], event: Any, further: bool
+) -> np.ndarray:
     if isinstance(node, ast.Call) and called(node) == "C":
         if len(node.args) + len(node.keywords) > 1:
             raise ValueError("its left side takes no contrasts or levels: say which class is modelled with event=")
         node = node.args[0]
     in_frame = {as_python_reads(name): name for name in frame.names} | {name: name for name in frame.names}
     if name := in_frame.get(whole.column(node) or ""):
-        if event is None and len(order := frame.declared_order(name)) == 2 and order != sorted(order):
+        if not further and event is None and len(order := frame.declared_order(name)) == 2 and order != sorted(order):
             warn(
                 f"The event is {order[0]!r}, the later in sorted order. R's would be {order[1]!r}: choose with event=."
             )
@@ -77,7 +80,9 @@ def _of_the_left(node: ast.expr, whole: Expression, frame: Frame, context: Mappi
     ways = {in_frame[name]: {way for each, way in uses if each == name} for name, _ in uses if name in in_frame}
     table = _table(frame, {name: frame.variable(name, used) for name, used in ways.items()})
     names = {plain: table[name] for plain, name in whole.quoted.items() if name in table} | dict(table.items())
-    values = np.asarray(_evaluated(ast.unparse(node), names, context, {}))
+    values = np.asarray(_evaluated(code := ast.unparse(node), names, context, {}))
+    if further and names and _needs_other_rows(code, pd.DataFrame(names), context, {}):
+        raise ValueError("its left side depends on the other rows, so further rows need their labels given as y")
     return values.astype(float) if values.dtype == bool else values
 
 
@@ -128,7 +133,7 @@ def learn(text: str, frame: Frame, context: Mapping[str, Any], trials: Any) -> t
         of_all_rows=of_all_rows,
         trials=trials if isinstance(trials, str) else None,
     )
-    _tell_of_other_rows(formula)
+    refuse_other_rows(formula)
     written_out = _without_intercept(spec, np.array(spec.column_names, object))
     names = [re.sub(r"(\[(?:[A-Z]\.)?-?\d+)\.0\]", r"\1]", name) for name in written_out]  # 2 and 2.0 are one level
     encoding = Encoding.of(list(map(Column, names)), formula=formula, fills=fills)
@@ -138,7 +143,7 @@ def learn(text: str, frame: Frame, context: Mapping[str, Any], trials: Any) -> t
 def design(encoding: Encoding, frame: Frame) -> np.ndarray:
     """Return X for further rows. It is zero in those that are unusable."""
     formula = cast(Formula, encoding.formula)
-    _tell_of_other_rows(formula)
+    refuse_other_rows(formula)
     table = table_of(encoding, frame)
     for code, levels in formula.categories.items() if frame.unseen == "nan" else ():
         if code not in table and (usable := ~frame.unusable).any():
@@ -155,7 +160,7 @@ def table_of(encoding: Encoding, frame: Frame) -> pd.DataFrame:
     """Return the formula's variables, each read as it was at the fit."""
     formula = cast(Formula, encoding.formula)
     frame.require(list(formula.variables))
-    kinds = kinds_of(formula, frame)
+    kinds = formula.kinds
     wanted = [name for name in kinds if kinds[name].levels and frame.unseen == "reference"]
     return _table(frame, kinds, {name: reference_of(name, kinds[name].levels, encoding) for name in wanted})
 
@@ -165,19 +170,6 @@ def reference_of(name: str, levels: Sequence[Any], encoding: Encoding) -> Any:
     factors = (feature.rpartition("[T.") for feature in encoding.feature_names if ":" not in feature)
     own = {level[:-1] for factor, _, level in factors if factor == name or name in names_in(factor)}
     return next((level for level in levels if level_name(level) not in own), levels[0])
-
-
-def kinds_of(formula: Formula, frame: Frame | None = None) -> dict[str, Variable]:
-    """Return how each variable is read. A file of version 3 does not say, so its levels and the `frame` must."""
-    if formula.kinds is not None:
-        return formula.kinds
-    ways, kinds = _ways_of_use(_right_side(formula.text, formula.columns), formula.context), {}
-    for name, levels in formula.variables.items():
-        if levels and (ways[name] <= {"category", "term"} or isinstance(levels[0], str)):
-            kinds[name] = Variable("category", levels)
-        else:
-            kinds[name] = frame.variable(name, ways[name] - {"term"}) if frame else Variable("as given")
-    return kinds
 
 
 def design_of(formula: Formula, table: pd.DataFrame) -> np.ndarray:
@@ -202,6 +194,7 @@ def term_names(formula: Formula) -> list[str]:
 
 def _right_side(text: str, columns: list[str]) -> Any:
     left, right = sides(text)
+    right = with_keywords_quoted(right, columns)
     rest = [name for name in columns if name != left and name not in names_in(left)]
     parsed = formulaic.Formula.from_spec(f"_left ~ {right}", context={"__formulaic_variables_available__": rest}).rhs
     if not isinstance(parsed, formulaic.SimpleFormula):
@@ -264,26 +257,29 @@ def _refuse_new_levels(categories: Mapping[str, list[Any]], table: Any, context:
 
 
 def _needs_other_rows(code: str, table: pd.DataFrame, context: Any, state: Any) -> bool:
-    """Return whether a factor changes when a row is evaluated alone. Its extremes are the likeliest to."""
+    """Return whether a factor changes when it is evaluated on half the rows, or on one of its extremes alone."""
     whole = np.asarray(_evaluated(code, table, context, state))
     numbers = whole.dtype.kind in "biuf"
-    first = whole.reshape(len(table), -1)[:, 0]
-    for row in {0, len(table) - 1, *([int(first.argmin()), int(first.argmax())] if numbers else [])}:
+    first, halves = whole.reshape(len(table), -1)[:, 0], np.array_split(np.arange(len(table)), min(len(table), 2))
+    extremes = {0, len(table) - 1, *([int(first.argmin()), int(first.argmax())] if numbers else [])}
+    for rows in [*(np.array([row]) for row in extremes), *halves]:
         try:
-            alone = np.asarray(_evaluated(code, table.iloc[[row]].reset_index(drop=True), context, state))
+            apart = np.asarray(_evaluated(code, table.iloc[rows].reset_index(drop=True), context, state))
         except ValueError:
             return True
-        own = whole[[row]]
-        if alone.shape != own.shape or not (np.allclose(alone, own, 1e-6, 1e-12) if numbers else (alone == own).all()):
+        own = whole[rows]
+        if apart.shape != own.shape:
+            return True
+        if not (np.allclose(apart, own, 1e-6, 1e-12, equal_nan=True) if numbers else (apart == own).all()):
             return True
     return False
 
 
-def _tell_of_other_rows(formula: Formula) -> None:
+def refuse_other_rows(formula: Formula) -> None:
     for code in formula.of_all_rows:
-        warn(
-            f"In {code}, a row's value depends on the other rows, so predictions are right only for the whole training "
-            "frame. Use center(), scale() or bs(), which remember what they learn, or make it a column."
+        raise ValueError(
+            f"in {code}, a row's value depends on the other rows, so predictions would be wrong: use center(), scale() "
+            "or bs(), which remember what they learn, or make it a column of the frame"
         )
 
 

@@ -11,13 +11,22 @@ import pyarrow.compute as pc
 from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Variable, indicator_of, level_name
 from jaxlogreg.inputs.numbers import ABOUT_GAPS, ABOUT_LEVELS, finite_numbers, in_narwhals, is_frame, is_pandas, some_of
 from jaxlogreg.matrix.host import Codes, HostMatrix
-from jaxlogreg.warning import warn
 
 MOST_LEVELS = 1_000_000
 _ID_LEVELS, _ID_SHARE = 50, 0.9  # a column with more levels than this, and nearly one for each row, is an ID
 
-_MOST_NUMBERS_AS_LEVELS = 30
-_NUMBER = r"\s*[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf)\s*"
+_MOST_NUMBERS_AS_LEVELS = 12  # whole ones, which may be codes, as of the months
+_FIGURE = r"(?>[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|inf))"
+_NUMBER = rf"\s*{_FIGURE}\s*"
+_AMOUNT = r"\s*[+-]?[$€£¥]?[0-9]+(?:[,.' ][0-9]{3})*(?:[.,][0-9]+)?\s*[%$€£¥]?\s*"  # as in $1,200.50
+_ELEMENT = rf"(?:{_FIGURE}|np\.\w+\({_FIGURE}\)|nan|\.\.\.)"
+_ELEMENTS = rf"\s*{_ELEMENT}(?:[,;|\s]+{_ELEMENT})++\s*"
+_AS_TEXT = {
+    "numbers": re.compile(rf"(?!\s*0[0-9])(?:{_NUMBER}|{_AMOUNT})"),  # a leading zero marks a code
+    "vectors": re.compile(
+        rf"(?:\w+\()?\[+{_ELEMENTS}\].*|[({{]{_ELEMENTS}[)}}]|{_ELEMENT}[,;| ]{_ELEMENTS}", re.DOTALL
+    ),
+}
 Survey: TypeAlias = dict[str, list[Any] | None]  # column -> the levels seen, or None for numbers
 Fills: TypeAlias = dict[str, float | None]
 
@@ -49,7 +58,7 @@ class Frame:
         }
         for name, levels in survey.items():
             if levels and name not in named and not pa.types.is_dictionary(self._array(name).type):
-                _warn_if_numbers(name, levels[:1000])
+                _refuse_numbers(name, levels[:1000])
         return survey
 
     def tally_gaps(self, weight: Any) -> dict[str, list[float]]:
@@ -93,9 +102,9 @@ class Frame:
 
     def variable(self, name: str, ways: set[str]) -> Variable:
         """Return how a formula is to read a column that it uses in some `ways`. See `formula._ways_of_use`."""
-        if _is_compound(kind := self._in_arrow(name).type) and "term" not in ways:
+        if _is_compound(kind := self._in_arrow(name).type) and "term" not in ways and ways != {"category"}:
             return Variable("as given")
-        if self._is_numeric(name) and ways != {"category"}:
+        if ways != {"category"} and self._is_numeric(name):
             numbers = self._numbers(name)
             binary = ((numbers == 0) | (numbers == 1)).all()
             return Variable("number" if not binary else "truth" if "truth" in ways else "binary")
@@ -103,8 +112,8 @@ class Frame:
             return Variable("text")
         levels = self._levels(name)
         if "term" in ways and "category" not in ways and not declared:
+            _refuse_numbers(name, levels[:1000])
             _refuse_ids(name, len(levels), self.n_rows)
-            _warn_if_numbers(name, levels[:1000])
         by_name = {level_name(level): level for level in (levels if declared else sorted(levels, key=_place_of_level))}
         levels = [text if isinstance(level, str) else level for text, level in by_name.items()]
         return Variable("category", levels, declared and kind.ordered)
@@ -112,14 +121,15 @@ class Frame:
     def values(self, name: str, kind: str) -> Any:
         """Return a column that is no category, as a `Variable` of that kind."""
         if kind == "as given":
-            return self._in_arrow(name).to_pandas()
+            column = self._array(name).to_pandas()
+            return column.astype(float) if column.dtype.kind in "iuf" else column
         if kind == "text":
             seen, indices = self._coded(name)
             return np.array(list(map(level_name, seen)), object)[indices]
         return self._numbers(name).astype(bool if kind == "truth" else float)
 
     def labels(self, name: str) -> np.ndarray:
-        array = self._array(name)
+        array = self._plain(name)
         array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
         return np.asarray(array.to_numpy(zero_copy_only=False))
 
@@ -139,7 +149,7 @@ class Frame:
     def places(self, name: str, levels: Sequence[Any], reference: int = 0) -> np.ndarray:
         """Return each row's place among the `levels`, which are matched as text."""
         places = {level_name(level): place for place, level in enumerate(levels)}
-        places |= {level: place for place, level in enumerate(levels) if isinstance(level, str)}  # as an older model's
+        places |= {level: place for place, level in enumerate(levels) if isinstance(level, str)}  # if as written
         seen, indices = self._coded(name)
         seen = [level if level in places else level_name(level) for level in seen]
         found = np.array([places.get(level, -1) for level in seen], np.int32).take(indices)
@@ -161,8 +171,23 @@ class Frame:
 
     def _array(self, name: str, coded: bool = False) -> Any:
         if (name, coded) not in self._arrays:
-            self._arrays[name, coded] = self._array(name).dictionary_encode() if coded else self._convert(name)
+            self._arrays[name, coded] = self._encode(name) if coded else self._convert(name)
         return self._arrays[name, coded]
+
+    def _plain(self, name: str) -> Any:
+        """Return a column of numbers or text. Dates and the like are read only as a category that is asked for."""
+        if _is_compound((array := self._array(name)).type):
+            advice = "leave it out" if pa.types.is_nested(array.type) else "name it as categorical, or leave it out"
+            raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, {advice}")
+        return array
+
+    def _encode(self, name: str) -> Any:
+        array = self._plain(name) if pa.types.is_nested(self._array(name).type) else self._array(name)
+        if not isinstance(array.type, pa.BaseExtensionType):
+            return array.dictionary_encode()
+        if array.type.extension_name.startswith("pandas."):  # periods and intervals, which only pandas can spell
+            return _spelled(pa.array(array.to_pandas().astype("category")))
+        return pa.array([None if cell is None else str(cell) for cell in array.to_pylist()]).dictionary_encode()
 
     def incomplete(self) -> np.ndarray:
         """Whether each row lacks a value."""
@@ -196,15 +221,14 @@ class Frame:
             self.unusable |= np.asarray(gaps) & (name not in self.fills)
             array = pc.if_else(gaps, None, array) if pa.types.is_floating(array.type) else array
             array = array if gaps.false_count else pa.nulls(len(array), pa.float64())  # of whatever type it came as
-        if _is_compound(array.type):
-            raise ValueError(f"column {name!r} holds {array.type}: convert it to numbers or text, or leave it out")
-        if getattr(getattr(array.type, "value_type", None), "extension_name", "") == "pandas.interval":  # from `cut`
-            return pa.DictionaryArray.from_arrays(array.indices, list(map(str, array.dictionary.to_pandas())))
+        if pa.types.is_dictionary(array.type) and isinstance(array.type.value_type, pa.BaseExtensionType):
+            return _spelled(array)
         # By way of text, since Arrow's own cast can miss the nearest float, and 0.3 would be another level than 0.3.
         return array.cast(pa.string()).cast(pa.float64()) if pa.types.is_decimal(array.type) else array
 
     def _is_numeric(self, name: str) -> bool:
-        return self.fills[name] is not None if name in self.fills else _is_number(self._array(name).type)
+        kind = self._plain(name).type
+        return self.fills[name] is not None if name in self.fills else _is_number(kind)
 
     def _numbers(self, name: str) -> np.ndarray:
         if (array := self._array(name)).null_count and _is_number(array.type):
@@ -282,6 +306,11 @@ def _category(name: str, seen: set[Any], named: dict[str, Any], n_rows: int) -> 
     return Column(name, tuple(dict.fromkeys(levels)))
 
 
+def _spelled(coded: Any) -> Any:
+    """Return a category of periods, or of intervals as from `cut`, with its levels as text."""
+    return pa.DictionaryArray.from_arrays(coded.indices, list(map(str, coded.dictionary.to_pandas())))
+
+
 def _gaps(array: Any) -> Any:
     return pc.is_null(array, nan_is_null=True)
 
@@ -304,10 +333,16 @@ def _refuse_ids(name: str, n_levels: int, n_rows: int) -> None:
         )
 
 
-def _warn_if_numbers(name: str, levels: list[Any]) -> None:
-    numeric = sum(isinstance(level, str) and bool(re.fullmatch(_NUMBER, level)) for level in levels)
-    if numeric > max(_MOST_NUMBERS_AS_LEVELS, len(levels) / 2):
-        warn(f"Column {name!r} holds numbers as text, each taken as a level: convert it, or name it as categorical.")
+def _refuse_numbers(name: str, levels: list[Any]) -> None:
+    """Refuse text that is mostly numbers or vectors, unless they are few and whole."""
+    for what, pattern in _AS_TEXT.items():
+        found = [level for level in levels if isinstance(level, str) and pattern.fullmatch(level)]
+        fractions = any(re.search(r"\.[0-9]*[1-9]|[0-9],[0-9]+\s*$", level) for level in found)
+        if len(found) > len(levels) / 2 and (fractions or len(found) > _MOST_NUMBERS_AS_LEVELS):
+            raise ValueError(
+                f"column {name!r} holds {what} as text, such as {found[0][:40]!r}: convert them to numbers, "
+                "or if each is really a level name the column as categorical, or in a formula as C(name)"
+            )
 
 
 def _place_of_level(level: Any) -> tuple[Any, ...]:

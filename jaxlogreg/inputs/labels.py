@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.inputs.encoding import level_name
+from jaxlogreg.inputs.encoding import level_name, spelling_of
 from jaxlogreg.inputs.numbers import finite_numbers, some_of, to_array
 from jaxlogreg.objective.likelihoods import SUM_TOLERANCE
 from jaxlogreg.placement import Placement, Work
 from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.warning import warn
 
 MOST_CLASSES = 5000
 
@@ -112,15 +113,25 @@ class Labels:
         unchanged = np.array_equal(table, np.arange(len(table)))
         return self.codes.astype(table.dtype, copy=False) if unchanged else table[self.codes], known
 
-    def encode_known(self, classes: np.ndarray) -> np.ndarray:
+    def encode_known(
+        self, classes: np.ndarray, weight: np.ndarray | None = None, unseen_allowed: bool = False
+    ) -> np.ndarray:
+        """Return `encode`'s codes for further rows. Any label goes on a row of no weight.
+
+        If `unseen_allowed`, a class that the fit lacked is -1, unless it is another spelling of one it had.
+        """
         codes, known = self.encode(classes)
-        known = known | ~self.codes.any(0) if self.codes.ndim == 2 else known
-        if not known.all():
+        present = class_totals(self.codes, weight, len(self.values)) > 0
+        if not (unseen := self.values[present & ~known].tolist()):
+            return codes
+        respelled = set(map(spelling_of, unseen)) & set(map(spelling_of, classes.tolist()))
+        if not unseen_allowed or self.are_proportions or respelled or not (present & known).any():
             raise ValueError(
-                f"y has the label {some_of(self.values[~known].tolist())}, "
-                f"and the classes are {some_of(classes.tolist())}"
+                f"y has the label {some_of(unseen)}, and the classes are {some_of(classes.tolist())}: "
+                "correct it, or give its rows a weight of 0"
             )
-        return codes
+        warn(f"The fit never saw the class {some_of(unseen)}. Its rows count as wrong, and log_loss leaves them out.")
+        return np.where(known[self.codes], codes, -1).astype(codes.dtype)
 
     def _shares_among(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By name; or by position, if the columns are only numbered and are as many as the classes."""
@@ -202,8 +213,13 @@ def class_factors(class_weight: Any, labels: np.ndarray, totals: np.ndarray) -> 
         return balancing_factors(totals)
     if not isinstance(class_weight, Mapping):
         raise ValueError(f"class_weight must be 'balanced' or a dict keyed by label, but is {class_weight!r}")
-    if unknown := [label for label in class_weight if label not in labels.tolist()]:
-        raise ValueError(f"class_weight names {some_of(unknown)}, and the classes are {some_of(labels.tolist())}")
+    # A split may lack a class. But where a class goes unnamed, a name that matches none is likelier a slip.
+    unnamed = [label for label in labels.tolist() if label not in class_weight]
+    if unnamed and (unknown := [label for label in class_weight if label not in labels.tolist()]):
+        raise ValueError(
+            f"class_weight names {some_of(unknown)}, and the classes are {some_of(labels.tolist())}: "
+            f"if these rows only lack it, give {some_of(unnamed)} a weight too"
+        )
     return np.array(
         [
             finite_numbers(class_weight.get(c, 1), f"class_weight[{c!r}]", negative_allowed=False)
@@ -251,8 +267,8 @@ def is_missing(label: Any) -> bool:
     return label is None or not (same is True or same is np.True_)
 
 
-def read_on_device(X: Any, y: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, Array, int] | None:
-    """(labels, the weight of each, each row's class index, rows with weight)
+def read_on_device(X: Any, y: Any, weight: Any) -> tuple[np.ndarray, np.ndarray, Array, int, bool] | None:
+    """Return (labels, the weight of each, each row's class index, rows with weight, whether the weights are whole).
 
     None unless the labels are consecutive whole numbers and all is in order. The host then reads them, and says why.
     """
@@ -265,21 +281,24 @@ def read_on_device(X: Any, y: Any, weight: Any) -> tuple[np.ndarray, np.ndarray,
         return None
     with placement.arithmetic():
         *survey, (codes, *counts) = in_xla(_survey, (placement.dtype,), y, weight)
-        (low, high, in_order), (totals, n_rows) = fetch((survey, counts))
+        (low, high, in_order, whole), (totals, n_rows) = fetch((survey, counts))
         if not (in_order and 0 < float(high) - float(low) < MOST_CLASSES and abs(float(low)) < 2**23):
             return None
         if (n_classes := int(high) - int(low) + 1) > 2:
             codes, *counts = in_xla(_count, (n_classes, placement.dtype), y, np.int32(low), weight)
             totals, n_rows = fetch(counts)
     labels = np.arange(int(low), int(high) + 1).astype(float if y.dtype.kind == "f" else y.dtype)
-    return (labels, totals.astype(float), codes, int(n_rows)) if totals.all() else None
+    return (labels, totals.astype(float), codes, int(n_rows), bool(whole)) if totals.all() else None
 
 
-def _survey(dtype: np.dtype, y: Array, weight: Array | None) -> tuple[Array, Array, Array, Any]:
-    """Return the least and greatest labels, whether all is in order, and the counts if there are two classes."""
-    whole = (y == jnp.round(y)).all() if y.dtype.kind == "f" else True
-    in_order = whole & (True if weight is None else (jnp.isfinite(weight) & (weight >= 0)).all())
-    return y.min(), y.max(), in_order, _count(2, dtype, y, y.min().astype(np.int32), weight)
+def _survey(dtype: np.dtype, y: Array, weight: Array | None) -> tuple[Array, Array, Array, Array, Any]:
+    """Return (the least label, the greatest, whether all is in order, whether weights are whole, counts of two)."""
+
+    def whole(values: Array | None) -> Array:
+        return True if values is None or values.dtype.kind != "f" else (values == jnp.round(values)).all()
+
+    in_order = whole(y) & (True if weight is None else (jnp.isfinite(weight) & (weight >= 0)).all())
+    return y.min(), y.max(), in_order, whole(weight), _count(2, dtype, y, y.min().astype(np.int32), weight)
 
 
 def _count(n_classes: int, dtype: np.dtype, y: Array, low: Array, weight: Array | None) -> tuple[Array, Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.objective.params import Params
@@ -47,6 +48,7 @@ def _is_record_batch(X: Any) -> bool:
 def to_array(value: Any, name: str) -> Any:
     """A NumPy array, or a JAX array where the values are on a device already."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = value.to_dense()
         tensor = value.detach() if value.is_cuda and jax.default_backend() == "gpu" else value.detach().cpu()
         if not tensor.is_cuda and tensor.dtype != torch.bfloat16:
             return tensor.numpy()
@@ -59,9 +61,29 @@ def to_array(value: Any, name: str) -> Any:
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has a masked (missing) value at {position(np.argwhere(value.mask)[0])}")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} is not rectangular: its rows differ in length") from error
+    if array.dtype.type is np.void and not array.dtype.names:
+        raise ValueError(
+            f"{name} holds raw bytes, as NumPy's files do for bfloat16 and float8, whose types they lose: "
+            "save it as float32, or view it as the type that it had"
+        )
+    return array
+
+
+def in_scipy(X: Any) -> Any:
+    """Return a sparse matrix of JAX's or PyTorch's as SciPy's, and anything else as it is."""
+    if type(X).__module__.startswith("jax.experimental.sparse"):
+        X = (X.to_bcoo() if hasattr(X, "to_bcoo") else X).sum_duplicates().update_layout(n_batch=0, n_dense=0)
+        real = np.asarray(X.indices[:, 0]) < X.shape[0]  # the rest is padding
+        return scipy.sparse.coo_array((np.asarray(X.data)[real], tuple(np.asarray(X.indices)[real].T)), shape=X.shape)
+    torch = sys.modules.get("torch")
+    if not (torch and isinstance(X, torch.Tensor) and X.layout != torch.strided and X.ndim == 2 and not X.dense_dim()):
+        return X
+    entries = X.detach().cpu().to_sparse_coo().coalesce()
+    values = entries.values().float() if X.dtype.itemsize < 4 else entries.values()  # SciPy has no narrower floats
+    return scipy.sparse.coo_array((values.numpy(), tuple(entries.indices().numpy())), shape=tuple(X.shape))
 
 
 def to_numbers(value: Any, name: str) -> Any:
@@ -87,6 +109,11 @@ def finite_numbers(value: Any, name: str, negative_allowed: bool = True) -> np.n
             at = tuple(np.argwhere(bad)[0])
             raise ValueError(f"{name} must {wanted}, but is {describe(array[at])}{' at ' + position(at) if at else ''}")
     return array
+
+
+def are_whole(weight: np.ndarray | None) -> bool:
+    """Return whether row weights can be counts. Any others are sampling weights."""
+    return weight is None or bool(np.allclose(weight, np.round(weight), rtol=1e-12, atol=0))
 
 
 def read_init(init: Any, classes: np.ndarray, n_features: int) -> Params | None:

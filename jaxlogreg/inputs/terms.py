@@ -1,6 +1,7 @@
 """The text of a formula: which columns it reads and how, and which of R's habits would go wrong in it."""
 
 import ast
+import keyword
 import re
 import unicodedata
 from collections import Counter
@@ -42,6 +43,22 @@ def categories_named(text: str) -> list[str]:
 def as_python_reads(name: str) -> str:
     """Return a name as it is inside a call, where the micro sign, for one, is the Greek letter."""
     return unicodedata.normalize("NFKC", name)
+
+
+def with_keywords_quoted(text: str, columns: Collection[str]) -> str:
+    """Return a formula in which a column such as `class` is Q('class') inside a call, where Python would stop at it."""
+    in_call: list[bool] = []  # for each open bracket
+
+    def quoted(token: re.Match[str]) -> str:
+        if token[0].endswith(("(", "{")):
+            in_call.append(token[0] != "(")
+        elif token[0] in ")}":
+            del in_call[-1:]
+        elif any(in_call) and keyword.iskeyword(name := token[0].strip("`")) and name in columns:
+            return f"Q({name!r})"
+        return token[0]
+
+    return re.sub(rf"{_QUOTED}|\w*\(|[{{)}}]|\w+", quoted, text)
 
 
 def sides(text: str) -> tuple[str, str]:

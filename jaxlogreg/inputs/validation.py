@@ -1,5 +1,6 @@
 """The held-out rows of `validation=`, and what is to be recorded on them."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import read_scores
+from jaxlogreg.scores.registry import Score, read_scores, takes_unseen
 
 
 def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:
@@ -25,8 +26,13 @@ def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:
     return X, y, weight, offset
 
 
-def read_validation(request: Request, dataset: Dataset) -> tuple[Observations | None, np.ndarray | None]:
-    """(the rows, without class weights; whether each of those given is among them)"""
+def read_validation(
+    request: Request, dataset: Dataset, scores: Scores | None = None
+) -> tuple[Observations | None, np.ndarray | None]:
+    """Return (the rows, without class weights; whether each of those given is among them).
+
+    They are to be scored by `scores`, which by default are those of the curves.
+    """
     if request.validation is None:
         return None, None
     X, y, weight, offset = parts_of(request.validation)
@@ -37,16 +43,22 @@ def read_validation(request: Request, dataset: Dataset) -> tuple[Observations | 
         }
     if beside["offset"] is None and dataset.observations.offset is not None:
         raise ValueError("the fit has offsets, so validation needs them too: (X, y, sample_weight or None, offset)")
+    weighted = request.score_class_weights and dataset.classes.factors is not None  # an unseen class has no weight
+    each = () if weighted else (scores or curve_scores(request, dataset)).each
     try:
-        return read_labelled(X, y, replace(request, clusters=None, **beside), dataset.encoding, dataset.classes.labels)
+        own = replace(request, clusters=None, **beside)
+        return read_labelled(X, y, own, dataset.encoding, dataset.classes.labels, each)
     except ValueError as error:
         raise ValueError(f"in validation, {error}") from error
 
 
 def read_labelled(
-    X: Any, y: Any, request: Request, encoding: Encoding, classes: np.ndarray
+    X: Any, y: Any, request: Request, encoding: Encoding, classes: np.ndarray, scores: Sequence[Score]
 ) -> tuple[Observations, np.ndarray | None]:
-    """Return further rows with their labels, read as a fit's were, and whether each of those given is among them."""
+    """Return further rows with their labels, read as a fit's were, and whether each of those given is among them.
+
+    They may hold a class that the fit lacked if they are for `scores`, and all of those can count one.
+    """
     data = arrive(X, y, request, encoding)
     matrix = read_features(data.X, encoding)[0]
     check_not_empty(matrix, encoding)
@@ -55,7 +67,8 @@ def read_labelled(
     if weight is not None and not weight.any():
         raise ValueError("sample_weight is zero for every row")
     offset = read_offset(data.offset, matrix, len(classes))
-    return Observations(matrix, labels.encode_known(classes), weight, offset), data.kept
+    unseen_allowed = bool(scores) and all(takes_unseen(score, len(classes)) for score in scores)
+    return Observations(matrix, labels.encode_known(classes, weight, unseen_allowed), weight, offset), data.kept
 
 
 def curve_scores(request: Request, dataset: Dataset) -> Scores:

@@ -1,7 +1,7 @@
 """Every score, as a function of (log odds, y, weight). A soft label scores as the rows that it stands for.
 
 An additive score takes them as a block holds them, for all the members at once. Any other takes one member's, as users
-hold them: log odds of shape (N,), or (N, K) for K > 2 classes.
+hold them: log odds of shape (N,), or (N, K) for K > 2 classes. See `takes_unseen` for a y of -1.
 """
 
 import functools
@@ -35,7 +35,8 @@ class Score(NamedTuple):
 
 
 def _log_loss(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
-    return _weighed(likelihood_of(z).loss_and_residual(z, y)[0], weight)
+    # An unseen class's loss has no bound, and so its rows are left out.
+    return _weighed(likelihood_of(z).loss_and_residual(z, y)[0], weight * (y >= 0) if _indexed(z, y) else weight)
 
 
 def _accuracy(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
@@ -76,14 +77,20 @@ def _top(count: int) -> Score:
             return _weighed(over_classes(y * (ranks < count)), weight)
         classes = np.arange(z.shape[1])[:, None]
         own = over_classes(xp.where(classes == y, z, 0))
-        return _weighed(over_classes((z > own) | ((z == own) & (classes < y))) < count, weight)
+        return _weighed((over_classes((z > own) | ((z == own) & (classes < y))) < count) & (y >= 0), weight)
 
     return Score(f"top_{count}_accuracy", accuracy if count > 1 else _accuracy, additive=True)
 
 
 def _brier(z: Array, y: Array, weight: Array) -> tuple[Array, Array]:
     squares = likelihood_of(z).error(z, y) ** 2
-    return _weighed(over_classes(squares + y * (1 - y) if y.dtype.kind == "f" else squares), weight)
+    by_row = over_classes(squares + y * (1 - y) if y.dtype.kind == "f" else squares)
+    return _weighed(by_row + (y < 0) if _indexed(z, y) else by_row, weight)
+
+
+def _indexed(z: Array, y: Array) -> bool:
+    """Return whether y holds indices of K > 2 classes."""
+    return bool(z.shape[1] > 1 and y.shape[1] == 1)
 
 
 def _weighed(by_row: Array, weight: Array) -> tuple[Array, Array]:
@@ -105,12 +112,17 @@ SCORES = {
     ]
 }
 OF_GUESSES = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")  # and so of a threshold
-_USERS_MAY_TAKE = ("precision", "recall", "f1")  # their programs may have had these before the package did
 _RESERVED = ("log_evidence", "fold", "status", "steps", "best_step", "objective")  # the other columns of a sweep
 
 
 def usual_scores(n_classes: int) -> list[str]:
     return ["log_loss", "accuracy", "brier"] + ["roc_auc"] * (n_classes == 2)
+
+
+def takes_unseen(score: Score, n_classes: int) -> bool:
+    """Return whether a score has a meaning on rows of a class that the fit lacked, whose y is -1."""
+    of_many = score.name in ("log_loss", "brier") or (score.name.startswith("top_") and not score.users)
+    return score.name == "accuracy" or (of_many and n_classes > 2)
 
 
 def higher_is_better(name: str) -> bool:
@@ -134,7 +146,7 @@ def name_of(score: Any) -> str:
 
 
 def _users(function: Callable[[Array, Array, Array], Any]) -> Score:
-    if (name := name_of(function)) in [*SCORES, *_RESERVED] and name not in _USERS_MAY_TAKE:
+    if (name := name_of(function)) in [*SCORES, *_RESERVED]:
         raise ValueError(f"the name {name!r} is taken, so a score of your own needs another __name__")
     try:
         inspect.signature(function).bind("logits", "y", "weight")

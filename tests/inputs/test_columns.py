@@ -16,7 +16,6 @@ from numpy.testing import assert_allclose
 from threadpoolctl import threadpool_info
 
 import jaxlogreg as jlr
-from tests.cases import STORED
 
 
 def clean_frame(seed):
@@ -100,12 +99,69 @@ def test_rs_words_are_translated(term, advice):
         jlr.fit_formula(f"y ~ {term}", D)
 
 
-@pytest.mark.parametrize("term", ["I(n - n.mean())", "I(n / n.max())", "I(n > n.median())", "I(n.rank())"])
-def test_a_term_that_depends_on_other_rows_is_told_at_the_fit_and_after(term):
-    with pytest.warns(jlr.FitWarning, match="other rows"):
-        model = jlr.fit_formula(f"y ~ {term}", D)
-    with pytest.warns(jlr.FitWarning, match="other rows"):
-        model.predict(D[:3])
+@pytest.mark.parametrize(
+    "term", ["I(n - n.mean())", "I(n / n.max())", "I(n > n.median())", "I(n.rank())", "I(n.mask(n % 7 == 1, n.mean()))"]
+)
+def test_a_term_that_depends_on_other_rows_is_refused(term):
+    with pytest.raises(ValueError, match=r"other rows.*center\("):
+        jlr.fit_formula(f"y ~ {term}", D)
+
+
+def test_an_outcome_that_depends_on_other_rows_is_not_worked_out_again():
+    model = jlr.fit_formula("I(n > n.median()) ~ y", D)
+    with pytest.raises(ValueError, match="labels given as y"):
+        model.evaluate(D[:40])
+    assert model.evaluate(D, D.n.gt(D.n.median()))["log_loss"] == pytest.approx(model.objective / 150)
+
+
+@pytest.mark.parametrize("term", ["C(class) + np.log(`in`)", "C(`class`) + {np.log(in)}", "(class + np.log(in))"])
+def test_a_column_may_be_named_as_one_of_pythons_words(term):
+    named, expected = D.rename(columns={"t": "class", "n": "in", "y": "pass"}), jlr.fit_formula("y ~ t + np.log(n)", D)
+    model = jlr.fit_formula(f"C(pass) ~ {term}", named)
+    for each in model, model.to_sklearn():
+        assert_allclose(each.predict_proba(named), expected.predict_proba(D))
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        pd.period_range("2020-01", periods=3, freq="Q"),
+        pd.period_range("2020-01", periods=3, freq="M").astype("category"),
+        pd.date_range("2020-01-01", periods=3),
+        pd.to_timedelta([1, 2, 3], "D"),
+        pd.interval_range(0, 3),
+    ],
+)
+def test_dates_and_periods_may_be_categories(levels, tmp_path):
+    codes = np.arange(150) % 3
+    frame, rates = D.assign(when=levels[codes]), D.y.groupby(codes).mean()
+    for model in jlr.fit(frame[["when"]], D.y, categorical=["when"]), jlr.fit_formula("y ~ C(when)", frame):
+        model.save(tmp_path / "model")
+        assert_allclose(jlr.load(tmp_path / "model", trusted=True).predict_proba(frame[1:3])[:, 1], rates[1:])
+        assert str(levels[2])[:6] in model.feature_names[1]
+
+
+def test_a_server_takes_no_new_level():
+    for terms in "C(n // 60)", "C(n) + I(n * y)":
+        with pytest.raises(ValueError, match="new level of C"):
+            jlr.fit_formula(f"old ~ {terms}", D, l2=1.0).to_sklearn()
+    served = jlr.fit_formula("y ~ C(k) + C(n > 50)", D.assign(k=np.arange(150) % 2)).to_sklearn()
+    for level in 7, 0.5:
+        with pytest.raises(ValueError), warnings.catch_warnings(action="ignore"):
+            served.predict(D.assign(k=level))
+
+
+def test_a_prediction_needs_its_offset_and_remembers_a_named_one(tmp_path):
+    frame = D.assign(exposure=3 + np.arange(150) % 2)
+    plain = jlr.fit(D[["n"]], D.y, offset=frame.exposure)
+    jlr.fit_formula("y ~ n", frame, offset="exposure").save(tmp_path / "model")
+    named = jlr.load(tmp_path / "model", trusted=True)
+    assert named.predict_proba(frame)[:, 1].mean() == pytest.approx(D.y.mean())
+    assert named.evaluate(frame)["log_loss"] == pytest.approx(plain.objective / 150)
+    assert named.decision_function({"n": 1, "exposure": 2}) == pytest.approx(plain.decision_function([[1]], 0) + 2)
+    for call in plain.predict, named.predict, lambda rows: plain.score(rows, D.y):
+        with pytest.raises(ValueError, match="offset=0"):
+            call(D)
 
 
 def test_a_new_level_of_a_computed_term_is_refused_with_no_change_of_warning_filters(monkeypatch):
@@ -114,13 +170,6 @@ def test_a_new_level_of_a_computed_term_is_refused_with_no_change_of_warning_fil
     assert model.feature_names == ["C(n // 60)[T.1]"]
     with pytest.raises(ValueError, match="never saw: 3"):
         model.predict(D.assign(n=200))
-
-
-def test_a_stored_model_that_had_its_signs_flipped_is_put_right():
-    model = jlr.load(STORED / "version-3-formula.safetensors", trusted=True)
-    rows = pd.DataFrame({"age": np.int8([20, 79]), "sex": [1, 2], "site": ["east", "west"]})
-    assert model.predict(rows).tolist() == [0, 1]  # it was fitted to a risk that rises with age
-    assert model.marginal_effects(rows)["effect"][0] > 0
 
 
 def test_standardize_adds_up_repeated_entries_and_ignores_far_rows_that_do_not_count():

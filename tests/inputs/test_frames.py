@@ -100,11 +100,32 @@ def test_containers_and_column_types():
             jlr.fit(NUMBERS.assign(when=column), Y)
 
 
-def test_bands_sort_by_their_ends_and_numbers_as_text_are_noticed():
+def test_bands_sort_by_their_ends():
     bands = pd.DataFrame({"a": pd.cut(40 * X[:, 0], [-500, -5, 5, 20, 500])})
     assert jlr.fit(bands, Y).feature_names == ["a[(-5, 5]]", "a[(5, 20]]", "a[(20, 500]]"]
-    with pytest.warns(jlr.FitWarning, match="'a' holds numbers as text"):
-        jlr.fit(NUMBERS[["a"]].round(1).astype(str), Y, l2=1.0)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "what"),
+    [
+        *((each, "numbers") for each in ["{}", "{}.5", "{},25", "$1,{}00", "{} %", "-{}e3"]),
+        *((each, "vectors") for each in ["[{}, 0.5]", "[ {}.  -2.\n 3. ]", "{} 1 2", "({}, 1)", "tensor([{}., 1.])"]),
+    ],
+)
+def test_numbers_and_vectors_as_text_are_levels_only_when_asked(spelling, what):
+    frame = pd.DataFrame({"a": [spelling.format(1 + row % 20) for row in range(300)]})
+    for call in lambda: jlr.fit(frame, Y, 1.0), lambda: jlr.fit_formula("y ~ a", frame.assign(y=Y), l2=1.0):
+        with pytest.raises(ValueError, match=f"'a' holds {what} as text"):
+            call()
+    assert (
+        len(jlr.fit(frame, Y, 1.0, categorical="a").coef) == len(jlr.fit(frame.astype("category"), Y, 1.0).coef) == 19
+    )
+
+
+@pytest.mark.parametrize(("spelling", "count"), [("{}", 12), ("0{}", 20), ("(0.5, {}]", 20), ("{}-29", 20)])
+def test_codes_and_bands_are_levels(spelling, count):
+    frame = pd.DataFrame({"a": [spelling.format(1 + row % count) for row in range(300)]})
+    assert len(jlr.fit(frame, Y, 1.0).coef) == count - 1
 
 
 def test_two_ways_to_write_an_accent_are_one_level():

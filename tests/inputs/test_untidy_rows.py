@@ -11,7 +11,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
-from tests.cases import LN9, STORED, logistic, trial
+from tests.cases import logistic, trial
 
 FRAME = trial()
 GAPS = FRAME.assign(
@@ -115,10 +115,3 @@ def test_indicators_in_arrays_streams_sweeps_and_effects():
     ]:
         with pytest.raises(ValueError, match=cause):
             jlr.fit(bad, y, missing="indicator")
-
-
-def test_a_file_of_version_4_keeps_its_gaps():
-    """Of the 2 x 2 table with 10 and 30 positives in 40, in which the second arm is a gap."""
-    model = jlr.load(STORED / "version-4.safetensors", trusted=True)
-    assert_allclose(model.coef, [LN9])
-    assert_allclose(model.predict_proba({"arm": ["control", None]})[:, 1], [0.25, 0.75])
