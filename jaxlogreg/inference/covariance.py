@@ -1,6 +1,7 @@
 """The covariance of a fit: Laplace's H⁻¹, or the sandwich H⁻¹ M H⁻¹."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,25 +18,46 @@ from jaxlogreg.programs import fetch
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 
 _CELLS_IN_CHUNK = 1 << 21
+_NO_VARIANCE = 1e-10  # C clusters give M a rank of C - 1, but for the gradient that is left at the optimum
 _PART_IN_ALIAS = 1e-4  # of the largest: a column with less has its part in a flat direction from rounding alone
 
 
-def covariance_of(
-    problem: Problem, theta: Array, hessian: Hessian, centre: Array, sandwich: bool, clusters: np.ndarray | None
+@dataclass(frozen=True)
+class Sandwich:
+    """Which rows are independent draws, in M = Σ u uᵀ. Each u is one draw's gradient, with all its weights.
+
+    By default a row is one draw, as under sampling weights, or with the trials behind a proportion.
+    """
+
+    clusters: np.ndarray | None = None  # a cluster is one draw
+    class_factors: np.ndarray | None = None  # a row is as many draws as its weight before these class weights
+
+
+def covariance_root(
+    problem: Problem, theta: Array, hessian: Hessian, centre: Array, sandwich: Sandwich | None
 ) -> np.ndarray:
-    """Return the covariance of the reported parameters. `theta` and `hessian` are for the rows x - centre."""
-    # H⁻¹ = Σ d dᵀ over these directions. M is summed along them, where it is near the identity.
+    """Return R, for the covariance R Rᵀ of the reported parameters. `theta` and `hessian` are about `centre`."""
+    # H⁻¹ = Σ d dᵀ over these directions. M is summed along them, where it is near a multiple of the identity.
     directions = without_aliased(hessian, _directions(hessian)[~np.ravel(hessian.factor.null)])
     directions[..., -1] *= problem.data.intercept
-    root = shift_origin(directions, -centre).reshape(len(directions), -1)
-    if not sandwich:
-        return np.asarray(root.T @ root)
+    root = np.asarray(shift_origin(directions, -centre).reshape(len(directions), -1).T)
+    if sandwich is None:
+        return root
     directions = directions.reshape(len(directions), -1)
-    if clusters is None:
-        middle = problem.data.total(_squared_scores, problem.likelihood, theta, directions, gram=theta.size)[0]
+    if sandwich.clusters is None:
+        model = problem.likelihood, theta, directions
+        middle = problem.data.total(_squared_scores, sandwich.class_factors, *model, gram=theta.size)[0]
     else:
-        middle = _squared_cluster_scores(problem, theta, directions, clusters)
-    return np.asarray(root.T @ middle @ root)
+        middle = _squared_cluster_scores(problem, theta, directions, sandwich.clusters)
+    return root @ root_of(middle, max(_NO_VARIANCE, problem.eps))
+
+
+def root_of(matrix: np.ndarray, least: float) -> np.ndarray:
+    """Return R with R Rᵀ = matrix. It leaves out eigenvalues of the correlations under `least` of the largest."""
+    units = np.sqrt(np.diag(matrix))
+    values, vectors = np.linalg.eigh(matrix / nonzero(units) / nonzero(units)[:, None])
+    kept = values > least * values.max(initial=0)
+    return np.asarray(units[:, None] * vectors[:, kept] * np.sqrt(values[kept]))
 
 
 def without_aliased(hessian: Hessian, theta: Array) -> np.ndarray:
@@ -72,8 +94,12 @@ def _scores(block: Block, likelihood: Likelihood, theta: Array, directions: Arra
     return matmul_transposed(outer_by_row(residual, block.to_array())[0], directions)
 
 
-def _squared_scores(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    return weighted_gram(_scores(block, likelihood, theta, directions), block.weight)
+def _squared_scores(
+    block: Block, class_factors: Array | None, likelihood: Likelihood, theta: Array, directions: Array
+) -> Array:
+    """Return Σ draws · (weight / draws)² g gᵀ. See `Sandwich`."""
+    of_a_draw = block.weight if class_factors is None else xp.take(class_factors, block.y.astype(np.int32))
+    return weighted_gram(_scores(block, likelihood, theta, directions), block.weight * of_a_draw)
 
 
 def _squared_cluster_scores(problem: Problem, theta: Array, directions: Array, clusters: np.ndarray) -> np.ndarray:

@@ -20,6 +20,7 @@ class Posterior:
     covariance: np.ndarray
     kind: str  # "laplace", "sandwich" or "cluster"
     _log_evidence: float | None
+    _root: np.ndarray  # covariance = root rootᵀ. It keeps the digits that the product loses where columns are alike
 
     @property
     def stderr(self) -> Params:
@@ -43,16 +44,15 @@ class Posterior:
 
     def sample(self, n: int = 1000, seed: int = 0) -> Params:
         """`n` draws, along a new first axis."""
-        theta, root = joined(self.mean), self._root()
+        theta, root = joined(self.mean), self._square_root()
         draws = np.random.default_rng(seed).standard_normal((n, len(root))) @ root.T
         return split(theta + draws.reshape(n, *theta.shape))
 
-    def _root(self) -> np.ndarray:
-        """Of the covariance, which may be singular, and whose units may differ by many orders."""
-        units = np.sqrt(np.diag(self.covariance))
-        safe = np.where(units > 0, units, 1)
-        values, vectors = np.linalg.eigh(self.covariance / safe / safe[:, None])
-        return np.asarray(units[:, None] * (vectors * np.sqrt(np.maximum(values, 0))) @ vectors.T)
+    def _square_root(self) -> np.ndarray:
+        """Return the root that is symmetric in units of the standard errors, which is unique."""
+        units = np.sqrt(np.diag(self.covariance))[:, None]
+        vectors, values, _ = np.linalg.svd(self._root / np.where(units > 0, units, 1), full_matrices=False)
+        return np.asarray(units * (vectors * values) @ vectors.T)
 
 
 def check_level(level: float) -> None:
@@ -69,14 +69,14 @@ def probability_bounds(posterior: Posterior, level: float, X: HostMatrix, log_od
     others = np.where(np.eye(n_classes, dtype=bool), -np.inf, log_odds[:, None, :])
     of_others = logsumexp(others, axis=2)
     slopes, variance = np.eye(n_classes) - np.exp(others - of_others[..., None]), np.zeros_like(log_odds)
-    for direction in posterior._root().T.reshape(-1, *joined(posterior.mean).shape):
+    for direction in posterior._root.T.reshape(-1, *joined(posterior.mean).shape):
         variance += np.einsum("nkl,nl->nk", slopes, X @ direction[:, :-1].T + direction[:, -1]) ** 2
     return expit((log_odds - of_others)[..., None] + reach * np.sqrt(variance)[..., None])
 
 
 def log_odds_stderr(posterior: Posterior, X: HostMatrix) -> np.ndarray:
     """(N,), for two classes."""
-    root = posterior._root()
+    root = posterior._root
     return np.asarray(np.linalg.norm(X @ root[:-1] + root[-1], axis=1))
 
 

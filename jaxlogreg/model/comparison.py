@@ -7,13 +7,13 @@ from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.hypotheses import ChiSquared
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, posterior_if_any
-from jaxlogreg.warning import warn
 
 
-def lr_test(smaller: Model, larger: Model) -> ChiSquared:
+def lr_test(smaller: Model, larger: Model, *, nested: bool = False) -> ChiSquared:
     """Whether `larger`, of which `smaller` is a special case, fits better than by chance: `.statistic`, `.df`, `.p`.
 
-    Where the chi-squared distribution would not hold, it raises `ValueError` with the reason.
+    Where the chi-squared distribution would not hold, it raises `ValueError` with the reason. One is that
+    `larger` lacks a column of `smaller`'s; `nested` says that its other columns span that one.
     """
     for name, model in (("smaller", smaller), ("larger", larger)):
         if reason := _unsuited(model):
@@ -33,10 +33,12 @@ def lr_test(smaller: Model, larger: Model) -> ChiSquared:
     if statistic < -1e-6 * large.weight:
         raise ValueError("the larger model fits worse, so the smaller is not a special case of it")
     if (error := small.deviance_error + large.deviance_error) > max(0.05, 0.01 * statistic):
-        warn(f"Rounding in float32 may have moved the statistic by {error:.2g}: fit both models to float64.")
+        raise ValueError(f"rounding in float32 may have moved the statistic by {error:.2g}: fit both models to float64")
     inputs = [[column.name for column in model._encoding.inputs or ()] for model in (smaller, larger)]
-    if inputs[1] and (lacking := [name for name in inputs[0] if name not in inputs[1]]):
-        warn(f"The larger model lacks {some_of(lacking)}. The test holds only if the smaller is a special case of it.")
+    if inputs[1] and not nested and (lacking := [name for name in inputs[0] if name not in inputs[1]]):
+        raise ValueError(
+            f"the larger model lacks {some_of(lacking)}: if the smaller is still a special case of it, pass nested=True"
+        )
     return ChiSquared(max(statistic, 0.0), df, float(chdtrc(df, max(statistic, 0.0))))
 
 
@@ -46,6 +48,8 @@ def _unsuited(model: Model) -> str | None:
         return f"it needs maximum likelihood, with no penalty, and this is: {model.statistics.estimate}"
     if not model.converged:
         return f"it did not converge ({model.status.name})"
+    if model.statistics.sampling_weights:
+        return "its weights are not whole numbers, so they give no likelihood; use wald_test"
     if posterior and posterior.kind != "laplace":
         return "its errors are robust, because the likelihood is in doubt; use wald_test"
     return None

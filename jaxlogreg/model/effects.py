@@ -14,7 +14,7 @@ import numpy as np
 from jaxlogreg.data.block import Block
 from jaxlogreg.inputs.encoding import Column, Formula, indicator_of, level_name
 from jaxlogreg.inputs.features import refuse_non_finite
-from jaxlogreg.inputs.numbers import finite_numbers
+from jaxlogreg.inputs.numbers import finite_numbers, some_of
 from jaxlogreg.inputs.terms import as_python_reads, names_in
 from jaxlogreg.matrix.host import Codes, HostMatrix, as_matrix, slices
 from jaxlogreg.model.predictor import Predictor
@@ -22,7 +22,6 @@ from jaxlogreg.model.summary import estimates
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import joined
-from jaxlogreg.warning import warn
 
 _CELLS = 1 << 18  # of a slice's rows and what is computed for them, which then stay in cache
 _NUDGE = 1e-5  # of a variable's size, for a formula's slopes
@@ -37,9 +36,13 @@ class _Effect(NamedTuple):
 
 
 def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any, offset: Any) -> dict[str, np.ndarray]:
-    covariance, (matrix, offset, _) = model.posterior.covariance, model._read(X, offset)
+    root, (matrix, offset, _) = model.posterior._root, model._read(X, offset)
     if model.posterior.aliased.any():
-        warn("A column is aliased, so the data say nothing of some rows that these effects average over.")
+        aliased = np.array(model.feature_names)[model.posterior.aliased[:-1]].tolist()
+        raise ValueError(
+            f"the data say nothing of the aliased {some_of(aliased)}, on which the effects depend: "
+            "drop that column or term, or merge the levels of an empty cell"
+        )
     sample_weight = _trials_of(model, X) if sample_weight is None else sample_weight
     weight = (
         np.ones(matrix.shape[0]) if sample_weight is None else finite_numbers(sample_weight, "sample_weight", False)
@@ -55,15 +58,16 @@ def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any,
         flat = derivative.reshape(len(value), -1)
         terms.append(term)
         values.append(value)
-        variances.append(((flat @ covariance) * flat).sum(1))
+        variances.append(((flat @ root) ** 2).sum(1))
     classes, stderr = model.classes if model.coef.ndim == 2 else None, np.sqrt(np.transpose(variances)).ravel()
     return estimates(terms, classes, "effect", np.transpose(values).ravel(), stderr, level)
 
 
 def _trials_of(model: Predictor, X: Any) -> Any:
     """Return each row's trials, for a fit to counts: a row stands for that many."""
-    formula = model._encoding.formula
-    if formula and (model.statistics.counts or formula.kinds is None):
+    if not model.statistics.counts:
+        return None
+    if formula := model._encoding.formula:
         from jaxlogreg.inputs.formula import response
         from jaxlogreg.inputs.frames import Frame
 
@@ -75,9 +79,7 @@ def _trials_of(model: Predictor, X: Any) -> Any:
             )
             if trials is not None:
                 return trials
-    if model.statistics.counts:
-        warn("The fit was to counts, and here each row counts once: pass their trials as sample_weight.")
-    return None
+    raise ValueError("the fit was to counts: pass each row's trials as sample_weight, or ones to count each row once")
 
 
 @dataclass(frozen=True)
@@ -137,14 +139,12 @@ def _of_features(averager: _Averager, X: HostMatrix) -> Iterator[tuple[str, _Eff
 
 def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
     """The formula is evaluated again with each variable changed."""
-    from jaxlogreg.inputs.formula import design_of, kinds_of, reference_of, table_of
+    from jaxlogreg.inputs.formula import design_of, reference_of, table_of
     from jaxlogreg.inputs.frames import Frame
 
     encoding = averager.model._encoding
     formula, given = cast(Formula, encoding.formula), Frame(X, encoding.fills)
-    for code in formula.of_all_rows:
-        raise ValueError(f"{code} depends on the other rows, which would move too: use center() or scale()")
-    frame, kinds = table_of(encoding, given), kinds_of(formula, given)
+    frame, kinds = table_of(encoding, given), formula.kinds
     for name, levels in formula.variables.items():
 
         def at(value: Any, name: str = name) -> np.ndarray:
@@ -152,7 +152,7 @@ def _of_variables(averager: _Averager, X: Any) -> Iterator[tuple[str, _Effect]]:
             column[:] = value
             return design_of(formula, frame.assign(**dict.fromkeys([name, as_python_reads(name)], column)))
 
-        if not levels and kinds[name].kind in ("binary", "truth"):
+        if not levels and (kinds[name].kind == "binary" or frame[name].dtype == bool):
             one, zero = np.array([1, 0], frame[name].dtype)
             yield (
                 name + "[True]" * (name in given.names and given.is_truth(name)),

@@ -1,12 +1,11 @@
 """The model file: safetensors, with the arrays as tensors and all else as JSON. Only a trusted formula is ever run."""
 
+import contextlib
 import json
 import os
-import re
 import shutil
 import uuid
 import zlib
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,17 +16,16 @@ import safetensors.numpy
 
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.encoding import Column, Encoding, Formula, Variable
-from jaxlogreg.inputs.terms import sides
+from jaxlogreg.model.migrations import upgrade
 from jaxlogreg.model.predictor import Predictor, Statistics
+from jaxlogreg.model.tagged import tagged, untagged
 from jaxlogreg.objective.params import Params
 from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-# A model of version 1 does not list its devices, and one before 3 has no validation history or formula. Before
-# version 4, and in a sweep of version 1, a formula does not say what kind each of its columns is.
-# A checkpoint before version 3 is never of a first-order run.
-VERSIONS = {"model": 4, "sweep": 2, "checkpoint": 3}
+VERSIONS = {"model": 5, "sweep": 3, "checkpoint": 3}  # `migrations.py` says what each earlier one lacks
+_OPEN_FILES = "/proc/self/fd"
 
 
 def storable_classes(classes: np.ndarray) -> list[Any]:
@@ -51,7 +49,7 @@ def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
         "posterior": posterior,
     }
     if isinstance(posterior, Posterior):
-        arrays["covariance"] = posterior.covariance
+        arrays["covariance"], arrays["covariance_root"] = posterior.covariance, posterior._root
         fields["posterior"] = {"kind": posterior.kind, "log_evidence": posterior._log_evidence}
     arrays["validation_history"], fields["validation_history"] = stacked_by_name(model.validation_history)
     return arrays, fields
@@ -59,9 +57,10 @@ def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
 
 def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> P:
     encoding, posterior = encoding_from(fields["encoding"], trusted), fields["posterior"]
-    params = Params(sign_of(encoding) * arrays["coef"], sign_of(encoding) * arrays["intercept"][()])
+    params = Params(arrays["coef"], arrays["intercept"][()])
     if not isinstance(posterior, str):
-        posterior = Posterior(params, arrays["covariance"], posterior["kind"], posterior["log_evidence"])
+        described = posterior["kind"], posterior["log_evidence"]
+        posterior = Posterior(params, arrays["covariance"], *described, arrays["covariance_root"])
     return kind(
         params.coef,
         params.intercept,
@@ -73,61 +72,33 @@ def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, 
         statistics_from(fields["statistics"]),
         encoding,
         posterior,
-        by_name(arrays.get("validation_history"), fields.get("validation_history")),
-        fields.get("best_step"),
+        by_name(arrays.get("validation_history"), fields["validation_history"]),
+        fields["best_step"],
     )
 
 
-def sign_of(encoding: Encoding) -> int:
-    """Return -1 for a formula of version 3 with C(y) on its left, which modelled the first class for the second."""
-    formula = encoding.formula
-    return -1 if formula and formula.kinds is None and re.fullmatch(r"C\([^,()]+\)", sides(formula.text)[0]) else 1
-
-
 def statistics_from(fields: dict[str, Any]) -> Statistics:
-    tuples: dict[str, Any] = {name: tuple(fields.get(name, ())) for name in ("notes", "devices", "fingerprint")}
+    tuples: dict[str, Any] = {name: tuple(fields[name]) for name in ("notes", "devices", "fingerprint")}
     return Statistics(**fields | tuples)
 
 
 def encoding_fields(encoding: Encoding) -> dict[str, Any]:
-    return asdict(replace(encoding, formula=None)) | {"formula": encoding.formula and _tagged(vars(encoding.formula))}
+    return asdict(replace(encoding, formula=None)) | {"formula": encoding.formula and tagged(vars(encoding.formula))}
 
 
 def encoding_from(fields: dict[str, Any], trusted: bool) -> Encoding:
-    formula = fields.get("formula") and Formula(**_untagged(fields["formula"]))
+    formula = fields["formula"] and Formula(**untagged(fields["formula"]))
     if formula and not trusted:
         raise ValueError(
             f"the file holds the formula {formula.text!r}, which is code that prediction would run: "
             "if you trust it, load it with trusted=True, or --trusted"
         )
-    if formula and formula.kinds is not None:
+    if formula:
         formula = replace(formula, kinds={name: Variable(*kind) for name, kind in formula.kinds.items()})
     columns = fields["columns"]
     if columns is not None:
         columns = tuple(Column(column["name"], column["levels"] and tuple(column["levels"])) for column in columns)
-    return Encoding(fields["n_features"], columns, formula, fields.get("fills", {}), fields.get("by_position", False))
-
-
-def _tagged(value: Any, name: Any = None) -> Any:
-    """For JSON, whose keys are text and which has no arrays."""
-    if isinstance(value, Mapping):
-        return {"items": [[_tagged(key, name), _tagged(item, key)] for key, item in value.items()]}
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return {"array": value.tolist()}
-    if isinstance(value, list | tuple):
-        return [_tagged(item, name) for item in value]
-    if isinstance(value := value.item() if isinstance(value, np.generic) else value, float | int | str | None):
-        return value
-    raise ValueError(
-        f"the formula depends on {name!r}, a {type(value).__name__}, and a file holds only numbers and text: "
-        "make that term a column of the frame"
-    )
-
-
-def _untagged(value: Any) -> Any:
-    if isinstance(value, dict):
-        return np.array(value["array"]) if "array" in value else {key: _untagged(item) for key, item in value["items"]}
-    return list(map(_untagged, value)) if isinstance(value, list) else value
+    return Encoding(fields["n_features"], columns, formula, fields["fills"], fields["by_position"], fields["offset"])
 
 
 def stacked_by_name(named: dict[str, np.ndarray] | None) -> tuple[np.ndarray | None, list[str] | None]:
@@ -148,7 +119,7 @@ def write_record(path: str | os.PathLike[str], kind: str, arrays: dict[str, Any]
 
 
 def read_record(path: str | os.PathLike[str], *kinds: str) -> tuple[str, dict[str, np.ndarray], dict[str, Any]]:
-    """(which of `kinds` it is, arrays, fields)"""
+    """Return (which of `kinds` it is, arrays, fields), as the present version would have written them."""
     wanted = " or ".join(kinds)
     open(path, "rb").close()  # for Python's own account of a file that cannot be opened
     try:
@@ -166,7 +137,9 @@ def read_record(path: str | os.PathLike[str], *kinds: str) -> tuple[str, dict[st
         raise ValueError(f"{path} is not a jaxlogreg {wanted} file, or was cut short ({error})") from error
     if header.get("crc32") != _checksum(tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum")
-    return kind, tensors, json.loads(tensors.pop("fields").tobytes())
+    fields = json.loads(tensors.pop("fields").tobytes())
+    upgrade(kind, int(header["version"]), tensors, fields)
+    return kind, tensors, fields
 
 
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
@@ -184,13 +157,24 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is a folder, a device or a pipe, and not a file")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    unnamed = _open_unnamed(target.parent)
     try:
-        with partial.open("wb") as file:
+        with open(partial if unnamed is None else unnamed, "wb") as file:
             if target.exists():
-                shutil.copymode(target, partial)
+                shutil.copymode(target, partial if unnamed is None else f"{_OPEN_FILES}/{unnamed}")
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
+            if unnamed is not None:  # with a descriptor for a folder, Python calls linkat, which follows the link
+                os.link(f"{_OPEN_FILES}/{unnamed}", partial, src_dir_fd=unnamed)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _open_unnamed(folder: Path) -> int | None:
+    """Return a file that has no name yet, and so dies with the process. Only Linux's local file systems have them."""
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with contextlib.suppress(OSError):
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None

@@ -5,12 +5,14 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 from scipy.special import chdtrc
 
+from jaxlogreg.arrays import nonzero
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inference.profile import profile_ends
-from jaxlogreg.inputs.numbers import finite_numbers
+from jaxlogreg.inputs.numbers import are_whole, finite_numbers
 from jaxlogreg.matrix.host import work_of
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, Predictor, posterior_if_any
 from jaxlogreg.model.summary import INTERCEPT
@@ -22,9 +24,8 @@ from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.text import unknown
-from jaxlogreg.warning import warn
 
-_NO_VARIANCE = 1e-11  # an eigenvalue of the contrasts' correlations
+_NO_SPREAD = 1e-13  # a singular value of the contrasts' root, in units of their standard errors
 
 
 class ChiSquared(NamedTuple):
@@ -50,7 +51,12 @@ def wald_test(model: Predictor, hypothesis: Any) -> ChiSquared:
             raise ValueError(f"the contrast {dict(part)} has an aliased column, whose coefficient is not estimated")
     if not np.any(rows):
         raise ValueError(f"there is nothing to test in {hypothesis!r}: it is empty, zero or aliased")
-    return _wald(model, np.array(rows))
+    if np.isnan((test := _wald(model, np.array(rows))).statistic):
+        raise ValueError(
+            f"the covariance is singular in the test's {test.df} restrictions, "
+            "as it is when the clusters are too few: test fewer at once"
+        )
+    return test
 
 
 def term_tests(model: Predictor) -> dict[str, np.ndarray]:
@@ -86,17 +92,23 @@ def _of_term(model: Predictor, places: Any) -> list[np.ndarray]:
 
 
 def _wald(model: Predictor, rows: np.ndarray) -> ChiSquared:
-    """For K > 2 classes each row is tested in all of them at once, as K - 1 differences."""
+    """Return the test, which is NaN if its covariance is singular.
+
+    For K > 2 classes each row is tested in all of them at once, as K - 1 differences.
+    """
     theta, used = np.atleast_2d(joined(model.params)), rows.any(0)
-    L = np.kron(np.diff(np.eye(len(theta)), axis=0) if len(theta) > 1 else 1, rows[rows.any(1)][:, used])
-    used = np.tile(used, len(theta))
-    covariance = L @ model.posterior.covariance[np.ix_(used, used)] @ L.T
-    units = np.sqrt(np.diag(covariance))
-    values, vectors = np.linalg.eigh(covariance / units / units[:, None])
-    kept = values > _NO_VARIANCE
-    if (df := int(kept.sum())) < (wanted := np.linalg.matrix_rank(L)):
-        warn(f"The covariance has room for only {df} of the test's {wanted} restrictions: are there too few clusters?")
-    statistic = float(((L @ theta.ravel()[used] / units @ vectors)[kept] ** 2 / values[kept]).sum())
+    rows = rows[rows.any(1)][:, used]
+    rows = rows / abs(rows).max(1, keepdims=True)
+    independent = scipy.linalg.qr(rows.T, mode="r", pivoting=True)[1][: np.linalg.matrix_rank(rows)]
+    L = np.kron(np.diff(np.eye(len(theta)), axis=0) if len(theta) > 1 else 1, rows[independent])
+    used, df = np.tile(used, len(theta)), len(L)
+    # From the root, since the covariance itself rounds away what tells apart such columns as a year's powers.
+    root = L @ model.posterior._root[used]
+    units = nonzero(np.linalg.norm(root, axis=1))
+    vectors, spreads, _ = np.linalg.svd(root / units[:, None], full_matrices=False)
+    if np.count_nonzero(spreads > _NO_SPREAD) < df:
+        return ChiSquared(np.nan, df, np.nan)
+    statistic = float(((L @ theta.ravel()[used] / units @ vectors / spreads) ** 2).sum())
     return ChiSquared(statistic, df, float(chdtrc(df, statistic)))
 
 
@@ -109,8 +121,11 @@ def profile_interval(model: Predictor, rows: Observations, level: float) -> tupl
             f"this has {len(model.classes)}, and is: {stats.estimate}. Use table(), or bootstrap."
         )
     check_hessian_fits(width + 1, "a profile interval", "use bootstrap")
-    if posterior and posterior.kind != "laplace":
-        warn("A profile interval trusts the likelihood, and takes no account of the fit's robust errors.")
+    if (posterior and posterior.kind != "laplace") or not are_whole(rows.weight):
+        raise ValueError(
+            "a profile interval trusts the likelihood, which robust errors and weights that are not whole numbers "
+            "put in doubt: use table() with covariance='sandwich', or bootstrap"
+        )
     fixed = np.append(posterior.aliased[:-1] if posterior else np.zeros(width, bool), not stats.intercept)
     placement = Placement.choose(rows.X, work_of(rows.X)._replace(members=2 * width)).widest()
     with placement.arithmetic():

@@ -65,19 +65,20 @@ class Model(Predictor):
         """
         self._check_threshold(threshold)
         asked = read_scores(usual_scores(len(self.classes)), scores, len(self.classes))
-        rows = self._labelled(X, y, trials=trials, sample_weight=sample_weight, offset=offset, missing=missing)
+        rows = self._labelled(X, y, asked, trials=trials, sample_weight=sample_weight, offset=offset, missing=missing)
         return self._scores(Scores(asked), rows, 0.5 if threshold is None else threshold)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None) -> float:
-        """Return the accuracy."""
-        rows = self._labelled(X, y, trials=None, sample_weight=sample_weight, offset=offset)
-        return self._scores(Scores(read_scores(["accuracy"], (), len(self.classes))), rows)["accuracy"]
+        """Return the accuracy. A row of a class that the fit lacked counts as wrong."""
+        asked = read_scores(["accuracy"], (), len(self.classes))
+        rows = self._labelled(X, y, asked, trials=None, sample_weight=sample_weight, offset=offset)
+        return self._scores(Scores(asked), rows)["accuracy"]
 
     def _scores(self, scores: Scores, rows: Observations, threshold: float = 0.5) -> dict[str, float]:
         z, *labels = map(rows_last, (self._by_slices(rows.X, rows.offset), rows.y, rows.weights()))
         found = {}
         for score in scores.each:
-            cut = logit(threshold) if score.name in OF_GUESSES and not score.users else 0
+            cut = logit(threshold) if score.name in OF_GUESSES else 0
             with np.errstate(all="ignore"):
                 found[score.name] = Scores((score,)).of_log_odds(z - cut, *labels).item()
         return found
@@ -102,7 +103,10 @@ class Model(Predictor):
         return wald_test(self, hypothesis)
 
     def term_tests(self) -> dict[str, np.ndarray]:
-        """Return the Wald test of each term but the intercept, as the columns term, statistic, df and p."""
+        """Return the Wald test of each term but the intercept, as the columns term, statistic, df and p.
+
+        A term that cannot be tested, being aliased or wider than the clusters allow, has NaN.
+        """
         return term_tests(self)
 
     def profile_interval(

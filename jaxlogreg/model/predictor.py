@@ -1,7 +1,7 @@
 """What a fitted model holds, and how it predicts."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, get_args
@@ -16,7 +16,7 @@ from jaxlogreg.inference.posterior import Posterior, check_level, mean_probabili
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import read_offset
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.features import read_features, refuse_non_finite, without_gaps
+from jaxlogreg.inputs.features import column_of, read_features, refuse_non_finite, without_gaps
 from jaxlogreg.inputs.numbers import to_numbers
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import read_labelled
@@ -25,11 +25,11 @@ from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, 
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch
+from jaxlogreg.scores.registry import Score
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import unknown
 from jaxlogreg.timing import Timing
 from jaxlogreg.types import Missing, Unseen
-from jaxlogreg.warning import warn
 
 MAXIMUM_LIKELIHOOD = "maximum likelihood"  # the `estimate` of a fit with no penalty of any kind
 FIRTH = "Firth's estimate"
@@ -58,6 +58,7 @@ class Statistics:
     fingerprint: tuple[int, ...] = ()  # of the rows, for `lr_test`
     counts: bool = False  # whether it had `trials`
     deviance_error: float = 0.0  # from float32's rounding, where the deviance could not be summed in float64
+    sampling_weights: bool = False  # whether some row weights were not whole numbers
     held_out_weight: float = 1.0  # of a sweep's fold, by which its scores are averaged
 
 
@@ -174,24 +175,31 @@ class Predictor:
             if given not in choices:
                 raise ValueError(unknown(f"value of {name}", given, choices))
         check_indexes(X=X, offset=offset)
-        self._check_offset(offset)
+        offset = self._offset_of(X, offset)
         matrix, unusable = read_features(X, self._encoding, unseen, missing)
         if np.shape(offset)[:1] == unusable.shape:
             offset, gaps = without_gaps(to_numbers(offset, "offset"), missing)
             unusable = unusable | gaps
         return matrix, read_offset(offset, matrix, len(self.classes)), unusable
 
-    def _labelled(self, X: Any, y: Any, **beside: Any) -> Observations:
-        """Return rows with their labels, which a formula can supply. `beside` are keywords of `fit`."""
-        self._check_offset(beside["offset"])
+    def _labelled(self, X: Any, y: Any, scores: Sequence[Score] = (), **beside: Any) -> Observations:
+        """Return rows with their labels, which a formula can supply, for `scores`. `beside` are `fit`'s keywords."""
+        beside["offset"] = self._offset_of(X, beside["offset"])
         if (formula := self._encoding.formula) and y is None and beside["trials"] is None:
             beside["trials"] = formula.trials
         request = Request(formula=formula.text if formula else None, **beside)
-        return read_labelled(X, y, request, self._encoding, self.classes)[0]
+        return read_labelled(X, y, request, self._encoding, self.classes, scores)[0]
 
-    def _check_offset(self, offset: Any) -> None:
+    def _offset_of(self, X: Any, offset: Any) -> Any:
+        """Return the offsets that are given, or else those in the column that the fit named."""
+        name = self._encoding.offset if offset is None else offset
+        if isinstance(name, str) and (column := column_of(X, name)) is not None:
+            return column
+        if isinstance(name, str):
+            raise ValueError(f"X lacks the offset's column {name!r}: add it, pass offset=, or offset=0 to leave it out")
         if offset is None and self.statistics.offset:
-            warn("The model was fitted with an offset, and none is given: pass offset=, or offset=0 to leave it out.")
+            raise ValueError("the model was fitted with an offset: pass offset=, or offset=0 to leave it out")
+        return offset
 
     def _by_slices(
         self,

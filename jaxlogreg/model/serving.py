@@ -10,8 +10,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
-from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Variable, indicator_of
+from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Formula, Variable, indicator_of
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.terms import categories_named
 from jaxlogreg.model.predictor import Predictor
 
 
@@ -20,14 +21,16 @@ def to_sklearn(model: Predictor) -> Any:
     if model.statistics.offset:
         raise ValueError("the model was fitted with an offset, which a scikit-learn estimator cannot be given")
     if formula := encoding.formula:
-        from jaxlogreg.inputs.formula import kinds_of, spec_of
+        from jaxlogreg.inputs.formula import refuse_other_rows, spec_of
 
+        refuse_other_rows(formula)
+        _refuse_open_levels(formula)
         if formula.context:
             raise ValueError(f"the formula uses {some_of(list(formula.context))} of yours, which a server would lack")
         steps = (
             _named_by_text(),
             *_filling(encoding),
-            *_as_at_the_fit(kinds_of(formula)),
+            *_as_at_the_fit(formula.kinds),
             *map(FunctionTransformer, (spec_of(formula).get_model_matrix, np.asarray)),
         )
         return make_pipeline(*steps, _classifier(model, np.pad(coef, [(0, 0), (int(formula.intercept), 0)])))
@@ -49,6 +52,17 @@ def to_sklearn(model: Predictor) -> Any:
         renamed = [FunctionTransformer(np.asarray), FunctionTransformer(pd.DataFrame, kw_args={"columns": names})]
     steps = *renamed, *_filling(encoding), ColumnTransformer(columns).fit(example)
     return make_pipeline(*steps, _classifier(model, np.hstack(parts)))
+
+
+def _refuse_open_levels(formula: Formula) -> None:
+    """Refuse a factor whose levels no column's type holds to: formulaic would take a new one for the reference."""
+    for code, levels in formula.categories.items():
+        columns = [code] if code in formula.kinds else categories_named(code)
+        of_a_column = columns and columns[0] in formula.kinds and formula.kinds[columns[0]].levels
+        if not (of_a_column or all(isinstance(level, bool) for level in levels)):
+            raise ValueError(
+                f"a server would take a new level of {code} for the reference: make that term a column of the frame"
+            )
 
 
 def _filling(encoding: Encoding) -> list[Any]:
@@ -82,7 +96,10 @@ def _as_at_the_fit(kinds: dict[str, Variable]) -> list[Any]:
     plain: dict[str, Any] = {"number": float, "binary": float, "truth": bool, "text": str}
     first = {name: plain[variable.kind] for name, variable in kinds.items() if variable.kind in plain}
     categories = {name: pd.CategoricalDtype(levels, ordered) for name, (_, levels, ordered) in kinds.items() if levels}
-    first |= {name: type(kinds[name].levels[0]) for name in categories if MISSING not in kinds[name].levels}
+    for name in (name for name in categories if MISSING not in kinds[name].levels):
+        levels = kinds[name].levels
+        codes = type(levels[0]) is int and max(map(abs, levels)) < 2**53  # as floats, or 2.5 would pass for 2
+        first[name] = float if codes else type(levels[0])
     return [FunctionTransformer(pd.DataFrame.astype, kw_args={"dtype": types}) for types in (first, categories)]
 
 

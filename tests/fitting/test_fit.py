@@ -190,7 +190,7 @@ def test_mistakes_of_habit_are_answered():
         jlr.fit(Y, X)
     with pytest.raises(ValueError, match="use solve"):
         jax.jit(jlr.fit)(X, Y)
-    with pytest.warns(jlr.FitWarning, match="fitted with an offset"):
+    with pytest.raises(ValueError, match="fitted with an offset"):
         jlr.fit(X, Y, offset=X[:, 0]).predict(X)
 
 

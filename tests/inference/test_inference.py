@@ -145,23 +145,45 @@ def test_a_first_order_fit_has_standard_errors_too():
     assert_allclose(model.table()["stderr"], exact.table()["stderr"], rtol=1e-3)
 
 
-def test_the_sandwich_says_when_weights_are_not_repeats():
-    weight = np.random.default_rng(0).uniform(5, 15, 300)
-    with pytest.warns(jlr.FitWarning, match="its own cluster"):
-        jlr.fit(X, Y, sample_weight=weight, covariance="sandwich")
-    with pytest.warns(jlr.FitWarning, match="its own cluster"):
-        jlr.fit(X, 0.2 + Y / 2, sample_weight=np.full(300, 10), covariance="sandwich")
-    advised = jlr.fit(X, Y, sample_weight=weight, covariance="sandwich", clusters=np.arange(300))
-    peer = sm.GLM(Y, DESIGN, sm.families.Binomial(), var_weights=weight).fit(cov_type="HC0")
-    assert_allclose(advised.table()["stderr"], peer.bse * np.sqrt(300 / 299), rtol=1e-5)
+WEIGHT, TRIALS = np.random.default_rng(0).uniform(50, 900, 300), 2 + np.arange(300) % 5
+SUCCESSES = np.random.default_rng(1).binomial(TRIALS, 0.2 + Y / 2)
+
+
+@pytest.mark.parametrize("fit", [jlr.fit, jlr.fit_stream])
+@pytest.mark.parametrize(
+    ("y", "keywords", "weight", "copies"),
+    [
+        (Y, {"sample_weight": WEIGHT}, WEIGHT, 1),
+        (Y, {"class_weight": {1: 9}}, 1 + 8 * Y, 1),
+        (Y, {"class_weight": {1: 9}, "sample_weight": WEIGHT}, (1 + 8 * Y) * WEIGHT, 1),
+        (Y, {"class_weight": {1: 9}, "sample_weight": TRIALS}, 1 + 8 * Y, TRIALS),
+        (SUCCESSES / TRIALS, {"sample_weight": TRIALS}, TRIALS, 1),
+        (SUCCESSES, {"trials": TRIALS}, TRIALS, 1),
+        (Y * TRIALS, {"trials": TRIALS}, TRIALS, 1),
+    ],
+)
+def test_the_sandwich_squares_every_weight_that_counts_no_copies(fit, y, keywords, weight, copies):
+    design, labels, weight = (part.repeat(copies, 0) for part in (DESIGN, y / keywords.get("trials", 1), weight))
+    peer = sm.GLM(labels, design, sm.families.Binomial(), var_weights=weight).fit(cov_type="HC0", tol=1e-12)
+    assert_allclose(fit(X, y, covariance="sandwich", **keywords).table()["stderr"], peer.bse, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [{"class_weight": "balanced"}, {"sample_weight": np.resize([0.5, 1.5], 300)}, {"clusters": np.arange(300)}],
+)
+def test_laplace_refuses_what_is_no_likelihood_and_auto_takes_the_sandwich(keywords):
+    with pytest.raises(ValueError, match="use covariance='sandwich'"):
+        jlr.fit(X, Y, covariance="laplace", **keywords)
+    assert jlr.fit(X, Y, covariance="auto", **keywords).posterior.kind != "laplace"
+
+
+def test_the_sandwich_refuses_copies_of_counts():
+    with pytest.raises(ValueError, match="repeat the rows"):
+        jlr.fit(X, SUCCESSES, trials=TRIALS, sample_weight=TRIALS, covariance="sandwich")
 
 
 def test_aic_does_not_count_a_redundant_column():
     with pytest.warns(jlr.FitWarning, match="collinear"):
         model = jlr.fit(np.c_[X[:, :3], X[:, 0] - X[:, 1]], Y)
     assert f"AIC {sm.Logit(Y, DESIGN[:, :4]).fit(disp=0).aic:.2f}" in model.summary()
-
-
-def test_fractional_weights_with_whole_totals_are_not_counts():
-    with pytest.warns(jlr.FitWarning, match="sampling weights"):
-        jlr.fit([[0], [1], [0], [1]], [0, 0, 1, 1], sample_weight=[0.5, 1.5, 1.5, 0.5], covariance="sandwich")

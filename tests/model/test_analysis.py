@@ -117,7 +117,7 @@ def test_folds_targets_and_validation_follow_the_rows_that_are_dropped():
         assert_allclose(jlr.sweep(holed, Y, {"l2": [1.0]}, cv=cv, missing="drop").scores["log_loss"], expected)
     targets = np.c_[Y, np.where(kept, Y3 == 0, np.nan)]
     fits = jlr.fit_many(X, targets, missing="drop", validation=(X, targets))
-    assert_allclose(fits.coef[0], jlr.fit(X[kept], Y[kept]).coef, atol=1e-6)
+    assert_allclose(fits.coef, [jlr.fit(X, Y).coef, jlr.fit(X[kept], Y3[kept] == 0).coef], atol=1e-6)
     assert_allclose(fits.validation_history["log_loss"][1, fits.steps[1]], fits.objective[1] / kept.sum())
 
 
@@ -141,8 +141,15 @@ def test_the_likelihood_ratio_test():
         assert_allclose(
             jlr.lr_test(jlr.fit(X[:, :2], y), jlr.fit(X, y)), [statistic, df, chi2.sf(statistic, df)], rtol=1e-6
         )
-    with pytest.warns(jlr.FitWarning, match="lacks 'ward'"):
-        jlr.lr_test(jlr.fit(FRAME[["ward"]], FRAME.y), jlr.fit(FRAME[["age", "dose"]], FRAME.y))
+    total, parts = (
+        jlr.fit(FRAME.eval("dose + age").to_frame("total"), FRAME.y),
+        jlr.fit(FRAME[["age", "dose"]], FRAME.y),
+    )
+    with pytest.raises(ValueError, match="lacks 'total'"):
+        jlr.lr_test(total, parts)
+    assert jlr.lr_test(total, parts, nested=True).statistic == pytest.approx(2 * (total.objective - parts.objective))
+    with pytest.raises(ValueError, match="not whole numbers"):
+        jlr.lr_test(*(jlr.fit(X[:, :width], Y, sample_weight=np.full(300, 70.5)) for width in (2, 4)))
 
 
 def without_row(row, columns):

@@ -38,11 +38,41 @@ def test_a_term_of_many_classes_is_tested_in_them_all():
     assert jlr.fit(X, y, covariance="laplace").wald_test("x1")[:2] == pytest.approx((expected, 2))
 
 
-def test_too_few_clusters_for_a_test_are_told():
+def test_too_few_clusters_for_a_test_are_refused():
     with pytest.warns(jlr.FitWarning, match="only 3 clusters"):
         model = jlr.fit(X, Y, covariance="sandwich", clusters=np.arange(300) % 3)
-    with pytest.warns(jlr.FitWarning, match="only 2 of the test's 4"):
-        assert model.wald_test(model.feature_names).df == 2
+    assert model.wald_test(["x0", "x1"]).df == 2
+    with pytest.raises(ValueError, match="singular in the test's 3"):
+        model.wald_test(["x0", "x1", "x2"])
+
+
+@pytest.mark.parametrize(("degree", "covariance"), [(3, "laplace"), (3, "sandwich"), (4, "laplace")])
+def test_a_joint_test_does_not_depend_on_the_columns_origin(degree, covariance, tmp_path):
+    year, powers = np.arange(300) % 31 + 1990.0, np.arange(1, degree + 1)
+    centred = sm.add_constant(((year[:, None] - 2005) / 10) ** powers)
+    peer = sm.Logit(Y, centred).fit(disp=0, cov_type="HC0" if covariance == "sandwich" else "nonrobust")
+    jlr.fit(year[:, None] ** powers, Y, covariance=covariance).save(tmp_path / "model")
+    model, expected = jlr.load(tmp_path / "model"), peer.wald_test(np.eye(degree + 1)[1:], scalar=True).statistic
+    assert model.wald_test(model.feature_names)[:2] == pytest.approx((expected, degree), rel=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxlogreg.FitWarning")
+@pytest.mark.parametrize("solver", ["newton", "lbfgs"])
+@pytest.mark.parametrize("constant", [0.0, 7.0])
+def test_an_empty_column_costs_no_degree_of_freedom_with_many_classes(solver, constant):
+    X, y = logistic(classes=3)
+    larger = jlr.fit(np.c_[X, np.full(300, constant)], y, solver=solver)
+    assert (larger.statistics.n_parameters, jlr.lr_test(jlr.fit(X[:, :3], y), larger).df) == (10, 2)
+
+
+def test_what_would_ignore_robust_errors_trials_or_an_aliased_column_is_refused():
+    for keywords in {"covariance": "sandwich"}, {"sample_weight": np.full(300, 70.5)}:
+        with pytest.raises(ValueError, match="robust errors"):
+            jlr.fit(X, Y, **keywords).profile_interval(X, Y, sample_weight=keywords.get("sample_weight"))
+    with pytest.raises(ValueError, match="trials as sample_weight"):
+        jlr.fit(X, 1 + Y, trials=3, covariance="laplace").marginal_effects(X)
+    with pytest.warns(jlr.FitWarning, match="collinear"), pytest.raises(ValueError, match="aliased 'x4'"):
+        jlr.fit(twice := np.c_[X, X[:, 0]], Y, covariance="laplace").marginal_effects(twice)
 
 
 @pytest.mark.parametrize("classes", [2, 3])

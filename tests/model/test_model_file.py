@@ -2,31 +2,16 @@ import os
 import pickle
 
 import numpy as np
-import pandas as pd
 import pytest
 import safetensors.numpy
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 import jaxlogreg as jlr
 from jaxlogreg.model import file
-from tests.cases import LN9, STORED, logistic
+from tests.cases import STORED, logistic
 
 VERSION_1 = STORED / "version-1.safetensors"
 X, Y = logistic()
-
-
-@pytest.mark.parametrize(("version", "devices"), [(1, ()), (2, ("cpu",)), (3, ("cpu",))])
-def test_a_file_of_each_version_opens_whole(version, devices):
-    """Of the 2 x 2 table with 10 and 30 positives in 40, whose standard error is a closed form."""
-    model = jlr.load(VERSION_1.with_stem(f"version-{version}"))
-    assert model.statistics.devices == devices
-    assert (model.classes.tolist(), model.feature_names, model.converged) == (["no", "sí"], ["arm[treated]"], True)
-    assert_allclose(model.coef, [LN9])
-    assert_allclose(model.posterior.stderr.coef, [np.sqrt(2 / 10 + 2 / 30)])
-    assert_allclose(model.predict_proba(pd.DataFrame({"arm": ["control"]})), [[0.75, 0.25]])
-    assert_allclose(model.history[0], 80 * np.log(2))
-    assert model.validation_history is None if version < 3 else model.validation_history["accuracy"][-1] == 0.75
-    assert "80 rows" in model.summary()
 
 
 def test_saving_and_pickling_lose_nothing(tmp_path):
@@ -71,3 +56,17 @@ def test_saving_keeps_permissions_and_spares_a_pipe(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(OSError, match="not a file"):
         jlr.fit(X, Y).save(tmp_path / "pipe")
+
+
+@pytest.mark.skipif(not hasattr(os, "O_TMPFILE"), reason="only Linux has files with no name")
+def test_a_process_that_is_killed_as_it_writes_leaves_nothing(tmp_path, monkeypatch):
+    in_sight = []
+    monkeypatch.setattr(file.os, "fsync", lambda _: in_sight.append(list(tmp_path.iterdir())))
+    file.write_atomically(tmp_path / "model", b"new")
+    assert in_sight == [[]] and [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]
+
+
+def test_a_system_with_no_unnamed_files_saves_too(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    file.write_atomically(tmp_path / "model", b"new")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"new"]

@@ -88,12 +88,12 @@ def test_a_stalled_fit_that_may_have_no_optimum_has_no_derivative():
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_errors_under_a_weak_penalty_are_right_or_doubted(seed):
+def test_errors_under_a_weak_penalty_are_right_or_withheld(seed):
     X, y = by_label(*a_rare_pure_reference(np.random.default_rng(seed)))
     narrow, keywords = X.astype(np.float32), {"l2": 1e-4, "covariance": "laplace"}
     expected = jlr.fit(X, y, **keywords).table()["stderr"]
     assert jlr.fit(narrow, y, **keywords).table()["stderr"] == pytest.approx(expected, rel=1e-3)
-    with pytest.warns(jlr.FitWarning, match="float32 rounding may have spoilt"):
+    with pytest.warns(jlr.FitWarning, match="no standard errors: .* float32 rounding hides"):
         jlr.fit_stream(lambda: [(narrow, y)], **keywords)
     with warnings.catch_warnings(action="error"):
         jlr.fit_stream(lambda: [(narrow, y)], l2=1.0, covariance="laplace")
