@@ -1,7 +1,7 @@
 """The folds of a cross-validation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, put
 from jaxlogreg.data.block import Choice, rows_last
-from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
-from jaxlogreg.inputs.arrival import rows_kept
+from jaxlogreg.inputs.arrival import complete_rows, rows_kept
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, leading_class
+from jaxlogreg.inputs.numbers import to_array
 from jaxlogreg.placement import rounded_up
 from jaxlogreg.sweeps.variants import Variants
 from jaxlogreg.warning import warn
@@ -58,50 +58,52 @@ class Folds:
 
     @classmethod
     def of(cls, cv: Any, dataset: Dataset, seed: int) -> "Folds":
-        """From a number of stratified folds, each row's fold, a splitter, or (training, held-out) pairs of indices."""
+        """Return the folds for a number of them, each row's fold, or (training, held-out) pairs of indices.
+
+        No cluster is ever on both sides of a fold.
+        """
         if cv is None:
             return cls(Variants(), None, np.array([dataset.n_rows]), dataset.classes.totals.sum(keepdims=True))
-        y, n_rows, weight = dataset.observations.y, len(dataset.observations), dataset.observations.weights()
         if isinstance(cv, Integral):
-            if dataset.counts and dataset.counts.trials.max() > 1 and 2 <= int(cv) <= max(dataset.n_rows, 100):
-                return cls._of_counts(dataset.counts, int(cv), seed)
-            if not 2 <= int(cv) <= dataset.n_rows:
-                raise ValueError(
-                    f"cv asks for {cv} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
-                )
-            if weight.sum() > 10 * dataset.n_rows and weight.sum() ** 2 < _FEW_ROWS_A_FOLD * int(cv) * (
-                weight @ weight
-            ):
-                warn(
-                    "A few rows hold most of the weight, and each stays whole, so the folds differ widely. "
-                    "For a table of counts, pass the successes with trials=, which are split."
-                )
-            order = np.lexsort(
-                (
-                    np.random.default_rng(seed).random(n_rows),
-                    y if y.ndim == 1 else leading_class(y),
-                    weight == 0,
-                )
-            )
-            return cls._of_ids(
-                put(order, order, np.arange(n_rows) % int(cv)), weight
-            )  # dealt out in turn, class by class
-        kept = dataset.kept
-        if hasattr(cv, "split") and not isinstance(cv, str):
-            if "Group" in type(cv).__name__:
-                raise ValueError(f"{type(cv).__name__} needs the groups: pass cv=splitter.split(X, y, groups)")
-            cv, kept = cv.split(np.empty((n_rows, 0)), leading_class(y)), None
+            return cls._drawn(int(cv), dataset, seed)
         if not np.iterable(cv) or isinstance(cv, str):
             raise ValueError(f"cv must be a number of folds, 'loo', each row's fold, or a splitter, but is {cv!r}")
-        cv = cv if hasattr(cv, "shape") else list(cv)
+        cv, kept, n_rows = cv if hasattr(cv, "shape") else list(cv), dataset.kept, len(dataset.observations)
         if isinstance(cv, list) and cv and isinstance(cv[0], tuple | list):
-            return cls._of_pairs(cv, dataset.observations, kept)
+            return cls._of_pairs(cv, dataset)
         labels = Labels.of(cv if kept is None or len(cv) != len(kept) else rows_kept(cv, kept), "cv")
         if len(labels.codes) != n_rows:
             raise ValueError(f"X has {n_rows} rows, but cv has {len(labels.codes)} fold ids")
         if labels.are_proportions or len(labels.values) < 2:
             raise ValueError("cv must name two or more folds, by whole numbers or by text")
-        return cls._of_ids(labels.codes, weight)
+        _refuse_split_clusters(
+            ((labels.codes != fold, labels.codes == fold) for fold in range(len(labels.values))), dataset
+        )
+        return cls._of_ids(labels.codes, dataset.observations.weights())
+
+    @classmethod
+    def _drawn(cls, count: int, dataset: Dataset, seed: int) -> "Folds":
+        """Return stratified folds of whole clusters, or else of trials, or else of rows."""
+        y, weight, clusters = dataset.observations.y, dataset.observations.weights(), dataset.clusters
+        if clusters is not None:
+            present = np.bincount(clusters, weight) > 0
+            if not 2 <= count <= present.sum():
+                raise ValueError(f"cv asks for {count} folds, and there can be from 2 to the {present.sum()} clusters")
+            rarest = np.full(len(present), np.inf)  # the total of a cluster's rarest class, which is its stratum
+            np.minimum.at(rarest, clusters, np.where(weight > 0, dataset.classes.totals[leading_class(y)], np.inf))
+            return cls._of_ids(_in_turn(rarest, present, count, seed)[clusters], weight)
+        if dataset.counts and dataset.counts.trials.max() > 1 and 2 <= count <= max(dataset.n_rows, 100):
+            return cls._of_counts(dataset.counts, count, seed)
+        if not 2 <= count <= dataset.n_rows:
+            raise ValueError(
+                f"cv asks for {count} folds, and there can be from 2 to the number of rows, {dataset.n_rows}"
+            )
+        if weight.sum() > 10 * dataset.n_rows and weight.sum() ** 2 < _FEW_ROWS_A_FOLD * count * (weight @ weight):
+            warn(
+                "A few rows hold most of the weight, and each stays whole, so the folds differ widely. "
+                "For a table of counts, pass the successes with trials=, which are split."
+            )
+        return cls._of_ids(_in_turn(y if y.ndim == 1 else leading_class(y), weight > 0, count, seed), weight)
 
     @classmethod
     def _of_counts(cls, counts: Counts, n_folds: int, seed: int) -> "Folds":
@@ -133,12 +135,12 @@ class Folds:
         return cls(training, ids[None], rows, weights, np.bincount(ids, weight, count))
 
     @classmethod
-    def _of_pairs(cls, pairs: list[Any], observations: Observations, kept: np.ndarray | None) -> "Folds":
+    def _of_pairs(cls, pairs: list[Any], dataset: Dataset) -> "Folds":
         """The indices count the rows as they were given, before any were dropped."""
-        n_rows = len(observations)
+        observations, kept, n_rows = dataset.observations, dataset.kept, len(dataset.observations)
         every = np.arange(n_rows) if kept is None else np.where(kept, kept.cumsum() - 1, -1)
         try:
-            pairs = [(every[training], every[held_out]) for training, held_out in pairs]
+            pairs = [(every[_indices(training)], every[_indices(held_out)]) for training, held_out in pairs]
         except (IndexError, TypeError, ValueError) as error:
             raise ValueError(
                 f"each fold of cv must be two lists of indices into the {len(every)} rows: {error}"
@@ -146,6 +148,7 @@ class Folds:
         pairs = [[part[part >= 0] for part in pair] for pair in pairs]
         if not all(len(part) for pair in pairs for part in pair):
             raise ValueError("a fold of cv has no training rows, or no held-out rows")
+        _refuse_split_clusters(pairs, dataset)
 
         def training(run: np.ndarray) -> Variant:
             times = np.stack([np.bincount(pairs[fold][0], minlength=n_rows) for fold in run])
@@ -160,3 +163,43 @@ class Folds:
         held_by = np.full((repeats.max() + 1, n_rows), -1, np.int32)
         held_by[repeats, indices[order]] = folds[order]
         return cls(Variants(len(pairs), training, row_bytes=16), held_by, rows, weights, held)
+
+
+def read_cv(cv: Any, X: Any, y: Any, dataset: Dataset) -> Any:
+    """Return `cv` for `Folds.of`: a splitter becomes its pairs. It sees all the rows, before any are dropped."""
+    if not hasattr(cv, "split") or isinstance(cv, str) or hasattr(cv, "shape"):  # a tensor has a `split` too
+        return cv
+    nearest_kept = slice(None) if dataset.kept is None else dataset.kept.cumsum() - 1
+    labels, groups = leading_class(dataset.observations.y)[nearest_kept], {}
+    plain = y is not None and dataset.counts is None and dataset.observations.y.dtype.kind != "f"
+    if plain and dataset.dropped and complete_rows(y=y).all():  # so that the dropped rows have their own labels
+        labels = Labels.of(y).codes
+    if "Group" in type(cv).__name__:
+        if dataset.clusters is None:
+            raise ValueError(
+                f"{type(cv).__name__} needs the groups: pass clusters=, or cv=splitter.split(X, y, groups)"
+            )
+        groups = {"groups": dataset.clusters[nearest_kept]}
+    return list(cv.split(X, labels, **groups))
+
+
+def _in_turn(strata: np.ndarray, present: np.ndarray, count: int, seed: int) -> np.ndarray:
+    """Return each unit's fold. They are shuffled, and then assigned in turn, stratum by stratum."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata, ~present))
+    return put(order, order, np.arange(len(strata)) % count)
+
+
+def _indices(rows: Any) -> Any:
+    return np.asarray(to_array(rows, "cv")) if hasattr(rows, "shape") else rows
+
+
+def _refuse_split_clusters(pairs: Iterable[Sequence[np.ndarray]], dataset: Dataset) -> None:
+    if (clusters := dataset.clusters) is None:
+        return
+    present = dataset.observations.weights() > 0
+    for fold, pair in enumerate(pairs):
+        if np.isin(*(clusters[rows][present[rows]] for rows in pair)).any():
+            raise ValueError(
+                f"fold {fold} of cv trains on clusters that it also holds out, so its scores would be too good: "
+                "pass a number of folds or a GroupKFold. If that is meant, leave out clusters here, and give it to fit"
+            )

@@ -5,21 +5,22 @@ This file finds each setting's inverse Hessian, and scores the rows. `row_steps.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 
-from jaxlogreg.arrays import Array, in_dtype, nonzero
+from jaxlogreg.arrays import Array, in_dtype, nonzero, xp
 from jaxlogreg.data.block import rows_first
 from jaxlogreg.data.rows import Rows
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.lasso import Lasso
-from jaxlogreg.objective.likelihoods import Likelihood, untempered
+from jaxlogreg.objective.likelihoods import Likelihood, cross_entropy, untempered
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.programs import fetch
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
@@ -28,6 +29,8 @@ from jaxlogreg.sweeps.row_steps import FEW_CLASSES, contrasts, curvatures_along,
 from jaxlogreg.warning import warn
 
 _HIGH_LEVERAGE = 0.8  # a row that alone decides a weakly penalised coefficient reaches about this
+_NEVER = 700  # log odds against a class that a fit has not seen
+_RANKINGS = ("roc_auc", "average_precision")
 _WORTH_SHARING = 1e8  # multiplications in a Hessian
 _ROWS_TO_SHARE = 100  # for each coefficient, so that leverages are small, and their errors smaller still
 _FLAT = 0.1  # where the first fit has 1: a direction with less curvature is all but flat, and moves nothing
@@ -38,8 +41,21 @@ def check_leave_one_out(settings: list[Setting], n_parameters: int) -> None:
     for penalty, options, _ in settings:
         if options.firth or options.loss != "cross_entropy" or not isinstance(penalty.nonsmooth, Lasso | None):
             raise ValueError("cv='loo' is for the cross-entropy with l2, l1 or bounds: use folds, as in cv=5")
+        if options.clusters is not None:
+            raise ValueError("cv='loo' leaves out one row, and would split clusters: use folds, as in cv=5")
         if not penalty.selects:
             check_hessian_fits(n_parameters, "cv='loo'", "use folds, as in cv=5")
+
+
+def without_rankings(scores: Scores, request: Request, select: Any) -> Scores:
+    """Return the scores that judge each row alone.
+
+    A row's absence lowers its own class's rate, so to rank rows that different fits predict is far too harsh.
+    """
+    asked = request.scores if np.iterable(request.scores) and not isinstance(request.scores, str) else [request.scores]
+    for name in {name_of(each) for each in [*asked, select]}.intersection(_RANKINGS):
+        raise ValueError(f"under cv='loo', {name} would be far too low: use folds, as in cv=5")
+    return Scores(tuple(score for score in scores.each if score.name not in _RANKINGS))
 
 
 def score_left_out(
@@ -47,28 +63,42 @@ def score_left_out(
 ) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
     """Return (name -> (S, 1) scores, how far each row's log odds move at the best setting).
 
-    A fit that is not at an optimum has no scores.
+    A fit has no scores if it is not at an optimum, or if some row's leverage is too high for one step to leave it out.
     """
     found = {name: np.full(results.status.shape, np.nan) for name in scores.names}
     found |= {"log_evidence": results.log_evidence} if batch.evidence else {}
     scored = batch.rows if settings[0].options.score_class_weights else replace(batch.rows, variant=None)
-    labels, best, shifts = scored.compute(Rows.labels, in_dtype(scored, scored.dtype)), (np.inf, 0), None
-    unsure: dict[int, int] = {}  # setting -> its rows of high leverage
+    y, weight = fetch(scored.compute(Rows.labels, in_dtype(scored, scored.dtype)))
+    alone, without_class = _alone_in_class(y, weight * batch.rows.intercept, batch.n_classes)
+    loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
+    best, shifts, unscored = (np.inf, 0), None, 0
     for group, z, shift, leverage in _in_groups(results, batch, settings):
-        for name, values in zip(scores.names, scores.of_log_odds(z + shift, *labels).T, strict=True):
+        shift = xp.where(alone, without_class, shift) if alone.any() else shift
+        for name, values in zip(scores.names, scores.of_log_odds(z + shift, y, weight).T, strict=True):
             found[name][group] = values.T
-        for index, own, high in zip(group, shift, fetch((leverage > _HIGH_LEVERAGE).sum((1, 2))), strict=True):
-            unsure |= {index: high} if high else {}
+        if alone.any():  # as in a fold that lacks a class, whose loss has no bound
+            found["log_loss"][group] = loss_alone.of_log_odds(z + shift, y, weight * ~alone)[:, 0]
+        too_high = fetch(((leverage > _HIGH_LEVERAGE) & ~alone).any((1, 2)))
+        unscored += int(too_high.sum())
+        for index, own, unreliable in zip(group, shift, too_high, strict=True):
+            for name in scores.names if unreliable else ():
+                found[name][index] = np.nan
             if (rank := (found[select][index, 0] * (-1 if higher_is_better(select) else 1), index)) < best:
-                best, shifts = rank, own
-    if unsure:
-        which = "the best among them" if best[1] in unsure else "but not the best"
+                best, shifts = rank, np.full(own.shape, np.nan) if unreliable else own
+    if unscored:
         warn(
-            f"In {len(unsure):,} of {len(settings):,} settings, {which}, "
-            f"up to {max(unsure.values()):,} rows have a leverage near 1, so approximate leave-one-out is unreliable. "
-            "Strengthen the penalty, or use folds, as in cv=10."
+            f"{unscored:,} of {len(settings):,} settings have no scores, since a row has a leverage near 1, where "
+            "approximate leave-one-out fails. To compare them too, use folds, as in cv=10."
         )
     return found, None if shifts is None else rows_first(fetch(shifts)[None]).T
+
+
+def _alone_in_class(y: np.ndarray, weight: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return (flags on each row that is all of its class, the shift in log odds that rules that class out)."""
+    members = (cross_entropy(n_classes).indicators(y) > 0) & (weight > 0)
+    only = members & (members.sum(-1, keepdims=True) == 1)
+    signs = -only.astype(np.int8) if n_classes > 2 else -np.diff(only.astype(np.int8), axis=1)
+    return only.any(1, keepdims=True), np.int16(_NEVER) * signs
 
 
 class _Fit(NamedTuple):

@@ -1,6 +1,6 @@
 """Scoring a sweep's members on the rows that were held out from them, and choosing among its settings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -14,6 +14,7 @@ from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
 from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.axes import as_column, levels
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.path import Results
@@ -22,6 +23,8 @@ from jaxlogreg.threads import cpu_cores
 from jaxlogreg.warning import warn
 
 RULES = ("best", "one_se")
+NEEDS_HELD_OUT = "The training rows always favour the weakest penalty, so none is chosen: pass cv or validation."
+_PENALTIES = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength", "weight_decay", "label_smoothing")
 _IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
@@ -69,6 +72,12 @@ def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
             together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
     groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))
     return np.concatenate([scores.on(rows, group) for group in groups])[: len(thetas), 0]
+
+
+def needs_held_out(grid: Mapping[str, Any], select: str) -> bool:
+    """Return whether the training rows cannot choose among a grid's settings, because it varies a penalty."""
+    penalties = (grid[name] for name in _PENALTIES if name in grid and select != "log_evidence")
+    return any(isinstance(values, str) or levels(as_column(list(values)))[0].any() for values in penalties)
 
 
 def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:

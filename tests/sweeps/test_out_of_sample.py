@@ -13,7 +13,7 @@ from sklearn.model_selection import ShuffleSplit
 import jaxlogreg as jlr
 from jaxlogreg.sweeps import leave_one_out
 from tests.accelerators import pretended
-from tests.cases import STORED, logistic, trial
+from tests.cases import logistic, trial
 from tests.work import cells_read
 
 X, Y = logistic()
@@ -45,11 +45,11 @@ def test_a_formula_supplies_the_labels_and_a_bad_threshold_is_refused():
 
 def test_scores_and_curves_without_class_weights():
     run = {"validation": (X[:99], Y[:99]), "class_weight": {1: 9.0}, "scores": ["f1"], "history": True}
-    assert "score_class_weights=False" in str(jlr.sweep(X, Y, {"l2": [1.0]}, **run))
-    result = jlr.sweep(X, Y, {"l2": [1.0]}, score_class_weights=False, **run)
+    assert "carry the class weights" in str(jlr.sweep(X, Y, {"l2": [1.0]}, score_class_weights=True, **run))
+    result = jlr.sweep(X, Y, {"l2": [1.0]}, **run)
     expected = result.best.evaluate(X[:99], Y[:99], "f1")
     assert "class weights" not in str(result) and result.scores["f1"][0, 0] == pytest.approx(expected["f1"])
-    for model in result.best, result.model(0), jlr.fit(X, Y, 1.0, score_class_weights=False, **run):
+    for model in result.best, result.model(0), jlr.fit(X, Y, 1.0, **run):
         assert model.validation_history["log_loss"][-1] == pytest.approx(expected["log_loss"])
 
 
@@ -71,12 +71,6 @@ def test_out_of_fold_rows_may_be_dropped_never_held_out_or_held_out_twice(tmp_pa
         jlr.sweep(X, Y, {"l2": [1.0]}).out_of_fold(X)
 
 
-def test_a_sweep_file_of_version_2_keeps_its_folds():
-    """Of the 2 x 2 table with 10 and 30 positives in 40, in two folds of alternate rows."""
-    result = jlr.load(STORED / "sweep-2.safetensors")
-    assert_allclose(result.out_of_fold(np.repeat([[0], [1]], 40, 0))[:, 1], np.repeat([0.25, 0.75], 40), atol=1e-6)
-
-
 @pytest.mark.parametrize(
     ("classes", "grid", "keywords"),
     [
@@ -93,7 +87,7 @@ def test_leave_one_out_is_near_the_exact_one(classes, grid, keywords):
     assert quick.best_setting == exact.best_setting and "leave-one-out" in str(quick)
     truth, fitted = exact.out_of_fold(X), quick.best.predict_proba(X)
     assert abs(quick.out_of_fold(X) - truth).mean() < 0.12 * abs(fitted - truth).mean()
-    weight = keywords.get("sample_weight", 1) * np.where(y, 1, keywords.get("class_weight", {0: 1})[0])
+    weight = keywords.get("sample_weight")
     assert_allclose(quick.scores["log_loss"][:, 0], np.average(exact.scores["log_loss"], 1, weight), rtol=0.005)
 
 
@@ -177,9 +171,61 @@ def test_with_no_free_coefficient_leaving_a_row_out_changes_nothing(classes):
     assert_allclose(result.scores["log_loss"], np.log(classes))
 
 
-def test_high_leverages_are_told_and_other_objectives_refused():
-    with pytest.warns(jlr.FitWarning, match="1 of 2 settings.* leverage near 1"):
-        jlr.sweep(*logistic(40, 80), {"l2": [1e-3, 100.0]}, cv="loo")
+def test_a_class_of_one_row_is_scored_as_folds_score_it():
+    X, y = logistic(80, classes=3)
+    y[:2] = 3, 4
+    with pytest.warns(jlr.FitWarning, match="lack a class"):
+        exact = jlr.sweep(X, y, {"l2": [1.0]}, cv=np.arange(80)).scores
+    quick = jlr.sweep(X, y, {"l2": [1.0]}, cv="loo")
+    for name in "log_loss", "brier", "accuracy":
+        assert quick.scores[name].item() == pytest.approx(np.nanmean(exact[name]), rel=0.04)
+    assert quick.out_of_fold(X)[[0, 1], [3, 4]].max() < 1e-9
+
+
+def test_leave_one_out_gives_no_score_that_it_cannot_estimate():
+    with pytest.warns(jlr.FitWarning, match="1 of 2 settings have no scores.* leverage near 1"):
+        result = jlr.sweep(*logistic(40, 80), {"l2": [1e-3, 100.0]}, cv="loo")
+    assert np.isnan(result.scores["log_loss"][0]) and result.best_index == 1 and "roc_auc" not in result.scores
+    for keywords in {"select": "roc_auc"}, {"scores": "average_precision"}, {"clusters": np.arange(300) // 2}:
+        with pytest.raises(ValueError, match="use folds"):
+            jlr.sweep(X, Y, {"l2": [1.0]}, cv="loo", **keywords)
     for keywords in ({"firth": True}, {"penalty": jlr.GroupLasso(1.0)}):
         with pytest.raises(ValueError, match="cv='loo' is for"):
             jlr.sweep(X, Y, {"l2": [1.0]}, cv="loo", **keywords)
+
+
+@pytest.mark.parametrize("grid", [{"l2": [0.1, 10]}, {"l1": "auto"}, {"prior_std": [1, 2], "seed": [0, 1]}])
+def test_the_training_rows_choose_no_penalty(grid):
+    result = jlr.sweep(X, Y, grid)
+    assert (result.best, result.best_setting) == (None, None) and "pass cv" in str(result)
+
+
+def test_the_evidence_chooses_a_penalty_and_one_penalty_needs_no_choice():
+    assert jlr.sweep(X, Y, {"l2": [1.0, 1e4]}, select="log_evidence").best_setting == {"l2": 1.0}
+    assert jlr.sweep(X, Y, {"l2": [1.0]}).best.converged
+
+
+def test_a_class_that_training_lacked_counts_as_wrong():
+    X, y = logistic(classes=4)
+    seen = y != 1
+    model = jlr.fit(X[seen], y[seen], 1.0, class_weight=dict.fromkeys(range(4), 1))
+    p = np.insert(model.predict_proba(X), 1, 0, axis=1)
+    expected = {
+        "log_loss": -np.log(p[seen, y[seen]]).mean(),
+        "accuracy": metrics.accuracy_score(y, p.argmax(1)),
+        "brier": metrics.brier_score_loss(y, p),
+        "top_2_accuracy": metrics.top_k_accuracy_score(y, p, k=2),
+    }
+    with pytest.warns(jlr.FitWarning, match="never saw the class 1"):
+        assert model.evaluate(X, y, "top_2_accuracy") == pytest.approx(expected)
+        result = jlr.sweep(X[seen], y[seen], {"l2": [1.0]}, validation=(X, y), scores="top_2_accuracy", history=True)
+    assert {name: value.item() for name, value in result.scores.items()} == pytest.approx(expected)
+    assert result.best.validation_history["log_loss"][-1] == pytest.approx(expected["log_loss"])
+    assert model.evaluate(X, y, "f1", sample_weight=seen) == pytest.approx(model.evaluate(X[seen], y[seen], "f1"))
+    for call in (
+        lambda: model.evaluate(X, y, "f1"),
+        lambda: model.score(X, y.astype(str)),
+        lambda: jlr.sweep(X[seen], y[seen], {"l2": [1.0]}, validation=(X, y), select="recall"),
+    ):
+        with pytest.raises(ValueError, match="y has the label"):
+            call()

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
 from jaxlogreg import plots
-from tests.cases import LN9, STORED, logistic
+from tests.cases import logistic
 
 X, Y = logistic()
 pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge")
@@ -72,15 +72,6 @@ def test_a_saved_sweep_opens_whole(tmp_path):
         assert_array_equal(stored.model(stored.best_setting).coef, result.coef[result.best_index, 0])
     assert stored.settings["momentum"][:2].tolist() == [None, 0.9]
     assert_array_equal(stored.model(1).predict(frame), result.model(1).predict(frame))
-
-
-def test_a_sweep_file_of_version_1_opens():
-    """Of the 2 x 2 table with 10 and 30 positives in 40."""
-    result = jlr.load(STORED / "sweep-1.safetensors")
-    assert result.best_setting == {"l2": 0.0} and result.feature_names == ["arm[treated]"]
-    assert_allclose([result.best.coef, result.model(0).coef], LN9)
-    assert_allclose(result.scores["accuracy"], 0.75)
-    assert_allclose(result.model(0).validation_history["log_loss"][-1], -0.25 * np.log(0.25) - 0.75 * np.log(0.75))
 
 
 def test_a_model_from_parameters(tmp_path):

@@ -22,7 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge"
 
 def test_members_and_scores_equal_single_fits():
     weight = 1.0 + np.arange(300) % 4
-    result = jlr.sweep(X, Y, {"l2": [0.1, 3.0, 300.0]}, cv=FOLDS, sample_weight=weight, class_weight="balanced")
+    weighted = {"sample_weight": weight, "class_weight": "balanced", "score_class_weights": True}
+    result = jlr.sweep(X, Y, {"l2": [0.1, 3.0, 300.0]}, cv=FOLDS, **weighted)
     for s, f in np.ndindex(3, 3):
         train, test = f != FOLDS, f == FOLDS
         alone = jlr.fit(

@@ -62,7 +62,8 @@ def test_every_kind_of_fit_has_curves(call):
         "working sets": {"l1": 9.0},
     }
     fit = jlr.fit_stream if call == "stream" else jlr.fit
-    model = fit(wide[:301], y[:301], class_weight={1: 3.0}, validation=(wide[301:], y[301:]), **keywords.get(call, {}))
+    weighted = {"class_weight": {1: 3.0}, "score_class_weights": True}
+    model = fit(wide[:301], y[:301], **weighted, validation=(wide[301:], y[301:]), **keywords.get(call, {}))
     expected = held_out_loss(model, wide[301:], y[301:], 1 + 2 * y[301:])
     assert_allclose(model.validation_history["log_loss"][-1], expected, rtol=1e-7)
 
