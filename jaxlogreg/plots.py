@@ -235,7 +235,8 @@ def calibration(
     """Observed frequency against predicted probability, in bins of equal weight. For many classes, of the likeliest."""
     ax, probabilities = _axes(ax), model.predict_proba(X, offset)
     labels, weight = read_labels(probabilities, y, sample_weight)
-    truth, weight = labels.encode_known(model.classes), np.ones(len(probabilities)) if weight is None else weight
+    truth = labels.encode_known(model.classes, weight)
+    weight = np.ones(len(probabilities)) if weight is None else weight
     binary = len(model.classes) == 2
     guess = probabilities.argmax(1)
     right = truth[np.arange(len(truth)), guess] if truth.ndim == 2 else guess == truth

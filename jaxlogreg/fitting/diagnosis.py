@@ -4,7 +4,6 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.solvers.convergence.guards import lost_rank_or_faded, too_flat
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
@@ -40,16 +39,6 @@ def diagnose(task: Task, state: State, encoding: Encoding) -> list[str]:
     if state.preconditioner.nullity:
         notes.append(collinearity(_among_all(state.preconditioner.flat_columns(), state, encoding), encoding))
     return notes
-
-
-def doubts_about_errors(task: Task, state: State) -> list[str]:
-    """Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not."""
-    if not (too_flat(state.preconditioner, task.problem.eps).any() and lost_rank_or_faded(task, state)[1]):
-        return []
-    return [
-        f"Some rows are nearly separated, and {task.problem.dtype} rounding may have spoilt "
-        "the largest standard errors: pass X as float64, or strengthen the penalty."
-    ]
 
 
 def collinearity(flat: np.ndarray, encoding: Encoding) -> str:

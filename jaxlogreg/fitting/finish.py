@@ -142,6 +142,7 @@ def _statistics(task: Task, state: State, dataset: Dataset, thorough: bool, note
         devices=device_names(problem.data),
         notes=notes,
         counts=dataset.counts is not None,
+        sampling_weights=dataset.sampling_weights,
         deviance_error=4 * plain.eps * abs(value).item(),
         offset=dataset.observations.offset is not None,
         history_every=task.recording.every,

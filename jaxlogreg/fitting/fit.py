@@ -65,7 +65,7 @@ def fit(
         formula: See `fit_formula`.
         reduction: "sum", or "mean" to divide the sum over rows, and not the penalty, by their total weight.
         label_smoothing: The share of each label that is spread evenly over the classes.
-        sample_weight: Counts: a row of weight 3 equals three such rows.
+        sample_weight: Counts: a row of weight 3 equals three such rows. Any that are not whole are sampling weights.
         class_weight: A dict keyed by label, or "balanced".
         score_class_weights: Whether scores on held-out rows carry the class weights too.
         offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
@@ -85,7 +85,7 @@ def fit(
             return the parameters that had it.
         precision: JAX's, for the products with X. By default every verdict is given at the highest.
         covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
-            "auto" is "laplace" where that is valid and cheap, and otherwise none.
+            "auto" is the first of them that is valid, if it is cheap, and otherwise none.
         clusters: Each row's cluster, for a cluster-robust sandwich.
         firth: Firth's estimate, which is finite under separation.
         categorical: A frame's numeric columns to treat as categories: a list, or column -> reference level.
@@ -102,6 +102,8 @@ def fit(
             request.check()
             if request.checkpoint is not None and not request.first_order:
                 raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
+            if request.clusters is not None and request.covariance is None:
+                raise ValueError("clusters needs covariance='sandwich'")
             if gather is not alone:
                 check_agreement(vars(request), gather)
             dataset = read_dataset(X, y, request, gather, on_device=mesh is None)

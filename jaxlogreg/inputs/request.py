@@ -43,7 +43,7 @@ class Request(Options):
     missing: str = keyword("error", *_NOT_PURE)
     sample_weight: Any = None
     class_weight: Any = keyword(None, *_NOT_PURE)
-    score_class_weights: bool = keyword(True, *_NOT_PURE)
+    score_class_weights: bool = keyword(False, *_NOT_PURE)
     offset: Any = keyword(None, ["fit_stream"], "a chunk has no offsets")
     fit_intercept: bool = True
     init: Any = None
@@ -54,7 +54,7 @@ class Request(Options):
         None, ["solve", *_MANY], "it is for one fit's standard errors, in fit or in the refit of sweep"
     )
     clusters: Any = keyword(
-        None, ["solve", "fit_stream", "fit_many"], "it is for standard errors in fit and sweep, and for bootstrap"
+        None, ["solve", "fit_stream", "fit_many"], "it is for standard errors in fit, for sweep and for bootstrap"
     )
     categorical: Any = keyword(None, *_NOT_PURE)
     mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")

@@ -16,7 +16,7 @@ from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_la
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import as_frame, learn_features, read_features, refuse_non_finite, with_single_entries
 from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
-from jaxlogreg.inputs.numbers import is_frame
+from jaxlogreg.inputs.numbers import are_whole, is_frame
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
@@ -67,7 +67,7 @@ class Source:
         """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
         totals: dict[Any, float] = {}
         shapes: set[tuple[int, ...]] = set()
-        reservoir, n_weighted, squares = Reservoir(), 0, 0.0
+        reservoir, n_weighted, squares, whole = Reservoir(), 0, 0.0, True
         for X, labels, weight, first_row in self._chunks():
             assert self._encoding is not None
             refuse_non_finite(X, self._encoding, first_row)
@@ -76,6 +76,7 @@ class Source:
             if len(shapes := shapes | {labels.codes.shape[1:]}) > 1:
                 raise ValueError(f"the chunk that starts at row {first_row:,} differs from the first in y's columns")
             self._proportions |= labels.are_proportions
+            whole &= are_whole(weight)
             observations = Observations(
                 X, labels.codes if labels.are_proportions else labels.values[labels.codes], weight
             )
@@ -92,7 +93,16 @@ class Source:
         sample = self._labelled(_Chunk(sample.X, labels, sample.weight, 0), classes)
         factors = np.ones(1) if classes.factors is None else classes.factors
         sums = Totals.without_offsets(classes.totals * factors, squares * factors.max() ** 2)
-        return Dataset(sample, classes, self._encoding, n_weighted, sums, self._dropped, counts=self._counts)
+        return Dataset(
+            sample,
+            classes,
+            self._encoding,
+            n_weighted,
+            sums,
+            self._dropped,
+            counts=self._counts,
+            sampling_weights=not whole,
+        )
 
     def read(self, classes: Classes) -> Iterator[Observations]:
         """One more pass, with the labels encoded and the class weights applied."""

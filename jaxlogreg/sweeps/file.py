@@ -45,7 +45,6 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
     of_best = {name.removeprefix(_BEST): array for name, array in arrays.items() if name.startswith(_BEST)}
     encoding = file.encoding_from(fields["encoding"], trusted)
     parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOATS}
-    parts |= {name: file.sign_of(encoding) * arrays[name] for name in ("coef", "intercept")}
     parts |= {name: arrays[name].astype(np.int32) for name in _COUNTS if name in arrays}
     parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _BY_NAME}
     return dict(

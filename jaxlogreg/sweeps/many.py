@@ -2,23 +2,22 @@
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar, Unpack
+from typing import TypeVar, Unpack
 
 import numpy as np
 
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.variant import Variant
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inputs.arrival import check_indexes
-from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
-from jaxlogreg.inputs.numbers import describe, to_numbers
 from jaxlogreg.inputs.request import Request, check_count, takes_a_request
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
 from jaxlogreg.sweeps.path import Results
+from jaxlogreg.sweeps.targets import as_proportions, read_targets, stand_in, target_variant
 from jaxlogreg.sweeps.variants import Variants, resamples, resamples_of_clusters
 from jaxlogreg.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.warning import warn
@@ -92,59 +91,23 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     if request.trials is not None:
-        Y, request = _as_proportions(Y, request)
-    targets = _read_targets(Y, request.missing)
+        Y, request = as_proportions(Y, request)
+    targets = read_targets(Y, request.missing)
     if (n_rows := np.shape(X)[0]) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset = read_rows(X, _stand_in(targets), request)
+    dataset = read_rows(X, stand_in(targets), request)
     targets = targets if dataset.kept is None else targets[dataset.kept]
 
     held_targets = None
     if request.validation is not None:
         held_X, held_Y, *rest = parts_of(request.validation)
         check_indexes(X=held_X, Y=held_Y)
-        if (held_targets := _read_targets(held_Y, request.missing)).shape[1] != targets.shape[1]:
+        if (held_targets := read_targets(held_Y, request.missing)).shape[1] != targets.shape[1]:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
-        request = replace(request, validation=(held_X, _stand_in(held_targets), *rest))
-    row_bytes = 8 if targets.dtype.kind == "f" else 1
-    variants = Variants(targets.shape[1], functools.partial(_labels, targets), row_bytes)
+        request = replace(request, validation=(held_X, stand_in(held_targets), *rest))
+    row_bytes = 16 if targets.dtype.kind == "f" else 1
+    variants = Variants(targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes)
     return _solve(Fits, request, dataset, variants, alike=False, held_targets=held_targets)
-
-
-def _labels(targets: np.ndarray, run: np.ndarray) -> Variant:
-    table = targets[:, run[0] : run[-1] + 1].astype(float if targets.dtype.kind == "f" else np.int8).T
-    return Variant.of(np.arange(len(run)), labels=table)
-
-
-def _stand_in(targets: np.ndarray) -> np.ndarray:
-    """A y that is missing where any target is."""
-    return np.where(np.isnan(targets).any(1), np.nan, 0.5) if targets.dtype.kind == "f" else np.full(len(targets), 0.5)
-
-
-def _as_proportions(Y: Any, request: Request) -> tuple[np.ndarray, Request]:
-    successes = np.asarray(to_numbers(Y, "Y"))
-    if successes.ndim != 2 or not successes.size:
-        return successes, request
-    counts = [Counts.of(column, request.trials, request.sample_weight) for column in successes.T]
-    return np.stack([each.proportions for each in counts], 1), replace(
-        request, trials=None, sample_weight=counts[0].weight
-    )
-
-
-def _read_targets(Y: Any, missing: str) -> np.ndarray:
-    targets = np.asarray(to_numbers(Y, "Y"))
-    if targets.ndim != 2 or 0 in targets.shape:
-        raise ValueError(
-            f"Y must have a row for each of X's and a column for each target, but has shape {targets.shape}"
-        )
-    checked = np.nan_to_num(targets) if missing == "drop" else targets
-    if not (checked.min() >= 0 and checked.max() <= 1):
-        row, column = np.argwhere(~((checked >= 0) & (checked <= 1)))[0]
-        raise ValueError(
-            "Y must hold 0, 1 or proportions, "
-            f"but is {describe(float(targets[row, column]))} at row {row}, column {column}"
-        )
-    return targets if targets.dtype.kind in "biuf" else targets.astype(float)
 
 
 def _solve(
@@ -162,7 +125,7 @@ def _solve(
     with spec.placement.arithmetic():
         batch = replace(Batch.of(request, dataset, spec, variants, request.batch_size is None), alike=alike)
         if validation is not None:
-            rows_for = functools.partial(_held_out, validation.place(spec, padded=False), held_targets)
+            rows_for = functools.partial(_held_out, validation.place(spec, padded=False), validation, held_targets)
             batch = replace(batch, validation=Validation(curve_scores(request, dataset), rows_for))
     results = batch.solve([setting])
     warn_of_failures(results, [setting])
@@ -182,6 +145,8 @@ def _solve(
     )
 
 
-def _held_out(held: Rows, targets: np.ndarray | None, run: np.ndarray, training: Rows) -> Rows:
+def _held_out(held: Rows, given: Observations, targets: np.ndarray | None, run: np.ndarray, training: Rows) -> Rows:
     held = held.copied_to(training.placement.device)
-    return held if targets is None else replace(held, variant=_labels(targets, run).sent(held.placement, len(targets)))
+    if targets is None:
+        return held
+    return replace(held, variant=target_variant(targets, given, run).sent(held.placement, len(targets)))

@@ -24,7 +24,7 @@ from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.timing import Timing
 from jaxlogreg.warning import warn
 
-LEFT_OUT = "The scores are by approximate leave-one-out, in which a strong penalty makes roc_auc far too low."
+LEFT_OUT = "The scores are by approximate leave-one-out."
 _MARKS = 256
 
 
@@ -41,7 +41,7 @@ class SweepResult:
     history: np.ndarray | None  # NaN after a member's last step
     scores: dict[str, np.ndarray]  # NaN for a member whose objective blew up
     select: str
-    best_index: int | None  # None if every setting diverged
+    best_index: int | None  # None if every setting diverged, or only training rows could choose a penalty
     best_setting: dict[str, Any] | None
     best: Model | None  # refitted on all the rows; None with refit=False
     classes: np.ndarray

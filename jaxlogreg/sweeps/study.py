@@ -25,12 +25,12 @@ from jaxlogreg.solvers.state import Best
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.axes import as_column, first_replicates, over_replicates
 from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
-from jaxlogreg.sweeps.folds import Folds
+from jaxlogreg.sweeps.folds import Folds, read_cv
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of
-from jaxlogreg.sweeps.leave_one_out import check_leave_one_out, score_left_out
+from jaxlogreg.sweeps.leave_one_out import check_leave_one_out, score_left_out, without_rankings
 from jaxlogreg.sweeps.path import Results, Setting
 from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, marks_of
-from jaxlogreg.sweeps.selection import check_rule, choose, score_members
+from jaxlogreg.sweeps.selection import NEEDS_HELD_OUT, check_rule, choose, needs_held_out, score_members
 from jaxlogreg.warning import warn
 
 _WEIGHTED = "The scores carry the class weights. For scores of the rows as they are, pass score_class_weights=False."
@@ -57,6 +57,12 @@ class Study:
     select: str
     rule: str
     loo: bool
+    holds_out: bool
+
+    @property
+    def cannot_choose(self) -> bool:
+        axes = {name: [point[name] for point in self.points] for name in self.points[0]}
+        return not self.holds_out and needs_held_out(axes, self.select)
 
     @classmethod
     def of(
@@ -70,7 +76,11 @@ class Study:
             raise ValueError("patience needs held-out rows: pass validation=(X, y), or cv with folds")
         check_indexes(X=X, cv=cv)
         dataset = read_rows(X, y, request)
-        scores, validation = _read_scores(request, select, dataset, grids[0]), read_validation(request, dataset)[0]
+        scores = _read_scores(request, select, dataset, grids[0])
+        scores = without_rankings(scores, request, select) if loo else scores
+        validation, cv = read_validation(request, dataset, scores)[0], read_cv(cv, X, y, dataset)
+        if request.clusters is not None and request.covariance is None and cv is None and not loo:
+            raise ValueError("clusters needs cv, whose folds keep them whole, or covariance='sandwich'")
         folds, select = replace(Folds.of(cv, dataset, request.seed), padded=not scores.any_users), name_of(select)
         check_rule(rule, folds.count, grids[0])
         solvers = [solver for axes in grids for solver in axes.get("solver", [request.solver])]
@@ -95,7 +105,9 @@ class Study:
             variants, places = replace(own.training, balanced=batch.variants.balanced), np.flatnonzero(seeds == seed)
             dealt = replace(batch, variants=variants, validation=_validation(curves, own, held))
             deals.append(Deal(places, [settings[place] for place in places], dealt, own))
-        return cls(request, dataset, points, settings, deals, held or batch.rows, scores, select, rule, loo)
+        return cls(
+            request, dataset, points, settings, deals, held or batch.rows, scores, select, rule, loo, loo or holds_out
+        )
 
     def concluded(self, parts: list[Results], refit: bool) -> SweepResult:
         """Return the result, from the fits of each of the `deals`."""
@@ -112,7 +124,9 @@ class Study:
             found, shifts = self._scored(parts, order)
             losses = over_replicates(found[self.select], first) * (-1 if higher_is_better(self.select) else 1)
             index, best = choose(losses, results.status, strengths or None, folds.held_weights), None
-            if index is None:
+            if self.cannot_choose:
+                index = None
+            elif index is None:
                 warn(f"No setting has a {self.select} that can be trusted, so none is chosen as best.")
             elif refit:
                 best = _refit(batch, self.settings[index], dataset, round(results.best_step[first == index].mean()))
@@ -165,7 +179,7 @@ class Study:
         weighted = self.dataset.classes.factors is not None and request.score_class_weights
         shared = replace(
             Statistics("", 0, 0, rows.intercept, 0, None, None, rows.placement.device_kind),
-            notes=(LEFT_OUT,) * self.loo + (_WEIGHTED,) * weighted,
+            notes=(LEFT_OUT,) * self.loo + (_WEIGHTED,) * weighted + (NEEDS_HELD_OUT,) * self.cannot_choose,
             devices=device_names(rows) if batch.mesh is None else tuple(map(str, batch.mesh.devices.flat)),
             dropped=self.dataset.dropped,
             offset=rows.offset is not None,

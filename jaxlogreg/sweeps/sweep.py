@@ -37,14 +37,15 @@ def sweep(
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
             Or "loo", for approximate leave-one-out from one fit of each setting.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
-            With neither, the scores are of the training rows, and favour the weakest penalty.
+            With neither, the scores are of the training rows, which choose no penalty: `best` is then None.
         scores: Beside log_loss, accuracy, brier and roc_auc: "f1", "average_precision", "top_5_accuracy" and the
             like, or a function of (logits, y, weight) for which higher is better.
         select: Any score, or "log_evidence", which needs no held-out rows.
         history: With held-out rows it keeps `validation_history` too.
         patience: Each member stops by its own held-out rows. After `cv`, the refit takes the folds' mean best step.
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
-        refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` and `clusters` are for that fit.
+        refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` is for that fit.
+        clusters: Each row's cluster. Folds keep them whole.
     """
     request = Request.of("sweep", keywords)
     with stopwatch() as timing:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, matmul, pytree, xp
+from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, matmul, nonzero, pytree, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import flat, total
 from jaxlogreg.objective.likelihoods import Likelihood, untempered
@@ -38,7 +38,7 @@ class Hessian:
         added = penalty_curvature(penalty, of_rows)
         hessian, gauge = sums + as_diagonal(flat(added)), 0 * penalty.l2
         if outputs > 1:
-            gauge = (of_rows + added).mean(1, keepdims=True)
+            gauge = nonzero((of_rows + added).mean(1, keepdims=True))  # or an empty column has K flat directions
             hessian = hessian + xp.tile(as_diagonal(gauge / outputs), (1, outputs, outputs))
 
         def in_basis(basis: Array) -> Array:
