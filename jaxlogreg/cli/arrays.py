@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxlogreg.inputs.encoding import Encoding
-from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.numbers import some_of, to_array
 from jaxlogreg.text import unknown
 
 _LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
@@ -39,7 +39,7 @@ def read_arrays(path: Path, target: str | None, known: Encoding | None) -> Array
         arrays = {name: loaded[name] for name in loaded.dtype.names}
     if not isinstance(loaded, np.ndarray) or loaded.dtype.names:
         if arrays and all(array.ndim == 1 for array in arrays.values()):
-            return pa.table(arrays)
+            return pa.table({name: to_array(array, f"in {path}, {name!r}") for name, array in arrays.items()})
         matrices = [name for name, array in arrays.items() if array.ndim == 2 and name != (target or "y")]
         if len(matrices) != 1 and "X" not in matrices:
             raise ValueError(f"{path} should hold one matrix, or one named 'X', and it holds {some_of(list(arrays))}")
@@ -58,20 +58,22 @@ def _split_off_target(path: Path, matrix: np.ndarray, target: str | None) -> Arr
 
 
 def _read_libsvm(path: Path, known: Encoding | None) -> Arrays:
-    """Features are named by their indices. The fit's file decides whether those start at 0 or at 1."""
+    """Features are named by their indices. The fit's file decides whether those start at 0 or at 1.
+
+    An index that the fit's file never used was always 0 there, so it has no coefficient and is left out.
+    """
     from sklearn.datasets import load_svmlight_file
 
     try:
         X, y = load_svmlight_file(str(path), zero_based=True)
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{path} is not a LIBSVM file: {error}") from error
-    if X.shape[1] > MOST_LIBSVM_COLUMNS:
+    if known is None and X.shape[1] > MOST_LIBSVM_COLUMNS:
         raise ValueError(f"{path} has the index {X.shape[1] - 1:,}, and the limit is {MOST_LIBSVM_COLUMNS:,}")
     lowest = int(X.indices.min(initial=1))
     first = min(lowest, 1) if known is None or known.columns is None else int(known.columns[0].name != "0")
     stop = X.shape[1] if known is None else first + known.n_features
-    if lowest < first or X.shape[1] > stop:
-        index = lowest if lowest < first else X.shape[1] - 1
-        raise ValueError(f"{path} has the index {index}, and the model's run from {first} to {stop - 1}")
+    if lowest < first and X.shape[1] < stop:  # and so every index may be one too low
+        raise ValueError(f"{path} has the index 0, and the model's run from 1 to {stop - 1}: number them alike")
     X.resize(X.shape[0], stop)
     return Arrays(X[:, first:], y.astype(int) if (y % 1 == 0).all() else y, list(map(str, range(first, stop))))

@@ -1,7 +1,5 @@
 """Columns of text, read as numbers or as levels. What could be read two ways is refused."""
 
-import unicodedata
-from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jaxlogreg.inputs.encoding import level_name
+from jaxlogreg.inputs.encoding import level_name, spelling_of
 
 _MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", r"\n", "?", ".", "-", "--", "–", "—"]
 _MISSING += ["#null!", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#spill!", "#calc!"]  # a spreadsheet's errors
@@ -149,12 +147,15 @@ def as_truth_values(column: Any) -> Any:
     return column.cast(pa.bool_()) if {word.lower() for word in words.to_pylist()} <= {"true", "false"} else column
 
 
-def look_alikes(column: Any) -> list[list[str]]:
-    """Groups of levels that differ only in case or spacing."""
-    groups = defaultdict(list)
+def refuse_look_alikes(name: str, column: Any, seen: dict[str, str], are_labels: bool) -> None:
+    """Refuse levels that differ only in case or spacing. `seen` gathers the spellings in all the column's batches."""
+    as_read = str if are_labels else level_name  # a feature's two ways of writing an accent are one level
     for level in pc.unique(column).drop_null().to_pylist():
-        groups["".join(unicodedata.normalize("NFKC", level).casefold().split()).rstrip(".\0")].append(level)
-    return [sorted(group) for group in groups.values() if len(set(map(level_name, group))) > 1]
+        if isinstance(level, str) and as_read(first := seen.setdefault(spelling_of(level), level)) != as_read(level):
+            raise ValueError(
+                f"column {name!r} has both {first!r} and {level!r}, which differ only in case, spacing or Unicode "
+                "form: correct one, or if they are really different give --exact-levels"
+            )
 
 
 def _without(text: Any, spellings: list[str], keep: Collection[str] = ()) -> Any:

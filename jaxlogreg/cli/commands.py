@@ -12,14 +12,15 @@ import numpy as np
 from jaxlogreg import api
 from jaxlogreg.cli import writing
 from jaxlogreg.cli.experiment import run
-from jaxlogreg.cli.reading import Loaded, Selection, load, load_validation, note, note_dropped, parquet_batches
+from jaxlogreg.cli.reading import Selection, load, load_validation, note, note_dropped, parquet_batches
 from jaxlogreg.cli.solvers import solver_from
-from jaxlogreg.inputs.encoding import Column, Encoding
+from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.request import keywords_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.options import Options
+from jaxlogreg.sweeps.selection import needs_held_out
 
 __all__ = ["fit", "predict", "run", "sweep"]
 
@@ -34,7 +35,10 @@ def fit(given: Given) -> int:
     selection, (out, plot) = _selection(given), _paths(given, "out", "plot")
     writing.check_can_write(out, image=plot)
     keywords = _keywords(given, "fit_stream" if given["stream"] else "fit", selection)
-    keywords |= {"solver": solver_from(_solver(given)), "covariance": _covariance(given)}
+    keywords |= {
+        "solver": solver_from(_solver(given)),
+        "covariance": None if given["covariance"] == "none" else given["covariance"],
+    }
     if given["group_lasso"] is not None:
         keywords["penalty"] = api.GroupLasso(given["group_lasso"])
     if given["stream"]:
@@ -44,7 +48,7 @@ def fit(given: Given) -> int:
         keywords["validation"] = load_validation(given["validation"], selection, loaded)
         with showing("fitting"), loaded.pointing_into_file():
             model = api.fit(**loaded.arguments, **keywords)
-        model = _named(model, loaded)
+        model = loaded.described(model)
         dropped = loaded.dropped
     _describe_columns(model)
     if out:
@@ -54,7 +58,7 @@ def fit(given: Given) -> int:
         writing.save_plot(
             plot, lambda plots, ax: (plots.learning_curves if given["validation"] else plots.coefficients)(model, ax)
         )
-    return _exit_code(model, keywords)
+    return _exit_code(model.status, keywords)
 
 
 def sweep(given: Given) -> int:
@@ -77,13 +81,16 @@ def sweep(given: Given) -> int:
         keywords["solver"] = solver_from(_solver(given), grid)
     score, _, value = (given["goal"] or "").partition("=")
     goal = writing.read_goal({score: (_values("goal", value) or [None])[0]} if score else None, keywords)
-    loaded = load(selection)
-    keywords["validation"] = load_validation(given["validation"], selection, loaded)
     cv = given["cv"] or ("0" if given["validation"] else str(_FOLDS))
     keywords["cv"] = int(cv) or None if cv.lstrip("-").isdecimal() else cv
+    chooses = keywords["cv"] or given["validation"] or not needs_held_out(grid, given["select"])
+    if out and not chooses:
+        raise ValueError("the training rows choose no penalty, so --out would have no model: give --cv or --validation")
+    loaded = load(selection)
+    keywords["validation"] = load_validation(given["validation"], selection, loaded)
     with loaded.pointing_into_file():
         result = api.sweep(**loaded.arguments, grid=grid, **keywords)
-    best = result.best and _named(result.best, loaded)
+    best = result.best and loaded.described(result.best)
     if best and out:
         best.save(out)
     if given["json"]:
@@ -94,20 +101,29 @@ def sweep(given: Given) -> int:
         writing.save_csv(writing.sweep_table(result, goal), table)
     if plot:
         writing.save_sweep_plot(plot, result, goal)
-    return _exit_code(best, keywords | (result.best_setting or {})) if best else NOT_CONVERGED
+    if best:
+        return _exit_code(best.status, keywords | (result.best_setting or {}))
+    if chooses:
+        return NOT_CONVERGED
+    solvers = result.settings.get("solver", [keywords.get("solver")] * len(result.status))
+    by_member = zip(solvers, result.status[:, 0], strict=True)
+    return max(_exit_code(api.Status(status), keywords | {"solver": solver}) for solver, status in by_member)
 
 
 def predict(given: Given) -> int:
     model = api.load(given["model"], trusted=given["trusted"])
     if (model := model if isinstance(model, api.Model) else model.best) is None:
         raise ValueError(f"{given['model']} is a sweep that was not refitted, so it has no one model")
-    if model.statistics.offset and not given["offset"]:
-        raise ValueError("the model was fitted with an offset: name its column in --offset")
+    if model.statistics.offset and not (given["offset"] or model._encoding.offset):
+        raise ValueError("the model was fitted with an offset: name its column in --offset, or give --offset 0")
+    offset = (
+        None if given["offset"] == "0" and model._encoding.offset != "0" else given["offset"] or model._encoding.offset
+    )
     inputs = model._encoding.inputs
     encoding = model._encoding if inputs is None else Encoding.of(list(inputs), fills=model._encoding.fills)
     names = model.feature_names if inputs is None else [column.name for column in inputs]
-    loaded = load(replace(_selection(given), features=names or None, known=encoding))
-    rows = loaded.arguments["X"], loaded.arguments.get("offset")
+    loaded = load(replace(_selection(given), features=names or None, known=encoding, offset=offset))
+    rows = loaded.arguments["X"], loaded.arguments.get("offset", 0)
     untidy = {"unseen": given["unseen"], "missing": given["missing"].replace("drop", "error")}
     with loaded.pointing_into_file():
         probabilities = model.predict_proba(*rows, **untidy)
@@ -178,8 +194,10 @@ def _items(texts: Sequence[str] | None) -> list[str] | None:
 def _paths(given: Given, *names: str) -> list[Path | None]:
     paths = [Path(given[name]) if given[name] else None for name in names]
     for source in filter(None, (given["file"], given["validation"])):
-        if any(path and path.resolve() == Path(source).resolve() for path in paths):
+        if any(path and path.exists() and path.samefile(source) for path in paths):
             raise ValueError(f"{source} is the input, and would be overwritten")
+    if len(set(written := [path.resolve() for path in paths if path])) < len(written):
+        raise ValueError(f"two of --{', --'.join(names)} name the same file")
     return paths
 
 
@@ -188,16 +206,10 @@ def _solver(given: Given) -> Given:
     return {"name": given["solver"]} | rate
 
 
-def _exit_code(model: api.Model, keywords: Given) -> int:
+def _exit_code(status: api.Status, keywords: Given) -> int:
     every_step = Options(solver=keywords["solver"], tol=keywords["tol"]).every_step
-    as_asked = model.status == api.Status.STOPPED_EARLY or (every_step and model.status == api.Status.MAX_STEPS)
-    return 0 if model.converged or as_asked else NOT_CONVERGED
-
-
-def _covariance(given: Given) -> str | None:
-    if given["clusters"] and given["covariance"] == "auto":
-        return "sandwich"
-    return None if given["covariance"] == "none" else str(given["covariance"])
+    as_asked = status == api.Status.STOPPED_EARLY or (every_step and status == api.Status.MAX_STEPS)
+    return 0 if status == api.Status.CONVERGED or as_asked else NOT_CONVERGED
 
 
 def _values(name: str, text: str) -> Any:
@@ -213,11 +225,6 @@ def _values(name: str, text: str) -> Any:
         ]
     except ValueError:
         raise ValueError(f"the values of {name} must be numbers separated by commas, but are {text!r}") from None
-
-
-def _named(model: api.Model, loaded: Loaded) -> api.Model:
-    model = replace(model, statistics=replace(model.statistics, dropped=loaded.dropped))
-    return replace(model, _encoding=Encoding.of(list(map(Column, loaded.names)))) if loaded.names else model
 
 
 def _describe_columns(model: api.Model) -> None:

@@ -32,7 +32,7 @@ _FILE: Config = {
     "file": "", "validation": None, "target": None, "features": None, "categorical": {}, "weight": None, "offset": None,
     "formula": None, "trials": None, "event": None,
     "clusters": None, "missing": "error", "na": None, "separator": None, "decimal": None, "encoding": None,
-    "header": True,
+    "header": True, "exact_levels": False,
 }  # fmt: skip
 _KINDS: dict[str, Any] = {
     **{name: field.type for name, field in keywords_of("sweep").items() if field.type is not Any},
@@ -41,7 +41,7 @@ _KINDS: dict[str, Any] = {
     ),
     **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule", "checkpoint"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
-    **dict.fromkeys(["header", "standardise", "check_gradient", "refit"], bool),
+    **dict.fromkeys(["header", "exact_levels", "standardise", "check_gradient", "refit"], bool),
     **dict.fromkeys(["data", "fit", "fits", "sweep", "grid", "goal"], dict),
     "features": list,
     "na": list,

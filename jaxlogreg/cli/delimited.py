@@ -2,7 +2,6 @@
 
 import codecs
 import csv
-import io
 import itertools
 import re
 import unicodedata
@@ -12,16 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import charset_normalizer
-import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
 from jaxlogreg.inputs.numbers import some_of
 
 SEPARATORS = ",;\t|"
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
 _HEAD_LINES = 200  # the header must be among these
+_NUMBER = r"[+-]?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?"
 _PADDING = ' \t\r\n"\xa0\ufeff'
 
 
@@ -39,24 +37,20 @@ class Delimited:
         cls, path: Path, wanted: Sequence[str], separator: str | None, encoding: str | None, header: bool = True
     ) -> "Delimited":
         """The header is the first line that has the most of the `wanted` names. With none, columns are numbered."""
-        encoding = _encoding_of(path, encoding)
+        encoding = _encoding_of(path) if encoding is None else encoding
         separator = {"tab": "\t", r"\t": "\t", "space": " "}.get(separator or "", separator)
         if separator is not None and (len(separator) != 1 or not separator.isascii() or separator in '"\r\n'):
             raise ValueError(f"--separator must be one character, or 'tab', but is {separator!r}")
-        with path.open(encoding=encoding, errors="replace") as file:
-            head = list(itertools.islice(file, _HEAD_LINES))
-        if not any(line.strip(_PADDING) for line in head):
-            raise ValueError(f"{path} is empty")
-
+        head = _head_of(path, encoding)
         if not header:
             head, wanted = [next(line for line in head if line.strip(_PADDING))], ()
 
         as_given, in_any_form = set(wanted), set(map(folded, wanted))
 
         def likeness(line: str, mark: str) -> tuple[int, bool, int]:
-            cells = _cells(line, mark)
+            cells = _cells(line, mark) + _cells(line.lstrip("# "), mark)[:1] * line.startswith("#")
             in_any_case = in_any_form.intersection(map(folded, cells))
-            return len(in_any_case), sum(map(bool, cells)) > 1, len(as_given.intersection(cells))
+            return len(in_any_case), sum(map(bool, _cells(line, mark))) > 1, len(as_given.intersection(cells))
 
         readings = {
             (index, mark): likeness(line, mark) for index, line in enumerate(head) for mark in separator or SEPARATORS
@@ -67,7 +61,7 @@ class Delimited:
         best = max(readings.values())
         header_line = min(index for (index, _), value in readings.items() if value == best)
         marks = [mark for (index, mark), value in readings.items() if (index, value) == (header_line, best)]
-        mark = marks[0] if len(marks) == 1 or not best[1] else _sniff(head[header_line : header_line + 20], marks)
+        mark = marks[0] if len(marks) == 1 or not best[1] else _likeliest(marks, head[header_line:][:20])
         if not best[1] and not separator:  # a single column, whose commas are decimal marks
             mark = "\t"
         names, text = _cells(head[header_line], mark), "".join(head)
@@ -80,6 +74,8 @@ class Delimited:
                 "if there is none give --no-header, and number the columns from 0"
             )
         rows = [_cells(line, mark) for line in head[header_line + 1 :] if line.strip(_PADDING)]
+        if rows and head[header_line].startswith("#") and names[0] not in as_given:
+            names = _without_comment_mark(names, rows[0], in_any_form)
         if (
             rows
             and all(len(row) == len(names) + 1 and row[-1] for row in rows)
@@ -173,28 +169,43 @@ def _are_row_names(first_line: str, rows: list[list[str]]) -> bool:
 
 def _is_data(cells: list[str], before: list[list[str]]) -> bool:
     """Most of its cells are numbers, and not a first line's run of them, such as years."""
-    numbers = [float(cell) for cell in cells if re.fullmatch(r"[+-]?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?", cell)]
+    numbers = [float(cell) for cell in cells if re.fullmatch(_NUMBER, cell)]
     rises = [later - earlier for earlier, later in itertools.pairwise(numbers)]
     a_run = min(rises, default=1) > 0 and (len(set(rises)) == 1 or len(numbers) >= 8)
     return len(numbers) > len(cells) / 2 and not (a_run and all(sum(map(bool, line)) < len(cells) for line in before))
 
 
-def _encoding_of(path: Path, given: str | None) -> str:
-    if given is None:
-        content = path.read_bytes()
-        telling = content[: 1 << 16] if content.isascii() else content  # 100 MB would take a second to judge
-        readings = charset_normalizer.from_bytes(telling, cp_isolation=_ENCODINGS, threshold=np.inf)
-        valid_utf8 = (each for each in readings if each.encoding == "utf_8" and b"\0" not in each.raw[:99])
-        if (found := next(valid_utf8, readings.best())) is None:  # its own best would take A×B for Windows-1252
-            raise ValueError(
-                f"{path} is not UTF-8, UTF-16 or Windows-1252 text: give --encoding, or save a workbook as CSV"
-            )
-        return found.encoding
+def _encoding_of(path: Path) -> str:
+    import chardet
+
+    content = path.read_bytes()
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
+    return found["encoding"] or "utf-8"  # it names none for text with control characters
+
+
+def _head_of(path: Path, encoding: str) -> list[str]:
+    """Return the first lines, of a file that may be a table."""
     try:
-        io.TextIOWrapper(io.BytesIO(), given)
+        with path.open(encoding=encoding) as file:
+            head = list(itertools.islice(file, _HEAD_LINES))
     except LookupError as error:
-        raise ValueError(f"unknown --encoding {given!r}") from error
-    return given
+        raise ValueError(f"unknown --encoding {encoding!r}") from error
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not {encoding} text: give --encoding, or save a workbook as CSV") from error
+    if not any(line.strip(_PADDING) for line in head):
+        raise ValueError(f"{path} is empty")
+    if any(re.match(r"\s*@relation\s", line, re.IGNORECASE) for line in head):
+        raise ValueError(f"{path} is an ARFF file, which is not read: convert it to CSV or Parquet")
+    return head
+
+
+def _without_comment_mark(names: list[str], first_row: list[str], wanted: set[str]) -> list[str]:
+    """Return a header without the "# " that NumPy's savetxt puts before it. A name such as "# of visits" stays."""
+    if names[0] == "#":
+        return names[1:] if len(names) > len(first_row) else names
+    bare = names[0].lstrip("# ")
+    all_numbers = all(re.fullmatch(f"{_NUMBER}|nan", cell) for cell in first_row)
+    return [bare, *names[1:]] if folded(bare) in wanted or (all_numbers and re.fullmatch(r"# \S+", names[0])) else names
 
 
 def _cells(line: str, separator: str) -> list[str]:
@@ -203,10 +214,15 @@ def _cells(line: str, separator: str) -> list[str]:
     return [cell.strip(_PADDING) for cell in cells]
 
 
-def _sniff(lines: list[str], marks: list[str]) -> str:
-    import clevercsv
+def _likeliest(marks: list[str], lines: list[str]) -> str:
+    """Return the separator, of some that suit the header, that gives even rows and then the most plain numbers."""
 
-    dialect = clevercsv.Sniffer().sniff("".join(lines), delimiters=marks)
-    if dialect is None or dialect.delimiter not in marks:
-        raise ValueError(f"the cells may be separated by any of {some_of(marks)}: give --separator")
-    return str(dialect.delimiter)
+    def merit(mark: str) -> tuple[bool, float]:
+        rows = [_cells(line, mark) for line in lines if line.strip(_PADDING)]
+        numbers = [bool(re.fullmatch(_NUMBER, cell.replace(",", ".", 1))) for row in rows for cell in row]
+        return len(set(map(len, rows))) == 1, sum(numbers) / len(numbers)
+
+    merits = {mark: merit(mark) for mark in marks}
+    if len(best := [mark for mark in marks if merits[mark] == max(merits.values())]) > 1:
+        raise ValueError(f"the cells may be separated by any of {some_of(best)}: give --separator")
+    return best[0]

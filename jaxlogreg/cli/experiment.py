@@ -3,9 +3,10 @@
 import importlib.metadata
 import importlib.util
 import platform
-import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import jaxlogreg
 from jaxlogreg import api
 from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
-from jaxlogreg.cli.reading import Selection, as_proportions, load, load_validation, note
+from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, stems_of
+from jaxlogreg.cli.reading import Loaded, Selection, as_proportions, load, load_validation, note
 from jaxlogreg.cli.solvers import penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
@@ -28,63 +30,64 @@ from jaxlogreg.progress import showing
 from jaxlogreg.text import aligned, printable
 
 
-def run(path: Path, folder: Path | None, overrides: Sequence[str] = (), trusted: bool = False) -> int:
-    """A fit that does not converge is one of an experiment's results, so the exit code is still 0."""
-    config, folder = read_config(path, overrides), folder or Path("results") / path.stem
+def run(
+    path: Path, out: Path | None, overrides: Sequence[str] = (), trusted: bool = False, overwrite: bool = False
+) -> int:
+    """Return the exit code. A fit that does not converge is one of an experiment's results, so that is still 0."""
+    config = read_config(path, overrides)
     if (formula := config["data"].get("formula")) and not trusted:
         raise ValueError(f"the config holds the formula {formula!r}, which is code: if you trust it, give --trusted")
-    data = _data(config["data"])
+    folder = Folder(out or Path("results") / path.stem, config, overwrite)
+    folder.check()
+    data, loaded = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
+    for name, checkpoint in checkpoints_of(config).items():
+        folder.path.mkdir(parents=True, exist_ok=True)
+        fits[name]["checkpoint"] = folder.path / checkpoint
     sweep = config["sweep"] and _keywords(config["sweep"], data)
     goal = writing.read_goal(sweep.pop("goal"), sweep) if sweep else None
-    folder.mkdir(parents=True, exist_ok=True)
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         note("There will be no plots, which need matplotlib: the `plot` extra has it.")
 
     results: dict[str, Any] = {}
+    writers: Writers = {}
     if config["check_gradient"]:
         _check_gradient(data)
         results["gradient_check"] = "passed"
         print("The analytic gradient agrees with autodiff.\n")
     if fits:
-        results["fits"] = _run_fits(fits, folder, can_plot)
+        results["fits"], writers = _run_fits(fits, loaded)
     devices = {record["device"] for record in results.get("fits", {}).values()}
     if sweep:
         result = api.sweep(**sweep)
+        if loaded and result._encoding:
+            best = result.best and loaded.described(result.best)
+            result = replace(result, best=best, _encoding=loaded.encoding(result._encoding))
         print(result.summary(100))
         results["sweep"] = writing.sweep_record(result)
-        writing.save_csv(writing.sweep_table(result, goal), folder / "sweep.csv")
-        result.save(folder / "sweep.safetensors")
+        writers["sweep.csv"] = partial(writing.save_csv, writing.sweep_table(result, goal))
+        writers["sweep.safetensors"] = result.save
+        writers["sweep.png"] = partial(writing.save_sweep_plot, result=result, goal=goal)
         if result.best:
             devices.add(result.best.statistics.device)
-            result.best.save(folder / "sweep-best.safetensors")
-        if can_plot:
-            writing.save_sweep_plot(folder / "sweep.png", result, goal)
+            writers["sweep-best.safetensors"] = result.best.save
     for name, content in (("results", results), ("config", config), ("environment", _environment())):
-        (folder / f"{name}.json").write_text(writing.to_json(content) + "\n", encoding="utf-8")
+        writers[f"{name}.json"] = partial(Path.write_text, data=writing.to_json(content) + "\n", encoding="utf-8")
+    folder.publish({name: write for name, write in writers.items() if can_plot or not name.endswith(".png")})
     ran_on = f"Ran on {' and '.join(sorted(devices))}. " if devices else ""
-    print(f"\n{ran_on}The results are in {printable(folder)}")
+    print(f"\n{ran_on}The results are in {printable(folder.path)}")
     return 0
 
 
-def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str, Any]:
+def _run_fits(fits: dict[str, Config], loaded: Loaded | None) -> tuple[dict[str, Any], Writers]:
+    """Return (each fit's record, their files), and print a line for each."""
     models, seconds = {}, {}
     for index, (name, keywords) in enumerate(fits.items(), 1):
         start = time.perf_counter()
-        if keywords["checkpoint"]:  # each fit has its own, beside the results
-            keywords = keywords | {"checkpoint": folder / f"{index}-{Path(keywords['checkpoint']).name}"}
         with showing(f"fit {index} of {len(fits)}"):
-            models[name] = model = api.fit(**keywords)
-        seconds[name] = time.perf_counter() - start
-        stem = f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}"  # a name is no path
-        model.save(folder / f"{stem}.safetensors")
-        if _is_a_file_name(name, fits):
-            model.save(folder / f"{name}.safetensors")
-        posterior = posterior_if_any(model)
-        writing.save_csv(coefficient_table(model, posterior, 0.95), folder / f"{stem}.csv")
-        if can_plot:
-            writing.save_plot(folder / f"{stem}.png", lambda plots, ax: plots.coefficients(model, ax))  # noqa: B023
+            model = api.fit(**keywords)
+        models[name], seconds[name] = loaded.described(model) if loaded else model, time.perf_counter() - start
     accuracy = {name: model.score(*_labelled(fits[name])) for name, model in models.items()}
     columns = {
         "fit": list(models),
@@ -94,31 +97,39 @@ def _run_fits(fits: dict[str, Config], folder: Path, can_plot: bool) -> dict[str
         "|w|": [f"{np.linalg.norm(model.coef):.4g}" for model in models.values()],
         "training accuracy": [f"{value:.4f}" for value in accuracy.values()],
     }
-    if validated := {name: model for name, model in models.items() if model.validation_history}:
+    if any(model.validation_history for model in models.values()):
         columns["held-out log loss"] = [f"{_held_out_loss(model):.5f}" for model in models.values()]
     print("\n".join(aligned(columns, left=2)))
-    if can_plot and validated:
-        writing.save_plot(folder / "learning_curves.png", lambda plots, ax: plots.learning_curves(validated, ax))
-    if can_plot and (curves := {name: model for name, model in models.items() if model.history is not None}):
-        one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
-        solved = [model.objective for model in curves.values() if model.converged]
-        optimum = min(solved) if one_objective and solved else None
-        writing.save_plot(folder / "loss_curves.png", lambda plots, ax: plots.loss_curves(curves, ax, optimum=optimum))
-    return {
+    records = {
         name: writing.model_record(model) | {"seconds": seconds[name], "history": model.history}
         for name, model in models.items()
     }
+    return records, _files_of(models)
+
+
+def _files_of(models: dict[str, api.Model]) -> Writers:
+    def plot(name: str, shown: Any, **options: Any) -> Callable[[Path], None]:
+        return partial(writing.save_plot, draw=lambda plots, ax: getattr(plots, name)(shown, ax, **options))
+
+    writers: Writers = {}
+    for stem, model in zip(stems_of(models).values(), models.values(), strict=True):
+        writers[f"{stem}.safetensors"] = model.save
+        writers[f"{stem}.csv"] = partial(writing.save_csv, coefficient_table(model, posterior_if_any(model), 0.95))
+        writers[f"{stem}.png"] = plot("coefficients", model)
+    if validated := {name: model for name, model in models.items() if model.validation_history}:
+        writers["learning_curves.png"] = plot("learning_curves", validated)
+    if curves := {name: model for name, model in models.items() if model.history is not None}:
+        one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
+        solved = [model.objective for model in curves.values() if model.converged]
+        writers["loss_curves.png"] = plot(
+            "loss_curves", curves, optimum=min(solved) if one_objective and solved else None
+        )
+    return writers
 
 
 def _labelled(data: Config) -> tuple[Any, ...]:
     """(X, y, sample_weight, offset)"""
     return as_proportions(*map(data.get, ("X", "y", "sample_weight", "offset", "trials", "formula")))
-
-
-def _is_a_file_name(name: str, fits: Config) -> bool:
-    """On any system, and that of no other result."""
-    others = ["sweep", "sweep-best", *(other.lower() for other in fits if other != name)]
-    return bool(re.fullmatch(r"[A-Za-z][\w-]{0,60}", name, re.ASCII)) and name.lower() not in others
 
 
 def _held_out_loss(model: api.Model) -> float:
@@ -128,16 +139,20 @@ def _held_out_loss(model: api.Model) -> float:
     return float(model.validation_history["log_loss"][step // model.statistics.history_every])
 
 
-def _data(config: Config) -> Config:
+def _data(config: Config) -> tuple[Config, Loaded | None]:
+    """Return (the data as keywords, the file that it is from)."""
     if "file" in config:
         selection = Selection(**{name: value for name, value in config.items() if name not in ("validation", "event")})
         loaded = load(selection)
         validation = load_validation(config["validation"], selection, loaded)
         event = {} if config["event"] is None else {"event": config["event"]}
         event |= {"missing": "indicator"} if config["missing"] == "indicator" else {}
-        return loaded.arguments | event | {"categorical": config["categorical"] or None, "validation": validation}
+        return loaded.arguments | event | {
+            "categorical": config["categorical"] or None,
+            "validation": validation,
+        }, loaded
     X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
-    return {"X": X, "y": y}
+    return {"X": X, "y": y}, None
 
 
 def _keywords(config: Config, data: Config) -> Config:

@@ -14,10 +14,15 @@ from typer import Argument, Option
 import jaxlogreg
 from jaxlogreg.text import printable
 
+_MOST_CACHED = 256 << 20  # bytes; beyond them JAX deletes the programs that have gone longest unused
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 File = Annotated[
-    Path, Argument(metavar="FILE", help="CSV, TSV, Parquet, NumPy (.npy, .npz) or LIBSVM (.libsvm, .svm).")
+    Path,
+    Argument(
+        metavar="FILE", help="CSV, TSV, Parquet (or a folder of it), NumPy (.npy, .npz) or LIBSVM (.libsvm, .svm)."
+    ),
 ]
 Target = Annotated[
     str | None, Option(metavar="COL", help="The column to predict. LIBSVM files and .npz files of X and y need none.")
@@ -32,7 +37,7 @@ Categorical = Annotated[
     ),
 ]
 Weight = Annotated[
-    str | None, Option(metavar="COL", help="A column of row weights, which count as repeats of the row.")
+    str | None, Option(metavar="COL", help="A column of row weights, which count as repeats of the row if whole.")
 ]
 Offset = Annotated[str | None, Option(metavar="COL", help="A column that is added to the log odds.")]
 Missing = Annotated[
@@ -55,6 +60,12 @@ Encoding = Annotated[
     str | None, Option(metavar="NAME", help="Of the text, if it is not UTF-8, UTF-16 or Windows-1252.")
 ]
 Header = Annotated[bool, Option("--header/--no-header", help="Without one, the columns are numbered from 0.")]
+ExactLevels = Annotated[
+    bool, Option("--exact-levels", help="Take levels and labels that differ only in case or spacing as different.")
+]
+Clusters = Annotated[
+    str | None, Option(metavar="COL", help="A column of clusters, which errors allow for and folds keep whole.")
+]
 Balanced = Annotated[Literal["balanced"] | None, Option(help="Give each class the same total weight.")]
 Intercept = Annotated[bool, Option("--intercept/--no-intercept", help="Fit an intercept.")]
 Solver = Annotated[
@@ -136,9 +147,7 @@ def fit(
         Literal["auto", "laplace", "sandwich", "none"],
         Option(help="For standard errors; auto gives them where they are valid."),
     ] = "auto",
-    clusters: Annotated[
-        str | None, Option(metavar="COL", help="A column of clusters, for cluster-robust errors.")
-    ] = None,
+    clusters: Clusters = None,
     weight: Weight = None,
     offset: Offset = None,
     class_weight: Balanced = None,
@@ -149,6 +158,7 @@ def fit(
     decimal: Decimal = None,
     encoding: Encoding = None,
     header: Header = True,
+    exact_levels: ExactLevels = False,
     solver: Solver = "auto",
     learning_rate: Rate = None,
     batch_size: BatchSize = None,
@@ -165,7 +175,7 @@ def fit(
     validation: Validation = None,
     patience: Patience = None,
     scores: Scores = None,
-    score_class_weights: ScoreWeights = True,
+    score_class_weights: ScoreWeights = False,
     stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
     checkpoint: Annotated[
         Path | None, Option(metavar="FILE", help="For --stream or a first-order solver: save progress, and resume.")
@@ -217,6 +227,7 @@ def sweep(
         Literal["best", "one_se"],
         Option(help="one_se takes the strongest penalty within a standard error of the best."),
     ] = "best",
+    clusters: Clusters = None,
     weight: Weight = None,
     offset: Offset = None,
     class_weight: Balanced = None,
@@ -227,6 +238,7 @@ def sweep(
     decimal: Decimal = None,
     encoding: Encoding = None,
     header: Header = True,
+    exact_levels: ExactLevels = False,
     solver: Solver = "auto",
     learning_rate: Rate = None,
     batch_size: BatchSize = None,
@@ -243,7 +255,7 @@ def sweep(
     validation: Validation = None,
     patience: Patience = None,
     scores: Scores = None,
-    score_class_weights: ScoreWeights = True,
+    score_class_weights: ScoreWeights = False,
     out: Out = None,
     history: Annotated[int, Option(metavar="K", help="Keep the curves at every K-th step, for --goal.")] = 0,
     goal: Annotated[
@@ -264,7 +276,9 @@ def predict(
     model: Annotated[Path, Argument(metavar="MODEL", help="A file that `jaxlogreg fit --out` saved.")],
     file: File,
     trusted: Trusted = False,
-    offset: Offset = None,
+    offset: Annotated[
+        str | None, Option(metavar="COL", help="The offset's column, if it is not the fit's; 0 leaves the offset out.")
+    ] = None,
     threshold: Annotated[float | None, Option(help="Predict the event where its probability is over this.")] = None,
     keep: Annotated[
         list[str] | None, Option(metavar="A,B", help="Columns to copy to the output, such as an ID.")
@@ -292,9 +306,12 @@ def run(
         Option("--set", metavar="TABLE.KEY=VALUE", help="In place of the config's value. May be repeated."),
     ] = None,
     trusted: Trusted = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace another config's results in the folder. Other files are kept.")
+    ] = False,
 ) -> None:
     """Repeat an experiment, and write its results, plots, config and versions to a folder."""
-    raise typer.Exit(_commands().run(config, out, overrides or [], trusted))
+    raise typer.Exit(_commands().run(config, out, overrides or [], trusted, overwrite))
 
 
 def main() -> None:
@@ -316,12 +333,12 @@ def main() -> None:
 
 
 def _commands() -> Any:
-    """With compiled code kept between runs, unless the user has said otherwise."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlogreg"
-    for name, value in {
-        "jax_compilation_cache_dir": str(cache),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }.items():
+    """Return the commands, with compiled code kept between runs, unless the user has said otherwise."""
+    settings: dict[str, Any] = {"jax_persistent_cache_min_compile_time_secs": 0}
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:  # a folder of the user's is not ours to empty
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxlogreg" / "compiled"
+        settings |= {"jax_compilation_cache_dir": str(cache), "jax_compilation_cache_max_size": _MOST_CACHED}
+    for name, value in settings.items():
         if name.upper() not in os.environ:
             jax.config.update(name, value)
     from jaxlogreg.cli import commands  # which loads Arrow

@@ -3,8 +3,7 @@
 import re
 import sys
 import unicodedata
-import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,19 +17,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
-from jaxlogreg.cli.cells import CellReader, as_truth_values, look_alikes, trimmed
+from jaxlogreg.cli.cells import CellReader, as_truth_values, refuse_look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited, folded
+from jaxlogreg.cli.parquet import Parquet, as_columns, is_parquet, with_elements
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import categories_named, columns_used, names_in, sides
+from jaxlogreg.model.model import Model
 from jaxlogreg.text import printable, unknown
 from jaxlogreg.threads import cpu_cores, map_in_threads
 
-PARQUET_SUFFIXES = (".parquet", ".pq")
+_TEXT = (pa.string(), pa.large_string())
 _UNREADABLE = (".xlsx", ".xls", ".xlsm", ".ods", ".zip", ".gz", ".bz2", ".xz", ".zst")
-_CELLS_IN_BATCH = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Selection:
     decimal: str | None = None
     encoding: str | None = None
     header: bool = True
+    exact_levels: bool = False  # those that differ only in case or spacing are different
     known: Encoding | None = None  # of the model that is to predict
     keep: Sequence[str] = ()  # columns to carry along as they are
 
@@ -92,10 +93,21 @@ class Loaded:
     where: Callable[[int], str]  # a row of the file, for a message
     names: list[str] | None = None  # for the columns of an X that cannot carry them
     carried: dict[str, np.ndarray] = field(default_factory=dict)  # the columns of `Selection.keep`
+    text: dict[str, Any] = field(default_factory=dict)  # the columns of text that are used
+    offset: str | None = None  # its column
 
     @property
     def dropped(self) -> int:
         return len(self.kept) - int(self.kept.sum())
+
+    def encoding(self, learned: Encoding) -> Encoding:
+        """Return a fit's encoding, with the names that only the file knows."""
+        return replace(Encoding.of(list(map(Column, self.names))) if self.names else learned, offset=self.offset)
+
+    def described(self, model: Model) -> Model:
+        """Return a model of these rows, with what only the file knows."""
+        statistics = replace(model.statistics, dropped=self.dropped)
+        return replace(model, statistics=statistics, _encoding=self.encoding(model._encoding))
 
     @contextmanager
     def pointing_into_file(self) -> Iterator[None]:
@@ -120,7 +132,7 @@ def note(message: str) -> None:
 
 def load(selection: Selection) -> Loaded:
     path, suffix = selection.file, selection.file.suffix.lower()
-    path.open("rb").close()
+    path.stat()  # for Python's own account of a file that is not there
     if suffix in _UNREADABLE:
         raise ValueError(f"{path} is a workbook or an archive: save or unpack it as CSV or Parquet")
     if suffix in ARRAY_SUFFIXES:
@@ -130,14 +142,15 @@ def load(selection: Selection) -> Loaded:
         found = found.rename_columns(selection.respelled(found.column_names))
         features = _choose(found.column_names, selection)
         loaded = _complete_rows(found, features, selection, _by_row(0))
-    elif suffix in PARQUET_SUFFIXES:
+    elif is_parquet(path):
         file, features, columns = _open_parquet(selection)
-        loaded = _complete_rows(file.read(list(columns)).rename_columns(columns), features, selection, _by_row(0))
+        loaded = _of_parquet(file.read(list(columns)).rename_columns(columns), features, selection, 0)
     else:
         loaded = _read_text(selection)
     if not loaded.kept.any():
         cause = "complete rows: leave any empty column out of --features" if loaded.dropped else "rows"
         raise ValueError(f"{path} has no {cause}")
+    _check_spellings(loaded, selection, defaultdict(dict))
     note_dropped(loaded.dropped, len(loaded.kept))
     return loaded
 
@@ -171,16 +184,18 @@ def as_proportions(X: Any, y: Any, weight: Any, offset: Any, trials: Any, formul
 
 
 def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:
-    if selection.file.suffix.lower() not in PARQUET_SUFFIXES:
+    selection.file.stat()
+    if not is_parquet(selection.file):
         raise ValueError(f"--stream reads Parquet files, and {selection.file} is not one")
     file, features, columns = _open_parquet(selection)
 
     def batches() -> Iterator[Loaded]:
         first = 0
-        for batch in file.iter_batches(max(1024, _CELLS_IN_BATCH // len(columns)), columns=list(columns)):
-            yield _complete_rows(
-                pa.Table.from_batches([batch]).rename_columns(columns), features, selection, _by_row(first)
-            )
+        spellings: dict[str, dict[str, str]] = defaultdict(dict)
+        for batch in file.batches(list(columns)):
+            loaded = _of_parquet(batch.rename_columns(columns), features, selection, first)
+            _check_spellings(loaded, selection, spellings)
+            yield loaded
             first += len(batch)
 
     return batches
@@ -235,15 +250,17 @@ def _read_text(selection: Selection) -> Loaded:
             text.refuse_broken_row()  # the likelier cause
         raise
     cells.check_decimal_mark()
-    for name in needed:
-        for group in look_alikes(columns[name])[:3] if pa.types.is_string(columns[name].type) else ():
-            warnings.warn(
-                f"column {name!r} has levels that differ only in case or spacing: {some_of(group)}", stacklevel=1
-            )
     as_written = {name: table[text.names.index(name)] for name in selection.keep}
     return _complete_rows(
         pa.table({name: columns[name] for name in needed}), features, selection, text.where, as_written
     )
+
+
+def _check_spellings(loaded: Loaded, selection: Selection, seen: dict[str, dict[str, str]]) -> None:
+    """Refuse a slip such as WELL among well and ill. A prediction needs no check, since it knows the levels."""
+    left = sides(selection.formula or "")[0]
+    for name, column in loaded.text.items() if not (selection.exact_levels or selection.known) else ():
+        refuse_look_alikes(name, column, seen[name], name in (selection.target, left, *names_in(left)))
 
 
 def _refuse_totals(table: pa.Table, text: Delimited) -> None:
@@ -265,18 +282,23 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
     return table.filter(pc.invert(blank))
 
 
-def _open_parquet(selection: Selection) -> tuple[Any, list[str], dict[str, str]]:
-    """(the file, the features, each needed column's name in the file -> in the selection)"""
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(selection.file, pre_buffer=False, buffer_size=1 << 16)
-    except pa.ArrowInvalid as error:
-        raise ValueError(f"{selection.file} is not a Parquet file, or was cut short: {error}") from error
-    index = (file.schema_arrow.pandas_metadata or {}).get("index_columns", [])
-    names = selection.respelled(file.schema_arrow.names)
-    features, in_file = _choose(names, selection, index), dict(zip(names, file.schema_arrow.names, strict=True))
+def _open_parquet(selection: Selection) -> tuple[Parquet, list[str], dict[str, str]]:
+    """Return (the file, the columns with features, each needed column's name in the file -> in the selection)."""
+    file = Parquet.open(selection.file)
+    selection = replace(selection, features=selection.features and as_columns(selection.features, file.names))
+    names = selection.respelled(file.names)
+    features, in_file = _choose(names, selection, file.index), dict(zip(names, file.names, strict=True))
     return file, features, {in_file[name]: name for name in (*_needed(features, selection), *selection.keep)}
+
+
+def _of_parquet(table: pa.Table, columns: list[str], selection: Selection, first_row: int) -> Loaded:
+    with_vectors, features = (table, columns) if selection.formula else with_elements(table, columns)
+    if elements := set(selection.features or ()) - set(table.column_names):  # as a model's or the training file's
+        for name in elements ^ (set(features) - set(columns)):
+            raise ValueError(
+                f"the vectors in column {as_columns([name], columns)[0]!r} are of another length than the fit's"
+            )
+    return _complete_rows(with_vectors, features, selection, _by_row(first_row), table)
 
 
 def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -> list[str]:
@@ -344,7 +366,12 @@ def _complete_rows(
     carried = {
         name: np.fromiter(map(_as_a_cell, cells.filter(kept).to_pylist()), object) for name, cells in carried.items()
     }
-    return Loaded({"X": table.select(features)} | roles | by_formula, kept, where, None, carried)
+    text = {
+        each.name: table[each.name] for each in table.schema if each.type in _TEXT or pa.types.is_dictionary(each.type)
+    }
+    return Loaded(
+        {"X": table.select(features)} | roles | by_formula, kept, where, None, carried, text, selection.offset
+    )
 
 
 def _as_a_cell(cell: Any) -> Any:

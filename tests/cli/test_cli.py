@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
+from jaxlogreg.cli import main
 from jaxlogreg.cli.writing import write_csv
 from tests.cases import ROOT, command, logistic, trial
 
@@ -133,7 +134,7 @@ def test_a_config_with_validation_schedules_solvers_and_overrides(folder):
     command("run", "study.toml", "--set", "fit.max_steps=6", "--set", "sweep.select=accuracy", "--out", "out")
     run = {"reduction": "mean", "tol": 0, "max_steps": 6, "validation": (X[:50], Y[:50])}
     expected = jlr.fit(X, Y, solver=optax.sgd(lambda step: 0.5 - 0.45 * (step >= 2)), **run)
-    found = jlr.load("out/stepped.safetensors").validation_history["log_loss"]
+    found = jlr.load("out/1-stepped.safetensors").validation_history["log_loss"]
     assert_allclose(found, expected.validation_history["log_loss"], rtol=1e-6)
     grouped = jlr.fit(X, Y, penalty=jlr.GroupLasso(30.0, [0, 0, 1, 1]))
     assert_allclose(jlr.load("out/2--grouped.safetensors").coef, grouped.coef, atol=1e-5)
@@ -170,7 +171,7 @@ def test_formulas_counts_and_the_event(folder):
     with pytest.raises(ValueError, match="--trusted"):
         command("run", "study.toml")
     command("run", "study.toml", "--trusted")
-    assert_allclose(jlr.load("results/study/fit.safetensors", trusted=True).coef, expected.coef)
+    assert_allclose(jlr.load("results/study/1-fit.safetensors", trusted=True).coef, expected.coef)
 
 
 def test_flags_for_research(folder):
@@ -308,7 +309,32 @@ def test_untidy_rows_a_threshold_and_kept_columns(folder):
 
 
 def test_leave_one_out_and_scores_without_class_weights(folder):
-    options = "--l2", "1,100", "--cv", "loo", "--class-weight", "balanced", "--no-score-class-weights", "--json"
+    options = "--l2", "1,100", "--cv", "loo", "--class-weight", "balanced", "--json"
     found = json.loads(command("sweep", "data.csv", "--target", "outcome", *options))["members"]["log_loss"]
     expected = jlr.sweep(X, Y, {"l2": [1, 100]}, cv="loo", class_weight="balanced", score_class_weights=False)
     assert_allclose(found, expected.scores["log_loss"][:, 0])
+
+
+def test_the_offsets_column_is_remembered(folder):
+    command("fit", "data.csv", "--target", "outcome", "--offset", "d", "--out", "m")
+    expected = jlr.fit(X[:, :3], Y, offset=X[:, 3])
+    for flags, offset in [((), X[:, 3]), (("--offset", 0), 0), (("--offset", "a"), X[:, 0])]:
+        printed = pd.read_csv(io.StringIO(command("predict", "m", "data.csv", *flags)))
+        assert_allclose(printed["p(well)"], expected.predict_proba(X[:, :3], offset)[:, 1], atol=1e-7)
+
+
+def test_a_sweep_with_no_held_out_rows_has_no_best(folder):
+    path = "sweep", "data.csv", "--target", "outcome", "--l2", "1,10", "--cv", 0
+    assert json.loads(command(*path, "--json"))["best"] is None
+    with pytest.raises(ValueError, match="give --cv"):
+        command(*path, "--out", "m")
+
+
+def test_the_cache_has_a_limit_unless_its_folder_is_the_users(folder, monkeypatch):
+    settings = {}
+    monkeypatch.setattr(main.jax.config, "update", settings.__setitem__)
+    main._commands()
+    assert "jax_compilation_cache_max_size" not in settings
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    main._commands()
+    assert 0 < settings["jax_compilation_cache_max_size"] < 1e9

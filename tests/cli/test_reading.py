@@ -1,10 +1,11 @@
 """Files as people save them give the clean file's table, or a message that names the cause."""
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
-from jaxlogreg.cli.reading import Selection, load
+from jaxlogreg.cli.reading import Selection, load, load_validation, parquet_batches
 
 CLEAN = "age,town,dose,sick\n41,Besançon,0.5,1\n37,Orléans,12.25,0\n1200,Besançon,-3,0\n"
 TABLE = {"age": [41, 37, 1200], "town": ["Besançon", "Orléans", "Besançon"], "dose": [0.5, 12.25, -3]}
@@ -26,6 +27,7 @@ def read(tmp_path, content, name="in.csv", **options):
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
         CLEAN.encode("cp1252"),
+        CLEAN.encode("utf-16-le"),
         "Who got sick, by town\n\n" + CLEAN,
         CLEAN.replace("\n", "\n\n") + ",,,\n,\n",
         CLEAN.replace(",", " , "),
@@ -44,6 +46,8 @@ def test_as_people_save_it(content, tmp_path):
     ("content", "cause"),
     [
         ("", "empty"),
+        ("% A study\n@RELATION study\n@attribute sick {0,1}\n@data\n1\n", "ARFF"),
+        (b"PK\x03\x04" + bytes(range(256)), "save a workbook as CSV"),
         ("age,sick\n", "no rows"),
         (CLEAN.replace("sick", "sicks"), "did you mean 'sicks'"),
         (CLEAN.replace("dose", "age"), "more than one column named 'age'"),
@@ -74,10 +78,19 @@ def test_rows_are_dropped_when_asked_and_counted(spelling, tmp_path, capsys):
     assert "Dropped 1 of 3" in capsys.readouterr().err
 
 
-def test_codes_keep_their_zeros_and_look_alikes_are_pointed_out(tmp_path):
-    with pytest.warns(UserWarning, match="'A1', 'a 1'"):
-        X = read(tmp_path, "zip,kind,sick\n007,A1,1\n7,a 1,0\n", categorical={"zip": None}).arguments["X"]
+def test_codes_keep_their_zeros(tmp_path):
+    X = read(tmp_path, "zip,sick\n007,1\n7,0\n", categorical={"zip": None}).arguments["X"]
     assert X["zip"].to_pylist() == ["007", "7"]
+
+
+@pytest.mark.parametrize("column", ["kind", "sick"])
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_look_alikes_are_refused_unless_they_are_meant(column, suffix, tmp_path):
+    frame = pd.DataFrame({"kind": list("aba"), "sick": list("nyn")} | {column: ["well", "ill", "WELL"]})
+    content = getattr(frame, f"to_{suffix}")(index=False)
+    with pytest.raises(ValueError, match=f"'{column}' has both 'well' and 'WELL'.*--exact-levels"):
+        read(tmp_path, content, f"in.{suffix}")
+    assert read(tmp_path, content, f"in.{suffix}", exact_levels=True).kept.all()
 
 
 def test_other_formats(tmp_path):
@@ -112,3 +125,72 @@ def test_the_spellings_of_missing_can_be_replaced(tmp_path):
 def test_true_and_false_are_booleans_but_as_labels_keep_their_spelling(tmp_path):
     arguments = read(tmp_path, "smokes,sick\nTRUE,TRUE\nfalse,FALSE\n").arguments
     assert (arguments["X"]["smokes"].to_pylist(), arguments["y"].tolist()) == ([True, False], ["TRUE", "FALSE"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_at_the_end_of_a_long_file_is_read(encoding, tmp_path):
+    content = ("town,sick\n" + "Paris,1\n" * 40_000 + "Orléans,0\n").encode(encoding)
+    assert read(tmp_path, content).arguments["X"]["town"][-1].as_py() == "Orléans"
+
+
+def test_a_control_character_may_be_the_separator(tmp_path):
+    assert read(tmp_path, CLEAN.replace(",", "\x01"), separator="\x01").arguments["X"].to_pydict() == TABLE
+
+
+@pytest.mark.parametrize(
+    ("content", "first"), [("1,5;2,5;0\n3,5;4,5;1\n", [1.5, 3.5]), ("a;b,2,0\nc;d,4,1\n", ["a;b", "c;d"])]
+)
+def test_with_no_header_the_cells_show_the_separator(content, first, tmp_path):
+    assert read(tmp_path, content, target="2", header=False).arguments["X"]["0"].to_pylist() == first
+
+
+@pytest.mark.parametrize("delimiter", [" ", ",", "\t"])
+@pytest.mark.parametrize("names", [["a", "sick"], ["sick", "a"]])
+def test_the_header_that_savetxt_writes(delimiter, names, tmp_path):
+    frame = pd.DataFrame({"a": [0.5, -2], "sick": [1, 0]})[names]
+    np.savetxt(tmp_path / "in.txt", frame, delimiter=delimiter, header="A title\n" + delimiter.join(names))
+    arguments = load(Selection(tmp_path / "in.txt", "sick")).arguments
+    assert (arguments["X"].to_pydict(), arguments["y"].tolist()) == ({"a": [0.5, -2]}, [1, 0])
+
+
+@pytest.mark.parametrize("name", ["#", "# of visits", "#rooms"])
+def test_a_name_may_begin_with_a_number_sign(name, tmp_path):
+    assert read(tmp_path, f"{name},sick\n3,1\n4,0\n").arguments["X"].to_pydict() == {name: [3, 4]}
+
+
+def test_a_folder_of_parquet_parts_with_vectors(tmp_path):
+    frame = pd.DataFrame({"v": [[1.0, 2], None, [3, 4]], "site": list("aab"), "sick": [1, 1, 0]})
+    frame.to_parquet(tmp_path / "parts", partition_cols=["site"])
+    (tmp_path / "parts" / "_SUCCESS").touch()
+    selection = Selection(tmp_path / "parts", "sick", missing="drop")
+    loaded = load(selection)
+    assert loaded.arguments["X"].to_pydict() == {"v[0]": [1, 3], "v[1]": [2, 4], "site": ["a", "b"]}
+    assert [batch.arguments["X"]["v[1]"].to_pylist() for batch in parquet_batches(selection)()] == [[2], [4]]
+    assert load_validation(tmp_path / "parts", selection, loaded)[0] == loaded.arguments["X"]
+    for vectors, cause in [([[1.0, 2, 3]] * 3, "another length"), ([[1.0], [2], [3, 4]], "one length")]:
+        frame.assign(v=vectors).to_parquet(tmp_path / "held.parquet")
+        with pytest.raises(ValueError, match=f"'v'.*{cause}"):
+            load_validation(tmp_path / "held.parquet", selection, loaded)
+
+
+def test_a_libsvm_index_that_training_never_used_is_left_out(tmp_path):
+    training = read(tmp_path, "1 1:1\n0 2:2\n", "train.svm", target=None)
+    selection, held = Selection(tmp_path / "train.svm"), tmp_path / "held.svm"
+    held.write_text("1 1:3 9:1\n0 2:4\n")
+    assert load_validation(held, selection, training)[0].toarray().tolist() == [[3, 0], [0, 4]]
+    held.write_text("1 0:3\n0 1:4\n")
+    with pytest.raises(ValueError, match="number them alike"):
+        load_validation(held, selection, training)
+
+
+def test_a_saved_bfloat16_is_named(tmp_path):
+    np.savez(tmp_path / "in.npz", a=np.ones(2, jnp.bfloat16), sick=[0, 1])
+    with pytest.raises(ValueError, match=r"'a' holds raw bytes.*bfloat16"):
+        load(Selection(tmp_path / "in.npz", "sick"))
+
+
+def test_two_ways_to_write_an_accent_are_no_two_classes(tmp_path):
+    content = "drink,sick\ncaf\u00e9,1\ncafe\u0301,0\n"
+    assert read(tmp_path, content).kept.all()
+    with pytest.raises(ValueError, match="Unicode form"):
+        read(tmp_path, content, target="drink")

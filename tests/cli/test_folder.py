@@ -1,0 +1,80 @@
+"""A run's results arrive whole or not at all, and replace nothing but an earlier run's."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import jaxlogreg as jlr
+from jaxlogreg.cli import writing
+from tests.cases import command
+
+DATA = '[data]\ngenerator = "logistic"\nrows = 60\ncolumns = 2\n'
+SWEEP = "[sweep]\ngrid = { l2 = [1.0, 2.0] }\ncv = 2\n"
+
+
+@pytest.fixture(autouse=True)
+def quick(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(writing, "save_plot", lambda path, draw: path.write_text("a plot"))
+
+
+def run(text, *flags):
+    Path("study.toml").write_text(text)
+    command("run", "study.toml", "--out", "out", *flags)
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+def test_only_overwrite_replaces_another_configs_results_and_it_spares_other_files():
+    for _ in range(2):
+        run(DATA + SWEEP + "[fits.a]")
+    with pytest.raises(ValueError, match="another config"):
+        run(DATA + "[fits.b]")
+    Path("out/notes.txt").write_text("mine")
+    with pytest.raises(ValueError, match=r"'notes\.txt', which no run wrote"):
+        run(DATA + SWEEP + "[fits.a]")
+    run(DATA + "[fits.b]", "--overwrite")
+    stems = {Path(name).stem for name in contents()}
+    assert stems == {"notes", "1-b", "loss_curves", "config", "environment", "results"}
+
+
+@pytest.mark.parametrize("failing", ["fit", "write"])
+def test_a_failed_run_changes_nothing(failing, monkeypatch):
+    run(DATA + "[fits.b]\nl2 = 50.0")
+    before = contents()
+    monkeypatch.setattr(writing, "save_csv", lambda table, path: path.with_name("absent").read_text())
+    with pytest.raises(ValueError if failing == "fit" else OSError):
+        run(DATA + "[fits.b]\nl2 = 7.0\n" + "[fits.c]\nl2 = -1.0" * (failing == "fit"), "--overwrite")
+    assert contents() == before
+
+
+def test_the_input_is_never_overwritten():
+    Path("out").mkdir()
+    Path("out/sweep.csv").write_text("x,y\n" + "1,0\n2,1\n3,0\n4,1\n" * 3)
+    with pytest.raises(ValueError, match="no run's result"):
+        run('[data]\nfile = "out/sweep.csv"\ntarget = "y"\n' + SWEEP, "--overwrite")
+    Path("out/sweep.csv").unlink()
+    run(DATA + SWEEP)
+    with pytest.raises(ValueError, match="is the input"):
+        run('[data]\nfile = "out/sweep.csv"\ntarget = "fold"', "--overwrite")
+
+
+def test_a_checkpoint_stays_for_a_longer_run():
+    text = DATA + '[fit]\nsolver = "gradient_descent"\ntol = 0\ncheckpoint = "state"\nmax_steps = 2'
+    run(text)
+    for name in contents().keys() - {"1-state"}:  # as if it had been interrupted
+        Path("out", name).unlink()
+    run(text, "--set", "fit.max_steps=4")
+    with pytest.raises(ValueError, match="is at step 4"):
+        run(text, "--overwrite")
+
+
+def test_the_second_copies_of_the_last_release_are_replaced_too():
+    run(DATA + "[fits.b]")
+    jlr.load("out/1-b.safetensors").save("out/b.safetensors")
+    Path("out/environment.json").write_text(json.dumps({"versions": {"jaxlogreg": "0.1.0"}}))
+    run(DATA + "[fits.b]")
+    assert "b.safetensors" not in contents()
