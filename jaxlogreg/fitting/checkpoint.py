@@ -38,7 +38,7 @@ class Checkpoint:
             if name in _MUST_AGREE
         } | {
             "data": data,
-            "scores": [*task.recording.names, bool(request.score_class_weights)],
+            "scores": [*task.recording.names, request.class_weight is None or bool(request.score_class_weights)],
             "fit_intercept": task.problem.data.intercept,
             "penalty": _digest(task.problem.penalty),
             "init": _digest(request.init and (request.init.coef, request.init.intercept)),
