@@ -147,15 +147,21 @@ def as_truth_values(column: Any) -> Any:
     return column.cast(pa.bool_()) if {word.lower() for word in words.to_pylist()} <= {"true", "false"} else column
 
 
-def refuse_look_alikes(name: str, column: Any, seen: dict[str, str], are_labels: bool) -> None:
+def refuse_look_alikes(name: str, column: Any, seen: dict[str, str]) -> None:
     """Refuse levels that differ only in case or spacing. `seen` gathers the spellings in all the column's batches."""
-    as_read = str if are_labels else level_name  # a feature's two ways of writing an accent are one level
-    for level in pc.unique(column).drop_null().to_pylist():
-        if isinstance(level, str) and as_read(first := seen.setdefault(spelling_of(level), level)) != as_read(level):
+    for level in (level_name(level) for level in pc.unique(column).to_pylist() if isinstance(level, str)):
+        if (first := seen.setdefault(spelling_of(level), level)) != level:
             raise ValueError(
-                f"column {name!r} has both {first!r} and {level!r}, which differ only in case, spacing or Unicode "
-                "form: correct one, or if they are really different give --exact-levels"
+                f"column {name!r} has both {first!r} and {level!r}, which differ only in case or spacing: "
+                "correct one, or if they are really different give --exact-levels"
             )
+
+
+def composed(column: Any) -> Any:
+    """Return a column of text with each accent written in one way, as a feature's levels are."""
+    distinct = pc.unique(column)
+    texts = pa.array([cell and level_name(cell) for cell in distinct.to_pylist()], column.type)
+    return texts.take(pc.index_in(column, distinct))
 
 
 def _without(text: Any, spellings: list[str], keep: Collection[str] = ()) -> Any:

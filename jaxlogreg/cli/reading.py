@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
-from jaxlogreg.cli.cells import CellReader, as_truth_values, refuse_look_alikes, trimmed
+from jaxlogreg.cli.cells import CellReader, as_truth_values, composed, refuse_look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited, folded
 from jaxlogreg.cli.parquet import Parquet, as_columns, is_parquet, with_elements
 from jaxlogreg.inputs.counts import Counts
@@ -258,9 +258,8 @@ def _read_text(selection: Selection) -> Loaded:
 
 def _check_spellings(loaded: Loaded, selection: Selection, seen: dict[str, dict[str, str]]) -> None:
     """Refuse a slip such as WELL among well and ill. A prediction needs no check, since it knows the levels."""
-    left = sides(selection.formula or "")[0]
     for name, column in loaded.text.items() if not (selection.exact_levels or selection.known) else ():
-        refuse_look_alikes(name, column, seen[name], name in (selection.target, left, *names_in(left)))
+        refuse_look_alikes(name, column, seen[name])
 
 
 def _refuse_totals(table: pa.Table, text: Delimited) -> None:
@@ -361,6 +360,10 @@ def _complete_rows(
             )
     kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
     table = table if kept.all() else table.filter(kept)
+    left = sides(selection.formula or "")[0]
+    for place, each in enumerate(table.schema):
+        if each.name in (selection.target, left, *names_in(left)) and each.type in _TEXT:
+            table = table.set_column(place, each.name, composed(table[place]))
     roles = {role: np.asarray(table[name]) for role, name in selection.roles.items()}
     by_formula = {"y": None, "formula": selection.formula} if selection.formula else {}
     carried = {

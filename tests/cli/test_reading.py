@@ -191,6 +191,4 @@ def test_a_saved_bfloat16_is_named(tmp_path):
 
 def test_two_ways_to_write_an_accent_are_no_two_classes(tmp_path):
     content = "drink,sick\ncaf\u00e9,1\ncafe\u0301,0\n"
-    assert read(tmp_path, content).kept.all()
-    with pytest.raises(ValueError, match="Unicode form"):
-        read(tmp_path, content, target="drink")
+    assert read(tmp_path, content, target="drink").arguments["y"].tolist() == ["caf\u00e9"] * 2

@@ -125,14 +125,14 @@ def test_curves_of_paths_resamples_and_targets():
 
 @pytest.mark.parametrize("platform", [None, "tpu"])
 def test_scores_equal_scikit_learns(platform):
-    def f1(logits, y, weight):
+    def macro(logits, y, weight):
         return metrics.f1_score(y, logits.argmax(1), sample_weight=weight, average="macro")
 
     (many, y), weight, folds = logistic(300, 4, 5), np.arange(300) % 4 / 2, np.arange(300) % 3
     with pretended(platform) if platform else contextlib.nullcontext():
         keywords = {"cv": folds, "sample_weight": weight}
         result = jlr.sweep(
-            many, y, {"l2": [1e4, 1.0]}, scores=["top_3_accuracy", "balanced_accuracy"], select=f1, **keywords
+            many, y, {"l2": [1e4, 1.0]}, scores=["top_3_accuracy", "balanced_accuracy"], select=macro, **keywords
         )
         tied = jlr.sweep(many[:, :2].round(), y > 2, {"l2": [1.0]}, select="average_precision", **keywords)
     held, keywords = folds == 1, {"sample_weight": weight[folds == 1]}
@@ -140,10 +140,10 @@ def test_scores_equal_scikit_learns(platform):
     expected = {
         "top_3_accuracy": metrics.top_k_accuracy_score(y[held], z, k=3, **keywords),
         "balanced_accuracy": metrics.balanced_accuracy_score(y[held], z.argmax(1), **keywords),
-        "f1": f1(z, y[held], weight[held]),
+        "macro": macro(z, y[held], weight[held]),
     }
     assert_allclose([result.scores[name][1, 1] for name in expected], list(expected.values()), rtol=1e-5)
-    assert (result.select, result.best_index) == ("f1", 1)
+    assert (result.select, result.best_index) == ("macro", 1)
     z = tied.model(0, 1).decision_function(many[held, :2].round())
     assert_allclose(
         tied.scores["average_precision"][0, 1], metrics.average_precision_score(y[held] > 2, z, **keywords), rtol=1e-5
