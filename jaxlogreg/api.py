@@ -19,14 +19,16 @@ from jaxlogreg.objective.functions import (
 )
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
-from jaxlogreg.solvers.gradient_descent import GradientDescent
+from jaxlogreg.scores.curves import Entry
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
 from jaxlogreg.sweeps.result import SweepResult, load
 from jaxlogreg.sweeps.sweep import sweep
+from jaxlogreg.training.gradient_descent import GradientDescent
 from jaxlogreg.warning import FitWarning
 
 __all__ = [
+    "Entry",
     "FitWarning",
     "Fits",
     "GradientDescent",

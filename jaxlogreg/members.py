@@ -40,10 +40,10 @@ def dot(a: Array, b: Array) -> Array:
     return np.vecdot(a, b, keepdims=True) if a.shape[1] == 1 else np.vecdot(flat(a), flat(b), keepdims=True)  # type: ignore[call-overload]
 
 
-def put_row(table: Array, place: Array, row: Array, where: Array) -> Array:
+def overwrite_row(table: Array, place: Array, row: Array, where: Array) -> Array:
     """Return the (M, L, Q) `table` with each member's `row` at its own `place`, for those `where` a flag holds.
 
-    In NumPy it writes over `table`, since a copy could cost more than a pass.
+    `table` is used up, as a donated array is: NumPy writes over it, since a copy could cost more than a pass.
     """
     if in_jax(table, place, row, where):
         place = jnp.broadcast_to(jnp.where(where, place, table.shape[1]), (len(table), 1, 1))[:, 0, 0]
@@ -51,7 +51,7 @@ def put_row(table: Array, place: Array, row: Array, where: Array) -> Array:
         return rows.set(row[:, 0].astype(table.dtype), mode="drop", unique_indices=True)
     members = np.flatnonzero(for_each_member(where, len(table)))
     table[members, place[members % len(place), 0, 0]] = row[members % len(row), 0]
-    return table.view()  # a new object, by which `put_members` knows that it has changed
+    return table
 
 
 def count_members(*trees: Any) -> int:
@@ -64,16 +64,6 @@ def for_each_member(array: Array, count: int) -> Array:
     if getattr(array, "ndim", 0) < 3:
         return xp.broadcast_to(array, (count, 1, 1))
     return array if len(array) == count else xp.broadcast_to(array, (count, *array.shape[1:]))
-
-
-def as_member(tree: T) -> T:
-    """Return arrays of any shape as one member's, behind the axes (1, 1, 1)."""
-    return cast(T, jax.tree.map(lambda leaf: leaf[None, None, None], tree))
-
-
-def of_member(tree: T) -> T:
-    """Undo `as_member`."""
-    return cast(T, jax.tree.map(lambda leaf: leaf[0, 0, 0], tree))
 
 
 def stack_members(trees: Sequence[T], places: np.ndarray) -> T:
@@ -107,7 +97,7 @@ def put_members(whole: T, flags: np.ndarray, before: T, after: T) -> T:
     """Return `whole` with the changes that its flagged members have had since they were taken out as `before`."""
 
     def put(old: Array, taken: Array, new: Array) -> Array:
-        if new is taken:
+        if new is taken is old:  # an array that the members share, and that none has changed
             return old
         old, new = np.asarray(old), np.asarray(new)
         merged = np.array(for_each_member(old, len(flags)), np.result_type(old, new), order="C")

@@ -104,9 +104,9 @@ class Placement:
                 raise RuntimeError("JAX cannot run in a forked process: start workers with the method 'spawn'")
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
-        free = device is None and not xla
+        free = device is None
         small = WORTH_COMPILING * (2 if work.lost_in_numpy() < WORTH_COMPILING else 1)  # seconds for a pass
-        if free and work.seconds() < small:
+        if free and not xla and work.seconds() < small:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or jax.local_devices()[0]
         hardware = describe(device)
@@ -152,10 +152,14 @@ class Placement:
         ):
             yield
 
+    def holds(self, n_bytes: int) -> bool:
+        """Return whether the device has room for an X of this size."""
+        return not (self.accelerated and self.hardware.memory and n_bytes > 0.9 * self.hardware.memory)
+
     def check_holds(self, n_bytes: int) -> None:
-        if self.accelerated and (memory := self.hardware.memory) and n_bytes > 0.9 * memory:
+        if not self.holds(n_bytes):
             raise ValueError(
-                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} holds {memory / 1e9:.1f}: "
+                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} holds {(self.hardware.memory or 0) / 1e9:.1f}: "
                 "use fit_stream(X, y), or mesh="
             )
 

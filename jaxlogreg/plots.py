@@ -16,7 +16,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.scores.registry import higher_is_better
-from jaxlogreg.sweeps.axes import first_replicates, labelled, levels, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.axes import first_replicates, is_absent, labelled, levels, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.text import printable, unknown
 
@@ -33,20 +33,35 @@ __all__ = [
 ]
 
 _MOST_LABELS = 12
+_COSTS = {  # each one's label, and how far its axis is linear
+    "steps": ("step", 10),
+    "passes": ("passes over the rows", 1),
+    "seconds": ("seconds", 0.001),
+}
 
 
-def loss_curves(models: Mapping[str, Model], ax: Axes | None = None, *, optimum: float | None = None) -> Axes:
-    """The objective by step, for models fitted with `history`. Given the `optimum`, the distance above it."""
+def loss_curves(
+    models: Mapping[str, Model], ax: Axes | None = None, *, optimum: float | None = None, x: str = "steps"
+) -> Axes:
+    """The objective by "steps", "passes" or "seconds", for models with a `history`.
+
+    Given the `optimum`, it is the distance above that.
+    """
+    if x not in _COSTS:
+        raise ValueError(unknown("value of x", x, list(_COSTS)))
     ax = _axes(ax)
     for name, model in models.items():
         if model.history is None:
             raise ValueError(f"{name!r} has no history: fit it with history=True")
-        steps, values = model.statistics.history_every * np.arange(len(model.history)), model.history
+        costs = {"steps": model.statistics.history_every * np.arange(len(model.history))} | (model.history_cost or {})
+        if x not in costs:
+            raise ValueError(f"{name!r} was saved without its {x}: fit it again, or plot it by steps")
+        values = model.history
         if optimum is not None:
             values = np.maximum(values - optimum, 1e-15 * abs(optimum))
-        ax.plot(steps, values, marker="o" if len(steps) < 30 else None, markersize=4)
-    ax.set(xlabel="step", ylabel="objective" if optimum is None else "objective above the optimum", yscale="log")
-    ax.set_xscale("symlog", linthresh=10)
+        ax.plot(costs[x], values, marker="o" if len(values) < 30 else None, markersize=4)
+    ax.set(xlabel=_COSTS[x][0], ylabel="objective" if optimum is None else "objective above the optimum", yscale="log")
+    ax.set_xscale("symlog", linthresh=_COSTS[x][1])
     ax.set_xlim(left=0)
     return _legend(ax, ax.lines[len(ax.lines) - len(models) :], models)
 
@@ -80,30 +95,40 @@ def learning_curves(
     return _legend(ax, lines, labels)
 
 
-def batch_scaling(result: SweepResult, score: str, goal: float, ax: Axes | None = None) -> Axes:
+def batch_scaling(
+    result: SweepResult, score: str, goal: float, ax: Axes | None = None, *, by: str | None = None
+) -> Axes:
     """The steps to a goal against the batch size, at the best of the other settings (Shallue et al. 2019).
 
     A setting's steps are the median over its seeds and folds. The dashed line halves them as the batch doubles.
+    There is a line for each value of the axis `by`, such as "solver".
     """
     ax, sizes = _axes(ax), result.settings[_axis(result, "batch_size")]
-    sizes = np.array([size or result._statistics[0].rows for size in sizes])
+    sizes = np.array([result._statistics[0].rows if not size or is_absent(size) else size for size in sizes])
     steps, first = result.steps_to(score, goal), first_replicates(result.settings)
     typical = np.array([np.median(steps[first == index]) for index in first])
-    x = np.unique(sizes[np.isfinite(typical)])
-    if not len(x):
+    if not np.isfinite(typical).any():
         raise ValueError(f"no setting reached a {score} of {goal:g}: ask for less, or run for longer")
-    fewest = np.array([typical[sizes == size].min() for size in x])
-    lines = ax.plot(x, fewest, "o-") + ax.plot(x, fewest[0] * x[0] / x, "--", color="0.6")
+    places, labels = (
+        (np.zeros(len(sizes)), ["the best setting"]) if by is None else levels(result.settings[_axis(result, by)])
+    )
+    lines = []
+    for place, label in enumerate(labels):
+        x = np.unique(sizes[(places == place) & np.isfinite(typical)])
+        fewest = [typical[(places == place) & (sizes == size)].min() for size in x]
+        lines += ax.plot(x, fewest, "o-", label=" " + _plain(label))
+    x = np.unique(sizes[np.isfinite(typical)])
+    lines += ax.plot(x, typical[sizes == x[0]].min() * x[0] / x, "--", color="0.6", label=" perfect scaling")
     ax.set_xscale("log", base=2)
     ax.set(yscale="log", xlabel="batch size", ylabel=f"steps until the {_score_label(score)} is {goal:g}")
-    return _legend(ax, lines, ["the best setting", "perfect scaling"])
+    return _legend(ax, lines, [*labels, "perfect scaling"])
 
 
 def _curves_of_a_sweep(result: SweepResult, ax: Axes, score: str) -> Axes:
     score = "objective" if result.validation_history is None and score == "log_loss" else score
     curves, first, lines = result._curve(score), first_replicates(result.settings), []
-    steps = result._statistics[0].history_every * np.arange(curves.shape[-1])
     for index in np.unique(first):
+        steps = result._history_every[index] * np.arange(curves.shape[-1])
         own = curves[first == index].reshape(-1, len(steps))
         lines += ax.plot(steps, own.mean(0))
         ax.fill_between(steps, own.min(0), own.max(0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
@@ -111,7 +136,10 @@ def _curves_of_a_sweep(result: SweepResult, ax: Axes, score: str) -> Axes:
     if score in ("objective", "log_loss"):  # a run that blows up would flatten all the others
         ax.set_ylim(0.9 * np.nanmin(curves), 1.5 * np.nanmax(curves[..., 0]))
     axes = {name: labelled(values) for name, values in result.settings.items() if name != "seed"}
-    labels = [", ".join(f"{name} = {values[index]}" for name, values in axes.items()) for index in np.unique(first)]
+    labels = [
+        ", ".join(f"{name} = {values[index]}" for name, values in axes.items() if values[index])
+        for index in np.unique(first)
+    ]
     return _legend(ax, lines, labels) if len(labels) <= _MOST_LABELS else ax
 
 
@@ -150,6 +178,7 @@ def heat_map(
     """A score over two axes of the grid. A setting that diverged is left blank.
 
     A cell is the mean over any seeds, at the best value of any further axis, and the title says so.
+    Scattered points, which would leave most cells empty, are drawn as points.
     """
     names = sorted((name for name in result.settings if name not in (x, y)), key=lambda name: name == "seed")
     if len(result.settings) < 2:
@@ -162,13 +191,22 @@ def heat_map(
         if "seed" in names
         else result._over_folds(scores)
     )
-    cells = np.full((len(row_labels), len(column_labels)), np.nan)
-    (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), means)
-    image = ax.imshow(cells, origin="lower", aspect="auto", cmap="viridis" if higher_is_better(score) else "viridis_r")
-    ax.figure.colorbar(image, ax=ax, label=_score_label(score))
-    for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
-        every = -(-len(labels) // _MOST_LABELS)
-        axis.set_ticks(range(0, len(labels), every), labels[::every])
+    cells, colours = (
+        np.full((len(row_labels), len(column_labels)), np.nan),
+        "viridis" if higher_is_better(score) else "viridis_r",
+    )
+    if len(set(zip(rows, columns, strict=True))) <= cells.size / 2:
+        columns, rows = _positions(ax, result.settings[x]), _positions(ax, result.settings[y], "y")
+        ax.figure.colorbar(ax.scatter(columns, rows, c=means, cmap=colours), ax=ax, label=_score_label(score))
+        names = [name for name in names if name == "seed"]
+    else:
+        (np.fmax if higher_is_better(score) else np.fmin).at(cells, (rows, columns), means)
+        ax.figure.colorbar(
+            ax.imshow(cells, origin="lower", aspect="auto", cmap=colours), ax=ax, label=_score_label(score)
+        )
+        for axis, labels in ((ax.xaxis, column_labels), (ax.yaxis, row_labels)):
+            every = -(-len(labels) // _MOST_LABELS)
+            axis.set_ticks(range(0, len(labels), every), labels[::every])
     if result.best_index is not None:
         ax.plot(columns[result.best_index], rows[result.best_index], "k*", markersize=12)
     ax.set(xlabel=x, ylabel=y)
@@ -325,15 +363,13 @@ def _levels(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
     return places, list(map(_plain, labels))
 
 
-def _positions(ax: Axes, values: np.ndarray) -> np.ndarray:
-    """Where each setting lies along the x axis, which is given the scale that suits them."""
+def _positions(ax: Axes, values: np.ndarray, axis: str = "x") -> np.ndarray:
+    """Return where each setting lies along an axis, which is given the scale that suits them."""
     if values.ndim > 1 or values.dtype.kind not in "iuf":
         places, labels = _levels(values)
-        ax.set_xticks(range(len(labels)), labels)
+        getattr(ax, f"set_{axis}ticks")(range(len(labels)), labels)
         return places
     if (positive := values[values > 0]).size and positive.max() > 20 * positive.min():
-        if len(positive) == len(values):
-            ax.set_xscale("log")
-        else:
-            ax.set_xscale("symlog", linthresh=positive.min())
+        scale = {"value": "symlog", "linthresh": positive.min()} if (values <= 0).any() else {"value": "log"}
+        getattr(ax, f"set_{axis}scale")(**scale)
     return values

@@ -28,7 +28,9 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
 
 def outside_any_mesh() -> AbstractContextManager[Any]:
     """Return a scope that sets aside the caller's `jax.set_mesh`. Rows have devices, and a mesh, of their own."""
-    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    # `set_mesh` raises inside a trace, where the caller's program decides the devices anyway.
+    in_a_mesh = not jax.sharding.get_abstract_mesh().empty and not is_traced(jax.numpy.zeros(()))
+    return jax.set_mesh(None) if in_a_mesh else nullcontext()
 
 
 def fetch(tree: T) -> T:

@@ -1,6 +1,7 @@
 """scikit-learn's `LogisticRegression` and `LogisticRegressionCV`, fitted by jaxlogreg."""
 
 import itertools
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Self
@@ -23,6 +24,7 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, joined
+from jaxlogreg.sweeps.conclusion import carry_out
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import choose, trusted_losses
@@ -227,8 +229,9 @@ class LogisticRegressionCV(_Classifier):
         given = keywords["sample_weight"]
         weight = given if by_class is None else by_class * (1 if given is None else given)  # from all the rows
         request = Request.of("sweep", keywords | {"sample_weight": weight, "class_weight": None})
-        study = Study.of(X, y, read_grids(grid, {}), request, folds, "log_loss", "best")
-        result = study.concluded([deal.batch.solve(deal.settings) for deal in study.deals], refit=False)
+        with ExitStack() as stack:
+            study = Study.of(X, y, read_grids(grid, {}), request, folds, "log_loss", "best", stack)
+            result = carry_out(study, "best", refit=False)
 
         classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
         scores = self._scores(result, X, y, folds, weight, for_scorer)

@@ -19,20 +19,30 @@ class Timing(NamedTuple):
 
 @contextmanager
 def stopwatch() -> Iterator[Callable[[], Timing]]:
-    """Yield a function that returns the timing so far. Threads that compile at the same time count once."""
-    spans: list[tuple[float, float]] = []
-    began, token = time.perf_counter(), _spans.set(spans)
+    """Yield a function that returns the timing so far."""
+    began, token = time.perf_counter(), _spans.set([])
 
     def so_far() -> Timing:
-        compiling, reached = 0.0, began
-        for start, end in sorted(spans):
-            compiling, reached = compiling + max(end - max(start, reached), 0), max(end, reached)
+        compiling = _compile_seconds()
         return Timing(time.perf_counter() - began - compiling, compiling)
 
     try:
         yield so_far
     finally:
         _spans.reset(token)
+
+
+def running_seconds() -> float:
+    """Return the time on a clock that stands still while the call in hand is compiling."""
+    return time.perf_counter() - _compile_seconds()
+
+
+def _compile_seconds() -> float:
+    """Return those of the call in hand. Threads that compile at the same time count once."""
+    compiling = reached = 0.0
+    for start, end in sorted(_spans.get() or ()):
+        compiling, reached = compiling + max(end - max(start, reached), 0), max(end, reached)
+    return compiling
 
 
 def count_as_compiling(seconds: float) -> None:

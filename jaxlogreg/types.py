@@ -81,14 +81,15 @@ Score: TypeAlias = str | Callable[[Any, Any, Any], Any]
 
 class _Pure(TypedDict, total=False):
     solver: Solver
-    loss: Literal["cross_entropy", "squared"]
+    loss: Literal["cross_entropy", "squared"] | Callable[[Any, Any], Any]
     reduction: Reduction
     label_smoothing: float | jax.Array
     tol: float | jax.Array | None
     max_steps: int | jax.Array | None
     epochs: int | None
     batch_size: int | None
-    history: int
+    history: int | Literal["epoch"]
+    average: float | jax.Array | None
     prior_std: ByFeature | None
     penalty: HasStrength | None
     bounds: Sequence[Numbers | Sequence[float | None] | None] | None
@@ -101,6 +102,9 @@ class _Pure(TypedDict, total=False):
 
 class _OnHost(_Pure, total=False):
     patience: int | None
+    lazy: bool
+    goal: Mapping[str, float] | None
+    callback: Callable[[Any], Any] | None
     firth: bool
     alpha: ByFeature | None
     l1_ratio: ByFeature
@@ -128,11 +132,19 @@ class FitKeywords(_OnHost, SolveKeywords, total=False):
     formula: str | None
 
 
-class BootstrapKeywords(_OnHost, total=False):
+class _InABatch(_OnHost, total=False):
     l2: ByFeature
     l1: ByFeature
     formula: str | None
     max_members: int | None
+
+
+class StreamKeywords(_InABatch, SolveKeywords):
+    pass
+
+
+class BootstrapKeywords(_InABatch, total=False):
+    checkpoint: str | os.PathLike[str] | None
 
 
 class Keywords(BootstrapKeywords, SolveKeywords):

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
 from jaxlogreg.control import for_members, select, while_each
-from jaxlogreg.members import each_member, put_row
+from jaxlogreg.members import each_member, overwrite_row
 from jaxlogreg.solvers.methods.lbfgs import Pairs
 from jaxlogreg.solvers.methods.proximal import Curvature
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -45,7 +45,7 @@ def test_only_flagged_members_change(wrap):
 def test_each_member_is_seen_alone_and_writes_its_own_row(wrap):
     def work(table, places, flags):
         sums = each_member(lambda own: own.sum(keepdims=True) + np.zeros((1, 1, 2)), table)
-        return put_row(table, places, sums, flags)
+        return overwrite_row(table, places, sums, flags)
 
     found = wrap(work)(np.arange(12.0).reshape(3, 2, 2), column(1, 0, 0), column(True, True, False))
     assert_array_equal(found, [[[0, 1], [6, 6]], [[22, 22], [6, 7]], [[8, 9], [10, 11]]])

@@ -18,7 +18,8 @@ from tests.cases import logistic
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "types", "timing", "arrays", "threads", "members", "control", "programs", "placement", "text", "progress",
-    "warning", "matrix", "data", "objective", "scores", "solvers", "inputs", "inference", "model", "fitting", "sweeps",
+    "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs", "inference", "model",
+    "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
@@ -48,7 +49,7 @@ def test_no_modules_import_each_other_in_a_circle():
 
 
 def test_the_typed_keywords_are_those_of_a_request():
-    assert {*types.Keywords.__annotations__, "checkpoint"} == {field.name for field in dataclasses.fields(Request)}
+    assert {*types.Keywords.__annotations__} == {field.name for field in dataclasses.fields(Request)}
     assert {*types.FitKeywords.__annotations__, "l2", "l1"} == keywords_of("fit").keys()
     assert {*types.SolveKeywords.__annotations__, "l2", "l1"} == keywords_of("solve").keys()
 

@@ -13,13 +13,12 @@ from jaxlogreg import api
 from jaxlogreg.cli import writing
 from jaxlogreg.cli.experiment import run
 from jaxlogreg.cli.reading import Selection, load, load_validation, note, note_dropped, parquet_batches
-from jaxlogreg.cli.solvers import solver_from
+from jaxlogreg.cli.solvers import loss_from, solver_from
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.inputs.request import keywords_of
+from jaxlogreg.inputs.request import Request, keywords_of
 from jaxlogreg.model.summary import summarise
 from jaxlogreg.progress import showing
-from jaxlogreg.solvers.options import Options
 from jaxlogreg.sweeps.selection import needs_held_out
 
 __all__ = ["fit", "predict", "run", "sweep"]
@@ -79,8 +78,7 @@ def sweep(given: Given) -> int:
         grid["solver"] = [solver_from(_solver(given) | {"name": name}, grid, in_grid=True) for name in grid["solver"]]
     else:
         keywords["solver"] = solver_from(_solver(given), grid)
-    score, _, value = (given["goal"] or "").partition("=")
-    goal = writing.read_goal({score: (_values("goal", value) or [None])[0]} if score else None, keywords)
+    goal = writing.read_goal(keywords)
     cv = given["cv"] or ("0" if given["validation"] else str(_FOLDS))
     keywords["cv"] = int(cv) or None if cv.lstrip("-").isdecimal() else cv
     chooses = keywords["cv"] or given["validation"] or not needs_held_out(grid, given["select"])
@@ -105,9 +103,10 @@ def sweep(given: Given) -> int:
         return _exit_code(best.status, keywords | (result.best_setting or {}))
     if chooses:
         return NOT_CONVERGED
-    solvers = result.settings.get("solver", [keywords.get("solver")] * len(result.status))
-    by_member = zip(solvers, result.status[:, 0], strict=True)
-    return max(_exit_code(api.Status(status), keywords | {"solver": solver}) for solver, status in by_member)
+    return max(
+        _exit_code(api.Status(status), keywords | {name: values[index] for name, values in result.settings.items()})
+        for index, status in enumerate(result.status[:, 0])
+    )
 
 
 def predict(given: Given) -> int:
@@ -163,6 +162,9 @@ def _keywords(given: Given, function: str, selection: Selection) -> Given:
     keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _OF_THE_FILE}
     keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categorical or None}
     keywords |= {"missing": selection.missing.replace("drop", "error")}
+    history, (score, _, value) = given["history"], (given["goal"] or "").partition("=")
+    keywords |= {"history": int(history) if history.isdecimal() else history, "loss": loss_from(given["loss"])}
+    keywords |= {"goal": {score: (_values("goal", value) or [None])[0]} if score else None}
     factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
     sides = [_values("bounds", text) for text in given["bounds"] or ()]
     bounds = [side[0] if len(side) == 1 else side for side in sides]
@@ -207,7 +209,8 @@ def _solver(given: Given) -> Given:
 
 
 def _exit_code(status: api.Status, keywords: Given) -> int:
-    every_step = Options(solver=keywords["solver"], tol=keywords["tol"]).every_step
+    of_a_run: Given = {name: keywords.get(name) for name in ("solver", "tol", "batch_size", "epochs", "loss")}
+    every_step = Request(**of_a_run).with_its_tol().every_step
     as_asked = status == api.Status.STOPPED_EARLY or (every_step and status == api.Status.MAX_STEPS)
     return 0 if status == api.Status.CONVERGED or as_asked else NOT_CONVERGED
 

@@ -22,6 +22,7 @@ _FROM_DATA = (
     "clusters",
     "categorical",
     "init",
+    "callback",
     "mesh",
     "validation",
     "formula",
@@ -42,7 +43,10 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule", "checkpoint"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
     **dict.fromkeys(["header", "exact_levels", "standardise", "check_gradient", "refit"], bool),
-    **dict.fromkeys(["data", "fit", "fits", "sweep", "grid", "goal"], dict),
+    **dict.fromkeys(["data", "fit", "fits", "sweep", "goal"], dict),
+    "grid": dict | list,
+    "loss": str | dict,
+    "history": int | str,
     "features": list,
     "na": list,
     "categorical": list | dict,
@@ -105,13 +109,12 @@ def _override(config: Config, assignment: str) -> list[str]:
 
 
 def _sweep(given: Config, shared: Config, fit_defaults: Config) -> Config:
-    fit_defaults = {name: value for name, value in fit_defaults.items() if name != "checkpoint"}
-    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None, "goal": None} | shared, "[sweep]")
-    if not isinstance(sweep["grid"], dict):
-        raise ValueError("[sweep] needs a grid, such as grid = { l2 = [0.1, 1, 10] }")
-    return {
-        name: value for name, value in sweep.items() if name not in sweep["grid"] or name in given or name in shared
-    }
+    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None} | shared, "[sweep]")
+    grids = sweep["grid"] if isinstance(sweep["grid"], list) else [sweep["grid"]]
+    if not (grids and all(isinstance(grid, dict) for grid in grids)):
+        raise ValueError("[sweep] needs a grid, such as grid = { l2 = [0.1, 1, 10] }, or a list of points")
+    swept = {name for grid in grids for name in grid}
+    return {name: value for name, value in sweep.items() if name not in swept or name in given or name in shared}
 
 
 def _data(given: Config, folder: Path) -> Config:

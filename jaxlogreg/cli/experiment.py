@@ -19,7 +19,7 @@ from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
 from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, stems_of
 from jaxlogreg.cli.reading import Loaded, Selection, as_proportions, load, load_validation, note
-from jaxlogreg.cli.solvers import penalty_from, solver_from, with_schedules
+from jaxlogreg.cli.solvers import loss_from, penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
@@ -41,11 +41,13 @@ def run(
     folder.check()
     data, loaded = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
-    for name, checkpoint in checkpoints_of(config).items():
+    for name in fits.keys() & (checkpoints := checkpoints_of(config)).keys():
         folder.path.mkdir(parents=True, exist_ok=True)
-        fits[name]["checkpoint"] = folder.path / checkpoint
+        fits[name]["checkpoint"] = folder.path / checkpoints[name]
     sweep = config["sweep"] and _keywords(config["sweep"], data)
-    goal = writing.read_goal(sweep.pop("goal"), sweep) if sweep else None
+    goal = writing.read_goal(sweep) if sweep else None
+    if sweep:
+        sweep["checkpoint"] = folder.for_the_sweep()
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         note("There will be no plots, which need matplotlib: the `plot` extra has it.")
@@ -121,9 +123,8 @@ def _files_of(models: dict[str, api.Model]) -> Writers:
     if curves := {name: model for name, model in models.items() if model.history is not None}:
         one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
         solved = [model.objective for model in curves.values() if model.converged]
-        writers["loss_curves.png"] = plot(
-            "loss_curves", curves, optimum=min(solved) if one_objective and solved else None
-        )
+        optimum = min(solved) if one_objective and solved else None
+        writers["loss_curves.png"] = plot("loss_curves", curves, optimum=optimum, x="passes")
     return writers
 
 
@@ -136,7 +137,7 @@ def _held_out_loss(model: api.Model) -> float:
     """The entry at the step whose parameters it has, or the last before it."""
     assert model.validation_history is not None
     step = model.steps if model.best_step is None else model.best_step
-    return float(model.validation_history["log_loss"][step // model.statistics.history_every])
+    return float(model.validation_history["log_loss"][: step // model.statistics.history_every + 1][-1])
 
 
 def _data(config: Config) -> tuple[Config, Loaded | None]:
@@ -156,14 +157,13 @@ def _data(config: Config) -> tuple[Config, Loaded | None]:
 
 
 def _keywords(config: Config, data: Config) -> Config:
-    keywords, grid = config | data, dict(config.get("grid", {}))
-    for name, values in grid.items():
-        if name == "solver" and isinstance(values, list):
-            grid[name] = [solver_from(solver, grid, in_grid=True) for solver in values]
-        else:
-            grid[name] = with_schedules(values)
-    keywords |= {"grid": grid} if "grid" in config else {}
-    keywords |= {"solver": solver_from(config["solver"], grid)} if "solver" in config else {}
+    keywords, grids = config | data, config.get("grid", {})
+    swept = {name for grid in (grids if isinstance(grids, list) else [grids]) for name in grid}
+    keywords |= (
+        {"grid": list(map(_grid, grids)) if isinstance(grids, list) else _grid(grids)} if "grid" in config else {}
+    )
+    keywords |= {"solver": solver_from(config["solver"], swept)} if "solver" in config else {}
+    keywords |= {"loss": loss_from(config["loss"])}
     keywords |= {"penalty": penalty_from(config["penalty"])} if config["penalty"] else {}
     if config.get("cv") is not None:  # it has its own held-out rows
         keywords.pop("validation", None)
@@ -171,6 +171,16 @@ def _keywords(config: Config, data: Config) -> Config:
         labels = {level_name(label): label for label in Labels.of(_labelled(data)[1]).values.tolist()}
         keywords["class_weight"] = {labels.get(name, name): weight for name, weight in weights.items()}
     return keywords
+
+
+def _grid(given: Config) -> Config:
+    """Return a grid, or a single point, with its solvers and schedules made."""
+    grid = {name: with_schedules(values) for name, values in given.items() if name != "solver"}
+    if isinstance(solvers := given.get("solver"), list):
+        return {name: grid.get(name) for name in given} | {
+            "solver": [solver_from(each, given, in_grid=True) for each in solvers]
+        }
+    return grid if solvers is None else {"solver": solver_from(solvers, given, in_grid=True)} | grid
 
 
 def _check_gradient(data: Config) -> None:

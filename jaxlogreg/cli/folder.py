@@ -15,6 +15,7 @@ from jaxlogreg.model.migrations import second_copies
 
 Writers = dict[str, Callable[[Path], object]]  # a file's name -> what writes it
 _STAGE = ".jaxlogreg-partial"
+_SWEEP_IN_HAND = ".jaxlogreg-sweep"  # the checkpoint of a sweep whose config names none, until its results are in
 _FIRST = ("environment.json", "config.json")  # which say what the other files are
 _LAST = "results.json"  # which says that they are all there
 
@@ -41,12 +42,21 @@ class Folder:
             return replaced
         if earlier not in (None, json.loads(to_json(self.config))):
             raise ValueError(f"{self.path} holds the results of another config: give another --out, or --overwrite")
-        if others := sorted(set(os.listdir(self.path)) - replaced - {_STAGE, *checkpoints_of(self.config).values()}):
+        if others := sorted(
+            set(os.listdir(self.path)) - replaced - {_STAGE, _SWEEP_IN_HAND, *checkpoints_of(self.config).values()}
+        ):
             raise ValueError(
                 f"{self.path} holds {some_of(others)}, which no run wrote: give another --out, "
                 "or --overwrite to put the results beside them"
             )
         return replaced
+
+    def for_the_sweep(self) -> Path:
+        """Return the folder of the sweep's checkpoint, from which an interrupted run resumes."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if self.overwrite:
+            shutil.rmtree(self.path / _SWEEP_IN_HAND, ignore_errors=True)
+        return self.path / checkpoints_of(self.config).get(None, _SWEEP_IN_HAND)
 
     def publish(self, writers: Writers) -> None:
         """Write all the files out of sight, and only then move them in, in place of an earlier run's."""
@@ -58,11 +68,13 @@ class Folder:
                 write(stage / name)
             replaced = self.check() - {*_FIRST, *checkpoints_of(self.config).values()}
             for name in sorted(replaced, key=lambda name: name != _LAST):
-                (self.path / name).unlink(missing_ok=True)
+                if not (self.path / name).is_dir():  # an earlier sweep's checkpoint, which its config asked to keep
+                    (self.path / name).unlink(missing_ok=True)
             for name in dict.fromkeys([*_FIRST, *sorted(writers, key=lambda name: name == _LAST)]):
                 (stage / name).replace(self.path / name)
         finally:
             shutil.rmtree(stage)
+        shutil.rmtree(self.path / _SWEEP_IN_HAND, ignore_errors=True)
 
     def _earlier(self) -> tuple[Config | None, set[str]]:
         """Return (the config of the run whose results are here, if any; the names that it may have written)."""
@@ -79,10 +91,13 @@ def stems_of(fits: Mapping[str, object]) -> dict[str, str]:
     return {name: f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}" for index, name in enumerate(fits, 1)}
 
 
-def checkpoints_of(config: Config) -> dict[str, str]:
-    """Return a fit's name -> its checkpoint's. These alone are written as the run goes, so that it can resume."""
-    numbered = enumerate(config["fits"].items(), 1)
-    return {name: f"{index}-{Path(fit['checkpoint']).name}" for index, (name, fit) in numbered if fit.get("checkpoint")}
+def checkpoints_of(config: Config) -> dict[str | None, str]:
+    """Return a fit's name, or None for the sweep -> its checkpoint's. These alone are written as the run goes."""
+    tables: list[tuple[str | None, object, Config]] = [
+        (name, index, fit) for index, (name, fit) in enumerate(config["fits"].items(), 1)
+    ]
+    tables += [(None, "sweep", config["sweep"])] * bool(config["sweep"])
+    return {name: f"{index}-{Path(own['checkpoint']).name}" for name, index, own in tables if own.get("checkpoint")}
 
 
 def _results_of(config: Config) -> set[str]:

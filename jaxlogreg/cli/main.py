@@ -83,6 +83,13 @@ Validation = Annotated[Path | None, Option(metavar="FILE", help="Held-out rows, 
 Patience = Annotated[
     int | None, Option(help="Stop a first-order solver after this many epochs with no better held-out log loss.")
 ]
+History = Annotated[str, Option(metavar="K", help="Keep the curves at every K-th step, or at each 'epoch'.")]
+Goal = Annotated[
+    str | None, Option(metavar="SCORE=VALUE", help="Stop a fit once a held-out score, or the objective, is this good.")
+]
+Loss = Annotated[str, Option(metavar="NAME", help="For a first-order solver: squared, or one of optax's losses.")]
+Average = Annotated[float | None, Option(metavar="DECAY", help="Return the mean of a first-order solver's iterates.")]
+Lazy = Annotated[bool, Option("--lazy", help="For minibatches of sparse rows: update only each batch's columns.")]
 Scores = Annotated[
     list[str] | None,
     Option(metavar="A,B", help="More held-out scores: f1, precision, recall, average_precision, top_5_accuracy, ..."),
@@ -174,6 +181,11 @@ def fit(
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
     patience: Patience = None,
+    history: History = "0",
+    goal: Goal = None,
+    loss: Loss = "cross_entropy",
+    average: Average = None,
+    lazy: Lazy = False,
     scores: Scores = None,
     score_class_weights: ScoreWeights = False,
     stream: Annotated[bool, Option("--stream", help="Read a Parquet file in chunks, never all at once.")] = False,
@@ -254,14 +266,15 @@ def sweep(
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
     patience: Patience = None,
+    history: History = "0",
+    goal: Goal = None,
+    loss: Loss = "cross_entropy",
+    average: Average = None,
+    lazy: Lazy = False,
     scores: Scores = None,
     score_class_weights: ScoreWeights = False,
     out: Out = None,
-    history: Annotated[int, Option(metavar="K", help="Keep the curves at every K-th step, for --goal.")] = 0,
-    goal: Annotated[
-        str | None,
-        Option(metavar="SCORE=VALUE", help="Add the steps to this to --table, and --plot them by batch size."),
-    ] = None,
+    checkpoint: Annotated[Path | None, Option(metavar="FOLDER", help="Save progress here, and resume.")] = None,
     table: Annotated[Path | None, Option(metavar="CSV", help="Save every fold's scores here.")] = None,
     json: Json = False,
     plot: Plot = None,

@@ -1,4 +1,4 @@
-"""Solvers, schedules and penalties by name."""
+"""Solvers, schedules, losses and penalties by name."""
 
 import functools
 import inspect
@@ -6,9 +6,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxlogreg.objective.group_lasso import GroupLasso
-from jaxlogreg.solvers.gradient_descent import GradientDescent
 from jaxlogreg.solvers.options import NAMED_SOLVERS
 from jaxlogreg.text import unknown
+from jaxlogreg.training.gradient_descent import GradientDescent
+from jaxlogreg.training.options import LOSSES
 
 _PENALTIES = {"group_lasso": GroupLasso}
 
@@ -36,6 +37,18 @@ def penalty_from(given: Any) -> Any:
     if name not in _PENALTIES:
         raise ValueError(unknown("penalty", name, list(_PENALTIES)))
     return _bound(f"the penalty {name!r}", _PENALTIES[name], arguments)()
+
+
+def loss_from(given: Any) -> Any:
+    """Return a built-in loss's name, or one of optax's, from its name or a table of `name` and arguments."""
+    name, arguments = _name_and_arguments(given)
+    if name in LOSSES and not arguments:
+        return name
+    import optax
+
+    if name not in (known := _functions(optax.losses)):
+        raise ValueError(unknown("loss", name, [*LOSSES, *sorted(known)]))
+    return _bound(f"the loss {name!r}", known[name], arguments, list(inspect.signature(known[name]).parameters)[:2])
 
 
 def with_schedules(given: Any) -> Any:

@@ -13,7 +13,7 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.sweeps.axes import describe_value, levels
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.text import printable, unknown
+from jaxlogreg.text import printable
 
 Goal = tuple[str, float] | None
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -45,6 +45,7 @@ def model_record(model: Model) -> dict[str, Any]:
         "notes": stats.notes,
         "best_step": model.best_step,
         "validation_history": model.validation_history,
+        "history_cost": model.history_cost,
     }
 
 
@@ -107,15 +108,12 @@ def save_plot(path: Path, draw: Callable[[Any, Any], Any]) -> None:
     figure.savefig(path, dpi=150)
 
 
-def read_goal(goal: Mapping[str, Any] | None, keywords: dict[str, Any]) -> Goal:
-    """Return (a curve's name, the value to reach), and see that the sweep's `keywords` keep curves."""
-    if goal is None:
+def read_goal(keywords: dict[str, Any]) -> Goal:
+    """Return the goal of a sweep's `keywords` as (a curve's name, the value), and have it looked for at every step."""
+    if (goal := keywords["goal"]) is None:
         return None
     if len(goal) != 1 or not all(isinstance(value, int | float) for value in goal.values()):
         raise ValueError(f"the goal must be one score and a number, such as log_loss=0.3, but is {goal}")
-    known = ["objective", "log_loss", "accuracy", *(keywords.get("scores") or ())]
-    for name in goal.keys() - known:
-        raise ValueError(unknown("curve", name, known))
     keywords["history"] = keywords.get("history") or True
     return next(iter(goal.items()))
 
@@ -126,7 +124,8 @@ def sweep_table(result: SweepResult, goal: Goal) -> dict[str, Any]:
 
 def save_sweep_plot(path: Path, result: SweepResult, goal: Goal) -> None:
     if goal and "batch_size" in result.settings and np.isfinite(result.steps_to(*goal)).any():
-        save_plot(path, lambda plots, ax: plots.batch_scaling(result, *goal, ax))
+        by = "solver" if "solver" in result.settings else None
+        save_plot(path, lambda plots, ax: plots.batch_scaling(result, *goal, ax, by=by))
         return
     several = sum(levels(values)[0].any() for name, values in result.settings.items() if name != "seed") > 1
     save_plot(path, lambda plots, ax: (plots.heat_map if several else plots.validation_curve)(result, ax))

@@ -1,7 +1,7 @@
 """A block of rows, which is what every term of a sum over rows is given, and all that a solver knows of its data."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -94,6 +94,7 @@ def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
     return Choice(rows_last(indices), rows_last(factor))
 
 
+T = TypeVar("T")
 Term: TypeAlias = Callable[..., Any]  # (block, *args) -> arrays; a module's own function, so that it compiles once
 Sample: TypeAlias = Any  # what `Data.preview` and `Data.draw` return, and only `Data.sampled` reads
 
@@ -116,6 +117,10 @@ class Data(Protocol):
     @property
     def in_memory(self) -> bool: ...
 
+    @property
+    def variant(self) -> Any:
+        """The `Variant` by which the members of a batch see the rows, if they do not see them as they are."""
+
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         """Return the sum of `term(block, *args)` over all blocks: one pass. Unless traced, it is in NumPy's float64.
 
@@ -125,8 +130,11 @@ class Data(Protocol):
     def typical_row(self) -> Array:
         """Return a (D,) centre in the bulk of the rows. See `Matrix.typical_row`."""
 
+    def about(self, centre: Array) -> Self:
+        """Return the same rows, less `centre`, which is subtracted in each block."""
+
     def centred(self, centre: Array) -> Self:
-        """Return the same rows, less `centre`."""
+        """Return the same, for many passes. Small rows in host memory are centred once, in a copy."""
 
     def preview(self, size: int) -> Sample:
         """Return a uniform sample whose sums estimate the sums over all rows. It costs no pass."""
@@ -139,3 +147,12 @@ class Data(Protocol):
 
     def pooled(self) -> Self:
         """Return all the rows, as no member's fold, resample or target has changed them."""
+
+    def with_variant(self, variant: Any) -> Self:
+        """Return the rows as the members with a `Variant` see them. Its tables are sent to where the rows are."""
+
+    def widened(self) -> Self:
+        """Return the same rows, with passes in the device's widest float. X is not copied: each block is widened."""
+
+    def beside(self, tree: T) -> T:
+        """Return NumPy arrays on the device of the rows, or on each of their devices."""

@@ -1,16 +1,18 @@
 """Agreement among the processes of a `jax.distributed` job, each of which has read its own rows."""
 
 import json
+import pickle
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import is_dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
+T = TypeVar("T")
 Gather: TypeAlias = Callable[[Any], list[Any]]  # this process's value -> every process's; values are JSON's
 
 
@@ -44,6 +46,17 @@ def among_processes(mesh: Any) -> Iterator[Gather]:
         raise
 
 
+def from_the_first_process(gather: Gather, read: Callable[[], T]) -> T:
+    """Return what `read` returns in the first process, which alone calls it. The others may have other disks."""
+    if gather is alone:
+        return read()
+    from jax.experimental.multihost_utils import broadcast_one_to_all
+
+    content = b"" if jax.process_index() else pickle.dumps(read())
+    padded = np.frombuffer(content.ljust(-(-max(gather(len(content))) // 4) * 4), np.uint32)
+    return pickle.loads(broadcast_one_to_all(padded).tobytes())  # which a process of this job has just written
+
+
 def _gather(value: Any) -> list[Any]:
     messages = _exchange({"value": value})
     for process, message in enumerate(messages):
@@ -67,7 +80,7 @@ def check_agreement(keywords: dict[str, Any], gather: Gather) -> None:
     def described(name: str, value: Any) -> str:
         if name in ("sample_weight", "mesh"):
             return ""
-        if name in ("offset", "validation", "trials", "clusters"):  # each has its own rows
+        if name in ("offset", "validation", "trials", "clusters", "checkpoint"):  # each has its own rows, and disk
             return str(value is None)
         leaves = jax.tree.leaves(getattr(value, "params", vars(value) if is_dataclass(value) else value))
         return re.sub(r" at 0x[0-9a-f]+", "", repr([np.asarray(leaf).tolist() for leaf in leaves]))

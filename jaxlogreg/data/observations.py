@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, xp
+from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.matrix.csr import Csr
-from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate
+from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate, stored_width
 from jaxlogreg.matrix.sending import is_narrowed, shared_size
 from jaxlogreg.matrix.sparse import Sparse
 from jaxlogreg.placement import Placement
@@ -59,6 +60,11 @@ class Observations:
             offset,
         )
 
+    @property
+    def nbytes(self) -> int:
+        """The size of X, roughly."""
+        return len(self) * stored_width(self.X) * int(self.X.dtype.itemsize)
+
     def weights(self) -> np.ndarray:
         return np.ones(len(self)) if self.weight is None else np.asarray(self.weight)
 
@@ -99,7 +105,7 @@ class Observations:
 
     def shard(self, spec: ModelSpec, mesh: Any, gather: Gather) -> Sharded:
         """Equal shares of this process's rows on each of its devices in `mesh`, or wherever they are already."""
-        if shards := row_shards(self.X):
+        if (shards := row_shards(self.X)) and (mesh is None or mesh.size == len(shards)):
             devices, size = [shard.device for shard in shards], len(self) // len(shards)
             bare = replace(self, X=None)
             shares = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
@@ -119,6 +125,18 @@ class Observations:
             for part, device in zip(parts, local, strict=True)
         ]
         return Sharded.of(placed, devices, sum(gather(len(self))))
+
+    def exactly_beside(self, rows: Rows) -> Rows:
+        """Return `rows`, which are these placed, widened: the same X, and labels and weights with all their digits."""
+        placement = rows.placement.widest()
+        with placement.arithmetic():
+            bare = replace(self, X=np.empty((len(self), 0)))._rows(ModelSpec(placement, 2))
+            bare = bare if placement.on_host else bare.sent(placement, rows.shape[0])
+        return replace(rows, y=bare.y, weight=bare.weight, offset=bare.offset, placement=placement, variant=None)
+
+    def beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
+        """Return these rows placed as `data` are: over the same mesh, or in one place."""
+        return self.shard(spec, data.mesh, gather) if isinstance(data, Sharded) else self.place(spec, padded)
 
     def _rows(self, spec: ModelSpec) -> Rows:
         placement, X, beside = spec.placement, self.X, (self.y, self.weight, self.offset)

@@ -1,5 +1,6 @@
 """A pass over rows in memory, cut into groups of members, ranges of rows for the cores, and blocks."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
@@ -200,10 +201,15 @@ def _map_blocks(term: Term, size: int, rows: Blockable, args: Any, span: Array |
 
     def write(index: Array, values: Array) -> Array:
         start = jnp.minimum(first + index * size, rows.shape[0] - size)
-        return jax.lax.dynamic_update_slice_in_dim(values, of_block(start), start, values.ndim - 1)
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=-1)
+        return jax.tree.map(put, values, of_block(start))
 
-    like = jax.eval_shape(of_block, np.int32(0))
-    return jax.lax.fori_loop(np.int32(0), count, write, jnp.zeros((*like.shape[:-1], rows.shape[0]), like.dtype))
+    def for_all_rows(like: jax.ShapeDtypeStruct) -> Array:
+        return jnp.zeros((*like.shape[:-1], rows.shape[0]), like.dtype)
+
+    return jax.lax.fori_loop(
+        np.int32(0), count, write, jax.tree.map(for_all_rows, jax.eval_shape(of_block, np.int32(0)))
+    )
 
 
 def _bounds(rows: Blockable, size: int, span: Array | None) -> tuple[Array, Array, Array]:

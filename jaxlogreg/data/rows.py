@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -12,7 +12,6 @@ import numpy as np
 from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
 from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, choose_by_importance, choose_evenly, rows_last
-from jaxlogreg.data.shuffle import Turn
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded
@@ -22,6 +21,7 @@ from jaxlogreg.members import count_members, each_member
 from jaxlogreg.placement import Placement, Work
 from jaxlogreg.programs import fetch, in_xla
 
+T = TypeVar("T")
 _COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
 _NARROW = 16  # columns; NumPy is slow along shorter rows
 _ONE_BLOCK = 1 << 19  # cells; for host rows so few, cutting them up would cost more than a pass
@@ -115,9 +115,6 @@ class Rows:
     def take(self, choice: Choice) -> "Rows":
         return replace(self, choice=choice)
 
-    def minibatch(self, size: int, turn: Turn) -> "Rows":
-        return self.take(turn.choice(self.shape[0], size, self.dtype))
-
     def preview(self, size: int) -> Sample:
         return self._sample(choose_evenly(self.shape[0], size))
 
@@ -138,6 +135,19 @@ class Rows:
 
     def pooled(self) -> "Rows":
         return self if self.variant is None else replace(self, variant=self.variant.pooled())
+
+    def with_variant(self, variant: Variant) -> "Rows":
+        return replace(self, variant=variant.sent(self.placement, self.X.shape[0]))
+
+    def widened(self) -> "Rows":
+        return replace(self, placement=self.placement.widest())
+
+    def beside(self, tree: T) -> T:
+        return jax.device_put(tree, self.placement.device)
+
+    def without_columns(self) -> "Rows":
+        """Return the labels, weights and offsets beside an X of no columns."""
+        return replace(self, X=Dense(self.y.reshape(len(self.y), -1)[:, :0]), origin=None, centre=None)
 
     def compute(self, function: Callable[..., Any], *args: Any, fixed: tuple[Any, ...] = ()) -> Any:
         """Return `function(*fixed, *args)`, worked out where the rows are."""
@@ -161,8 +171,7 @@ class Rows:
 
     def labels(self) -> tuple[Array, Array]:
         """Return (y, weight), as a block of all the rows would hold them."""
-        no_columns = Dense(self.y.reshape(len(self.y), -1)[:, :0])
-        block = replace(self, X=no_columns, offset=None, centre=None).whole()
+        block = replace(self.without_columns(), offset=None).whole()
         return block.y, block.weight
 
     def window(self, start: Array, size: int) -> "Rows":
@@ -205,6 +214,21 @@ class Rows:
             return self
         copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, self)
         return replace(copy, placement=self.placement.moved_to(device))
+
+    @functools.cached_property
+    def lent(self) -> "Rows":
+        """The same rows on their device, for many calls. A CPU reads X where it is, if it is stored by rows."""
+        if not self.placement.on_host:
+            return self
+        X, placement = self.X, self.placement.moved_to(self.placement.device)
+        X = replace(X, values=np.ascontiguousarray(X.values)) if isinstance(X, Dense) else X
+        rows = replace(self, X=X, choice=None).sent(placement, X.shape[0])
+        variant = self.variant and self.variant.sent(placement, X.shape[0])
+        return replace(rows, variant=variant, choice=self.choice and Choice(*rows.constants(*self.choice)))
+
+    @functools.cached_property
+    def lent_without_columns(self) -> "Rows":
+        return self.without_columns().lent
 
     @functools.cached_property
     def in_float32(self) -> "Rows":

@@ -1,27 +1,10 @@
 """Minibatches without a sort: each epoch's order is a keyed bijection of the row numbers."""
 
 import math
-from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array
-from jaxlogreg.data.block import Choice
-
-
-class Turn(NamedTuple):
-    """Which minibatch each member is at. Every part is (M, 1, 1)."""
-
-    seed: Array
-    epoch: Array
-    place: Array  # among the epoch's batches
-
-    def choice(self, n_rows: int, size: int, dtype: np.dtype) -> Choice:
-        """Return the batch's rows. Their sums, scaled by N / size, estimate the sums over all the rows."""
-        indices = shuffled(self.place * size + np.arange(size, dtype=np.int32), n_rows, self.seed, self.epoch)
-        return Choice(indices, np.full((1, 1, size), n_rows / size, dtype))
+from jaxlogreg.arrays import Array, xp
 
 
 def shuffled(places: Array, n_rows: int, seed: Array, epoch: Array) -> Array:
@@ -35,13 +18,17 @@ def shuffled(places: Array, n_rows: int, seed: Array, epoch: Array) -> Array:
     key = _hashed(_hashed(seed.astype(np.uint32)) + epoch.astype(np.uint32))
     at = places.astype(np.uint32) + 0 * key
     for _ in range(2):
-        cell = list(jnp.divmod(at, sides[1]))
+        cell = [at // sides[1], _modulo(at, sides[1])]
         for side in (0, 1, 0, 1):
             key = _hashed(key + np.uint32(1))
-            cell[side] = (cell[side] + _hashed(cell[1 - side] ^ key) % sides[side]) % sides[side]
-        at = np.uint32(n_rows - 1) - jnp.where(at < sides[0] * sides[1], cell[0] * sides[1] + cell[1], at)
-    at = (at + key % np.uint32(n_rows)) % np.uint32(n_rows)
-    return jax.lax.optimization_barrier(at.astype(np.int32))  # or XLA would work it out again for each column
+            cell[side] = _modulo(cell[side] + _modulo(_hashed(cell[1 - side] ^ key), sides[side]), sides[side])
+        at = np.uint32(n_rows - 1) - xp.where(at < sides[0] * sides[1], cell[0] * sides[1] + cell[1], at)
+    return _modulo(at + key % np.uint32(n_rows), np.uint32(n_rows)).astype(np.int32)
+
+
+def _modulo(numbers: Array, divisor: np.uint32) -> Array:
+    """Return numbers % divisor. NumPy has vector code for the quotient, and not for the remainder."""
+    return numbers - numbers // divisor * divisor
 
 
 def _hashed(bits: Array) -> Array:

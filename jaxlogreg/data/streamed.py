@@ -31,6 +31,7 @@ class Streamed:
     piles: Piles | None = None  # for minibatches
 
     in_memory = False
+    variant = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,8 +58,11 @@ class Streamed:
     def typical_row(self) -> Array:
         return self.sample.typical_row()
 
-    def centred(self, centre: Array) -> "Streamed":
+    def about(self, centre: Array) -> "Streamed":
         return replace(self, centre=centre)
+
+    def centred(self, centre: Array) -> "Streamed":
+        return self.about(centre)
 
     def preview(self, size: int) -> Rows:
         return self.sample.about(self.centre)
@@ -79,6 +83,15 @@ class Streamed:
 
     def pooled(self) -> "Streamed":
         return self
+
+    def with_variant(self, variant: Any) -> "Streamed":
+        raise ValueError("a stream's rows have no fixed places, and so no folds: pass validation=(X, y) in place of cv")
+
+    def widened(self) -> "Streamed":
+        return replace(self, sample=self.sample.widened(), spec=replace(self.spec, placement=self.placement.widest()))
+
+    def beside(self, tree: T) -> T:
+        return self.sample.beside(tree)
 
     def _map(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
         """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""

@@ -33,11 +33,11 @@ class Variant:
 
     def window(self, start: Array, size: int) -> "Variant":
         """Return it for `size` consecutive rows."""
-        return self._with_tables(lambda table: self._own_rows(rows_at(table, start, size, -1)))
+        return self.with_tables(lambda table: self._own_rows(rows_at(table, start, size, -1)))
 
     def take(self, rows: Array) -> "Variant":
         """Return it for the rows at some indices."""
-        return self._with_tables(lambda table: table[self.index, rows] if table.ndim == 2 else table[..., rows])
+        return self.with_tables(lambda table: table[self.index, rows] if table.ndim == 2 else table[..., rows])
 
     def sent(self, placement: Placement, n_rows: int) -> "Variant":
         """Return it beside placed rows, which have been made up to `n_rows` with rows of no weight."""
@@ -49,7 +49,7 @@ class Variant:
                 return np.ascontiguousarray(table)
             return jax.device_put(np.pad(table, padding) if padding[-1][1] else table, placement.device)
 
-        return self._with_tables(send)
+        return self.with_tables(send)
 
     def applied(self, y: Array, weight: Array) -> tuple[Array, Array]:
         """Return each member's labels and weights, from those of the rows, all as a block holds them."""
@@ -61,7 +61,8 @@ class Variant:
     def _own_rows(self, table: Array) -> Array:
         return xp.take(table, self.index[..., 0], axis=0, mode="clip") if table.ndim == 2 else table
 
-    def _with_tables(self, change: Callable[[Array], Array]) -> "Variant":
+    def with_tables(self, change: Callable[[Array], Array]) -> "Variant":
+        """Return it with each of its tables changed."""
         folds, counts, labels = jax.tree.map(change, (self.folds, self.counts, self.labels))
         return replace(self, folds=folds, counts=counts, labels=labels)
 

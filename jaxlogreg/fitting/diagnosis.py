@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from jaxlogreg.fitting.outcome import Outcome
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.solvers.state import State
+from jaxlogreg.solvers.preconditioners import Summary
+from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import restricted
@@ -23,21 +25,32 @@ REMEDIES = {
 }
 
 
-def diagnose(task: Task, state: State, encoding: Encoding) -> list[str]:
-    status = Status(state.verdict.status.item())
-    if status == Status.STOPPED_EARLY and state.best and state.best.step == 0:
+def remedy(status: Status, on_a_sum: bool) -> str:
+    """Return what to do about a status, for a fit whose loss is a sum or a mean."""
+    of_papers = " Rates from papers are for the mean loss: pass reduction='mean'."
+    return REMEDIES[status] + of_papers * (status == Status.DIVERGED and on_a_sum)
+
+
+def diagnose(outcome: Outcome, encoding: Encoding) -> list[str]:
+    """Return the warnings of a fit."""
+    status = outcome.status
+    if status == Status.DIVERGED:
+        risen = f"The fit diverged: the objective had risen after {outcome.steps:,} steps."
+        return [f"{risen} {remedy(status, outcome.divisor == 1)}"]
+    if status == Status.STOPPED_EARLY and outcome.best_step == 0 < outcome.steps:
         return ["No step did better on the held-out rows than the start, which is returned. Try a lower learning rate."]
-    if status == Status.STOPPED_EARLY or (task.stopping.tol < 0 and status == Status.MAX_STEPS):  # as was asked
+    if status == Status.STOPPED_EARLY or outcome.proof is None:  # as was asked
         return []
+    task, ending = outcome.proof
     if status == Status.SEPARATED:
-        columns = name_columns(_among_all(_runaway_columns(task, state), state, encoding), encoding)
+        columns = name_columns(_among_all(_runaway_columns(task, ending), ending, encoding), encoding)
         return [
             f"The classes are separated by {columns}, so there is no optimum: "
             f"those coefficients grow without end. {REMEDIES[status]}"
         ]
-    notes = [] if status == Status.CONVERGED else [_unfinished(status, task, state)]
-    if state.preconditioner.nullity:
-        notes.append(collinearity(_among_all(state.preconditioner.flat_columns(), state, encoding), encoding))
+    notes = [] if status == Status.CONVERGED else [_unfinished(status, task, ending)]
+    if ending.curvature.nullity:
+        notes.append(collinearity(_among_all(ending.curvature.flat_columns, ending, encoding), encoding))
     return notes
 
 
@@ -59,18 +72,16 @@ def name_columns(flags: np.ndarray, encoding: Encoding) -> str:
     return f"{'column' if len(names) == 1 else 'columns'} {some_of(names)}" if names else "the intercept"
 
 
-def _unfinished(status: Status, task: Task, state: State) -> str:
-    if status == Status.DIVERGED:
-        return f"The fit diverged: the objective had risen after {state.steps.item():,} steps. {REMEDIES[status]}"
+def _unfinished(status: Status, task: Task, ending: Ending) -> str:
     if status == Status.STALLED:
         return (
             "The fit stalled before it could be shown to converge: "
             f"{task.problem.dtype} rounding hides the rest of the way. {REMEDIES[status]}"
         )
     with np.errstate(all="ignore"):
-        short = (state.gap / abs(state.point.value)).item()
+        short = (ending.gap / abs(ending.point.value)).item()
     note = (
-        f"The fit did not converge in {state.steps.item():,} steps (max_steps), "
+        f"The fit did not converge in {ending.steps.item():,} steps (max_steps), "
         f"and is an estimated {short:.1e} of the objective above the optimum. {REMEDIES[status]}"
     )
     if task.stopping.tol > short:
@@ -80,20 +91,20 @@ def _unfinished(status: Status, task: Task, state: State) -> str:
     return note
 
 
-def _among_all(flags: np.ndarray, state: State, encoding: Encoding) -> np.ndarray:
+def _among_all(flags: np.ndarray, ending: Ending, encoding: Encoding) -> np.ndarray:
     """Return flags on all the features, from flags on the columns that the preconditioner knows."""
-    flags, chosen = flags.ravel(), state.working_set
+    flags, chosen = flags.ravel(), ending.working_set
     return flags if chosen is None else np.isin(np.arange(encoding.n_features), chosen.places[np.flatnonzero(flags)])
 
 
-def _runaway_columns(task: Task, state: State) -> np.ndarray:
+def _runaway_columns(task: Task, ending: Ending) -> np.ndarray:
     """Return those whose coefficients the data no longer hold: their variance has exploded since the start."""
-    theta, last = state.point.theta, state.preconditioner
-    if state.working_set is not None:
-        task, theta = restricted(task, state.working_set), theta[..., state.working_set.places]
-    first = task.measure(None, task.cold_start())
+    theta, last = ending.point.theta, ending.curvature
+    if ending.working_set is not None:
+        task, theta = restricted(task, ending.working_set), theta[..., ending.working_set.places]
+    first = Summary.of(task.measure(None, task.cold_start()))
     with np.errstate(all="ignore"):
-        growth = np.nan_to_num((last.variances() / first.variances())[0, :, :-1].max(0))
-    loose = (growth > max(10, np.sqrt(growth.max()))) | (last.flat_columns() & ~first.flat_columns())[0, 0, :-1]
+        growth = np.nan_to_num((last.variances / first.variances)[0, :, :-1].max(0))
+    loose = (growth > max(10, np.sqrt(growth.max()))) | (last.flat_columns & ~first.flat_columns)[0, 0, :-1]
     effect = (abs(theta) * np.sqrt(first.diagonal))[0, :, :-1].max(0)
     return np.asarray(loose & (effect > 1e-6 * effect.max()))

@@ -1,27 +1,25 @@
 """`fit` and `fit_gaussian`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
-from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
-from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
-from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.fitting.checkpoint import Checkpoint, checksum_in_order
+from jaxlogreg.data.hosts import alone, among_processes, check_agreement
+from jaxlogreg.data.observations import row_shards
+from jaxlogreg.fitting.checkpoint import Checkpoint
 from jaxlogreg.fitting.diagnosis import name_columns
-from jaxlogreg.fitting.finish import check_valid, device_names, finish, null_deviance
-from jaxlogreg.fitting.solve import reported
+from jaxlogreg.fitting.finish import device_names, finish, null_deviance
+from jaxlogreg.fitting.identity import identity_of_rows
+from jaxlogreg.fitting.outcome import reported
+from jaxlogreg.fitting.single import fit_placed
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inference.gaussian import gaussian_theta
-from jaxlogreg.inputs.dataset import Dataset, read_dataset
+from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
-from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request, takes_a_request
-from jaxlogreg.inputs.strengths import read_penalty, spread_of
+from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
@@ -29,13 +27,9 @@ from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.progress import showing
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.guards import too_flat
-from jaxlogreg.solvers.dispatch import find_start, run
-from jaxlogreg.solvers.planning import check_hessian_fits, make_task
+from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.solvers.task import Task
 from jaxlogreg.timing import stopwatch
 from jaxlogreg.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
 from jaxlogreg.warning import warn
@@ -71,14 +65,20 @@ def fit(
         offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
         solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser; or a function of
             `batch_size` and `max_steps` that makes one.
-        loss: "cross_entropy", or with a first-order solver "squared".
-        tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps.
+        loss: "cross_entropy". With a first-order solver also "squared", or any function of (logits, y) that gives a
+            loss for each row, as optax's do.
+        tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps, and that is
+            the default with `batch_size`, `epochs` or a loss of your own.
         max_steps: 1,000 by default.
         epochs: In its place, for a first-order solver. An epoch is N // batch_size steps.
         checkpoint: A file that a first-order run keeps up to date, and from which it resumes exactly.
         init: `Params` or a `Model` to start from.
         batch_size, seed: Minibatches, for a first-order solver. A JAX key is a seed too.
-        history: Keep the objective at every step, or at every k-th.
+        lazy: For minibatches of a sparse X with no penalty: the optimiser sees only the batch's columns.
+        average: Score and return the mean of the iterates, with weights `average ** age`.
+        history: Keep the objective at every step, at every k-th, or at each "epoch".
+        callback: A function that is given each `Entry` of the history as the fit goes. A true result stops the fit.
+        goal: Such as {"log_loss": 0.3}: stop at the first entry whose held-out scores, or "objective", are as good.
         validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
         scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
         patience: Stop a first-order run after this many epochs with no new least held-out log loss, and
@@ -109,54 +109,28 @@ def fit(
             dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
             observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
             penalty = read_penalty(request, encoding)
-            init = read_init(request.init, dataset.classes.labels, encoding.n_features)
             n_rows, validation = sum(gather(len(observations))), read_validation(request, dataset)[0]
-            request = with_curves(request.on(n_rows), n_rows)
+            request = with_curves(request).on(n_rows)
             uncertainty = Uncertainty.of(request, dataset, penalty)
             sharded = mesh is not None or bool(row_shards(observations.X))
             if sharded and request.clusters is not None:
                 raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
-            checksums = request.checkpoint and gather(checksum_in_order(observations, validation))
+            checkpoint = None
+            if request.checkpoint is not None:
+                identity = identity_of_rows(observations, validation, request, dataset, gather)
+                checkpoint = Checkpoint(request.checkpoint, identity, gather)
 
-        for spec in dict.fromkeys([spec, replace(spec, placement=spec.placement.widest())]):  # noqa: B020
-            with spec.placement.arithmetic(), progress_of(request):
-                padded = request.batch_size is None
-                data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
-                held = (
-                    None if validation is None else _beside(data, dataset.to_score(validation, request), spec, gather)
-                )
-                task = task_of(data, held, penalty, request, dataset)
-                start, checkpoint = find_start(task, init), checksums and Checkpoint(task, request, checksums)
-                state = run(task, checkpoint.resumed(start), checkpoint.save) if checkpoint else run(task, start)
-                if state.verdict.status in UNUSABLE:  # a blind run first meets a NaN in X as if it had diverged
-                    with among_processes(mesh):
-                        refuse_non_finite(observations.X, encoding)
-                check_valid(task, state)
-                could_be_wider = spec.placement != spec.placement.widest() and not request.first_order
-                if not (could_be_wider and too_flat(state.preconditioner, task.problem.eps).any()):
-                    model = finish(task, state, dataset, uncertainty)
-                    break
-        return replace(model, timing=timing())
-
-
-def task_of(data: Data, held: Data | None, penalty: Penalty, request: Request, dataset: Dataset) -> Task:
-    """Return the task of a single fit, on placed rows and any held-out ones."""
-    penalty = penalty.for_theta(data.shape[1], data.intercept)
-    if request.standardize:
-        spread = spread_of(data)
-        penalty = penalty.scaled(spread**2, spread)
-    held_out = None if held is None else HeldOut(held, curve_scores(request, dataset))
-    return make_task(data, len(dataset.classes.labels), penalty, request, dataset.totals, held_out)
-
-
-@contextmanager
-def progress_of(request: Request) -> Iterator[None]:
-    """Only a first-order run knows how much of it is done."""
-    if not request.first_order:
-        yield
-        return
-    with showing(f"{request.most_steps:,} steps", 1) as progress, progress.part(1):
-        yield
+        with spec.placement.arithmetic():
+            padded = request.batch_size is None
+            data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
+            held = None if validation is None else dataset.to_score(validation, request).beside(data, spec, gather)
+        with checkpoint or nullcontext():
+            held_out = HeldOut(held, curve_scores(request, dataset)) if held else None
+            outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
+        if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
+            with among_processes(mesh):
+                refuse_non_finite(observations.X, encoding)
+        return replace(finish(outcome, dataset, uncertainty), timing=timing())
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:
@@ -169,12 +143,6 @@ def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeyword
     if isinstance(keywords.get("solver", "auto"), str):
         keywords.setdefault("covariance", "auto" if keywords.get("clusters") is None else "sandwich")
     return fit(frame, None, formula=formula, **keywords)
-
-
-def _beside(data: Data, observations: Observations, spec: ModelSpec, gather: Gather) -> Data:
-    if isinstance(data, Sharded):
-        return observations.shard(spec, data.mesh, gather)
-    return observations.place(spec, padded=False)
 
 
 def fit_gaussian(
@@ -195,6 +163,7 @@ def fit_gaussian(
     request = Request(sample_weight=sample_weight, class_weight=class_weight, categorical=categorical)
     dataset = read_dataset(X, y, request)
     observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
+    check_combination(spec.n_classes, Penalty(0.0), request)
     check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
     refuse_non_finite(observations.X, encoding)
     likelihood, classes = cross_entropy(spec.n_classes), dataset.classes

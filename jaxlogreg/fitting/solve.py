@@ -8,29 +8,36 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced, stop_gradient, xp
-from jaxlogreg.control import may_hold
+from jaxlogreg.arrays import Array, in_dtype, is_traced, stop_gradient
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.inputs.request import Request, check_count, takes_a_request
+from jaxlogreg.fitting.outcome import reported
+from jaxlogreg.inputs.request import Request, takes_a_request
+from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
 from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.functions import as_arrays, as_labels, check_shapes, nonsmooth_of, penalty_of
-from jaxlogreg.objective.params import Params, from_theta, shift_origin, sum_to_zero
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
-from jaxlogreg.solvers.dispatch import find_start, run
-from jaxlogreg.solvers.driver import unrolled
-from jaxlogreg.solvers.first_order import FirstOrder
-from jaxlogreg.solvers.optax_rule import OptaxRule
+from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.planning import make_task
+from jaxlogreg.solvers.runners.host import last_state
+from jaxlogreg.solvers.runners.resident import traced_to_the_end
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.training.optax_rule import OptaxRule
+from jaxlogreg.training.traced import TracedRun, run_to_the_end
+from jaxlogreg.training.training_set import TrainingSet
 from jaxlogreg.types import ArrayLike, Numbers, SolveKeywords
+
+MOST_ENTRIES = 10**8  # in a traced history, for which there must be room from the start
 
 
 class Solution(NamedTuple):
@@ -72,83 +79,83 @@ def solve(
     ('CONVERGED', 2.197)
     """
     check_count("n_classes", n_classes, least=2)
-    request = Request.of("solve", keywords, l2=l2, l1=l1)
-    request = request.on(len(X))  # type: ignore[arg-type]
-    task = _task_of(X, y, n_classes, request)
-    init, dtype = request.init, task.problem.dtype
-    if (
-        isinstance(task.solver, FirstOrder)
-        and request.every_step
-        and is_traced(task, init)
-        and not is_traced(request.max_steps)
-    ):
-        state = in_xla(_unrolled, (-(-int(request.most_steps) // task.solver.stride),), *in_dtype((task, init), dtype))
-    else:
-        state = _with_an_optimums_derivatives(task, init)
+    request = Request.of("solve", keywords, l2=l2, l1=l1).on(len(X))  # type: ignore[arg-type]
+    request = replace(request, tol=fetch(stop_gradient(request.tol)))
+    if request.history and is_traced(request.max_steps):
+        raise ValueError("history needs a max_steps that is not traced, because that sets its length")
+    n_entries = request.most_steps // int(request.history) + 1 if request.history else 0
+    if n_entries > MOST_ENTRIES:
+        raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: lower max_steps, or pass history=k")
 
-    theta = jnp.asarray(reported(state.point.theta, task.centre, task.problem.penalty), dtype)
+    X, y, weight, offset = as_arrays(X, y, request.sample_weight, request.offset)
+    labels = as_labels(y)
+    n_classes = max(n_classes, labels.shape[1]) if labels.ndim == 2 else n_classes
+    class_axis = (n_classes,) * (n_classes > 2)
+    check_shapes(X, labels, weight, offset, class_axis)
+    placement, matrix = Placement.of_pure_call(X, request.precision), Dense(X, request.precision)
+    rows = Rows(matrix, labels, weight, offset, placement, request.fit_intercept, max(class_axis, default=1))
+    nonsmooth = nonsmooth_of(request.penalty, np.arange(rows.shape[1]))
+    penalty = with_bounds(
+        penalty_of(request.l2, request.l1, request.prior_std, nonsmooth), request.bounds, rows.shape[1]
+    )
+    return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, n_entries)
+
+
+def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+    task, dtype = make_task(rows, n_classes, penalty, request), rows.dtype
+    (fixed, init), causes = stop_gradient((task, request.init)), _traced_floats(task, request.init)
+    if is_traced(fixed, init) or task.plan.runner.compiles or n_entries:
+        every = int(request.history) or 1
+        state, history = in_xla(_minimised, (n_entries, every), *in_dtype((fixed, init), dtype))
+    else:  # all but the rows go to NumPy
+        bare = fetch(replace(fixed, problem=replace(fixed.problem, data=None)))  # type: ignore[arg-type]
+        fixed = replace(bare, problem=replace(bare.problem, data=fixed.problem.data))
+        state, history = last_state(fixed, find_start(fixed, fetch(init))[0]), None
+    theta, value = _with_an_optimums_derivatives(task, state, state.verdict.status, causes)
+    theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty), dtype)
     # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
     rounding = total((task.problem.eps * theta[..., -1:]) ** 2 * state.preconditioner.diagonal[..., -1:])
     status = state.verdict.status
     status = jnp.where((status == Status.CONVERGED) & (rounding > PROMISE), np.int32(Status.STALLED), status)
-    objective = jnp.asarray(state.point.value / task.divisor, dtype)
-    history = None if state.history is None else jnp.asarray(state.history[0, :, 0])
-    return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(state.steps), objective.squeeze(), history)
+    objective = jnp.asarray(value / task.divisor, dtype).squeeze()
+    entries = None if history is None else jnp.asarray(without_derivative(history, True, causes))
+    return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(state.steps), objective, entries)
 
 
-def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
-    """Return theta for the rows as they were given. Over classes it sums to zero, except where the penalty decides."""
-    theta = shift_origin(theta, -centre) if may_hold(centre != 0) else theta
-    theta = penalty.project(theta)  # a run in float32 has only kept to rounded bounds
-    return theta if theta.shape[-2] == 1 else xp.where(penalty.has_corners, theta, sum_to_zero(theta))
+def _minimised(n_entries: int, every: int, task: Task, init: Params | None) -> tuple[State, Array | None]:
+    state, values = traced_to_the_end(task, find_start(task, init)[0], n_entries, every)
+    return state, None if values is None else (values / task.divisor).ravel()
 
 
-def _task_of(X: Array, y: Array, n_classes: int, request: Request) -> Task:
-    X, y, weight, offset = as_arrays(X, y, request.sample_weight, request.offset)
-    y = as_labels(y)
-    n_classes = max(n_classes, y.shape[1]) if y.ndim == 2 else n_classes
-    class_axis = (n_classes,) * (n_classes > 2)
-    check_shapes(X, y, weight, offset, class_axis)
-    placement = Placement.of_pure_call(X, request.precision)
-    rows = Rows(
-        Dense(X, request.precision), y, weight, offset, placement, request.fit_intercept, max(class_axis, default=1)
-    )
-    penalty = penalty_of(
-        request.l2, request.l1, request.prior_std, nonsmooth_of(request.penalty, np.arange(X.shape[1]))
-    )
-    penalty = with_bounds(penalty, request.bounds, X.shape[1])
-    return make_task(rows, n_classes, fetch(penalty), replace(request, tol=fetch(stop_gradient(request.tol))))
+def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+    training = TrainingSet(rows, n_classes, Totals.of(rows, cross_entropy(n_classes)))
+    given = in_dtype(TracedRun.of(training, request, penalty, request.init, n_entries), rows.dtype)
+    if request.every_step and is_traced(given) and not is_traced(request.max_steps):
+        end = in_xla(run_to_the_end, (), replace(given, fixed_steps=int(request.most_steps)))
+        return Solution(
+            from_theta(end.theta), end.status, end.steps, jnp.asarray(end.value), end.history if n_entries else None
+        )
+
+    end, recipe, causes = in_xla(run_to_the_end, (), stop_gradient(given)), given.recipe, _traced_floats(given)
+    theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.value))
+    if given.gauge and end.gauged:
+        state = end.gauged._replace(point=end.gauged.point._replace(theta=end.theta[None]))
+        theta, whole = _with_an_optimums_derivatives(given.gauge, state, end.status, causes)
+        # Under weight decay the objective is not the one whose optimum this is.
+        moving = whole.squeeze() / recipe.divisor - recipe.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
+        theta, value = theta[0], end.value + (moving - stop_gradient(moving))
+        if isinstance(recipe.rule, OptaxRule):  # any of its numbers may move the optimum
+            theta, value = (without_derivative(part, True, _traced_floats(recipe.rule)) for part in (theta, value))
+    history = jnp.asarray(without_derivative(end.history, True, causes)) if n_entries else None
+    return Solution(from_theta(theta), end.status, end.steps, jnp.asarray(value), history)
 
 
-def _with_an_optimums_derivatives(task: Task, init: Params | None) -> State:
-    """They are NaN where the run has not found an optimum, and for the history on the way."""
-    (fixed, start), dtype = stop_gradient((task, init)), task.problem.dtype
-    if is_traced(fixed, start) or task.plan.resident:
-        state = in_xla(_minimised, (), *in_dtype((fixed, start), dtype))
-    else:  # all but the rows go to NumPy
-        bare = fetch(replace(fixed, problem=replace(fixed.problem, data=None)))  # type: ignore[arg-type]
-        state = _minimised(replace(bare, problem=replace(bare.problem, data=fixed.problem.data)), fetch(start))
-    point, status = state.point, state.verdict.status
-    theta, value = as_optimum(*in_dtype((task.on(None), point.theta, point.value, state.preconditioner), dtype))
-    if task.plan.first_order:  # under weight decay the objective is not the one whose optimum this is
-        decay = task.implied_penalty.value(theta) - task.problem.penalty.value(theta)
-        value = value - (decay - stop_gradient(decay))
+def _with_an_optimums_derivatives(task: Task, state: State, status: Array, causes: list[Array]) -> list[Array]:
+    """Return the state's theta and value. Their derivatives are NaN where it is not at an optimum."""
+    found = as_optimum(*in_dtype((task.on(None), *state.point[:2], state.preconditioner), task.problem.dtype))
     near_one = (status == Status.STALLED) & ~task.stopping.may_separate
-    causes, missed = _traced_floats(task, init), (status != Status.CONVERGED) & ~near_one
-    theta, value = (without_derivative(part, missed, causes) for part in (theta, value))
-    if isinstance(rule := getattr(task.solver, "rule", None), OptaxRule):  # any of its numbers may move the optimum
-        theta, value = (without_derivative(part, True, _traced_floats(rule)) for part in (theta, value))
-    history = None if state.history is None else without_derivative(in_dtype(state.history, dtype), True, causes)
-    return state._replace(point=point._replace(theta=theta, value=value), history=history)
+    return [without_derivative(part, (status != Status.CONVERGED) & ~near_one, causes) for part in found]
 
 
 def _traced_floats(*trees: Any) -> list[Array]:
     return [leaf for leaf in jax.tree.leaves(trees) if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)]
-
-
-def _minimised(task: Task, init: Params | None) -> State:
-    return run(task, find_start(task, init))
-
-
-def _unrolled(n_turns: int, task: Task, init: Params | None) -> State:
-    return unrolled(n_turns, task, find_start(task, init))

@@ -6,21 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxlogreg.fitting.diagnosis import collinearity, name_columns
-from jaxlogreg.fitting.solve import reported
+from jaxlogreg.fitting.outcome import Outcome, as_params
 from jaxlogreg.inference.covariance import Sandwich, covariance_root, log_evidence, without_aliased
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
 from jaxlogreg.inputs.numbers import are_whole
 from jaxlogreg.inputs.request import Request
-from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.convergence.guards import lost_rank_or_faded, too_flat
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.solvers.task import Task
 
 COVARIANCES = ("laplace", "sandwich", "auto")
 _MOST_UNASKED = 1000  # parameters, for which "auto" gives a covariance
@@ -55,7 +52,13 @@ class Uncertainty:
             )
             raise ValueError(f"a covariance is not valid {why}: use bootstrap, or l2")
         if not request.is_likelihood:
-            instead = "a loss with label_smoothing" if request.label_smoothing else "the squared loss"
+            instead = (
+                "a loss with label_smoothing"
+                if request.label_smoothing
+                else "the squared loss"
+                if request.loss == "squared"
+                else "your own loss"
+            )
             raise ValueError(f"a covariance needs a likelihood, and {instead} is not one")
         if covariance == "laplace" and against_laplace:
             raise ValueError(f"covariance='laplace' {against_laplace}: use covariance='sandwich'")
@@ -63,23 +66,15 @@ class Uncertainty:
         caveats = [] if dataset.clusters is None else few_clusters(dataset.clusters, dataset.observations.weight)
         return cls(_sandwich(dataset) if covariance == "sandwich" else None, caveats)
 
-    def conclude(
-        self, task: Task, state: State, dataset: Dataset, notes: list[str]
-    ) -> tuple[Posterior | str, list[str]]:
+    def conclude(self, outcome: Outcome, dataset: Dataset, notes: list[str]) -> tuple[Posterior | str, list[str]]:
         """Return (the posterior or the reason that there is none, the fit's `notes` and then its own)."""
-        posterior = _posterior(task, state, self.sandwich, dataset)
+        posterior = _posterior(outcome, self.sandwich, dataset)
         if isinstance(posterior, str):
             return posterior, notes or [f"There are no standard errors: {posterior}."]
         if posterior.aliased.any():
             aliased = name_columns(posterior.aliased, dataset.encoding)
             notes = [*notes, f"The fit holds the aliased (collinear) {aliased} at 0, with no standard error."]
         return posterior, notes + self.caveats
-
-
-def as_reported(task: Task, theta: np.ndarray) -> Params:
-    """Return one fit's parameters as users have them, for the rows before they were centred."""
-    coef, intercept = from_theta(reported(theta, task.centre, task.problem.penalty)[0])
-    return Params(np.ascontiguousarray(coef), intercept[()])
 
 
 def _against_laplace(dataset: Dataset) -> str | None:
@@ -109,15 +104,16 @@ def _sandwich(dataset: Dataset) -> Sandwich:
     return Sandwich(class_factors=np.ones(len(dataset.classes.labels)) if factors is None else factors)
 
 
-def _posterior(task: Task, state: State, sandwich: Sandwich | None, dataset: Dataset) -> Posterior | str:
-    point, status = state.point, Status(state.verdict.status.item())
+def _posterior(outcome: Outcome, sandwich: Sandwich | None, dataset: Dataset) -> Posterior | str:
+    status = outcome.status
     if status == Status.SEPARATED:
         return "the classes are separated, so the fit has no optimum; use firth=True or l2"
-    if status != Status.CONVERGED:
+    if status != Status.CONVERGED or outcome.proof is None:
         return f"the fit did not converge ({status.name})"
-    problem = task.on(None)
+    task, ending = outcome.proof
+    problem, point = task.on(None), ending.point
     # Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not.
-    if too_flat(state.preconditioner, problem.eps).any() and lost_rank_or_faded(task, state)[1]:
+    if too_flat(ending.curvature, problem.eps).any() and lost_rank_or_faded(task, ending.curvature)[1]:
         return (
             f"some rows are nearly separated, and {problem.dtype} rounding hides their curvature; "
             "pass X as float64, or strengthen the penalty"
@@ -128,8 +124,6 @@ def _posterior(task: Task, state: State, sandwich: Sandwich | None, dataset: Dat
     root = covariance_root(problem, point.theta, hessian, task.centre, sandwich)
     evidence, l2 = None, problem.penalty.l2[..., :-1]
     if l2.size and np.all(l2 > 0) and not isinstance(task.problem, FirthProblem):
-        decay = problem.penalty.value(point.theta) - task.problem.penalty.value(point.theta)  # which is a prior too
-        point = point._replace(value=point.value + decay)
         evidence = log_evidence(problem, point, hessian).item()
     kind = "laplace" if sandwich is None else "sandwich" if sandwich.clusters is None else "cluster"
-    return Posterior(as_reported(task, without_aliased(hessian, point.theta)), root @ root.T, kind, evidence, root)
+    return Posterior(as_params(task, without_aliased(hessian, point.theta)), root @ root.T, kind, evidence, root)

@@ -13,7 +13,7 @@ from jaxlogreg.control import select
 from jaxlogreg.members import dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem, Totals
-from jaxlogreg.solvers.dispatch import run
+from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import is_small, make_task
@@ -99,7 +99,7 @@ def _minimum(problem: Problem, l2: Array, anchor: Array, start: Array) -> tuple[
     options = Options("newton" if is_small(problem) and not firth else "auto", firth=firth, max_steps=200)
     task = make_task(held.data, 2, held.penalty, options, in_batch=True)
     stopping = replace(task.stopping, tol=1e30, ceiling=_GAP)  # so that the gap is absolute
-    state = run(replace(task, problem=held, stopping=stopping), WarmStart(start))
-    theta, value, gradient = state.point
+    ending = minimise(replace(task, problem=held, stopping=stopping), WarmStart(start))
+    theta, value, gradient = ending.point
     force = l2 * (theta - anchor)
-    return Point(theta, value - dot(force, theta - anchor) / 2, gradient - force), state.gap < 100 * _GAP
+    return Point(theta, value - dot(force, theta - anchor) / 2, gradient - force), ending.gap < 100 * _GAP

@@ -20,22 +20,6 @@ def checksum(X: HostMatrix, labels: Labels, weight: np.ndarray | None) -> int:
     return int(_mixed(_mixed(_mixed(by_row) + marks) + _weights(weight, len(marks))).sum())
 
 
-def old_checksums(X: HostMatrix, labels: Labels, weight: np.ndarray | None) -> list[int]:
-    """Those in a checkpoint of version 1. They can miss a change of sign, or of partners among rows of 0 and 1."""
-
-    def row_sums(numbers: np.ndarray) -> np.ndarray:
-        bits = _bits(numbers)
-        return np.asarray(np.einsum("nd,d->n", bits, 2 * np.arange(bits.shape[1], dtype=bits.dtype) + 1), np.uint64)
-
-    if scipy.sparse.issparse(X):
-        entries = _bits(X.data) * (2 * X.indices.astype(np.uint64) + 1)
-        by_row = scipy.sparse.csr_array((entries, X.indices, X.indptr), X.shape).sum(1)
-    else:
-        by_row = row_sums(X.numbers) + X.codes.sum(1, dtype=np.uint64) if isinstance(X, Codes) else row_sums(X)
-    beside = _hashes(labels.codes) if labels.codes.ndim == 2 else _marks(labels), _weights(weight, len(by_row))
-    return [int(part.sum()) for part in (by_row, *((by_row + 1) * (bits ^ (bits >> 40)) for bits in beside))]
-
-
 def _hashes(numbers: np.ndarray) -> np.ndarray:
     """Of each row, 32 bits at a time: in 64, the few that a float such as 1.0 sets would overflow."""
     words = np.ascontiguousarray(numbers).view(np.uint32)

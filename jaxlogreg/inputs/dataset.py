@@ -20,6 +20,7 @@ from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.functions import check_shapes
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.placement import Placement
+from jaxlogreg.solvers.planning import MOST_CLASSES
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
 MOST_BATCH_COEFFICIENTS = 2**32  # the result alone takes 32 GiB
@@ -43,6 +44,11 @@ class Dataset:
     sampling_weights: bool = False  # some row weights are not whole numbers, so they count nothing
 
     def __post_init__(self) -> None:
+        if (n_classes := len(self.classes.labels)) > max(MOST_CLASSES, self.n_rows / 2):
+            raise ValueError(
+                f"y has {n_classes:,} classes in {self.n_rows:,} rows, over the limit of {MOST_CLASSES:,} for so few: "
+                "is it continuous, or an ID? For counts of successes, pass trials="
+            )
         if (count := max(self.class_axis, default=1) * self.encoding.n_features) > MOST_COEFFICIENTS:
             raise ValueError(
                 f"X has {self.encoding.n_features:,} columns, which makes {count:,} coefficients, and the limit is "

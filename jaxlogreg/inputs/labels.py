@@ -18,7 +18,7 @@ from jaxlogreg.placement import Placement, Work
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.warning import warn
 
-MOST_CLASSES = 5000
+_MOST_ON_A_DEVICE = 1 << 16  # classes that are counted there; a wider range of labels is read on the host
 
 
 @dataclass(frozen=True)
@@ -168,11 +168,6 @@ class Classes:
             raise ValueError(
                 f"y has only one class{which} ({some_of(labels[present].tolist())}), and a fit needs two or more"
             )
-        if present.sum() > MOST_CLASSES:
-            raise ValueError(
-                f"y has {present.sum():,} classes, and the limit is {MOST_CLASSES:,}: is it continuous, or an ID? "
-                "For counts of successes, pass trials="
-            )
         kept = np.flatnonzero(present)
         if event is not None:
             if len(kept) > 2:
@@ -282,7 +277,7 @@ def read_on_device(X: Any, y: Any, weight: Any) -> tuple[np.ndarray, np.ndarray,
     with placement.arithmetic():
         *survey, (codes, *counts) = in_xla(_survey, (placement.dtype,), y, weight)
         (low, high, in_order, whole), (totals, n_rows) = fetch((survey, counts))
-        if not (in_order and 0 < float(high) - float(low) < MOST_CLASSES and abs(float(low)) < 2**23):
+        if not (in_order and 0 < float(high) - float(low) < _MOST_ON_A_DEVICE and abs(float(low)) < 2**23):
             return None
         if (n_classes := int(high) - int(low) + 1) > 2:
             codes, *counts = in_xla(_count, (n_classes, placement.dtype), y, np.int32(low), weight)

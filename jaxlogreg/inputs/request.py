@@ -2,22 +2,30 @@
 
 import inspect
 import os
-from collections.abc import Mapping
-from dataclasses import Field, dataclass, fields
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields, replace
+from typing import Any, Self, TypeVar
 
-from jaxlogreg.solvers.options import (
-    _MANY,
-    _NOT_PURE,
-    _SPELL_OUT,
-    F,
-    Options,
-    as_seed,
-    check_count,
-    check_flag,
-    keyword,
-)
+import numpy as np
+
+from jaxlogreg.arrays import is_traced
+from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
+from jaxlogreg.inputs.solver import asks_to_be_told, check_solver
+from jaxlogreg.objective.functions import check_loss_options
 from jaxlogreg.text import unknown
+from jaxlogreg.training.gradient_descent import GradientDescent
+from jaxlogreg.training.options import LOSSES, RunOptions
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MANY = ["bootstrap", "fit_many"]
+_NOT_PURE = ["solve"], "it needs the data on the host: use fit"
+_SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
+
+
+def keyword(default: Any, refused: Sequence[str] = (), why: str = "") -> Any:
+    """Return a field that the functions named in `refused` do not take."""
+    return field(default=default, metadata=dict.fromkeys(refused, why))
 
 
 class KeywordError(ValueError, TypeError):
@@ -25,7 +33,15 @@ class KeywordError(ValueError, TypeError):
 
 
 @dataclass(frozen=True)
-class Request(Options):
+class Request(RunOptions):
+    """`fit` explains each keyword."""
+
+    firth: bool = keyword(False, ["solve"], "use fit")
+    patience: int | None = keyword(None, *_NOT_PURE)
+    lazy: bool = keyword(False, ["solve"], "it is for a sparse X, in fit")
+    epochs: int | None = None
+    goal: Any = keyword(None, *_NOT_PURE)
+    callback: Any = keyword(None, *_NOT_PURE)
     l2: Any = 0.0
     l1: Any = 0.0
     prior_std: Any = None
@@ -58,7 +74,7 @@ class Request(Options):
     )
     categorical: Any = keyword(None, *_NOT_PURE)
     mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")
-    checkpoint: Any = keyword(None, ["solve", "sweep", *_MANY], "it is for a single run, in fit or fit_stream")
+    checkpoint: Any = keyword(None, *_NOT_PURE)
     max_members: int | None = keyword(None, ["fit", "solve", "fit_stream"], "it is for a batch of fits")
 
     @classmethod
@@ -72,17 +88,103 @@ class Request(Options):
         given = {**keywords, **named}
         return cls(**given | {"seed": as_seed(given.get("seed", 0))})
 
+    def on(self, n_rows: int) -> Self:
+        """Return the request for so many rows, checked: with its counts in steps, and a factory's solver made."""
+        self._check_counts()
+        request, epoch = self.with_its_tol(), self.epoch(n_rows)
+        if self.epochs is not None:
+            check_count("epochs x steps in an epoch", self.epochs * epoch, least=0)
+            request = replace(request, max_steps=self.epochs * epoch, epochs=None)
+        if isinstance(self.history, str) or (not self.history and (self.goal or self.callback)):
+            request = replace(request, history=epoch)
+        if told := asks_to_be_told(self.solver):
+            facts = {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": request.most_steps}
+            request = replace(request, solver=self.solver(**{name: facts[name] for name in told}))
+        request.check()
+        return request
+
+    def with_its_tol(self) -> Self:
+        """Return it with tol=0, unless that is given, for a run that is to do as it is told and seek no optimum."""
+        told = self.batch_size or self.epochs is not None or callable(self.loss)
+        return replace(self, tol=0) if self.tol is None and told else self
+
+    @property
+    def is_likelihood(self) -> bool:
+        """Whether the loss is that of the labels as they were seen, as a covariance and the evidence need."""
+        return self.loss == "cross_entropy" and not self.label_smoothing
+
     def check(self) -> None:
-        super().check()
-        if not isinstance(self.checkpoint, str | os.PathLike | None):
-            raise ValueError(f"checkpoint must be the path of a file, but is {self.checkpoint!r}")
-        check_flag("fit_intercept", self.fit_intercept)
-        check_flag("score_class_weights", self.score_class_weights)
-        check_flag("standardize", self.standardize)
+        check_solver(self.solver)
+        check_loss_options(self.reduction, self.label_smoothing)
+        if self.tol is not None:
+            check_number("tol", self.tol, "a number that is not negative", lambda tol: 0 <= tol < np.inf)
+        self._check_counts()
+        check_count("patience", self.patience, least=1, optional=True)
+        check_count("seed", self.seed, least=0)
         check_count("max_members", self.max_members, least=1, optional=True)
+        for name in ("firth", "lazy", "fit_intercept", "score_class_weights", "standardize"):
+            check_flag(name, getattr(self, name))
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
+            raise ValueError(f"checkpoint must be a path, but is {self.checkpoint!r}")
+        if self.firth and self.solver not in ("auto", "lbfgs"):
+            raise ValueError("firth=True chooses its own solver: leave solver='auto'")
+        self._check_training()
+        self._check_stopping()
+
+    def _check_counts(self) -> None:
+        check_count("max_steps", self.max_steps, least=0, optional=True)
+        check_count("epochs", self.epochs, least=0, optional=True)
+        check_count("batch_size", self.batch_size, least=1, optional=True)
+        if not isinstance(self.history, str):
+            check_count("history", self.history, least=0)
+        elif self.history != "epoch":
+            raise ValueError(f"history must be True, a number of steps or 'epoch', but is {self.history!r}")
+        if self.epochs is not None and self.max_steps is not None:
+            raise ValueError("epochs and max_steps both say how long to run: give only one")
+        if self.epochs is not None and not self.first_order:
+            raise ValueError("epochs needs a first-order solver: for this one, give max_steps")
+
+    def _check_training(self) -> None:
+        if not (callable(self.loss) or self.loss in LOSSES):
+            raise ValueError(f"unknown loss {self.loss!r}: use one of {LOSSES}, or a function of (logits, y)")
+        if self.average is not None:
+            check_number("average", self.average, "a decay above 0 and at most 1", lambda decay: 0 < decay <= 1)
+        given = {
+            "batch_size": self.batch_size is not None,
+            "patience": self.patience,
+            "average": self.average is not None,
+            "lazy": self.lazy,
+            "loss='squared'": self.loss == "squared",
+            "a loss of your own": callable(self.loss),
+        }
+        for name in () if self.first_order else filter(given.get, given):
+            raise ValueError(f"{name} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser")
+        if not callable(self.loss):
+            return
+        if is_traced(self.tol) or self.tol:
+            raise ValueError("tol needs the curvature of the loss, which is not known of your own: leave it out")
+        if is_traced(self.label_smoothing) or self.label_smoothing:
+            raise ValueError("label_smoothing is for the built-in losses: smooth the labels inside your own")
+        if isinstance(self.solver, GradientDescent) and self.solver.learning_rate is None:
+            raise ValueError("no rate is known to be safe for a loss of your own: give GradientDescent a learning_rate")
+
+    def _check_stopping(self) -> None:
+        if not (self.callback is None or callable(self.callback)):
+            raise ValueError(f"callback must be a function of one entry, but is {self.callback!r}")
+        if not (self.goal is None or (isinstance(self.goal, Mapping) and self.goal)):
+            raise ValueError(f"goal must be like {{'log_loss': 0.3}}, but is {self.goal!r}")
+        for name, value in (self.goal or {}).items():
+            check_number(f"the goal for {name}", value, "a finite number", np.isfinite)
 
 
 _FIELDS = {field.name: field for field in fields(Request)}
+
+
+def refuse_keywords(request: Request, like: str, caller: str, but: Sequence[str]) -> None:
+    """Raise for any keyword that was given and that the function `like` refuses, `but` for a few."""
+    for name, own in _FIELDS.items():
+        if like in own.metadata and name not in but and getattr(request, name) is not own.default:
+            raise KeywordError(f"{caller} takes no {name}: {own.metadata[like]}")
 
 
 def keywords_of(caller: str) -> dict[str, Field[Any]]:

@@ -10,7 +10,7 @@ import scipy.sparse
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.arrival import check_indexes, check_missing, complete_rows, rows_kept
-from jaxlogreg.inputs.checksum import checksum, old_checksums
+from jaxlogreg.inputs.checksum import checksum
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, labelled, read_labels
 from jaxlogreg.inputs.encoding import Encoding
@@ -34,8 +34,7 @@ class _Chunk(NamedTuple):
 
 
 class Source:
-    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress, old_too: bool = False) -> None:
-        """With `old_too` it also takes the fingerprint that checkpoints of version 1 hold."""
+    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress) -> None:
         check_missing(request.missing)
         sample_weight, self._counts = request.sample_weight, None
         if request.trials is not None:
@@ -61,7 +60,6 @@ class Source:
         self._proportions = False
         self.n_rows = 0
         self.fingerprint: list[int] | None = None
-        self.old_fingerprint: list[int] | None = [] if old_too else None
 
     def take_census(self) -> Dataset:
         """The first pass. The dataset's observations are a uniform sample, weighted to stand for all the rows."""
@@ -117,25 +115,23 @@ class Source:
 
     def _chunks(self) -> Iterator[_Chunk]:
         self._passes += 1
-        n_rows, sums, old_too = 0, np.zeros(4, np.uint64), self.old_fingerprint == []
+        n_rows = total = 0
         for X, y, weight in self._raw_chunks():
             try:
                 chunk = self._read(X, y, weight, n_rows)
             except ValueError as error:
                 raise ValueError(f"in the chunk that starts at row {n_rows:,}: {error}") from error
             n_rows += chunk.X.shape[0]
-            sums += np.array([checksum(*chunk[:3]), *(old_checksums(*chunk[:3]) if old_too else [0] * 3)], np.uint64)
+            total = (total + checksum(*chunk[:3])) % 2**64
             self._progress.advance(chunk.X.shape[0])
             yield chunk
-        if self.fingerprint not in (None, [n_rows, int(sums[0])]):
+        if self.fingerprint not in (None, [n_rows, total]):
             how = "gave no rows, so it can be read only once" if not n_rows else "changed"
             raise ValueError(
                 f"the stream {how} between passes ({self.n_rows:,} rows at first, {n_rows:,} in pass {self._passes}): "
                 "each call must return a fresh iterable over the same values"
             )
-        self.n_rows, self.fingerprint = n_rows, [n_rows, int(sums[0])]
-        if old_too:
-            self.old_fingerprint = [n_rows, *sums[1:].tolist()]
+        self.n_rows, self.fingerprint = n_rows, [n_rows, total]
 
     def _raw_chunks(self) -> Iterator[tuple[Any, Any, Any]]:
         self._progress.restart(f"pass {self._passes}", self.n_rows or None)

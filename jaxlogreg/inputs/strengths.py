@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Block, Data
-from jaxlogreg.data.rows import Rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
 from jaxlogreg.inputs.request import Request
@@ -61,15 +60,20 @@ def spread_of(data: Data) -> Array:
     return _spread_about(data, data.typical_row(), _MOST_RECENTRINGS)
 
 
+def standardised(penalty: Penalty, spread: np.ndarray) -> Penalty:
+    """Return one fit's penalty as if its columns, whose (1, 1, P) `spread` is given, had unit variance."""
+    return penalty.scaled(spread[0, 0, :-1] ** 2, spread[0, 0, :-1])
+
+
 def _spread_about(data: Data, centre: Array, tries: int) -> Array:
     """Squares about a far centre cancel, so a member whose own mean is far from it sums them again."""
-    first, second = (data.about(centre) if isinstance(data, Rows) else data.centred(centre)).total(_moments)
+    first, second = data.about(centre).total(_moments)
     mean, mean_square = first / first[..., -1:], second / first[..., -1:]
     variance, eps = mean_square - mean**2, np.finfo(data.placement.dtype).eps
     rounding = 100 * eps * mean_square + (tries < _MOST_RECENTRINGS) * (eps * np.append(centre, 0)) ** 2
     spread = np.sqrt(np.where(variance > rounding, variance, 1))
     for member in np.flatnonzero((variance < eps**0.5 * mean_square)[..., :-1].any((1, 2))) if tries else ():
-        own = take_members(data, [member]) if isinstance(data, Rows) else data
+        own = take_members(data, [member])
         spread[member] = _spread_about(own, np.asarray(centre + mean[member, 0, :-1], centre.dtype), tries - 1)[0]
     return spread
 

@@ -72,14 +72,24 @@ def read_labelled(
 
 
 def curve_scores(request: Request, dataset: Dataset) -> Scores:
-    return Scores(read_scores(["log_loss", "accuracy"], request.scores, len(dataset.classes.labels)))
+    """Return the scores of a history: the usual two, those asked for, and any other that the goal names."""
+    asked = read_scores(["log_loss", "accuracy"], request.scores, n_classes := len(dataset.classes.labels))
+    known = {"objective", *(score.name for score in asked)}
+    return Scores(asked + read_scores([], [name for name in request.goal or () if name not in known], n_classes))
 
 
-def with_curves(request: Request, n_rows: int) -> Request:
-    """Outside a sweep, held-out rows are there for their curves. By default those have an entry for each epoch."""
-    if request.validation is None:
-        for name in filter(lambda name: getattr(request, name), ["patience", "scores"]):
-            raise ValueError(f"{name} needs held-out rows: pass validation=(X, y)")
-        return request
-    epoch = n_rows // request.batch_size if request.batch_size else 1
-    return replace(request, history=request.history or max(epoch, 1))
+def with_curves(request: Request) -> Request:
+    """Return the request with a history, by default of each epoch, if it has held-out rows to draw curves of."""
+    if request.validation is not None:
+        return replace(request, history=request.history or "epoch")
+    if request.scores:
+        raise ValueError("scores needs held-out rows: pass validation=(X, y)")
+    refuse_held_out_stopping(request, "pass validation=(X, y)")
+    return request
+
+
+def refuse_held_out_stopping(request: Request, way_out: str) -> None:
+    """Raise `ValueError` if the request, which has no held-out rows, would stop by them."""
+    goals = [f"a goal for {name}" for name in request.goal or () if name != "objective"]
+    for name in ["patience"] * bool(request.patience) + goals:
+        raise ValueError(f"{name} needs held-out rows: {way_out}")

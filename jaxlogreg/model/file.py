@@ -24,7 +24,7 @@ from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-VERSIONS = {"model": 5, "sweep": 3, "checkpoint": 3}  # `migrations.py` says what each earlier one lacks
+VERSIONS = {"model": 5, "sweep": 3, "checkpoint": 4}  # `migrations.py` says what each earlier one lacks
 _OPEN_FILES = "/proc/self/fd"
 
 
@@ -51,7 +51,8 @@ def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(posterior, Posterior):
         arrays["covariance"], arrays["covariance_root"] = posterior.covariance, posterior._root
         fields["posterior"] = {"kind": posterior.kind, "log_evidence": posterior._log_evidence}
-    arrays["validation_history"], fields["validation_history"] = stacked_by_name(model.validation_history)
+    for name in ("validation_history", "history_cost"):
+        arrays[name], fields[name] = stacked_by_name(getattr(model, name))
     return arrays, fields
 
 
@@ -74,6 +75,7 @@ def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, 
         posterior,
         by_name(arrays.get("validation_history"), fields["validation_history"]),
         fields["best_step"],
+        history_cost=by_name(arrays.get("history_cost"), fields["history_cost"]),
     )
 
 
@@ -111,7 +113,7 @@ def by_name(array: np.ndarray | None, names: list[str] | None) -> dict[str, np.n
 
 
 def write_record(path: str | os.PathLike[str], kind: str, arrays: dict[str, Any], fields: dict[str, Any]) -> None:
-    tensors = {name: np.array(array, np.float64, order="C") for name, array in arrays.items() if array is not None}
+    tensors = {name: np.asarray(array, order="C") for name, array in arrays.items() if array is not None}
     text = json.dumps(fields).encode()  # the header is too small for a million names
     tensors["fields"] = np.frombuffer(text, np.uint8)
     header = {"format": f"jaxlogreg {kind}", "version": str(VERSIONS[kind]), "crc32": _checksum(tensors)}
@@ -145,7 +147,9 @@ def read_record(path: str | os.PathLike[str], *kinds: str) -> tuple[str, dict[st
 def _checksum(tensors: dict[str, np.ndarray]) -> str:
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].tobytes(), zlib.crc32(f"{name}{tensors[name].shape}".encode(), checksum))
+        checksum = zlib.crc32(
+            tensors[name].reshape(-1).data, zlib.crc32(f"{name}{tensors[name].shape}".encode(), checksum)
+        )
     return str(checksum)
 
 

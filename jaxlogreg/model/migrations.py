@@ -21,7 +21,12 @@ def upgrade(kind: str, version: int, arrays: Arrays, fields: Fields) -> None:
     """Change a file's record, in place, to what the present version would have written."""
     if kind == "model":
         _model(version, arrays, fields)
+    elif kind == "checkpoint" and version < 4:
+        _checkpoint(arrays, fields)
     elif kind == "sweep" and version in _MODEL_IN_SWEEP:
+        fields["history_cost"], status = None, arrays["status"]
+        arrays["_history_every"] = np.full(len(status), fields["statistics"][0].get("history_every", 1))
+        arrays["_seconds"] = np.full(status.shape, np.nan)
         _fits(_MODEL_IN_SWEEP[version], arrays, fields["encoding"], fields["statistics"])
         if fields["best"]:
             _model(_MODEL_IN_SWEEP[version], arrays, fields["best"], prefix="best.")
@@ -36,11 +41,71 @@ def second_copies(version: str, fits: list[str]) -> list[str]:
     return [f"{name}.safetensors" for name in plain if version == "0.1.0"]
 
 
+def run_of_version_3(
+    arrays: Arrays, fields: Fields, like: list[np.ndarray], null_value: float, divisor: float, share: float
+) -> tuple[Arrays, Fields]:
+    """Return the record of a training run, given the leaves of one `like` it, and the `share` of rows in its batch.
+
+    Its optimiser was shown `coef` as (classes, features), and its objectives were those of the sum.
+    """
+    theta, step, first = arrays["theta"][0], fields["step"], arrays["first_value"].item() / divisor
+    stored = [arrays[name][0, 0, 0] for name in sorted(arrays) if name.startswith("memory")]
+    kernel = theta[:, :-1].T
+    if [leaf.size for leaf in stored] != [leaf.size for leaf in like[2:]]:  # sm3 has a leaf for each axis, in order
+        stored[:2] = stored[1::-1] if len(theta) > 1 else [stored[0], stored[0].max(keepdims=True)]
+    state = [
+        leaf.swapaxes(-1, -2)
+        if leaf.shape[-2:] == kernel.shape[::-1]
+        else leaf.reshape(own.shape)
+        if leaf.size == own.size
+        else leaf
+        for leaf, own in zip(stored, like[2:], strict=False)
+    ]
+    record = {
+        f"run{place:06}": leaf for place, leaf in enumerate([kernel, theta[:, -1], *state, *stored[len(state) :]])
+    }
+    numbers = {"step": step, "first_value": first, "ceiling": max(first, null_value), "stopped_at": 0, "verdict": None}
+    numbers |= {"collinear": False, "stepping": 0.0, "evaluating": 0.0, "last": [step - 1, first, np.nan]}
+    record["last"] = theta
+    if "best.theta" in arrays:
+        record["best"] = arrays["best.theta"][0]
+        numbers["best"] = [
+            int(arrays["best.step"].item()),
+            arrays["best.value"].item() / divisor,
+            arrays["best.loss"].item(),
+        ]
+    if "history" in arrays:  # whose seconds were not kept
+        passes = np.arange(arrays["history"].shape[1]) * fields["every"] * share
+        record["history"] = np.column_stack([passes, np.zeros_like(passes), arrays["history"][0]])
+    return record, numbers
+
+
+def _checkpoint(arrays: Arrays, fields: Fields) -> None:
+    """Upgrade the one fit that it holds. What it has no comparable record of is left out of its identity."""
+    own: Fields = {"progress": []}
+    if "run" in fields:
+        identity = fields["run"] | {"kind of solver": "training", "goal": None, "average": None, "lazy": False}
+        identity["score_class_weights"] = identity["scores"].pop()
+        if isinstance(identity["data"][0], list):  # a stream's, whose other checksum depended on the chunks' order
+            identity["data"] = identity["data"][0]
+        if identity["mesh"] is None:  # which it also was for an X that came sharded
+            del identity["mesh"]
+        own |= {"version 3": True, "step": fields["steps"], "every": int(identity["history"])}
+    elif "checksum" in fields:
+        identity = {"kind of solver": "exact", "data": fields["checksum"]}
+    else:  # whatever the rows were, its parameters are a sound start
+        identity = {"kind of solver": "exact", "rows": fields["fingerprint"][0]}
+    for name in list(arrays):
+        arrays[f"0.{name}"] = arrays.pop(name)
+    fields.clear()
+    fields |= {"identity": identity, "versions": None, "finished": False, "fits": {"0": own}}
+
+
 def _model(version: int, arrays: Arrays, fields: Fields, prefix: str = "") -> None:
     if version >= 5:
         return
     _fits(version, arrays, fields["encoding"], [fields["statistics"]], prefix)
-    _fill(fields, validation_history=None, best_step=None)
+    _fill(fields, validation_history=None, history_cost=None, best_step=None)
     if isinstance(posterior := fields["posterior"], dict):
         least = _NO_VARIANCE * (posterior["kind"] == "cluster")
         arrays[prefix + "covariance_root"] = root_of(arrays[prefix + "covariance"], least)

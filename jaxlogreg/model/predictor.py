@@ -79,6 +79,7 @@ class Predictor:
     validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
     best_step: int | None = None  # under `patience`, the step whose parameters these are
     timing: Timing | None = None  # of the call that fitted it; a file does not keep it
+    history_cost: dict[str, np.ndarray] | None = None  # the "passes" and the "seconds" up to each entry of `history`
 
     @property
     def params(self) -> Params:

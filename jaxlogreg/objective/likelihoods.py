@@ -73,6 +73,10 @@ class Bernoulli:
         """Return the index of each row's likeliest class, (..., 1, n)."""
         return (z > 0).astype(np.int32)
 
+    def of_rows(self, z: Array, t: Array) -> Array:
+        """Return the loss in its plainest form, ln(1 + exp(z)) - t z, for autodiff. It has only absolute precision."""
+        return xp.logaddexp(z, 0) - self._target(t.astype(z.dtype)) * z
+
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """Return the loss t ln(1 + exp(-z)) + (1 - t) ln(1 + exp(z)), and its derivative y - t."""
         if t.dtype.kind != "f" and self.smoothing is None:  # the margin form takes half the work
@@ -125,6 +129,9 @@ class Bernoulli:
 class Squared(Bernoulli):
     """The loss (t - y)². It is not convex, so its curvature here is Gauss and Newton's."""
 
+    def of_rows(self, z: Array, t: Array) -> Array:
+        return self.loss_and_residual(z, t)[0]
+
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         _, error = super().loss_and_residual(z, t)
         return error**2, 2 * error * super().curvature(z)
@@ -157,6 +164,10 @@ class Softmax:
 
     def likeliest(self, z: Array) -> Array:
         return z.argmax(-2, keepdims=True)
+
+    def of_rows(self, z: Array, t: Array) -> Array:
+        below = _below_the_largest(z)
+        return xp.log(over_classes(xp.exp(below))) - over_classes(self._targets(t, z.dtype) * below)
 
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         """Return ln Σ exp(z) - Σ t z, and y - t. A soft label is taken as its likeliest class, and a correction."""

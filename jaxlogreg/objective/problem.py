@@ -6,11 +6,12 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, matmul, pytree, xp
 from jaxlogreg.data.block import Block, Data
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.sums import loss_and_autodiff_gradient, loss_and_gradient
+from jaxlogreg.objective.sums import loss_and_gradient
 
 _ABSENT_SHARE = 1e-6  # the rate at which a fit starts a class that has no rows
 
@@ -41,9 +42,9 @@ class Problem:
     def eps(self) -> float:
         return float(np.finfo(self.dtype).eps)
 
-    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
+    def evaluate(self, theta: Array) -> Point:
         """Return the objective and its gradient at theta. It takes one pass over the rows."""
-        sums = self.data.total(loss_and_autodiff_gradient if autodiff else loss_and_gradient, self.likelihood, theta)
+        sums = self.data.total(loss_and_gradient, self.likelihood, theta)
         return penalised(self.penalty, theta, *sums)
 
 
@@ -64,7 +65,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, data: Data, likelihood: Likelihood) -> "Totals":
-        return cls(*data.total(_totals, likelihood))
+        return cls(*(data.without_columns() if isinstance(data, Rows) else data).total(_totals, likelihood))
 
     @classmethod
     def without_offsets(cls, class_weights: np.ndarray, squared_weights: float) -> "Totals":

@@ -3,7 +3,6 @@
 theta is (M, K, P) and the log odds z are (M, K, n), for M members, K outputs, P = D + 1 parameters and n rows.
 """
 
-import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, matmul, weighted_gram, xp
@@ -21,12 +20,6 @@ def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tup
     """Return Σ weight · loss(z, t) and Σ weight (y - t) x. This is a pass, and a fused kernel would replace it."""
     loss, residual = likelihood.loss_and_residual(block.log_odds(theta), block.y)
     return dot(block.weight, loss), block.transposed_times(block.weight * residual)
-
-
-def loss_and_autodiff_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    """Return the same as `loss_and_gradient`, by autodiff."""
-    loss, pull_back = jax.vjp(lambda theta: data_loss(block, likelihood, block.log_odds(theta)), theta)
-    return loss, pull_back(xp.ones_like(loss))[0]
 
 
 def data_hessian(block: Block, likelihood: Likelihood, theta: Array) -> Array:

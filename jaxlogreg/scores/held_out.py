@@ -8,7 +8,8 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, in_jax, is_traced, pytree, static, xp
 from jaxlogreg.data.block import Block, Data, rows_first
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.rows import Rows, as_rows
+from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.members import count_members, each_member, total
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.scores.registry import Score
@@ -37,9 +38,11 @@ class Scores:
         """Return each member's scores, (M, 1, scores). Rows of no weight do not count."""
         if self.additive:  # so the log odds need not be held
             return xp.concatenate([_mean_ratio(*sums) for sums in rows.total(_of_block, self, theta)], axis=-1)
-        if not isinstance(rows, Rows):
-            name = next(score.name for score in self.each if not score.additive)
-            raise ValueError(f"{name} needs all the held-out rows on one device: leave out mesh, and do not shard X")
+        if isinstance(rows, Sharded):  # the log odds are gathered, and X stays where it is
+            z, y, weight = rows.per_row(_log_odds_and_labels, theta)
+            real = np.flatnonzero(weight.any((0, 1)))
+            return self.of_log_odds(z[..., real], y[..., real], weight[..., real])
+        rows = as_rows(rows)
         if is_traced(rows, theta) or (rows.placement.accelerated and not self.any_users):
             return fetch(in_xla(_compiled_whole, (), self, *in_dtype((rows, theta), rows.dtype)))
         if rows.placement.on_host:  # a bare matrix product gains nothing from compiling
@@ -67,6 +70,10 @@ class HeldOut:
 def _of_block(block: Block, scores: Scores, theta: Array) -> list[tuple[Array, Array]]:
     z = block.log_odds(theta)
     return [score.function(z, block.y, block.weight) for score in scores.each]
+
+
+def _log_odds_and_labels(block: Block, theta: Array) -> tuple[Array, Array, Array]:
+    return block.log_odds(theta), block.y, block.weight
 
 
 def _compiled_whole(scores: Scores, rows: Rows, theta: Array) -> Array:

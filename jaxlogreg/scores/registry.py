@@ -112,7 +112,15 @@ SCORES = {
     ]
 }
 OF_GUESSES = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")  # and so of a threshold
-_RESERVED = ("log_evidence", "fold", "status", "steps", "best_step", "objective")  # the other columns of a sweep
+_RESERVED = (
+    "log_evidence",
+    "fold",
+    "status",
+    "steps",
+    "best_step",
+    "objective",
+    "seconds",
+)  # the other columns of a sweep
 
 
 def usual_scores(n_classes: int) -> list[str]:

@@ -15,7 +15,7 @@ _LOG_OF_FLAT = -100  # for the curvature of collinear columns, and so low that n
 
 @pytree
 class FirthProblem(Problem):
-    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
+    def evaluate(self, theta: Array) -> Point:
         plain = super().evaluate(theta)
         factor = exact_hessian(self, theta, _INVERSE_ERROR).factor
         slope = self.data.total(_log_det_gradient, theta, (factor.root * ~factor.null).mT, gram=theta.shape[-1])

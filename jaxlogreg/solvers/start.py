@@ -15,7 +15,6 @@ from jaxlogreg.objective.params import Params, shift_origin, sum_to_zero, to_the
 from jaxlogreg.solvers.convergence.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
-from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.solvers.task import Task
 
@@ -29,8 +28,6 @@ def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
         return cold, np.True_
     data, penalty = task.problem.data, task.problem.penalty
     theta = shift_origin(to_theta(init), task.centre) * (np.arange(cold.shape[-1]) < data.shape[1] + data.intercept)
-    if task.plan.first_order:
-        return penalty.project(theta), np.False_
     theta = sum_to_zero(theta) if penalty.is_smooth else penalty.project(theta)
     problem = task.on(data.preview(task.plan.sample_size) if task.plan.sample_size else None)
     wild = problem.evaluate(theta).value > _WILD * problem.evaluate(cold).value
@@ -45,22 +42,19 @@ def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
     """
     if start.preconditioner is not None:
         return start
-    if task.plan.every_step:
-        return start._replace(preconditioner=Diagonal.identity(task.problem.theta_shape))
-    if task.plan.method == "newton" or task.plan.preconditioner is ClassBlocks or count_members(start.theta) == 1:
+    if task.method.measures_hessian or task.plan.preconditioner is ClassBlocks or count_members(start.theta) == 1:
         sample, _, preconditioner = _sample_and_sums(task, start.theta, start.sample)
         return start._replace(sample=sample, preconditioner=preconditioner)
 
     # A preconditioner asks only where L1 is, and not how strong. So the members of an L1 path can share its factors.
-    penalty = shared_if_equal(task.implied_penalty.with_strength(xp.sign(task.implied_penalty.strength)))
+    penalty = shared_if_equal(task.problem.penalty.with_strength(xp.sign(task.problem.penalty.strength)))
     weakest = penalty.with_strength(penalty.strength.min(0, keepdims=True))
+    weakest, data = replace(weakest, l2=penalty.l2.min(0, keepdims=True)), task.problem.data
     pooled = replace(
-        task,
-        problem=replace(task.problem, data=task.problem.data.pooled()),
-        implied_penalty=replace(weakest, l2=penalty.l2.min(0, keepdims=True)),
-        totals=task.pooled_totals,
+        task, problem=replace(task.problem, data=data.pooled(), penalty=weakest), totals=task.pooled_totals
     )
-    typical = pooled.cold_start()[:1] if task.plan.own_labels else start.theta.mean(0, keepdims=True)
+    own_targets = data.variant is not None and data.variant.labels is not None and data.variant.counts is None
+    typical = pooled.cold_start()[:1] if own_targets else start.theta.mean(0, keepdims=True)
     sample, sums, preconditioner = _sample_and_sums(pooled, typical, start.sample)
     if count_members(penalty) > 1:
         preconditioner = task.plan.preconditioner.of(replace(pooled.on(sample), penalty=penalty), typical, sums)

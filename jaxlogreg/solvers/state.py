@@ -1,10 +1,11 @@
-"""Where a fit starts, and where it stands. Each number for a member is (M, 1, 1)."""
+"""Where a fit starts, where it stands, and how it ended. Each number for a member is (M, 1, 1)."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array
+from jaxlogreg.arrays import Array, xp
 from jaxlogreg.data.block import Sample
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.problem import Point
@@ -18,14 +19,6 @@ class WorkingSet(NamedTuple):
     rows: Rows  # on those columns
 
 
-class Resumed(NamedTuple):
-    """What else a checkpoint holds."""
-
-    memory: Any
-    best: "Best | None"
-    first_value: Array
-
-
 class WarmStart(NamedTuple):
     """Where to start, and whatever earlier work has left that saves a pass."""
 
@@ -36,9 +29,7 @@ class WarmStart(NamedTuple):
     preconditioner: Preconditioner | None = None
     scale: Array = np.float32(1)  # that preconditioner's curvature over each member's own, where they share it
     working_set: WorkingSet | None = None
-    steps: Array = np.int32(0)  # taken already,
-    history: Array | None = None  # and their record
-    resumed: Resumed | None = None
+    steps: Array = np.int32(0)  # taken already
 
 
 class Verdict(NamedTuple):
@@ -49,15 +40,6 @@ class Verdict(NamedTuple):
     idle_rounds: Array  # in a row, without progress
     least_gap: Array
     last_value: Array
-    first_value: Array
-
-
-class Best(NamedTuple):
-    """The point with the least held-out loss so far, under early stopping."""
-
-    point: Point
-    step: Array
-    loss: Array
 
 
 class State(NamedTuple):
@@ -68,18 +50,34 @@ class State(NamedTuple):
     length: Array  # of the next trial step, as a share of the direction
     rejections: Array  # of trial steps, in a row
     steps: Array
-    paused: Array  # for a review: the solver seems to have arrived, or has slowed down
+    paused: Array  # for a review: the method seems to have arrived, or has slowed down
     preconditioner: Preconditioner
     sample: Sample | None  # on which that is measured; None stands for all the rows
     verdict: Verdict
-    memory: Any = None  # the solver's own
-    history: Array | None = None  # see `Recording`
-    best: Best | None = None
-    working_set: WorkingSet | None = None  # the only columns that the direction and the preconditioner know
-    unmeasured: Array | None = None  # the first review is to measure the first preconditioner: see `begin`
-    summary: Summary | None = None  # of a preconditioner that stays on an accelerator
-    rung: Array = None  # of the ladder of precisions in `cheap.py`, which all the members climb together
+    memory: Any = None  # the method's own
 
     def heading(self, direction: Array, gap: Array) -> "State":
         """Return the state with a new direction, whose first trial step is of full length."""
-        return self._replace(direction=direction, gap=gap, length=self.length**0, rejections=0 * self.rejections)
+        length, rejections = xp.ones_like(self.length), xp.zeros_like(self.rejections)
+        return self._replace(direction=direction, gap=gap, length=length, rejections=rejections)
+
+
+class Ending(NamedTuple):
+    """What is left of a fit in which every member has a verdict."""
+
+    point: Point
+    gap: Array
+    steps: Array
+    status: Array
+    curvature: Summary  # of the last preconditioner
+    sample: Sample | None
+    working_set: WorkingSet | None = None  # the only columns that `curvature` knows
+
+    @classmethod
+    def of(cls, state: State, curvature: Summary) -> "Ending":
+        return cls(state.point, state.gap, state.steps, state.verdict.status, curvature, state.sample)
+
+
+# It is shown (the indices of some members, their point, their steps) at the start and after each step, in NumPy.
+# It returns a flag for each that is to stop there.
+Observer = Callable[[np.ndarray, Point, np.ndarray], np.ndarray]

@@ -19,7 +19,7 @@ class Status(enum.IntEnum):
     INVALID_INPUT = 5
     """A NaN, an infinity, a negative weight or strength, or a label that is no class."""
     STOPPED_EARLY = 6
-    """Under `patience`: the parameters are those of the step with the least held-out loss."""
+    """A callback or a goal stopped it; or under `patience` its parameters are those of an earlier, better step."""
     NOT_FITTED = 7
     """The parameters were given to `Model.from_params`."""
 

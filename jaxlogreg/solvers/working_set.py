@@ -13,11 +13,10 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point, Problem
-from jaxlogreg.solvers.driver import minimise
 from jaxlogreg.solvers.options import Options
-from jaxlogreg.solvers.planning import make_plan, second_order_solver
+from jaxlogreg.solvers.planning import make_plan
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
-from jaxlogreg.solvers.state import State, WarmStart, WorkingSet
+from jaxlogreg.solvers.state import Ending, Observer, WarmStart, WorkingSet
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
@@ -29,13 +28,13 @@ _LEAST_GROWTH = 32  # columns that a set may always gain at once
 def suits_working_sets(task: Task) -> bool:
     data = task.problem.data
     tall = data.is_dense and data.shape[0] >= _TALL * math.prod(task.problem.theta_shape)
-    all_at_once = task.plan.resident and task.plan.preconditioner is Hessian  # and each new set would compile
+    all_at_once = task.plan.runner.compiles and task.plan.preconditioner is Hessian  # and each new set would compile
     wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot or all_at_once)
     return task.problem.penalty.selects and wide and isinstance(data, Rows) and not data.placement.traced
 
 
-def minimise_in_working_sets(task: Task, start: WarmStart) -> State:
-    """Return the final state, whose point is on all the columns, and whose preconditioner is on the last set."""
+def minimise_in_working_sets(task: Task, start: WarmStart, observe: Observer | None) -> Ending:
+    """Return the ending, whose point is on all the columns, and whose curvature is on the last set."""
     problem, penalty = task.problem, task.problem.penalty.nonsmooth
     assert penalty is not None
     point = start.point or problem.evaluate(start.theta)
@@ -44,37 +43,43 @@ def minimise_in_working_sets(task: Task, start: WarmStart) -> State:
         chosen = _choose(as_rows(problem.data), held, ratio, point.theta, start.working_set)
         start = start._replace(sample=start.sample if chosen is start.working_set else None, working_set=chosen)
         if chosen is None:
-            return minimise(task, start._replace(theta=point.theta, point=point))
+            return task.plan.runner.minimise(task, start._replace(theta=point.theta, point=point), observe)
         places = chosen.places
         known = Point(point.theta[..., places], point.value, point.gradient[..., places])
         pair = start.pair and (start.pair[0][..., places], start.pair[1][..., places])
-        state = minimise(restricted(task, chosen), start._replace(theta=known.theta, point=known, pair=pair))
+        narrow, start_there = restricted(task, chosen), start._replace(theta=known.theta, point=known, pair=pair)
+        ending = narrow.plan.runner.minimise(narrow, start_there, observe and _on_all_columns(observe, problem, places))
 
-        theta, held = np.zeros((len(state.point.theta), *problem.theta_shape)), np.zeros_like(held)
-        theta[..., places], held[places] = state.point.theta, True
-        point, status = problem.evaluate(theta), state.verdict.status
+        theta, held = _widened(ending.point.theta, problem, places), np.zeros_like(held)
+        held[places] = True
+        point, status = problem.evaluate(theta), ending.status
         ratio, solved = penalty.entry_ratio(point.gradient), (status == Status.CONVERGED) | (status == Status.STALLED)
         if not (solved & _columns(penalty, ~held[None, None]) & ((ratio > 1) | (theta != 0))).any():
             status = np.where(np.isfinite(point.gradient).all((1, 2), keepdims=True), status, Status.INVALID_INPUT)
-            return state._replace(point=point, verdict=state.verdict._replace(status=status), working_set=chosen)
-        held, start = _columns(penalty, held[None, None]), start._replace(steps=state.steps, history=state.history)
+            return ending._replace(point=point, status=status, working_set=chosen)
+        held, start = _columns(penalty, held[None, None]), start._replace(steps=ending.steps)
 
 
 def restricted(task: Task, chosen: WorkingSet) -> Task:
     """Return the task with every other coefficient held at zero."""
-    (places, rows), whole, recording = chosen, as_rows(task.problem.data), task.recording
+    (places, rows), whole = chosen, as_rows(task.problem.data)
     rows = rows if rows.variant is whole.variant else replace(rows, variant=whole.variant)
     penalty = jax.tree.map(lambda by_column: by_column[..., places], task.problem.penalty)
     problem = Problem(rows, task.problem.likelihood, penalty)
-    users_scores = bool(recording.held_out and recording.held_out.scores.any_users)
-    plan = make_plan(problem, Options(task.plan.asked, history=recording.length), task.plan.in_batch, users_scores)
-    if held_out := recording.held_out:
-        recording = replace(
-            recording, held_out=replace(held_out, rows=as_rows(held_out.rows).take_columns(places[:-1]))
-        )
-    solver, centre = second_order_solver(problem, plan), task.centre[places[:-1]]
-    return replace(
-        task, problem=problem, solver=solver, implied_penalty=penalty, centre=centre, recording=recording, plan=plan
+    plan, method = make_plan(problem, Options(task.plan.asked), task.plan.in_batch)
+    return replace(task, problem=problem, method=method, centre=task.centre[places[:-1]], plan=plan)
+
+
+def _widened(narrow: np.ndarray, problem: Problem, places: np.ndarray) -> np.ndarray:
+    """Return theta on all the columns, from its values at `places`."""
+    theta = np.zeros((len(narrow), *problem.theta_shape))
+    theta[..., places] = narrow
+    return theta
+
+
+def _on_all_columns(observe: Observer, problem: Problem, places: np.ndarray) -> Observer:
+    return lambda members, point, steps: observe(
+        members, point._replace(theta=_widened(point.theta, problem, places)), steps
     )
 
 

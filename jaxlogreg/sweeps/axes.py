@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.solvers.optax_rule import is_optimiser
+from jaxlogreg.training.optax_rule import is_optimiser
 
 
 class Described(str):
@@ -13,15 +13,25 @@ class Described(str):
     __slots__ = ()
 
 
-def as_column(values: list[Any]) -> np.ndarray:
-    """Numbers as an array of numbers; schedules, None and mixtures as objects."""
-    alike = len({np.shape(value) for value in values}) == 1 and all(
-        np.asarray(value).dtype.kind in "biuf" for value in values
-    )
-    return np.array(values) if alike else np.fromiter(values, object)
+def as_columns(points: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Return each key's values, with NaN for a point that lacks it. Schedules, None and mixtures are objects."""
+
+    def as_column(values: list[Any]) -> np.ndarray:
+        numbers = all(np.asarray(value).dtype.kind in "biuf" for value in values)
+        return np.array(values) if numbers and len(set(map(np.shape, values))) == 1 else np.fromiter(values, object)
+
+    names = dict.fromkeys(name for point in points for name in point)
+    return {name: as_column([point.get(name, np.nan) for point in points]) for name in names}
+
+
+def is_absent(value: Any) -> bool:
+    """Return whether an entry of a column stands for a key that its point lacks."""
+    return isinstance(value, float | np.floating) and bool(np.isnan(value))
 
 
 def describe_value(value: Any) -> str:
+    if is_absent(value):
+        return ""
     if callable(value):
         return str(getattr(getattr(value, "func", value), "__qualname__", value)).partition(".")[0]
     if is_optimiser(value):

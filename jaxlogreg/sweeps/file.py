@@ -9,13 +9,13 @@ import numpy as np
 
 from jaxlogreg.model import file
 from jaxlogreg.model.model import Model
-from jaxlogreg.sweeps.axes import Described, describe_value, levels
+from jaxlogreg.sweeps.axes import Described, describe_value, is_absent, levels
 
 _FLOATS, _COUNTS = (
-    ("coef", "intercept", "objective", "history", "_shifts", "_marks"),
-    ("status", "steps", "best_step", "_held_by"),
+    ("coef", "intercept", "objective", "history", "_shifts", "_marks", "_seconds"),
+    ("status", "steps", "best_step", "_held_by", "_history_every"),
 )
-_BY_NAME = ("scores", "validation_history")
+_BY_NAME = ("scores", "validation_history", "history_cost")
 _BEST = "best."  # begins the names of the refit's arrays
 
 
@@ -51,7 +51,9 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
         settings=settings,
         select=fields["select"],
         best_index=index,
-        best_setting=None if index is None else {name: _plain(values[index]) for name, values in settings.items()},
+        best_setting=None
+        if index is None
+        else {name: _plain(values[index]) for name, values in settings.items() if not is_absent(values[index])},
         best=fields["best"] and file.from_record(Model, of_best, fields["best"], trusted),
         classes=np.array(fields["classes"]),
         feature_names=encoding.feature_names,

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import Array, put
-from jaxlogreg.data.block import Choice, rows_last
+from jaxlogreg.data.block import Choice, Data, rows_last
+from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.arrival import complete_rows, rows_kept
@@ -18,7 +19,7 @@ from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, leading_class
 from jaxlogreg.inputs.numbers import to_array
 from jaxlogreg.placement import rounded_up
-from jaxlogreg.sweeps.variants import Variants
+from jaxlogreg.sweeps.splits import Splits
 from jaxlogreg.warning import warn
 
 _FEW_ROWS_A_FOLD = 20  # of equal weight
@@ -26,7 +27,7 @@ _FEW_ROWS_A_FOLD = 20  # of equal weight
 
 @dataclass(frozen=True)
 class Folds:
-    training: Variants
+    training: Splits
     held_by: np.ndarray | None  # (R, N): the folds that are scored on each row, and then -1; None is all
     rows: np.ndarray  # (F,): the training rows that have weight,
     weights: np.ndarray  # and their weight
@@ -38,13 +39,25 @@ class Folds:
     def count(self) -> int:
         return self.training.count
 
-    def scored_rows(self, fold: int, rows: Rows) -> Rows:
-        """If `padded`, on a device they are made up with rows of no weight, so that the folds share programs."""
+    def among(self, gather: Gather, padded: bool) -> "Folds":
+        """Return the folds of all the processes together, each of which has drawn them for its own rows."""
+        if len(set(counts := gather(self.count))) > 1:
+            raise ValueError(f"each process must have rows in every fold of cv, but they have {counts} folds")
+        if gather is alone or (self.training.make is None):
+            return replace(self, padded=padded)
+        sums = np.sum(gather(np.array([self.rows, self.weights, self.held_weights], float).tolist()), axis=0)
+        return replace(self, rows=sums[0], weights=sums[1], held_weights=sums[2], padded=padded)
+
+    def scored_rows(self, fold: int, rows: Data) -> Data:
+        """Return a fold's held-out rows. If `padded`, a device has more, of no weight, so that folds share programs."""
+        factors = rows.variant and rows.variant.factors
         if self.held_trials:
-            variant = self.held_trials(fold).sent(rows.placement, rows.shape[0])
-            return replace(rows, variant=replace(variant, factors=rows.variant and rows.variant.factors))
+            return rows.with_variant(replace(self.held_trials(fold), factors=factors))
         if self.held_by is None:
             return rows
+        if not isinstance(rows, Rows):  # they stay where they are, and the others have no weight
+            others = Variant.of(0, folds=(self.held_by == fold).any(0).astype(np.int8))
+            return rows.with_variant(replace(others, factors=factors))
         indices = (np.flatnonzero(self.held_by == fold) % self.held_by.shape[1]).astype(np.int32)
         size = len(indices) if rows.placement.on_host or not self.padded else self._shared_size
         return rows.take(
@@ -63,7 +76,7 @@ class Folds:
         No cluster is ever on both sides of a fold.
         """
         if cv is None:
-            return cls(Variants(), None, np.array([dataset.n_rows]), dataset.classes.totals.sum(keepdims=True))
+            return cls(Splits(), None, np.array([dataset.n_rows]), dataset.classes.totals.sum(keepdims=True))
         if isinstance(cv, Integral):
             return cls._drawn(int(cv), dataset, seed)
         if not np.iterable(cv) or isinstance(cv, str):
@@ -115,7 +128,7 @@ class Folds:
             trials = outcomes.sum(-2)
             return Variant.of(index, counts=trials * counts.repeats, labels=outcomes[..., 0, :] / np.maximum(trials, 1))
 
-        training = Variants(n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
+        training = Splits(n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
         weights = (outcomes - held).sum(1) * counts.repeats
         return cls(
             training,
@@ -130,7 +143,7 @@ class Folds:
     def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
         count = int(ids.max()) + 1
         ids = ids.astype(np.int8 if count < 128 else np.int32)
-        training = Variants(count, lambda run: Variant.of(run, folds=ids))
+        training = Splits(count, lambda run: Variant.of(run, folds=ids))
         rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
         return cls(training, ids[None], rows, weights, np.bincount(ids, weight, count))
 
@@ -162,7 +175,7 @@ class Folds:
         repeats = np.arange(len(order)) - np.searchsorted(indices[order], indices[order])
         held_by = np.full((repeats.max() + 1, n_rows), -1, np.int32)
         held_by[repeats, indices[order]] = folds[order]
-        return cls(Variants(len(pairs), training, row_bytes=16), held_by, rows, weights, held)
+        return cls(Splits(len(pairs), training, row_bytes=16), held_by, rows, weights, held)
 
 
 def read_cv(cv: Any, X: Any, y: Any, dataset: Dataset) -> Any:

@@ -12,30 +12,49 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.request import Request
-from jaxlogreg.inputs.strengths import read_penalty
+from jaxlogreg.inputs.scalars import as_seed
+from jaxlogreg.inputs.solver import TOLD
+from jaxlogreg.inputs.strengths import read_penalty, spread_of
+from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.solvers.dispatch import fit_null_model
-from jaxlogreg.solvers.gradient_descent import GradientDescent
-from jaxlogreg.solvers.options import TOLD, as_seed
 from jaxlogreg.sweeps.axes import describe_value
 from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.path import Setting
+from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.text import unknown
+from jaxlogreg.training.gradient_descent import GradientDescent
+from jaxlogreg.training.optax_rule import is_optimiser
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "max_steps", "solver")
 _UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing", "epochs")  # which may name its own arguments
-_PATHS = ("l1", "alpha", "strength")  # the keys whose values may be "auto"
+_PATHS = ("l2", "l1", "alpha", "strength")  # the keys whose values may be "auto"
 MOST_SETTINGS = 100_000
 _LEAST_L1_RATIO = 0.001  # a path of ridge penalties starts as if it had this, as glmnet's does
 _PATH_LENGTH, _PATH_DECADES = 50, 3
+_WIDEST_PRIOR = 30  # in log odds: the spread that the weakest ridge of a path allows the rows, before they are seen
 
 
 def read_grids(grid: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:
-    grids = [_read_grid(one, keywords) for one in (grid if isinstance(grid, list) and grid else [grid])]
-    if any(axes.keys() != grids[0].keys() for axes in grids):
-        raise ValueError("each of a list of grids must have the same keys")
+    """Return a grid, or each of a list of them. In a list, a key may have one value in place of a list of them."""
+    grids = [
+        _read_grid(one, keywords)
+        for one in (map(_as_grid, grid) if isinstance(grid, list | tuple) and grid else [grid])
+    ]
     if (count := sum(map(count_settings, grids))) > MOST_SETTINGS:
         raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
     return grids
+
+
+def _as_grid(point: Any) -> Any:
+    def is_one_value(name: str, value: Any) -> bool:
+        if isinstance(value, str):
+            return not (value == "auto" and name in _PATHS)
+        is_key = name == "seed" and as_seed(value) is not value
+        return is_key or not np.iterable(value) or isinstance(value, Mapping) or is_optimiser(value)
+
+    if not isinstance(point, Mapping):
+        return point
+    return {name: [value] if is_one_value(name, value) else value for name, value in point.items()}
 
 
 def _read_grid(grid: Any, keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -71,20 +90,38 @@ def count_settings(axes: dict[str, Any]) -> int:
 
 
 def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encoding: Encoding) -> list[dict[str, Any]]:
-    """Every combination of each grid, with "auto" spelled out and the last key changing fastest."""
+    """Return every combination of each grid, with "auto" spelled out and the last key changing fastest."""
 
     @functools.cache
     def entry(name: str) -> float:
         return _entry(_with_keywords(replace(request, l1_ratio=1.0), {name: 1.0}), batch, encoding)
 
-    points, shares = [], np.logspace(0, -_PATH_DECADES, _PATH_LENGTH).tolist()
+    def path(name: str) -> list[float]:
+        return (
+            _ridge_path(request, batch)
+            if name == "l2"
+            else (entry(name) * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)).tolist()
+        )
+
+    points = []
     for axes in grids:
-        paths = [name for name, values in axes.items() if values == "auto"]
-        for values in itertools.product(*(shares if name in paths else values for name, values in axes.items())):
+        for values in itertools.product(*(path(name) if values == "auto" else values for name, values in axes.items())):
             point = dict(zip(axes, values, strict=True))
-            ratio = max(point.get("l1_ratio", request.l1_ratio), _LEAST_L1_RATIO) if "alpha" in paths else 1
-            points.append(point | {name: point[name] * entry(name) / ratio for name in paths})
+            if axes.get("alpha") == "auto":
+                point["alpha"] /= max(point.get("l1_ratio", request.l1_ratio), _LEAST_L1_RATIO)
+            points.append(point)
     return points
+
+
+def _ridge_path(request: Request, batch: Batch) -> list[float]:
+    """Return strengths from ten times all the rows' curvature, which leaves next to nothing, down to a vague prior."""
+    rows, totals = batch.rows, batch.totals or Totals.of(batch.rows, cross_entropy(batch.n_classes))
+    variances = np.ones(rows.shape[1]) if request.standardize else spread_of(rows)[0, 0, :-1] ** 2
+    strongest = 10 * totals.curvature.item() / batch.n_classes * variances.sum()
+    typical_total = min(variances.sum(), len(variances) * np.median(variances))  # whatever a few columns' units
+    weakest = (totals.squared_weights / totals.weight).item() * typical_total / _WIDEST_PRIOR**2
+    divisor = totals.weight.item() if request.reduction == "mean" else 1.0
+    return (np.geomspace(strongest, weakest, _PATH_LENGTH) / divisor).tolist()
 
 
 def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:

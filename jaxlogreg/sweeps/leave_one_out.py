@@ -12,7 +12,7 @@ import scipy.linalg
 
 from jaxlogreg.arrays import Array, in_dtype, nonzero, xp
 from jaxlogreg.data.block import rows_first
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.likelihoods import Likelihood, cross_entropy, untempered
@@ -24,8 +24,8 @@ from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.path import Results, Setting, walking_order
 from jaxlogreg.sweeps.row_steps import FEW_CLASSES, contrasts, curvatures_along, left_out
+from jaxlogreg.sweeps.settings import Results, Setting, walking_order
 from jaxlogreg.warning import warn
 
 _HIGH_LEVERAGE = 0.8  # a row that alone decides a weakly penalised coefficient reaches about this
@@ -38,7 +38,7 @@ _NEAR = 0.1  # the mean square difference in log odds within which fits share a 
 
 
 def check_leave_one_out(settings: list[Setting], n_parameters: int) -> None:
-    for penalty, options, _ in settings:
+    for penalty, options, *_ in settings:
         if options.firth or options.loss != "cross_entropy" or not isinstance(penalty.nonsmooth, Lasso | None):
             raise ValueError("cv='loo' is for the cross-entropy with l2, l1 or bounds: use folds, as in cv=5")
         if options.clusters is not None:
@@ -67,7 +67,8 @@ def score_left_out(
     """
     found = {name: np.full(results.status.shape, np.nan) for name in scores.names}
     found |= {"log_evidence": results.log_evidence} if batch.evidence else {}
-    scored = batch.rows if settings[0].options.score_class_weights else replace(batch.rows, variant=None)
+    scored = as_rows(batch.rows)
+    scored = scored if settings[0].options.score_class_weights else replace(scored, variant=None)
     y, weight = fetch(scored.compute(Rows.labels, in_dtype(scored, scored.dtype)))
     alone, without_class = _alone_in_class(y, weight * batch.rows.intercept, batch.n_classes)
     loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
@@ -119,7 +120,7 @@ def _in_groups(
     """
     centre, fits = batch.rows.typical_row() * batch.rows.intercept, []
     every, present = (
-        replace(batch.rows.about(centre), intercept=True),
+        replace(as_rows(batch.rows).about(centre), intercept=True),
         np.append(np.ones(len(centre), bool), batch.rows.intercept),
     )
     for index in walking_order(settings)[::-1].tolist():

@@ -1,24 +1,31 @@
 """One setting on many variants of the rows: `bootstrap` and `fit_many`."""
 
 import functools
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
+from jaxlogreg.data.block import Data
+from jaxlogreg.data.hosts import alone, check_mesh
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.fitting.checkpoint import BatchCheckpoint
+from jaxlogreg.fitting.identity import digest, identity_of_rows
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
-from jaxlogreg.inputs.request import Request, check_count, takes_a_request
+from jaxlogreg.inputs.request import Request, takes_a_request
+from jaxlogreg.inputs.scalars import check_count
+from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.batch import Batch, Validation, read_rows, read_setting, warn_of_failures
-from jaxlogreg.sweeps.path import Results
+from jaxlogreg.sweeps.batch import Batch, placed, read_rows
+from jaxlogreg.sweeps.settings import Results, Setting
+from jaxlogreg.sweeps.solving import check_checkpoint, solve_batch, warn_of_failures
+from jaxlogreg.sweeps.splits import Splits, resamples, resamples_of_clusters
 from jaxlogreg.sweeps.targets import as_proportions, read_targets, stand_in, target_variant
-from jaxlogreg.sweeps.variants import Variants, resamples, resamples_of_clusters
 from jaxlogreg.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.warning import warn
 
@@ -37,6 +44,7 @@ class Fits:
     feature_names: list[str]
     validation_history: dict[str, np.ndarray] | None = None
     best_step: np.ndarray | None = None
+    history_cost: dict[str, np.ndarray] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -75,14 +83,14 @@ def bootstrap(
     """
     check_count("n_resamples", n_resamples, least=1)
     request = Request.of("bootstrap", keywords, seed=seed)
-    request = replace(request, tol=1e-10 if request.tol is None else request.tol)
-    dataset = read_rows(X, y, request)
+    request = replace(request, tol=1e-10) if request.tol is None and not request.first_order else request
+    dataset = _read_rows(X, y, request)
     draw = functools.partial(resamples, dataset.observations, request.seed)
     if dataset.clusters is not None:
         draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, request.seed)
         for note in few_clusters(dataset.clusters, dataset.observations.weight):
             warn(note)
-    return _solve(Resamples, request, dataset, Variants(n_resamples, draw, row_bytes=16), alike=True)
+    return _solve(Resamples, request, dataset, Splits(n_resamples, draw, row_bytes=16))
 
 
 @takes_a_request
@@ -95,7 +103,7 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
     targets = read_targets(Y, request.missing)
     if (n_rows := np.shape(X)[0]) != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset = read_rows(X, stand_in(targets), request)
+    dataset = _read_rows(X, stand_in(targets), request)
     targets = targets if dataset.kept is None else targets[dataset.kept]
 
     held_targets = None
@@ -106,47 +114,57 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
         request = replace(request, validation=(held_X, stand_in(held_targets), *rest))
     row_bytes = 16 if targets.dtype.kind == "f" else 1
-    variants = Variants(targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes)
-    return _solve(Fits, request, dataset, variants, alike=False, held_targets=held_targets)
+    splits = Splits(targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes)
+    return _solve(Fits, request, dataset, splits, targets, held_targets)
+
+
+def _read_rows(X: Any, y: Any, request: Request) -> Dataset:
+    check_mesh(request.mesh)
+    if request.mesh is not None and request.mesh.is_multi_process:
+        raise ValueError(
+            "resamples and targets are spread over the devices of one process, and this mesh spans several"
+        )
+    return read_rows(X, y, request)
 
 
 def _solve(
     kind: type[F],
     request: Request,
     dataset: Dataset,
-    variants: Variants,
-    alike: bool,
+    splits: Splits,
+    targets: np.ndarray | None = None,
     held_targets: np.ndarray | None = None,
 ) -> F:
-    n_rows = len(dataset.observations)
-    request, (validation, kept) = with_curves(request.on(n_rows), n_rows), read_validation(request, dataset)
+    request, (validation, kept) = with_curves(request).on(len(dataset.observations)), read_validation(request, dataset)
     held_targets = held_targets if held_targets is None or kept is None else held_targets[kept]
-    setting, spec = read_setting(request, dataset.encoding), dataset.spec(request, variants.count)
+    setting, spec = Setting(read_penalty(request, dataset.encoding), request), dataset.spec(request, splits.count)
+    checkpoint = None
+    if request.checkpoint is not None:
+        identity = identity_of_rows(dataset.weighted(), validation, request, dataset, alone)
+        identity |= {"targets": digest((targets, held_targets)), "clusters": digest(dataset.clusters)}
+        checkpoint = BatchCheckpoint(request.checkpoint, identity)
     with spec.placement.arithmetic():
-        batch = replace(Batch.of(request, dataset, spec, variants, request.batch_size is None), alike=alike)
+        data = placed(dataset, spec, request.mesh, padded=not request.first_order)
+        batch = replace(Batch.of(request, dataset, data, splits), alike=targets is None, checkpoint=checkpoint)
         if validation is not None:
-            rows_for = functools.partial(_held_out, validation.place(spec, padded=False), validation, held_targets)
-            batch = replace(batch, validation=Validation(curve_scores(request, dataset), rows_for))
-    results = batch.solve([setting])
+            held_rows = functools.partial(_held_out, validation.beside(data, spec, alone), validation, held_targets)
+            batch = replace(batch, scores=curve_scores(request, dataset), held_rows=held_rows)
+    check_checkpoint(batch, [setting])
+    with checkpoint or nullcontext():
+        results = solve_batch(batch, [setting])[0]
     warn_of_failures(results, [setting])
     results = Results(*(field[0] for field in results))
-    names = batch.validation.scores.names if batch.validation else []
-    history, validation_history = results.curves(names) if request.history else (None, None)
     return kind(
         *from_theta(results.theta),
         results.status,
         results.steps,
         results.objective.astype(float),
-        history,
-        dataset.classes.labels,
-        dataset.encoding.feature_names,
-        validation_history,
-        results.best_step if request.patience else None,
+        classes=dataset.classes.labels,
+        feature_names=dataset.encoding.feature_names,
+        best_step=results.best_step if request.patience else None,
+        **results.curves(batch.score_names)._asdict(),
     )
 
 
-def _held_out(held: Rows, given: Observations, targets: np.ndarray | None, run: np.ndarray, training: Rows) -> Rows:
-    held = held.copied_to(training.placement.device)
-    if targets is None:
-        return held
-    return replace(held, variant=target_variant(targets, given, run).sent(held.placement, len(targets)))
+def _held_out(held: Data, given: Observations, targets: np.ndarray | None, run: np.ndarray) -> Data:
+    return held if targets is None else held.with_variant(target_variant(targets, given, run))

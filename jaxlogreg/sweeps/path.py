@@ -1,182 +1,175 @@
-"""A path: settings walked in order, a stage at a time. Each stage starts where the one before it ended.
+"""A batch of exact fits. Settings are walked in order, a stage at a time, and each starts where the last one ended.
 
-A setting is a penalty and a solver. A variant is a fold, a resample or a target. A stage solves a few settings for
-some variants, all at once, with a member for each pair.
+A stage solves a few settings on some splits, all at once, with a member for each pair.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+import functools
+import itertools
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.control import select, when
-from jaxlogreg.data.rows import Rows, as_rows
-from jaxlogreg.data.variant import Variant
+from jaxlogreg.data.block import Data
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.fitting.outcome import reported
+from jaxlogreg.fitting.recorder import Recorder
 from jaxlogreg.inference.covariance import log_evidence
-from jaxlogreg.inputs.request import Request
-from jaxlogreg.members import count_members, stack_members, take_members
-from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.problem import Point, Totals, penalised
-from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.dispatch import run
-from jaxlogreg.solvers.first_order import FirstOrder
+from jaxlogreg.members import count_members, for_each_member, stack_members, take_members
+from jaxlogreg.objective.problem import Point, penalised
+from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.history import curves
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.state import State, WarmStart
+from jaxlogreg.solvers.start import initial_theta, with_preconditioner
+from jaxlogreg.solvers.state import Ending, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.sweeps.batch import Batch, in_runs
+from jaxlogreg.sweeps.saved_stage import SavedStage
+from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
+from jaxlogreg.sweeps.stages import stage_shape
+from jaxlogreg.threads import map_in_threads
+from jaxlogreg.timing import running_seconds
+
+Stage = Sequence[Setting]
+_ROUGH = {"tol": 1e-5, "max_steps": 30}  # closer than any split is to it
 
 
-class Setting(NamedTuple):
-    penalty: Penalty
-    options: Request
-    first_order: FirstOrder | None = None  # once its optimiser has been traced
+def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> Results:
+    """Return the fits of settings that differ only in their strengths, which are in `walking_order`."""
+    template = batch.task(settings[-1], in_batch=True)
+    data, n_splits = template.problem.data, batch.splits.count
+    # A callback is called in the caller's thread.
+    copies = (
+        [data.copied_to(device) for device in batch.devices]
+        if isinstance(data, Rows) and not batch.request.callback
+        else []
+    )
+    n_workers = len(copies) or 1
+    width, at_once = stage_shape(
+        template, len(settings), n_splits, n_workers, batch.request.max_members, batch.most_splits
+    )
+    runs, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
+    paths_for_a_run = -(-n_workers // len(runs))  # so that every worker has one to walk
+    paths = in_runs(stages, -(-len(stages) // paths_for_a_run))
+    starts = [functools.cache(functools.partial(_first_theta, batch, template, path[0])) for path in paths]
+    idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
+    for worker in range(n_workers):
+        idle.put(copies[worker] if copies else data)
 
-    @property
-    def strengths(self) -> tuple[float, float]:
-        """The means of l1, or of what stands in its place, and of l2."""
-        return float(np.mean(self.penalty.strength)), float(np.mean(self.penalty.l2))
+    def walk(job: tuple[int, Sequence[int]]) -> Results:
+        (path, splits), rows, found = job, idle.get(), []
+        try:
+            with rows.placement.arithmetic():
+                walking = _walk(batch, template, rows, splits, paths[path], starts[path])
+                for stage in paths[path]:
+                    with progress.part(len(stage) * len(splits)):
+                        found.append(next(walking))
+        finally:
+            idle.put(rows)
+        return Results.joined(found, axis=0)
 
-
-class Results(NamedTuple):
-    """What the members found. Each field has the leading axes (settings, variants)."""
-
-    theta: Array
-    history: Array  # see `Recording`
-    lacking: Array  # (classes,): those that the rows lack, where that leaves no optimum
-    status: Array
-    steps: Array
-    best_step: Array
-    objective: Array
-    weight: Array  # of the rows in the objective
-    collinear: Array
-    lost: Array  # its objective left the range of floats, or all but
-    log_evidence: Array
-
-    @classmethod
-    def joined(cls, parts: Sequence["Results"], axis: int) -> "Results":
-        """Return the parts as one. Histories are filled out with NaN to the longest."""
-        if len(parts) == 1:
-            return parts[0]
-        longest = max(part.history.shape[2] for part in parts)
-        for_each = (((0, 0), (0, 0), (0, longest - part.history.shape[2]), (0, 0)) for part in parts)
-        parts = [
-            part._replace(history=np.pad(part.history, ends, constant_values=np.nan)) if ends[2][1] else part
-            for part, ends in zip(parts, for_each, strict=True)
-        ]
-        return cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
-
-    def curves(self, names: list[str]) -> tuple[np.ndarray, dict[str, np.ndarray] | None]:
-        """Return (history, validation history), as far as the longest."""
-        return curves(self.history[..., : (~np.isnan(self.history[..., 0])).sum(-1).max(), :], names)
+    found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), runs)), n_workers))
+    results = Results.joined([Results.joined(parts, axis=1) for parts in in_runs(found, len(runs))], axis=0)
+    centre, by_setting = np.asarray(template.centre, float), zip(results.theta, settings, strict=True)
+    thetas = [reported(theta, centre, batch.on_theta(setting.penalty)) for theta, setting in by_setting]
+    return results._replace(theta=np.stack(thetas), seconds=results.seconds / n_workers)
 
 
-def walking_order(settings: Sequence[Setting]) -> np.ndarray:
-    """Return an order from the strongest L1 penalty to the weakest for one L2 penalty, and back again for the next."""
-    l1, l2 = np.array([setting.strengths for setting in settings]).T
-    turn = np.unique(-l2, return_inverse=True)[1]
-    return np.lexsort((np.where(turn % 2, l1, -l1), turn))
+def _walk(
+    batch: Batch,
+    template: Task,
+    rows: Data,
+    splits: Sequence[int],
+    stages: Sequence[Stage],
+    first_theta: Callable[[], tuple[Array | None, Array]],
+) -> Iterator[Results]:
+    """Yield each stage's results. The first starts from `first_theta`, or else from each member's own base rates."""
+    own, totals, spread = batch.split(rows, splits)
+    held_out = batch.held_out(splits, own)
+    if held_out and isinstance(held_out.rows, Rows):
+        held_out = replace(held_out, rows=held_out.rows.copied_to(rows.placement.device))
+    ends: list[Point] = []  # of the last two settings, for each split, with the loss of the rows alone
+    ending, passes = None, np.zeros(len(splits))  # that have led up to the last of them
+    for settings in stages:
+        shape, began = (len(settings), len(splits)), running_seconds()
+        of_setting, of_split = np.divmod(np.arange(shape[0] * shape[1]), shape[1])
+        saved = SavedStage(batch.checkpoint, [batch.key(setting, split) for setting in settings for split in splits])
+        if saved.finished is None:
+            penalty = stack_members([batch.on_theta(setting.penalty) for setting in settings], of_setting)
+            data, own_totals, own_spread = take_members((own, totals, spread), of_split)
+            penalty = penalty if own_spread is None else penalty.scaled(own_spread**2, own_spread)
+            task = make_task(data, batch.n_classes, penalty, settings[0].options, own_totals, in_batch=True)
+            task = replace(task, pooled_totals=template.totals)
+            histories = [setting.history(batch.score_names, split) for setting in settings for split in splits]
+            kept = [history for history in histories if history]
+            recorder = Recorder(task, kept, take_members(held_out, of_split)) if kept else None
+            task, start, spent = _start(batch, task, take_members(ends, of_split), ending, first_theta)
+            spent = np.ravel(spent) + passes[of_split]
+            if recorder:
+                recorder.charge(spent)
+            ending = minimise(task, saved.resumed(start), saved.observer(task, recorder))
+            results = _results(task, ending, batch.evidence, running_seconds() - began)
+            results = results._replace(history=stacked_histories(histories, len(batch.score_names)))
+            saved.finish(results, _without_the_penalty(task, ending), spent + results.steps)
+        assert saved.finished is not None
+        results, points, spent = saved.finished
+        yield Results(*(_by_setting(part, shape) for part in results))
+        ends = [*ends, *map(Point, *(_by_setting(part, shape)[-2:] for part in points))][-2:]
+        passes = _by_setting(spent, shape)[-1]
 
 
-@dataclass(frozen=True)
-class Path:
-    template: Task  # of one setting, on all the rows
-    n_variants: int
-    rows: Rows  # these four have a member for each variant
-    totals: Totals
-    spread: np.ndarray | None  # of the columns, under `standardize`
-    held_out: HeldOut | None
-    evidence: bool
-
-    def walk(self, stages: Sequence[Sequence[Setting]], theta: Array | None) -> Iterator[Results]:
-        """Yield each stage's results. The first starts from `theta`, or else from each member's own base rates."""
-        ends: list[Point] = []  # of the last two settings, for each variant, with the loss of the rows alone
-        state = None
-        for settings in stages:
-            shape = len(settings), self.n_variants
-            of_setting, of_variant = np.divmod(self._places(shape[0] * shape[1]), shape[1])
-            task = self._task(settings, of_setting, of_variant)
-            start = (
-                _after(task, take_members(ends, of_variant))
-                if ends
-                else WarmStart(task.cold_start() if theta is None else theta)
-            )
-            if state is not None:
-                sample = state.sample if count_members(state.sample) == 1 else None
-                start = start._replace(sample=sample, working_set=state.working_set)
-            state = run(task, start)
-            yield Results(*(_by_setting(part, shape) for part in self._results(task, state)))
-            if not task.plan.first_order:  # whose run from zero is itself what is asked for
-                by_setting = [_by_setting(part, shape)[-2:] for part in _without_the_penalty(task, state)]
-                ends = [*ends, *map(Point, *by_setting)][-2:]
-
-    def _places(self, count: int) -> np.ndarray:
-        """Each number of first-order members compiles, so a few numbers serve, filled out with repeats."""
-        step = (
-            1 << max(0, count.bit_length() - 3, min(count - 1, 3).bit_length()) if self.template.plan.first_order else 1
+def _start(
+    batch: Batch,
+    task: Task,
+    ends: list[Point],
+    last: Ending | None,
+    first_theta: Callable[[], tuple[Array | None, Array]],
+) -> tuple[Task, WarmStart, Array]:
+    """Return a stage's task, its start, and the passes which that has cost."""
+    if not task.problem.data.in_memory:
+        # Members cannot each hold a sample of a stream. So one serves for the start, and any review reads all the rows.
+        start, passes = find_start(task, batch.init)
+        start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
+        return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
+    if not ends:
+        theta, passes = first_theta()
+        return task, WarmStart(task.cold_start() if theta is None else theta), passes
+    start = _after(task, ends)
+    if last is not None:
+        start = start._replace(
+            sample=last.sample if count_members(last.sample) == 1 else None, working_set=last.working_set
         )
-        return np.arange(-(-count // step) * step) % count
-
-    def _task(self, settings: Sequence[Setting], of_setting: np.ndarray, of_variant: np.ndarray) -> Task:
-        variant, totals, spread = take_members((self.rows.variant, self.totals, self.spread), of_variant)
-        rows, held_out = replace(self.rows, variant=variant), self.held_out
-        if held_out and variant:
-            held = as_rows(held_out.rows)
-            factors = variant.factors if settings[0].options.score_class_weights else None
-            own = replace(held.variant or Variant.of(), index=variant.index, factors=factors)
-            held_out = replace(held_out, rows=replace(held, variant=own))
-        penalty = stack_members(
-            [each.penalty.for_theta(rows.shape[1], rows.intercept) for each in settings], of_setting
-        )
-        task = make_task(
-            rows,
-            self.template.problem.likelihood.n_classes,
-            penalty if spread is None else penalty.scaled(spread**2, spread),
-            settings[0].options,
-            totals,
-            held_out,
-            in_batch=True,
-            first_order=stack_members([each.first_order for each in settings], of_setting),
-        )
-        return replace(task, pooled_totals=self.template.totals)
-
-    def _results(self, task: Task, state: State) -> Results:
-        point, nothing = state.point, np.zeros((1, 0, 1))
-        log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta)) if self.evidence else np.nan
-        numbers = (
-            state.verdict.status,
-            state.steps,
-            state.steps if state.best is None else state.best.step,
-            point.value / task.divisor,
-            task.totals.weight / task.divisor,
-            (state.preconditioner.nullity > 0) & ~(task.implied_penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
-            np.isinf(state.gap) & (state.verdict.status == Status.DIVERGED),
-            np.where(state.verdict.status == Status.CONVERGED, log_p, np.nan),
-        )
-        lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
-        history = nothing if state.history is None else np.asarray(state.history, float)
-        return Results(point.theta, history, lacking[..., 0], *map(np.ravel, numbers))
+    return task, start, 0.0
 
 
-def _by_setting(array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the members' rows as (settings, variants, ...), without any that only filled out the stage."""
-    count = shape[0] * shape[1]
-    return (array[:count] if len(array) >= count else array.repeat(count, 0)).reshape(*shape, *array.shape[1:])
-
-
-def _without_the_penalty(task: Task, state: State) -> Point:
-    """From that, any setting's point at the same theta costs no pass. Its loss is NaN for a member that failed."""
-    (theta, value, gradient), penalty = state.point, task.problem.penalty
-    loss = np.where(state.verdict.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
-    return Point(theta, loss, gradient - penalty.l2 * theta)
+def _first_theta(batch: Batch, template: Task, stage: Stage) -> tuple[Array | None, Array]:
+    """Return the start of a first stage, and its passes. One rough fit to all the rows serves, if that saves work."""
+    middle = stage[len(stage) // 2]
+    passes: Array = 0.0
+    from_zero = middle.penalty.selects and batch.splits.count == 1 and len(stage) > 1  # as a path begins
+    if batch.alike and not from_zero:
+        solver = (
+            middle.options.solver if template.plan.runner.compiles else "lbfgs"
+        )  # so that the refit's programs serve
+        task = batch.task(middle._replace(options=replace(middle.options, solver=solver, **_ROUGH)))  # type: ignore[arg-type]
+        task = replace(task, plan=replace(task.plan, class_blocks=False))
+        start, passes = find_start(task, batch.init)
+        ending = minimise(task, start)
+        passes = passes + ending.steps + 1
+        on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
+        if on_its_way or ending.status == Status.CONVERGED:
+            return ending.point.theta, passes
+    return None if batch.init is None else initial_theta(template, batch.init)[0], passes
 
 
 def _after(task: Task, ends: list[Point]) -> WarmStart:
-    """Return a start at the last end, with the step to it as L-BFGS's first pair. A variant that failed starts cold."""
+    """Return a start at the last end, with the step to it as L-BFGS's first pair. A split that failed starts cold."""
     problem, last = task.problem, ends[-1]
     failed = np.isnan(last.value)
     if isinstance(problem, FirthProblem):  # whose penalty is not simply added
@@ -186,3 +179,35 @@ def _after(task: Task, ends: list[Point]) -> WarmStart:
         return WarmStart(point.theta, point)
     step = (last.theta - ends[0].theta) * ~failed
     return WarmStart(point.theta, point, (step, last.gradient - ends[0].gradient + problem.penalty.l2 * step))
+
+
+def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Results:
+    """Return what a stage's members found, along one axis. They share its `seconds` by the passes that each took."""
+    point, status, steps = ending.point, ending.status, ending.steps
+    log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta)) if evidence else np.nan
+    numbers = (
+        status,
+        steps,
+        steps,
+        point.value / task.divisor,
+        task.totals.weight / task.divisor,
+        (ending.curvature.nullity > 0) & ~(task.problem.penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
+        np.zeros(1, bool),
+        np.where(status == Status.CONVERGED, log_p, np.nan),
+        seconds * (steps + 1) / (steps + 1).sum(),
+    )
+    lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
+    return Results(point.theta, None, lacking[..., 0], *map(np.ravel, numbers))
+
+
+def _by_setting(array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """Return the members' rows, or the one that they share, as (settings, splits, ...)."""
+    count = shape[0] * shape[1]
+    return (array if len(array) == count else array.repeat(count, 0)).reshape(*shape, *array.shape[1:])
+
+
+def _without_the_penalty(task: Task, ending: Ending) -> Point:
+    """Return the point from which any setting's, at the same theta, costs no pass. A member that failed has NaN."""
+    (theta, value, gradient), penalty = ending.point, task.problem.penalty
+    loss = np.where(ending.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
+    return Point(theta, loss, gradient - penalty.l2 * theta)

@@ -16,9 +16,9 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import probabilities_of
 from jaxlogreg.placement import Placement
-from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.scores.curves import meets
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.axes import first_replicates, is_value, labelled, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelled, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
 from jaxlogreg.text import aligned, printable, unknown
 from jaxlogreg.timing import Timing
@@ -51,6 +51,9 @@ class SweepResult:
     _encoding: Encoding | None = None
     _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
+    history_cost: dict[str, np.ndarray] | None = None  # "passes" and "seconds", beside `history`
+    _history_every: Any = None  # (S,): the steps between each setting's entries
+    _seconds: Any = None  # each member's share of the running time
     _held_by: np.ndarray | None = None  # as `Folds.held_by`, for the best setting
     _shifts: np.ndarray | None = None  # under "loo", of the best setting's log odds: (N,) or (K, N)
     _marks: np.ndarray | None = None  # see `marks_of`
@@ -67,7 +70,11 @@ class SweepResult:
             warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
 
         def curve(values: np.ndarray) -> np.ndarray:
-            return values[at][: steps // shared.history_every + 1].copy()
+            assert self.history is not None
+            return values[at][~np.isnan(self.history[at])]
+
+        def curves(named: dict[str, np.ndarray] | None) -> dict[str, np.ndarray] | None:
+            return named and {name: curve(values) for name, values in named.items()}
 
         sets = len(self.classes) - 1
         estimate = self._described(index) + f", fold {fold % n_folds}" * (n_folds > 1)
@@ -80,11 +87,18 @@ class SweepResult:
             steps,
             float(self.objective[at]),
             None if self.history is None else curve(self.history),
-            replace(shared, estimate=estimate, n_parameters=n_parameters, notes=()),
+            replace(
+                shared,
+                estimate=estimate,
+                n_parameters=n_parameters,
+                notes=(),
+                history_every=int(self._history_every[index]),
+            ),
             self._encoding,
             "it is one fit of a sweep; only the refit has one, given covariance=",
-            self.validation_history and {name: curve(values) for name, values in self.validation_history.items()},
+            curves(self.validation_history),
             None if self.best_step is None else int(self.best_step[at]),
+            history_cost=curves(self.history_cost),
         )
 
     def out_of_fold(self, X: Any, offset: Any = None) -> np.ndarray:
@@ -116,9 +130,8 @@ class SweepResult:
 
         `score` is a name in `validation_history`, or "objective".
         """
-        curves = self._curve(score)
-        reached = curves >= goal if score != "objective" and higher_is_better(score) else curves <= goal
-        return np.where(reached.any(-1), self._statistics[0].history_every * reached.argmax(-1), np.inf)
+        reached = meets(score, self._curve(score), goal)
+        return np.where(reached.any(-1), self._history_every[:, None] * reached.argmax(-1), np.inf)
 
     def _curve(self, score: str) -> np.ndarray:
         if self.history is None:
@@ -131,6 +144,7 @@ class SweepResult:
         """Columns for pandas or Polars, with a row for each member."""
         n_settings, n_folds = self.status.shape
         by_member = {"steps": self.steps, "best_step": self.best_step, "objective": self.objective, **self.scores}
+        by_member["seconds"] = self._seconds
         return (
             {name: _flat(values).repeat(n_folds) for name, values in self.settings.items()}
             | {"fold": np.tile(np.arange(n_folds), n_settings)}
@@ -143,6 +157,8 @@ class SweepResult:
         first = first_replicates(self.settings)
         distinct, n_seeds = np.unique(first), np.bincount(first).max()
         shown = distinct[:most_rows]
+        if self.best_index is not None and self.best_index not in shown:  # the winner takes the last line
+            shown = np.append(shown[:-1], self.best_index)
         columns = {"": ["*" * int(index == self.best_index) for index in shown]}
         columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
         for name, values in self.scores.items():
@@ -179,7 +195,11 @@ class SweepResult:
         return np.average(scores[:, scored], 1, weights[scored]) if scored.any() else scores[:, 0]
 
     def _described(self, index: int) -> str:
-        return ", ".join(f"{name} = {labelled(values)[index]}" for name, values in self.settings.items())
+        return ", ".join(
+            f"{name} = {labelled(values)[index]}"
+            for name, values in self.settings.items()
+            if not is_absent(values[index])
+        )
 
     def _index(self, setting: Any) -> int:
         """Seeds that are not named stand at the first."""
@@ -193,7 +213,12 @@ class SweepResult:
             if name not in self.settings:
                 raise ValueError(unknown("axis", name, list(self.settings)))
             chosen &= [is_value(value, wanted) for value in self.settings[name]]
-        if not chosen.any() or (chosen.sum() > 1 and self.settings.keys() - setting.keys() - {"seed"}):
+        exactly = chosen.copy()  # of points with keys of their own, that which has no others
+        for name in self.settings.keys() - setting.keys() - {"seed"}:
+            exactly &= list(map(is_absent, self.settings[name]))
+        if exactly.any():
+            return int(exactly.argmax())
+        if chosen.sum() != 1:
             raise ValueError(f"{chosen.sum()} settings match {dict(setting)}: see result.settings")
         return int(chosen.argmax())
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.likelihoods import cross_entropy
@@ -14,10 +15,10 @@ from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.axes import as_column, levels
+from jaxlogreg.sweeps.axes import levels
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
-from jaxlogreg.sweeps.path import Results
+from jaxlogreg.sweeps.settings import Results
 from jaxlogreg.text import unknown
 from jaxlogreg.threads import cpu_cores
 from jaxlogreg.warning import warn
@@ -29,25 +30,25 @@ _IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
-def score_members(
-    results: Results, batch: Batch, folds: Folds, rows: Rows, scores: Scores, class_weights: bool
-) -> dict[str, np.ndarray]:
-    """Return name -> (S, F). With `class_weights`, each fold's `rows` carry those that it was fitted with."""
+def score_members(results: Results, batch: Batch, folds: Folds, rows: Data, scores: Scores) -> dict[str, np.ndarray]:
+    """Return name -> (S, F). Under `score_class_weights`, each fold's `rows` carry those that it was fitted with."""
     centre = rows.typical_row() * rows.intercept
     rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(results.theta), centre)
     used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
-    if rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
+    if isinstance(rows, Rows) and rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
         rows, thetas = rows.take_columns(used), thetas[..., np.append(used, -1)]
 
     def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
-        weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))
+        weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))  # type: ignore[type-var]
         return _of_fits(scores, folds.scored_rows(fold, weighted), thetas[:, fold])
 
     by_fold, log_loss = [], scores.names.index("log_loss")
     loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
     for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
         factors = (
-            batch.variants.class_factors(fold, batch.rows, cross_entropy(batch.n_classes)) if class_weights else None
+            batch.splits.class_factors(fold, batch.rows, cross_entropy(batch.n_classes))
+            if batch.request.score_class_weights
+            else None
         )
         by_fold.append(of_fold(scores, fold, factors))
         if seen.sum() < 2:
@@ -55,13 +56,13 @@ def score_members(
         elif not seen.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
             by_fold[fold][:, log_loss] = of_fold(loss_alone, fold, seen * (1.0 if factors is None else factors))[:, 0]
     values = np.where(
-        (results.lost | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
+        (results.blown_up | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
     )
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
     return named | ({"log_evidence": results.log_evidence} if batch.evidence else {})
 
 
-def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
+def _of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
     """Return (fits, scores), for as many at a time as there is room to hold the log odds of."""
     together = len(thetas)
     if not scores.additive:
@@ -74,16 +75,16 @@ def _of_fits(scores: Scores, rows: Rows, thetas: np.ndarray) -> np.ndarray:
     return np.concatenate([scores.on(rows, group) for group in groups])[: len(thetas), 0]
 
 
-def needs_held_out(grid: Mapping[str, Any], select: str) -> bool:
+def needs_held_out(axes: Mapping[str, Any], select: str) -> bool:
     """Return whether the training rows cannot choose among a grid's settings, because it varies a penalty."""
-    penalties = (grid[name] for name in _PENALTIES if name in grid and select != "log_evidence")
-    return any(isinstance(values, str) or levels(as_column(list(values)))[0].any() for values in penalties)
+    penalties = (axes[name] for name in _PENALTIES if name in axes and select != "log_evidence")
+    return any(isinstance(values, str) or levels(np.fromiter(values, object))[0].any() for values in penalties)
 
 
-def check_rule(rule: str, n_folds: int, axes: dict[str, Any]) -> None:
+def check_rule(rule: str, n_folds: int, axes: set[str]) -> None:
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
-    if rule == "one_se" and (n_folds < 2 or not axes.keys() & {"l2", "l1", "prior_std", "alpha", "strength"}):
+    if rule == "one_se" and (n_folds < 2 or not axes & {"l2", "l1", "prior_std", "alpha", "strength"}):
         raise ValueError(
             "rule='one_se' picks the strongest penalty within a standard error over folds: "
             "it needs cv with folds, and a penalty in the grid"
@@ -125,7 +126,7 @@ def choose(
 def warn_if_on_edge(best: dict[str, Any], points: list[dict[str, Any]]) -> None:
     """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
     edges = []
-    for name, values in ((name, [point[name] for point in points]) for name in best):
+    for name, values in ((name, [point[name] for point in points if name in point]) for name in best):
         ordered = name not in ("seed", "batch_size", "epochs", "max_steps", "l1_ratio") and all(
             isinstance(value, Real) for value in values
         )

@@ -1,10 +1,12 @@
 """`sweep`: a grid of settings, cross-validated, in one batch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from jaxlogreg.inputs.request import Request, takes_a_request
+from jaxlogreg.sweeps.conclusion import carry_out
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import warn_if_on_edge
@@ -15,9 +17,9 @@ from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 
 @takes_a_request
 def sweep(
-    X: Features,
+    X: Features | Callable[[], Iterable[Sequence[Any]]],
     y: Targets | None,
-    grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Iterable[Any]]],
+    grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]],
     *,
     cv: int | Literal["loo"] | Iterable[Any] | Splitter | None = None,
     select: Score = "log_loss",
@@ -28,12 +30,14 @@ def sweep(
     """Fit every combination in `grid` on every fold. It takes `fit`'s keywords, and `max_members`.
 
     Args:
+        X, y: As for `fit`. Or X is a stream, as for `fit_stream`, y is None, and each pass serves all the settings.
         grid: name -> values. The names are l2, l1, prior_std, alpha, l1_ratio, label_smoothing, batch_size, epochs,
             max_steps, seed, solver, the `strength` of `penalty`, and the arguments of `solver`, which is then a
             function that makes one, such as `optax.adam`. If it names `batch_size` or `max_steps`, it is given them.
             Seeds are replicates, over which the scores are averaged.
             For l1, alpha or strength, "auto" is a path of 50, down from where the first coefficient enters.
-            A list of such grids, with the same names, is swept one after another.
+            For l2 it is 50 strengths whose range follows from the scale of X.
+            Or a list of such grids or of single points, each with its own keys.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
             Or "loo", for approximate leave-one-out from one fit of each setting.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
@@ -44,14 +48,17 @@ def sweep(
         history: With held-out rows it keeps `validation_history` too.
         patience: Each member stops by its own held-out rows. After `cv`, the refit takes the folds' mean best step.
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
-        refit: Fit the chosen setting to all the rows, as `result.best`. `covariance` is for that fit.
+        refit: Give `result.best`, the chosen setting's fit to all the rows. `covariance` is for that fit.
+        checkpoint: A folder that keeps finished fits, and from which running ones resume.
         clusters: Each row's cluster. Folds keep them whole.
     """
     request = Request.of("sweep", keywords)
-    with stopwatch() as timing:
-        study = Study.of(X, y, read_grids(grid, keywords), request, cv, select, rule)
-        result = study.concluded([deal.batch.solve(deal.settings) for deal in study.deals], refit)
-    held_out = cv is not None or request.validation is not None or select == "log_evidence"
-    if (best := result.best_index) is not None and (held_out or study.settings[best].options.first_order):
-        warn_if_on_edge(study.points[best], study.points)
-    return replace(result, timing=timing())
+    with stopwatch() as timing, ExitStack() as stack:
+        study = Study.of(X, y, read_grids(grid, keywords), request, cv, select, rule, stack)
+        result = replace(carry_out(study, rule, refit), timing=timing())
+    # Runs that stop at a goal all end near it, so the place of the best says little.
+    if (best := result.best_index) is not None and not request.goal:
+        setting, points = study.settings[best], [each.point or {} for each in study.settings]
+        if study.holds_out or select == "log_evidence" or setting.options.first_order:
+            warn_if_on_edge(points[best], points)
+    return result

@@ -90,7 +90,7 @@ def test_resuming_after_being_killed(tmp_path):
     resumed = jlr.fit_stream(chunks, checkpoint=tmp_path / "state")
     assert resumed.steps < whole.steps
     assert_allclose(flat(resumed), flat(whole), atol=1e-7)
-    with pytest.raises(ValueError, match="other data"):
+    with pytest.raises(ValueError, match="differs in its data"):
         jlr.fit_stream(2 * X, Y, checkpoint=tmp_path / "state")
 
 

@@ -6,7 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers import cheap, driver, planning
+from jaxlogreg.solvers import planning
+from jaxlogreg.solvers.runners import ladder, resident
+from jaxlogreg.solvers.status import RUNNING
 from tests.accelerators import metered, pretended
 from tests.cases import flat, logistic
 
@@ -21,8 +23,14 @@ def all_work_is_large(monkeypatch):
 @pytest.fixture
 def rungs(monkeypatch):
     """The rung on which each run ended, or None where it had no ladder."""
-    seen, rounds = [], driver._in_compiled_rounds
-    monkeypatch.setattr(driver, "_in_compiled_rounds", lambda *args: seen.append((end := rounds(*args)).rung) or end)
+    seen, in_slices = [], resident._in_slices
+
+    def noted(*args):
+        carry = in_slices(*args)
+        seen.extend([carry.rung] * bool((carry.state.verdict.status != RUNNING).all()))
+        return carry
+
+    monkeypatch.setattr(resident, "_in_slices", noted)
     return seen
 
 
@@ -40,11 +48,11 @@ def test_a_wide_fit_fetches_no_factor_and_still_names_collinear_columns(rungs):
 def test_a_sweep_climbs_to_full_precision_and_members_that_slow_down_get_their_own_hessians(rungs, monkeypatch):
     X, y = logistic(3000, 6)
     y = X[:, 0] * 8 + np.random.default_rng(0).logistic(size=len(y)) > 0
-    grid, unshared, calls = {"l2": np.geomspace(1e-3, 1e8, 40)}, driver.unshared, []
-    monkeypatch.setattr(driver, "unshared", lambda state: calls.append(1) or unshared(state))
+    grid, unshared, calls = {"l2": np.geomspace(1e-3, 1e8, 40)}, resident._unshared, []
+    monkeypatch.setattr(resident, "_unshared", lambda *args: calls.append(1) or unshared(*args))
     with pretended("gpu"):
         result = jlr.sweep(X.astype(np.float32), y, grid, refit=False)
-    assert rungs[-1] == cheap.TOP
+    assert rungs[-1] == ladder.TOP
     assert calls
     assert (result.status == jlr.Status.CONVERGED).all()
     assert_allclose(result.coef, jlr.sweep(X, y, grid, refit=False).coef, atol=2e-3)

@@ -8,6 +8,7 @@ import pytest
 import scipy.sparse
 
 import jaxlogreg as jlr
+from tests.accelerators import pretended
 
 ROWS = 3000
 
@@ -93,7 +94,8 @@ def test_errors_under_a_weak_penalty_are_right_or_withheld(seed):
     narrow, keywords = X.astype(np.float32), {"l2": 1e-4, "covariance": "laplace"}
     expected = jlr.fit(X, y, **keywords).table()["stderr"]
     assert jlr.fit(narrow, y, **keywords).table()["stderr"] == pytest.approx(expected, rel=1e-3)
-    with pytest.warns(jlr.FitWarning, match="no standard errors: .* float32 rounding hides"):
-        jlr.fit_stream(lambda: [(narrow, y)], **keywords)
+    assert jlr.fit_stream(lambda: [(narrow, y)], **keywords).table()["stderr"] == pytest.approx(expected, rel=1e-3)
+    with pretended("tpu"), pytest.warns(jlr.FitWarning, match="no standard errors: .* float32 rounding hides"):
+        jlr.fit(narrow, y, **keywords)  # where there is no float64 to try
     with warnings.catch_warnings(action="error"):
         jlr.fit_stream(lambda: [(narrow, y)], l2=1.0, covariance="laplace")

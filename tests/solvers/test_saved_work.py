@@ -12,9 +12,9 @@ import jaxlogreg as jlr
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.solvers import dispatch, planning
 from jaxlogreg.solvers.methods import proximal
-from jaxlogreg.solvers.optax_rule import OptaxRule
 from jaxlogreg.solvers.state import WarmStart
-from jaxlogreg.sweeps import batch, path
+from jaxlogreg.sweeps import path
+from jaxlogreg.training.optax_rule import OptaxRule
 from tests.cases import DIGITS, PIXELS, logistic
 from tests.work import calls_of, cells_read
 
@@ -28,7 +28,12 @@ def share_of_the_work(call, without, term="loss_and_gradient"):
 
 def planned(**changes):
     make_plan = planning.make_plan
-    return mock.patch.object(planning, "make_plan", lambda *args: replace(make_plan(*args), **changes))
+
+    def changed(*args):
+        plan, method = make_plan(*args)
+        return replace(plan, **changes), method
+
+    return mock.patch.object(planning, "make_plan", changed)
 
 
 def ridge_path():
@@ -59,7 +64,7 @@ def test_the_step_between_stages_is_the_first_pair():
 
 
 def test_resamples_start_from_one_fit_to_all_the_rows():
-    cold = mock.patch.object(batch.Batch, "_first_theta", lambda *_: None)
+    cold = mock.patch.object(path, "_first_theta", lambda *_: (None, 0.0))
     assert share_of_the_work(lambda: jlr.bootstrap(X, Y, 40, l2=1.0, tol=1e-6), cold) < 0.7
 
 

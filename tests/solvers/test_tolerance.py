@@ -9,7 +9,7 @@ import scipy.sparse
 from scipy.special import log_softmax
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers import driver
+from jaxlogreg.solvers.runners import host
 from tests.cases import DIGITS, PIXELS, flat, logistic
 
 
@@ -67,9 +67,9 @@ def least(name):
 @pytest.mark.parametrize("name", CASES)
 def test_a_single_fit(name, monkeypatch):
     X, y, l2, l1, preconditioner = CASES[name]
-    optimum, review, used = least(name), driver.review, []
+    optimum, review, used = least(name), host.review, []
     monkeypatch.setattr(
-        driver, "review", lambda task, state: used.append(task.plan.preconditioner) or review(task, state)
+        host, "review", lambda task, state: used.append(task.plan.preconditioner) or review(task, state)
     )
     for tol in (1e-3, 1e-4, 1e-6, 1e-8):
         model = jlr.fit(X, y, l2, l1, solver="lbfgs", tol=tol)

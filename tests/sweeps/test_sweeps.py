@@ -12,7 +12,7 @@ import jaxlogreg as jlr
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.scores.ranking import roc_auc
 from jaxlogreg.sweeps.selection import choose
-from jaxlogreg.sweeps.variants import resamples
+from jaxlogreg.sweeps.splits import resamples
 from tests.cases import HALVES, flat, logistic, optimality_violation, true_gap
 
 X, Y = logistic()

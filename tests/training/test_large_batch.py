@@ -12,8 +12,8 @@ from scipy.special import expit
 import jaxlogreg as jlr
 from jaxlogreg import plots
 from jaxlogreg.data import piles
-from jaxlogreg.objective.problem import Problem
 from tests.cases import LN9, STORED, flat, logistic, two_by_two
+from tests.work import cells_read
 
 X, Y = logistic()
 SORTED = X[np.argsort(Y)], np.sort(Y)
@@ -57,17 +57,9 @@ def test_the_noise_scale_is_the_variance_of_the_rows_gradients_over_their_square
     assert_allclose(found, by_row.var(0).sum() / (by_row.mean(0) ** 2).sum(), rtol=1e-4)
 
 
-def test_a_run_that_records_nothing_reads_all_the_rows_once(monkeypatch):
-    sizes, evaluate = [], Problem.evaluate
-
-    def counting(problem, *args):
-        jax.debug.callback(lambda: sizes.append(problem.data.shape[0]))
-        return evaluate(problem, *args)
-
-    monkeypatch.setattr(Problem, "evaluate", counting)
-    jlr.fit(X[:291], Y[:291], solver=optax.sgd(0.1), epochs=4, **RUN)  # of a shape for which nothing is compiled yet
-    jax.effects_barrier()
-    assert (sizes.count(32), sizes.count(291)) == (36, 1)
+def test_a_run_that_records_nothing_reads_all_the_rows_once():
+    cells = cells_read(lambda: jlr.fit(X, Y, solver=optax.sgd(0.1), epochs=400, **RUN))
+    assert cells["loss_of_block"] == X.size and not cells["loss_and_gradient"]
 
 
 def test_a_checkpoint_resumes_exactly_and_refuses_another_run(tmp_path):

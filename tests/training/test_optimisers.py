@@ -55,7 +55,7 @@ REFUSED = {"lookahead": "two sets of parameters", "dpsgd": "each row's gradient"
 
 
 def objective(params):
-    return optax.sigmoid_binary_cross_entropy(X @ params.coef + params.intercept, Y).sum()
+    return optax.sigmoid_binary_cross_entropy(X @ params.coef[:, 0] + params.intercept, Y).sum()
 
 
 def by_a_plain_loop(optimiser, name=""):
@@ -70,11 +70,11 @@ def by_a_plain_loop(optimiser, name=""):
         updates, state = optimiser.update(gradient, state, params, **extras.get(name, {}))
         return optax.apply_updates(params, updates), state
 
-    params = jlr.Params(jnp.zeros(4), jnp.zeros((1,) if name == "sm3" else ()))  # sm3 takes no scalar
+    params = jlr.Params(jnp.zeros((4, 1)), jnp.zeros(1))  # a dense layer's
     state = optimiser.init(params)
     for _ in range(STEPS):
         params, state = step(params, state)
-    return np.append(*params)
+    return np.append(*(optax.contrib.schedule_free_eval_params(state, params) if "schedule_free" in name else params))
 
 
 def fitted(solver):

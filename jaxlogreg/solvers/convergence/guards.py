@@ -10,7 +10,7 @@ from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.members import any_of, dot, for_each_member, total
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
 from jaxlogreg.objective.problem import Problem
-from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task
 
@@ -45,22 +45,22 @@ def moving_or_stale(task: Task, state: State) -> tuple[Array, Array]:
     return moving, any_of((preconditioner.diagonal > _COLLAPSE * diagonal) & (diagonal > 0))
 
 
-def lost_rank_or_faded(task: Task, state: State) -> tuple[Array, Array]:
+def lost_rank_or_faded(task: Task, last: Summary) -> tuple[Array, Array]:
     """Return two ways in which the Hessian has changed since the cold start, which it measures again.
 
     It has lost rank if it is flat in a direction in which X is not: those rows' curvature has underflowed. It has
     faded if the fit has made it so nearly flat that rounding may have balanced the slope of separated rows.
     """
-    first, last = task.measure(None, task.cold_start()), state.preconditioner
+    first = Summary.of(task.measure(None, task.cold_start()))
     faded = too_flat(last, task.problem.eps) & (_inflations(last) > _FADED * _inflations(first))
     return last.nullity > first.nullity, any_of(faded)
 
 
-def too_flat(preconditioner: Preconditioner, eps: float) -> Array:
+def too_flat(curvature: Summary, eps: float) -> Array:
     """Return whether the rounding of the gradient could stop a fit, or move it, along each coordinate: (M, K, P)."""
-    if not preconditioner.is_hessian:
+    if not curvature.is_hessian:
         return np.zeros((1, 1, 1), bool)
-    return _inflations(preconditioner) * eps * _SUM_ERROR > 1
+    return _inflations(curvature) * eps * _SUM_ERROR > 1
 
 
 def draw_sample(problem: Problem, theta: Array, preconditioner: Preconditioner, size: int) -> Sample:
@@ -71,7 +71,7 @@ def draw_sample(problem: Problem, theta: Array, preconditioner: Preconditioner, 
 def is_representative(task: Task, uniform: Sample, theta: Array, preconditioner: Preconditioner) -> Array:
     """Return whether no few rows hold up a sample's Hessian. If they do, it has missed others like them."""
     size, sample = theta[0].size, task.on(uniform)
-    if task.plan.resident and theta.shape[1] > 1:  # among so many steps, a draw costs less than compiling this
+    if task.plan.runner.compiles and theta.shape[1] > 1:  # among so many steps, a draw costs less than compiling this
         return np.zeros((1, 1, 1), bool)
     rarest = task.totals.class_weights.min(1, keepdims=True) / task.totals.weight * task.plan.sample_size
     outlying = np.float32(_OUTLYING * size / sample.data.shape[0])
@@ -107,8 +107,8 @@ _MOST_UNDERSTATEMENT = 1e3  # a larger one is a plateau that the fit has left be
 _FORGIVENESS = 0.15  # an old factor falls as the estimate does, to this power
 
 
-def _inflations(preconditioner: Preconditioner) -> Array:
-    return preconditioner.diagonal * preconditioner.variances()
+def _inflations(curvature: Summary) -> Array:
+    return curvature.diagonal * curvature.variances
 
 
 def _stacked(vectors: list[Array], preconditioner: Preconditioner | None) -> Array:

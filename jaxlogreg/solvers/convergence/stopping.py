@@ -54,7 +54,7 @@ def tolerance_met(task: Task, state: State, margin: float = 1.0) -> Array:
         met = met | (negligible_gap(task, state) & (size < _ALL_BUT_FITTED * stopping.null_loss))
     if not penalty.is_smooth and may_hold(met):  # a coefficient that belongs on a corner must be there exactly
         met = met & ~any_of(penalty.is_free(theta) & ~penalty.is_free(penalty.project(theta + state.direction)))
-    return met & (stopping.tol >= 0)
+    return met
 
 
 def _squared_terms(state: State) -> Array:
@@ -68,22 +68,23 @@ def _alike_columns_hide_little(task: Task, state: State) -> Array:
     Steps that are scaled by a diagonal, as proximal ones may be, cannot see that: the difference of two timestamps
     has a slope, and next to none of their curvature.
     """
-    if not (task.solver.proximal or isinstance(state.preconditioner, Diagonal)):
+    if not (task.method.proximal or isinstance(state.preconditioner, Diagonal)):
         return np.True_
     penalty, diagonal = task.problem.penalty, state.preconditioner.diagonal
     least_curvature = xp.maximum(penalty.l2 + penalty.strength**2, _LEAST_CURVATURE * diagonal)
-    beyond_rounding = xp.maximum(task.slope(state.point) ** 2 / 2 - diagonal * gap_floor(task, state), 0)
+    slope = penalty.least_slope(state.point.theta, state.point.gradient)
+    beyond_rounding = xp.maximum(slope**2 / 2 - diagonal * gap_floor(task, state), 0)
     worst_gap = total((beyond_rounding / nonzero(least_curvature))[..., :-1])
     return worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * task.stopping.tol * abs(state.point.value))
 
 
 def first_verdict(task: Task, point: Point) -> Verdict:
     """Return INVALID_INPUT for a member whose objective or penalty makes no sense at the start, and else RUNNING."""
-    penalty = task.implied_penalty
+    penalty = task.problem.penalty
     sound = xp.isfinite(point.gradient) & (xp.minimum(penalty.l2, penalty.strength) >= 0)
     valid = xp.isfinite(point.value) & ~any_of(~sound) & (task.stopping.null_loss > 0)
     status = xp.where(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
-    return Verdict(status, valid & False, 0 * status, xp.full_like(point.value, np.inf), point.value, point.value)
+    return Verdict(status, xp.zeros_like(valid), xp.zeros_like(status), xp.full_like(point.value, np.inf), point.value)
 
 
 class Findings(NamedTuple):
@@ -100,13 +101,13 @@ class Findings(NamedTuple):
 def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     """Return the first of the outcomes that holds, or RUNNING."""
     stopping, last, gap, value = task.stopping, state.verdict, state.gap, state.point.value
-    first_order, noise, floor = np.bool_(task.plan.first_order), objective_noise(task, state), gap_floor(task, state)
+    noise, floor = objective_noise(task, state), gap_floor(task, state)
     progressed = (gap < last.least_gap / 2) | (value < last.last_value - noise)
     idle_rounds = xp.where(progressed, 0, last.idle_rounds + 1)
     stuck = idle_rounds >= _MOST_IDLE_ROUNDS
 
     settled = found.met  # the gap is small,
-    if may_hold(stuck & ~first_order):
+    if may_hold(stuck):
         near_enough = gap <= xp.minimum(PROMISE / 10, NEAR * stopping.null_loss)
         settled = settled | (stuck & near_enough & _alike_columns_hide_little(task, state))
     believed = settled & ~(found.moving | found.stale | found.lost_rank)  # and the guards find no fault with it
@@ -117,22 +118,13 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     runaway = found.moving & ((settled & stuck) | (gap <= floor) | negligible_gap(task, state))
     blurred = task.problem.eps**2 * _squared_terms(state) > _BLURRED * stopping.null_loss
     separated = stopping.may_separate & found.fresh & ~blurred & (runaway | (settled & found.lost_rank))
-    out_of_steps = state.steps >= stopping.max_steps
-    risen = value > xp.maximum(last.first_value, stopping.null_loss) + noise
     outcomes = {
-        Status.STOPPED_EARLY: out_of_patience(task, state),
         Status.CONVERGED: believed & resolved & ~stopping.lacks_a_class,
-        Status.SEPARATED: ~first_order & (separated | (stopping.lacks_a_class & (settled | stuck))),
-        Status.DIVERGED: first_order & (xp.isinf(gap) | (out_of_steps & risen)),
-        Status.MAX_STEPS: out_of_steps,
+        Status.SEPARATED: separated | (stopping.lacks_a_class & (settled | stuck)),
+        Status.MAX_STEPS: state.steps >= stopping.max_steps,
         Status.STALLED: believed | stuck,
     }
     status = last.status
     for outcome, holds in reversed(outcomes.items()):
         status = xp.where(holds, np.int32(outcome), status) if may_hold(holds) else status
-    return Verdict(status, settled & ~believed, idle_rounds, xp.fmin(gap, last.least_gap), value, last.first_value)
-
-
-def out_of_patience(task: Task, state: State) -> Array:
-    """Return whether the held-out loss has gone without a new least value for as long as early stopping allows."""
-    return np.False_ if state.best is None else state.steps - state.best.step >= task.stopping.patience
+    return Verdict(status, settled & ~believed, idle_rounds, xp.fmin(gap, last.least_gap), value)

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, matmul, pytree, static, xp
 from jaxlogreg.control import may_hold, select
-from jaxlogreg.members import dot, flat, put_row
+from jaxlogreg.members import dot, flat, overwrite_row
 from jaxlogreg.solvers.convergence.guards import Audit
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
 from jaxlogreg.solvers.preconditioners import Preconditioner
@@ -31,7 +31,10 @@ class Pairs(NamedTuple):
     scale: Array  # γ: before its corrections, B⁻¹ is γ times the preconditioner's inverse
 
     def add(self, step: Array, change: Array, scale: Array) -> "Pairs":
-        """Return the pairs with one more, (M, K, P) each, unless it shows no curvature. It writes over this one."""
+        """Return the pairs with one more, (M, K, P) each, unless it shows no curvature.
+
+        These pairs are used up, as a donated array is: in NumPy a copy of them could cost more than a pass.
+        """
         curvature = dot(step, change)
         useful, unit = (curvature > 0) & xp.isfinite(scale), 1 / xp.sqrt(curvature)
         step, change, place = unit * flat(step), unit * flat(change), self.n_added % self.inverse.shape[1]
@@ -39,11 +42,16 @@ class Pairs(NamedTuple):
         inverse = self.inverse * (1 - is_new) * (1 - is_new.mT)
         column = is_new - matmul(matmul(change, self.steps.mT), inverse.mT)
         added = inverse + column.mT * is_new, self.n_added + 1, xp.clip(scale, *_SCALE_LIMITS)
-        steps, changes = put_row(self.steps, place, step, useful), put_row(self.changes, place, change, useful)
+        steps, changes = (
+            overwrite_row(self.steps, place, step, useful),
+            overwrite_row(self.changes, place, change, useful),
+        )
         return Pairs(steps, changes, *select(useful, added, tuple(self[2:])))
 
     def forgotten(self) -> "Pairs":
-        return self._replace(inverse=0 * self.inverse, n_added=0 * self.n_added, scale=self.scale**0)
+        """Return the pairs emptied."""
+        inverse, n_added = xp.zeros_like(self.inverse), xp.zeros_like(self.n_added)
+        return self._replace(inverse=inverse, n_added=n_added, scale=xp.ones_like(self.scale))
 
     def solve(self, preconditioner: Preconditioner, gradient: Array) -> Array:
         """Return B⁻¹g = r + Sᵀ R⁻ᵀ (a - Y r), where a = R⁻¹ S g, and r is γ times the preconditioned g - Yᵀa."""
@@ -78,16 +86,18 @@ class LBFGS:
     window: int = static()  # see `Progress`
 
     proximal: ClassVar[bool] = False
+    measures_hessian: ClassVar[bool] = False
 
     def init(self, task: Task, state: State, start: WarmStart) -> Memory:
-        zero, none, theta = 0 * state.length, 0 * state.rejections, state.point.gradient
-        steps, changes, inverse = (
-            np.zeros((len(theta), self.n_pairs, width), theta.dtype) for width in (theta[0].size,) * 2 + (self.n_pairs,)
-        )
-        pairs = Pairs(steps, changes, inverse, none, start.scale + zero)
+        zero = xp.zeros_like(state.length)
+        no_steps = xp.zeros_like(state.rejections)
+        gradient = state.point.gradient
+        steps = np.zeros((len(gradient), self.n_pairs, gradient[0].size), gradient.dtype)
+        inverse = np.zeros((len(gradient), self.n_pairs, self.n_pairs), gradient.dtype)
+        pairs = Pairs(steps, np.zeros(steps.shape, steps.dtype), inverse, no_steps, start.scale + zero)
         if start.pair:
             pairs = pairs.add(*start.pair, self.scale(state.preconditioner, *start.pair))
-        return Memory(pairs, Progress(none, none, zero), Audit(zero, zero, 1 + zero))
+        return Memory(pairs, Progress(no_steps, no_steps, zero), Audit(zero, zero, 1 + zero))
 
     def step(self, task: Task, state: State) -> State:
         """Try θ + t d. If that is accepted, remember the pair (s, y), and turn to the new d."""
@@ -105,7 +115,7 @@ class LBFGS:
         return select(accepted, moved._replace(paused=progress_is_slow), state)
 
     def refresh(self, task: Task, state: State) -> State:
-        """The pairs know nothing that a fresh Hessian does not, and much that a rougher preconditioner does not."""
+        """Return the state with a new direction. The pairs are dropped if the preconditioner is an exact Hessian."""
         (pairs, progress, audit), is_hessian = state.memory, state.preconditioner.is_hessian
         begun = progress.window > 0
         pairs = select(begun & (is_hessian | (state.rejections > 0)), pairs.forgotten(), pairs)

@@ -6,7 +6,7 @@ The quadratic model falls by gᵀH⁻¹g / 2 along d. That is the estimate of th
 from dataclasses import replace
 from typing import ClassVar
 
-from jaxlogreg.arrays import Array, pytree
+from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.control import may_hold, select
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.members import dot
@@ -24,7 +24,10 @@ _HEADWAY = 1e-5  # of the null loss: a step that gains more is far from an optim
 
 @pytree
 class Newton:
+    may_round: bool = static(default=False)  # sum the Hessian in float32, in NumPy, while that is precise enough
+
     proximal: ClassVar[bool] = False
+    measures_hessian: ClassVar[bool] = True
 
     def init(self, task: Task, state: State, start: WarmStart) -> None:
         """Newton's method remembers nothing."""
@@ -36,7 +39,7 @@ class Newton:
         if not may_hold(accepted):
             return state
         theta = state.point.theta
-        hessian = Hessian.of(problem, theta, Hessian.sums(_precise_enough(task, state), theta))
+        hessian = Hessian.of(problem, theta, Hessian.sums(self._precise_enough(problem, state), theta))
         moved = self.refresh(task, state._replace(preconditioner=hessian))
         # Near an optimum each step squares the gap. One that does not even halve it, and gains little, is suspect.
         progress_is_slow = ~(moved.gap < last_gap / 2) & ~(fall > _HEADWAY * task.stopping.null_loss)
@@ -51,11 +54,10 @@ class Newton:
         direction = -state.preconditioner.solve(gradient)
         return direction, abs(dot(gradient, direction)) / 2
 
-
-def _precise_enough(task: Task, state: State) -> Problem:
-    """Return the problem on which to sum H. Float32 takes half the time, and will do while H is well conditioned."""
-    if task.plan.rough_hessian:
-        last, (least, most) = state.preconditioner, _FLOAT32_RANGE
-        if last.inflation.max() < _WELL_CONDITIONED and least < last.diagonal.min() and last.diagonal.max() < most:
-            return replace(task.problem, data=as_rows(task.problem.data).in_float32)
-    return task.problem
+    def _precise_enough(self, problem: Problem, state: State) -> Problem:
+        """Return the problem on which to sum H. Float32 takes half the time, and will do if H is well conditioned."""
+        if self.may_round:
+            last, (least, most) = state.preconditioner, _FLOAT32_RANGE
+            if last.inflation.max() < _WELL_CONDITIONED and least < last.diagonal.min() and last.diagonal.max() < most:
+                return replace(problem, data=as_rows(problem.data).in_float32)
+        return problem

@@ -22,6 +22,8 @@ from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task
 
 _BETWEEN_CHECKS = 5  # iterations; an accelerator stops to report at each check
+_SMALL_MODEL = 64  # parameters, whose exact step costs mostly the calls of Python
+_WORTH_DESCENT = 1000  # members x √parameters, beyond which one descent for them all is the quicker
 _UNFINISHED = 100  # a model that was not minimised may understate the gap by this much
 
 
@@ -90,7 +92,8 @@ def minimise_model(point: Point, whole: Penalty, curvature: Curvature) -> tuple[
     """
     penalty = whole.nonsmooth
     assert penalty is not None
-    many_and_small = len(point.theta) > 1000 / point.theta[0].size ** 0.5 > 125
+    n_members, n_parameters = len(point.theta), point.theta[0].size
+    many_and_small = n_parameters < _SMALL_MODEL and n_members * n_parameters**0.5 > _WORTH_DESCENT
     if many_and_small or not isinstance(curvature.preconditioner, Hessian) or in_jax(point, penalty, curvature):
         return _by_descent(point, penalty, curvature)
     step = each_member(_exactly, point, penalty, curvature)

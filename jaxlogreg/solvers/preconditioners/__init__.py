@@ -56,24 +56,18 @@ class Preconditioner(Protocol):
 
 @pytree
 class Summary:
-    """What a report asks of the last preconditioner. It is far less to fetch from a device than the factors are."""
+    """What reports and guards ask of a preconditioner. It is far less to fetch from a device than the factors are."""
 
     nullity: Array
     is_hessian: bool = static()
-    diagonal: Array = None  # these three are for a single fit
-    _variances: Array = None
-    _flat_columns: Array = None
+    diagonal: Array = None  # these three are left out for a batch, unless `in_full`
+    variances: Array = None
+    flat_columns: Array = None
 
     @classmethod
-    def of(cls, whole: Preconditioner, in_full: bool) -> "Summary":
+    def of(cls, whole: Preconditioner, in_full: bool = True) -> "Summary":
         rest = (whole.diagonal, whole.variances(), whole.flat_columns()) if in_full else ()
         return cls(whole.nullity, whole.is_hessian, *rest)
-
-    def variances(self) -> Array:
-        return self._variances
-
-    def flat_columns(self) -> Array:
-        return self._flat_columns
 
 
 @functools.lru_cache(4)

@@ -39,12 +39,6 @@ class Diagonal:
         diagonal = _shift_gradient(centred, mean**2)
         return cls(mean, centred, diagonal, total(diagonal / centred))
 
-    @classmethod
-    def identity(cls, shape: tuple[int, int]) -> "Diagonal":
-        """Return the preconditioner of a run that never asks how far it has to go. It costs no pass."""
-        ones = np.ones((1, *shape), np.float32)
-        return cls(0 * ones[..., :-1], ones, ones, total(ones))
-
     def variances(self) -> Array:
         return 1 / self.centred
 

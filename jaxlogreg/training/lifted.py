@@ -14,24 +14,22 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var
 
 from jaxlogreg.arrays import Array, is_traced, pytree, static
-from jaxlogreg.members import as_member, of_member
 
 
 @dataclass(frozen=True)
 class _Program:
     fingerprint: Hashable
-    outputs: Any  # their tree
+    shapes: Any = field(compare=False)  # of its outputs
     jaxpr: Any = field(compare=False)
     constants: list[Array] = field(compare=False)
 
     def __repr__(self) -> str:
-        return f"{self.outputs} {self.jaxpr}"  # by which a checkpoint knows its optimiser
+        """A checkpoint knows its optimiser by this, and by the lifted numbers."""
+        return f"{self.shapes} {self.jaxpr} {[_fingerprint(constant) for constant in self.constants]}"
 
 
 @pytree
 class Lifted:
-    """Each of its arrays is behind three more axes, (M, 1, 1), so that the members of a batch can have their own."""
-
     literals: Array  # the floats in its code, as one vector
     bound: tuple[Array, ...]  # the arrays that it closed over
     program: _Program = static()
@@ -55,17 +53,25 @@ class Lifted:
         inputs = [*literals, *bound, *fixed, *jaxpr.invars]  # all plain inputs, whatever JAX makes of constants
         jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, outvars=results)
         constants = list(fixed.values())
-        program = _Program(_fingerprint([jaxpr, constants]), jax.tree.structure(outputs), jaxpr, constants)
+        program = _Program(_fingerprint([jaxpr, constants, jax.tree.structure(outputs)]), outputs, jaxpr, constants)
         arrays = tuple(array if is_traced(array) else np.asarray(array) for array in bound.values())
-        return cls(*as_member((np.array(list(literals.values())), arrays)), program)
+        return cls(np.array(list(literals.values())), arrays, program)
+
+    @property
+    def shapes(self) -> Any:
+        """Those of its outputs, with their dtypes."""
+        return self.program.shapes
+
+    def identity(self) -> Hashable:
+        """Return a value that only functions which compute the same, with the same numbers, can share."""
+        return self.program, _fingerprint([self.literals, self.bound])
 
     def __call__(self, *args: Any) -> Any:
-        """Call the function of one member."""
-        literals, bound = of_member((self.literals, self.bound))
-        jaxpr, values = self.program.jaxpr, [*literals, *bound, *self.program.constants, *jax.tree.leaves(args)]
+        jaxpr = self.program.jaxpr
+        values = [*self.literals, *self.bound, *self.program.constants, *jax.tree.leaves(args)]
         inputs = [jnp.asarray(value, var.aval.dtype) for value, var in zip(values, jaxpr.invars, strict=True)]
         outputs = jax.core.eval_jaxpr(jaxpr, [], *inputs)
-        return self.program.outputs.unflatten(list(map(jnp.asarray, outputs)))
+        return jax.tree.unflatten(jax.tree.structure(self.shapes), list(map(jnp.asarray, outputs)))
 
 
 def _is_float(atom: Any) -> bool:

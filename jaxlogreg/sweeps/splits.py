@@ -1,12 +1,13 @@
-"""The variants of a batch's rows: folds, resamples or targets. They are made for a run of them at a time."""
+"""The splits of a batch's rows: folds, resamples or targets. A few at a time are made into a `Variant`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
+from jaxlogreg.data.block import Data
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
@@ -14,28 +15,27 @@ from jaxlogreg.objective.problem import Totals
 
 
 @dataclass(frozen=True)
-class Variants:
+class Splits:
     count: int = 1
     make: Callable[[np.ndarray], Variant] | None = None  # for consecutive indices; None is the rows as they are
-    row_bytes: int = 0  # in the tables that it makes, for each variant
-    balanced: bool = False  # class weights, which each variant works out from the rows that it fits
+    row_bytes: int = 0  # in the tables that it makes, for each split
+    balanced: bool = False  # class weights, which each split works out from the rows that it fits
 
-    def most_at_once(self, rows: Rows) -> int:
+    def most_at_once(self, rows: Data) -> int:
         return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
 
-    def of(self, run: np.ndarray, rows: Rows, likelihood: Likelihood) -> Rows:
-        """Return the rows with a member for each of a run of variants, each with its class weights."""
+    def of(self, run: np.ndarray, rows: Data, likelihood: Likelihood) -> Data:
+        """Return the rows with a member for each of some consecutive splits, each with its class weights."""
         if self.make is None:
-            return replace(rows, variant=rows.variant or Variant.of())
-        variant = self.make(run).sent(rows.placement, rows.shape[0])
+            return rows.with_variant(Variant.of()) if rows.in_memory and rows.variant is None else rows
+        own: Any = rows.with_variant(self.make(run))
         factors = rows.variant and rows.variant.factors
         if self.balanced:
-            totals = Totals.of(replace(rows, variant=variant, centre=None), likelihood)
-            factors = balancing_factors(totals.class_weights.mT).mT
-        return replace(rows, variant=replace(variant, factors=factors))
+            factors = balancing_factors(Totals.of(own, likelihood).class_weights.mT).mT
+        return replace(own, variant=replace(own.variant, factors=factors))
 
-    def class_factors(self, index: int, rows: Rows, likelihood: Likelihood) -> np.ndarray | None:
-        """Return one variant's class weights, as a vector."""
+    def class_factors(self, index: int, rows: Data, likelihood: Likelihood) -> np.ndarray | None:
+        """Return one split's class weights, as a vector."""
         variant = (self.of(np.array([index]), rows, likelihood) if self.balanced else rows).variant
         return None if variant is None or variant.factors is None else variant.factors.ravel()
 

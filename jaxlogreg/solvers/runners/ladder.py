@@ -31,7 +31,7 @@ _MOST_REJECTIONS = 2  # in a row: one may be the step's fault, and a second is l
 class _OnARung(Problem):
     rung: Array
 
-    def evaluate(self, theta: Array, autodiff: bool = False) -> Point:
+    def evaluate(self, theta: Array) -> Point:
         passes = [functools.partial(self._evaluate_in, precision) for precision in _LADDER]
         return cast(Point, jax.lax.switch(self.rung, passes, theta))
 
@@ -51,16 +51,16 @@ def on_rung(task: Task, rung: Array | None) -> Task:
     )
 
 
-def done_with_rung(state: State) -> Array:
+def done_with_rung(state: State, rung: Array) -> Array:
     """Return whether each member has gained all that it can on a cheap rung."""
-    enough = jnp.array(list(_LADDER.values()), state.gap.dtype)[state.rung] * abs(state.point.value)
-    return (state.rung < TOP) & ((state.gap <= enough) | (state.rejections >= _MOST_REJECTIONS))
+    enough = jnp.array(list(_LADDER.values()), state.gap.dtype)[rung] * abs(state.point.value)
+    return (rung < TOP) & ((state.gap <= enough) | (state.rejections >= _MOST_REJECTIONS))
 
 
-def climbed(task: Task, state: State) -> State:
-    """Return the state on a higher rung, from one pass. A member that had paused for another reason stays so."""
-    done = done_with_rung(state)
-    rung = jnp.where(any_member(done), state.rung + 1, np.int32(TOP))
-    state = state._replace(point=on_rung(task, rung).problem.evaluate(state.point.theta), rung=rung)
-    turned = state.heading(*cast(LBFGS, task.solver).direction(task, state))
-    return select(state.verdict.status == RUNNING, turned._replace(paused=~done), state)
+def climbed(task: Task, state: State, rung: Array) -> tuple[State, Array]:
+    """Return (the state, a higher rung), from one pass. A member that had paused for another reason stays so."""
+    done = done_with_rung(state, rung)
+    rung = jnp.where(any_member(done), rung + 1, np.int32(TOP))
+    state = state._replace(point=on_rung(task, rung).problem.evaluate(state.point.theta))
+    turned = state.heading(*cast(LBFGS, task.method).direction(task, state))
+    return select(state.verdict.status == RUNNING, turned._replace(paused=~done), state), rung

@@ -1,0 +1,49 @@
+"""How far from the optimum a point is that no exact method has chosen, with the guards that theirs pass."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, pytree
+from jaxlogreg.members import dot, take_members
+from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.convergence.review import review
+from jaxlogreg.solvers.methods.newton import Newton
+from jaxlogreg.solvers.rounds import paused_if_done
+from jaxlogreg.solvers.state import State
+from jaxlogreg.solvers.status import RUNNING
+from jaxlogreg.solvers.task import Task
+
+
+@pytree
+class Gauge(Newton):
+    """Newton's direction and gap under any preconditioner, which only a review measures again."""
+
+    measures_hessian: ClassVar[bool] = False
+
+    def direction(self, task: Task, state: State) -> tuple[Array, Array]:
+        """Return d = -B⁻¹g and the gap gᵀB⁻¹g / 2, where g is the smallest subgradient."""
+        slope = task.problem.penalty.least_slope(state.point.theta, state.point.gradient)
+        direction = -state.preconditioner.solve(slope)
+        return direction, abs(dot(slope, direction)) / 2
+
+
+def moved_to(task: Task, state: State, point: Point, steps: Array) -> State:
+    """Return the state at a new point, with its gap. It is paused if a review is due there."""
+    state = task.method.refresh(task, state._replace(point=point, steps=steps, paused=state.verdict.status != RUNNING))
+    return paused_if_done(task, state)
+
+
+def first_with_a_verdict(task: Task, state: State, points: Point, steps: np.ndarray) -> tuple[State, int | None]:
+    """Return the state of one member after a series of its points, and the index of any at which it got a verdict.
+
+    The points lie along the member axis, so that one product estimates all their gaps.
+    """
+    first = 0
+    while (due := np.flatnonzero(moved_to(task, state, points, steps).paused.ravel()[first:])).size:
+        index = first + int(due[0])
+        state = review(task, moved_to(task, state, *take_members((points, steps), [index])))
+        if state.verdict.status != RUNNING:
+            return state, index
+        first = index + 1
+    return state, None

@@ -1,0 +1,89 @@
+"""The parts of an exact fit, which both runners share.
+
+A fit is a series of rounds. In each, the method steps until it seems to have arrived, or slows down, and pauses.
+A review then gives a verdict, or sends it on with a fresh preconditioner.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, xp
+from jaxlogreg.control import select
+from jaxlogreg.members import count_members, for_each_member
+from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, tolerance_met
+from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
+from jaxlogreg.solvers.start import with_preconditioner
+from jaxlogreg.solvers.state import State, WarmStart
+from jaxlogreg.solvers.status import RUNNING, Status
+from jaxlogreg.solvers.task import Task
+
+_STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees
+_ABOVE_ROUNDING = 1e3  # times the gap's floor; nearer than this, no better preconditioner would help
+
+
+def begin(task: Task, start: WarmStart) -> State:
+    """Return the state before the first step, with a preconditioner and a direction."""
+    state = state_at(task, with_preconditioner(task, for_all_members(task, start)))
+    return paused_if_done(task, task.method.refresh(task, state))
+
+
+def step(task: Task, state: State) -> State:
+    """Return the state after one pass. A rejected trial is a step too, and a paused member stands still."""
+    return paused_if_done(task, select(~state.paused, task.method.step(task, state), state))
+
+
+def for_all_members(task: Task, start: WarmStart) -> WarmStart:
+    """Return the start with a theta for each member."""
+    return start._replace(theta=for_each_member(start.theta, count_members(task, start)))
+
+
+def state_at(task: Task, start: WarmStart) -> State:
+    """Return the state at a start that has a preconditioner. It has no direction yet."""
+    assert start.preconditioner is not None
+    point = start.point or task.problem.evaluate(start.theta)
+    point = Point(*(for_each_member(part, len(start.theta)) for part in point))
+    verdict = first_verdict(task, point)
+    ones = xp.ones_like(point.value)
+    no_steps = xp.zeros_like(verdict.idle_rounds)
+    state = State(
+        point,
+        direction=xp.zeros_like(point.gradient),
+        gap=ones,
+        understatement=ones,
+        length=ones,
+        rejections=no_steps,
+        steps=no_steps + start.steps,
+        paused=verdict.status != RUNNING,
+        preconditioner=start.preconditioner,
+        sample=start.sample,
+        verdict=verdict,
+    )
+    return state._replace(memory=task.method.init(task, state, start))
+
+
+def paused_if_done(task: Task, state: State) -> State:
+    """Return the state with each member paused that is out of steps, has lost its way, or seems to have arrived."""
+    done = (state.steps >= task.stopping.max_steps) | xp.isnan(state.gap) | tolerance_met(task, state, _STALE_MARGIN)
+    return state._replace(paused=state.paused | done)
+
+
+def stopped(state: State, flags: Array) -> State:
+    """Return the state in which the flagged members have been stopped, at an observer's wish."""
+    flags = flags & (state.verdict.status == RUNNING)
+    status = xp.where(flags, np.int32(Status.STOPPED_EARLY), state.verdict.status)
+    return state._replace(paused=state.paused | flags, verdict=state.verdict._replace(status=status))
+
+
+def wants_class_blocks(task: Task, state: State) -> Array:
+    """Return whether a member has slowed down before it arrived, in a batch whose members are all penalised."""
+    unfinished = (state.verdict.status == RUNNING) & ~tolerance_met(task, state)
+    slow = unfinished & (state.steps < task.stopping.max_steps) & (state.gap > _ABOVE_ROUNDING * gap_floor(task, state))
+    return slow.any() & ~task.stopping.may_separate.any()
+
+
+def with_class_blocks(task: Task, state: State) -> tuple[Task, WarmStart]:
+    """Return the task with a block of the Hessian for each class, and the start from which it goes on."""
+    plan = replace(task.plan, preconditioner=ClassBlocks, sample_size=None, class_blocks=False)
+    return replace(task, plan=plan), WarmStart(state.point.theta, state.point, steps=state.steps)

@@ -1,0 +1,142 @@
+"""A sweep's fits, and what follows them: the scores, the choice of a setting, and its fit to all the rows."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
+
+from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.fitting.checkpoint import Checkpoint
+from jaxlogreg.fitting.finish import device_names, finish
+from jaxlogreg.fitting.outcome import Outcome
+from jaxlogreg.fitting.single import fit_placed
+from jaxlogreg.fitting.uncertainty import Uncertainty
+from jaxlogreg.model.predictor import Statistics
+from jaxlogreg.objective.params import from_theta
+from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.axes import as_columns, first_replicates, over_replicates
+from jaxlogreg.sweeps.leave_one_out import score_left_out
+from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, marks_of
+from jaxlogreg.sweeps.selection import NEEDS_HELD_OUT, choose, needs_held_out, score_members
+from jaxlogreg.sweeps.settings import Results, Setting
+from jaxlogreg.sweeps.solving import solve_batch, warn_of_failures
+from jaxlogreg.sweeps.study import Study
+from jaxlogreg.training.member import Member
+from jaxlogreg.warning import warn
+
+_WEIGHTED = "The scores carry the class weights."
+
+
+def carry_out(study: Study, rule: str, refit: bool) -> SweepResult:
+    """Return the result of a study."""
+    results, found, shifts, runs = _solved_and_scored(study)
+    warn_of_failures(results, study.settings)
+    request, dataset, points = study.batch.request, study.dataset, [setting.point or {} for setting in study.settings]
+    columns = as_columns(points)
+    first = first_replicates(columns)
+    cannot_choose, index, best = not study.holds_out and needs_held_out(columns, study.select), None, None
+    if not cannot_choose:
+        strengths = [setting.strengths for setting in study.settings] if rule == "one_se" else None
+        losses = over_replicates(found[study.select], first) * (-1 if higher_is_better(study.select) else 1)
+        index = choose(losses, results.status, strengths, study.folds_of(study.settings[0]).held_weights)
+        if index is None:
+            warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
+    if index is not None and refit:  # a training run that had all the rows is not made again
+        setting, replicates = study.settings[index], Results(*(field[first == index] for field in results))
+        run = None if study.cross_validated else runs.get(index)
+        outcome = Outcome.trained(run) if run else _refit(study, setting, replicates)
+        best = finish(outcome, dataset, Uncertainty.of(setting.options, dataset, setting.penalty))
+
+    held_by = study.folds_of(study.settings[index or 0]).held_by
+    held_by = np.zeros((1, len(dataset.observations)), np.int8) if study.loo else held_by
+    knows_its_rows = held_by is not None and not isinstance(study.batch.data, Sharded)
+    return SweepResult(
+        columns,
+        *from_theta(results.theta),
+        status=results.status,
+        steps=results.steps,
+        objective=results.objective.astype(float),
+        scores=found,
+        select=study.select,
+        best_index=index,
+        best_setting=None if index is None else points[index],
+        best=best,
+        classes=dataset.classes.labels,
+        feature_names=dataset.encoding.feature_names,
+        best_step=results.best_step if request.patience else None,
+        **results.curves(study.batch.score_names)._asdict(),
+        _encoding=dataset.encoding,
+        _statistics=_statistics(study, results, cannot_choose),
+        _history_every=np.array([int(setting.options.history) or 1 for setting in study.settings]),
+        _seconds=results.seconds,
+        _held_by=_by_given_row(study, held_by, filler=-1),
+        _shifts=_by_given_row(study, shifts, filler=0),
+        _marks=marks_of(dataset.observations.X, held_by) if knows_its_rows else None,  # type: ignore[arg-type]
+    )
+
+
+def _solved_and_scored(study: Study) -> tuple[Results, dict[str, np.ndarray], np.ndarray | None, dict[int, Member]]:
+    """Return (the fits, name -> (S, F) scores, the shifts of leave-one-out, any training runs to all the rows)."""
+    parts, places, scores, shifts, runs = [], [], [], None, dict[int, Member]()
+    for folds in study.folds.values():
+        batch, settings = study.batch_for(folds), [each for each in study.settings if study.folds_of(each) is folds]
+        results, runs = solve_batch(batch, settings)
+        parts.append(results)
+        places.append([setting.place for setting in settings])
+        with batch.rows.placement.arithmetic():
+            if study.loo:
+                found, shifts = score_left_out(results, batch, settings, study.scores, study.select)
+            else:
+                found = score_members(results, batch, folds, study.validation or batch.rows, study.scores)
+        scores.append(found)
+    order = np.argsort(np.concatenate(places))
+    by_name = {name: np.concatenate([each[name] for each in scores])[order] for name in scores[0]}
+    return Results.in_order(parts, places), by_name, shifts, runs
+
+
+def _refit(study: Study, setting: Setting, members: Results) -> Outcome:
+    """Return the setting's fit to all the rows. Where its `members` stopped early, it takes their mean steps."""
+    batch, request = study.batch, replace(setting.options, callback=None, goal=None, patience=None)
+    if counted := bool(setting.options.patience or (members.status == Status.STOPPED_EARLY).any()):
+        request = replace(request, max_steps=round(members.best_step.mean()))
+    if not batch.data.in_memory:  # whose passes are dear, and its member has made this very fit
+        request = replace(request, init=from_theta(members.theta[0, 0]))
+    held_out = study.batch_for(study.folds_of(setting)).held_out([0], batch.data) if study.validation else None
+    checkpoint = None
+    if batch.checkpoint:
+        path = batch.checkpoint.path / f"refit-{setting.place}-{request.most_steps}.safetensors"
+        checkpoint = Checkpoint(path, batch.checkpoint.identity_of_rows, study.gather) if request.first_order else None
+    with checkpoint or nullcontext():
+        outcome = fit_placed(batch.data, held_out, setting.penalty, request, study.dataset, checkpoint)
+    if not counted:
+        return outcome
+    status = Status.STOPPED_EARLY if outcome.status == Status.MAX_STEPS else outcome.status
+    return replace(outcome, status=status, best_step=outcome.steps if setting.options.patience else None)
+
+
+def _by_given_row(study: Study, by_row: np.ndarray | None, filler: int) -> np.ndarray | None:
+    """Return (..., N), without any rows that padded the data, and with `filler` for those that were dropped."""
+    if by_row is None or (kept := study.dataset.kept) is None:
+        return None if by_row is None else by_row[..., : len(study.dataset.observations)]
+    return np.where(kept, by_row[..., kept.cumsum() - 1], filler)
+
+
+def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[Statistics, ...]:
+    """Return, for each fold, what its members have in common. The notes are those of the printed table."""
+    batch, dataset, folds = study.batch, study.dataset, study.folds_of(study.settings[0])
+    rows = "each fold's held-out" if study.cross_validated else "the validation" if study.validation else "the training"
+    weighted = dataset.classes.factors is not None and batch.request.score_class_weights
+    notes = [LEFT_OUT if study.loo else f"The scores are of {rows} rows."]
+    shared = replace(
+        Statistics("", 0, 0, batch.rows.intercept, 0, None, None, batch.rows.placement.device_kind),
+        notes=(*notes, *[_WEIGHTED] * weighted, *[NEEDS_HELD_OUT] * cannot_choose),
+        devices=tuple(map(str, batch.devices)) or device_names(batch.rows),
+        dropped=dataset.dropped,
+        offset=dataset.observations.offset is not None,
+    )
+    by_fold = np.broadcast_arrays(folds.rows, folds.weights, results.weight[0], folds.held_weights)
+    return tuple(
+        replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)
+        for count, weight, total, held in np.array(by_fold, float).T.tolist()
+    )

@@ -1,0 +1,88 @@
+"""A batch of training runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxlogreg.fitting.identity import identity_of_runs
+from jaxlogreg.fitting.saved_runs import SavedRuns
+from jaxlogreg.inference.covariance import log_evidence
+from jaxlogreg.inputs.strengths import standardised
+from jaxlogreg.members import take_members
+from jaxlogreg.progress import Progress
+from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.batch import Batch, in_runs
+from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
+from jaxlogreg.training.loop import train
+from jaxlogreg.training.member import Member, Result, new_member
+from jaxlogreg.training.training_set import TrainingSet
+
+
+def train_all(batch: Batch, settings: list[Setting], progress: Progress) -> tuple[Results, list[Member]]:
+    """Return the results of every setting on every split, and the members of the last splits, setting by setting."""
+    parts = []
+    for splits in in_runs(range(batch.splits.count), batch.most_splits):
+        members = _members(batch, settings, splits)
+        keeper = SavedRuns(batch.checkpoint, members) if batch.checkpoint else None
+        with progress.part(len(members)):
+            train(members, keeper, batch.devices, batch.request.max_members)
+        by_member = _results(members, len(batch.score_names), batch.evidence)
+        parts.append(Results(*(field.reshape(len(settings), len(splits), *field.shape[1:]) for field in by_member)))
+    return Results.joined(parts, axis=1), members
+
+
+def identity_of(batch: Batch, settings: list[Setting]) -> dict[str, object]:
+    """Return what a checkpoint knows the runs by."""
+    members = _members(batch, settings, [0])
+    requests = [setting.options for setting in settings]
+    return identity_of_runs(requests, [member.recipe for member in members], members[0].training)
+
+
+def _members(batch: Batch, settings: list[Setting], splits: Sequence[int]) -> list[Member]:
+    data, totals, spread = batch.split(batch.data, splits)
+    training, members = TrainingSet(data, batch.n_classes, totals, batch.held_out(splits, data), batch.traced), []
+    for setting in settings:
+        for place, split in enumerate(splits):
+            penalty = (
+                setting.penalty if spread is None else standardised(setting.penalty, take_members(spread, [place]))
+            )
+            member = new_member(
+                training, setting.options, training.recipe(setting.options, penalty, place), batch.init, place
+            )
+            member.history, member.key = setting.history(batch.score_names, split), batch.key(setting, split)
+            members.append(member)
+    return members
+
+
+def _log_evidence(member: Member, end: Result) -> float:
+    if end.status != Status.CONVERGED:
+        return np.nan
+    task, ending = member.judged(member.as_reported(end.look.theta), end.steps)
+    return log_evidence(task.problem, ending.point, exact_hessian(task.problem, ending.point.theta)).item()
+
+
+def _results(members: list[Member], n_scores: int, evidence: bool) -> Results:
+    ends = [member.result() for member in members]
+    looks, statuses, steps = zip(*ends, strict=True)
+    training, places = members[0].training, [member.place for member in members]
+    class_weights = np.broadcast_to(
+        take_members(training.totals.class_weights, places)[..., 0], (len(members), training.n_classes)
+    )
+    has_no_optimum = [training.data.intercept and not member.options.label_smoothing for member in members]
+    return Results(
+        theta=np.stack([member.as_reported(look.theta) for member, look in zip(members, looks, strict=True)]),
+        history=stacked_histories([member.history for member in members], n_scores),
+        lacking=(class_weights == 0) & np.array(has_no_optimum)[:, None],
+        status=np.array(statuses, np.int32),
+        steps=np.array(steps, np.int32),
+        best_step=np.array([look.step for look in looks], np.int32),
+        objective=np.array([look.value for look in looks]),
+        weight=class_weights.sum(1) / [member.recipe.divisor for member in members],
+        collinear=np.array([member.collinear for member in members]),
+        blown_up=np.array([member.verdict == Status.DIVERGED for member in members]),
+        log_evidence=np.array(
+            [_log_evidence(*pair) if evidence else np.nan for pair in zip(members, ends, strict=True)]
+        ),
+        seconds=np.array([member.stepping + member.evaluating for member in members]),
+    )

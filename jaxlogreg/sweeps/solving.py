@@ -1,0 +1,84 @@
+"""Solving a batch: each setting goes to its engine, and what went wrong is told in one warning."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxlogreg.fitting.diagnosis import REMEDIES, remedy
+from jaxlogreg.fitting.identity import digest, identity_of_requests
+from jaxlogreg.progress import showing
+from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.path import solve_exactly
+from jaxlogreg.sweeps.runs import identity_of, train_all
+from jaxlogreg.sweeps.settings import Results, Setting, walking_order
+from jaxlogreg.training.member import Member
+from jaxlogreg.warning import warn
+
+_OF_EXACT_FITS = ("solver", "max_steps", "seed", "reduction", "label_smoothing", "firth", "history", "goal")
+
+
+def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dict[int, Member]]:
+    """Return every setting's fit to every split. With one split, also each training run, by its setting's `place`."""
+    kinds, count, parts = defaultdict(list), len(settings) * batch.splits.count, []
+    for index in walking_order(settings):
+        penalty, options = settings[index][:2]
+        if not options.first_order:  # those that differ in more than numbers are solved apart
+            kinds[
+                jax.tree.structure(penalty), float(options.label_smoothing), options.most_steps, options.solver
+            ].append(index)
+    places, runs = list(kinds.values()), {}
+    with batch.rows.placement.arithmetic(), showing(f"{count:,} fits", count) as progress:
+        parts = [solve_exactly(batch, [settings[index] for index in indices], progress) for indices in places]
+        if trained := [index for index, setting in enumerate(settings) if setting.options.first_order]:
+            results, members = train_all(batch, [settings[index] for index in trained], progress)
+            parts, places = [*parts, results], [*places, trained]
+            runs = {member.key: member for member in members if batch.splits.count == 1}
+    return Results.in_order(parts, places), runs
+
+
+def check_checkpoint(batch: Batch, settings: Sequence[Setting]) -> None:
+    """Refuse, before any work, a checkpoint of other settings. Only a training run's length may differ."""
+    if batch.checkpoint is None:
+        return
+    exact = [setting.options for setting in settings if not setting.options.first_order]
+    trained = [setting for setting in settings if setting.options.first_order]
+    request = batch.request
+    identity: dict[str, Any] = {
+        "number of settings": [setting.options.first_order for setting in settings],
+        "number of splits": batch.splits.count,
+        "penalties": digest([setting.penalty for setting in settings]),
+        "scores": batch.score_names,
+        "select": batch.evidence,
+        "fit_intercept": batch.rows.intercept,
+        "standardize": bool(request.standardize),
+        "init": digest(batch.init),
+    } | identity_of_requests([setting.options for setting in settings], ["tol"])
+    with batch.rows.placement.arithmetic():
+        of_runs = identity_of(batch, trained) if trained else {}
+    of_exact = identity_of_requests(exact, _OF_EXACT_FITS) if exact else {}
+    batch.checkpoint.check(identity | {name: [of_exact.get(name), of_runs.get(name)] for name in of_exact | of_runs})
+
+
+def warn_of_failures(results: Results, settings: Sequence[Setting]) -> None:
+    """Give one warning for the whole batch."""
+    every_step = np.array([setting.options.every_step for setting in settings])[:, None]
+    as_asked, on_a_sum = every_step & (results.status == Status.MAX_STEPS), settings[0].options.reduction == "sum"
+    lacking = results.lacking.any(-1) & ~np.isin(results.status, UNUSABLE)
+    counts = {status: int(((results.status == status) & ~as_asked & ~lacking).sum()) for status in REMEDIES}
+    notes = [f"{count:,} {status.name}: {remedy(status, on_a_sum)}" for status, count in counts.items() if count]
+    if lacking.any():
+        notes.append(
+            f"{lacking.sum():,} on rows that lack a class, which no penalty mends: Merge or drop rare classes."
+        )
+    if collinear := int((results.collinear & (results.status == Status.CONVERGED)).sum()):
+        notes.append(
+            f"{collinear:,} with collinear or constant columns, so not unique: Drop a column, or add a penalty (l2). "
+            "If X has its own intercept column, pass fit_intercept=False."
+        )
+    if notes:
+        failed = sum(counts.values()) + int(lacking.sum()) + collinear
+        warn(f"{failed:,} of {results.status.size:,} fits are not at a unique optimum (see .status). {' '.join(notes)}")

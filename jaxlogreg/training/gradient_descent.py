@@ -1,0 +1,86 @@
+"""The hand-written update rule."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array, pytree, xp
+from jaxlogreg.control import repeat
+from jaxlogreg.data.block import Block, Data
+from jaxlogreg.members import count_members, dot, for_each_member
+from jaxlogreg.objective.params import Params
+from jaxlogreg.solvers.preconditioners import normal_draws
+from jaxlogreg.training.lifted import Lifted
+from jaxlogreg.training.recipe import Evaluate
+
+_POWER_ITERATIONS = 12  # enough, since the default rate has a factor of 2 to spare
+
+
+@dataclass(frozen=True)
+class GradientDescent:
+    """w ← w - learning_rate · ∇L(w) - weight_decay · w, on the analytic gradient.
+
+    `learning_rate` is a number, or a schedule: a function of the step. The default, 1 / (‖X‖₂² / 4 + l2),
+    is half the largest rate that is sure to converge.
+
+    The decay is decoupled, and spares the intercept. It is not the penalty l2 = weight_decay:
+    the rule converges to the fit with l2 = weight_decay / learning_rate.
+    """
+
+    learning_rate: float | jax.Array | Callable[[Any], Any] | None = None
+    weight_decay: float | jax.Array = 0.0
+
+
+@pytree
+class HandWrittenRule:
+    rate: "Array | Lifted"
+    decay: Array
+
+    autodiff: ClassVar[bool] = False
+    state_shapes: ClassVar[None] = None
+
+    @classmethod
+    def of(cls, rate: Any, decay: Array) -> "HandWrittenRule":
+        """Return the rule for a rate that is a number or a schedule."""
+        try:
+            return cls(Lifted.of(rate, np.int32(0)) if callable(rate) else 1.0 * rate, 1.0 * decay)
+        except jax.errors.JAXTypeError as error:
+            raise ValueError("the schedule cannot be called under jit: branch with jnp.where, not if") from error
+
+    @property
+    def implied_l2(self) -> Array:
+        return 0.0 if isinstance(self.rate, Lifted) else self.decay / self.rate
+
+    def init(self, params: Params) -> None:
+        """The rule remembers nothing."""
+
+    def update(
+        self, params: Params, state: None, value: Array, gradient: Params, count: Array, evaluate: Evaluate
+    ) -> tuple[Params, None]:
+        rate = self.rate(count).astype(value.dtype) if isinstance(self.rate, Lifted) else self.rate
+        coef = params.coef - rate * gradient.coef - self.decay * params.coef
+        return Params(coef, params.intercept - rate * gradient.intercept), None
+
+    def evaluated_at(self, params: Params, state: None) -> Params:
+        return params
+
+
+def steepness(data: Data, share: float) -> Array:
+    """Return ‖X‖₂², (M, 1, 1), by power iteration. A minibatch can be steeper, by its `share` of the trace."""
+
+    def iterate(at: tuple[Array, Array]) -> tuple[Array, Array]:
+        return data.total(_gram_times, at[0] / xp.sqrt(dot(at[0], at[0])))
+
+    first = for_each_member(normal_draws(1, 1, data.shape[1] + 1), count_members(data)).astype(data.placement.dtype)
+    traced = data if data.placement.traced else ()
+    product, trace = repeat(_POWER_ITERATIONS, iterate, (first, np.zeros_like(first[..., :1])), uses=traced)
+    return xp.sqrt(dot(product, product)) + share * trace
+
+
+def _gram_times(block: Block, vector: Array) -> tuple[Array, Array]:
+    """Return (Σ weight x xᵀ vector, Σ weight ‖x‖²)."""
+    squared_norms = block.squared().times(xp.ones_like(vector[:1]))
+    return block.transposed_times(block.weight * block.times(vector)), dot(block.weight, squared_norms)
