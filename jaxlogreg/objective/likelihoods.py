@@ -163,7 +163,10 @@ class Softmax:
         return below - xp.log(over_classes(xp.exp(below)))
 
     def likeliest(self, z: Array) -> Array:
-        return z.argmax(-2, keepdims=True)
+        """Of classes that tie it is the first. On a CPU, `argmax` across rows takes several times as long as this."""
+        classes = np.arange(self.n_classes, dtype=np.float32)[:, None]
+        candidates = xp.where(z == z.max(-2, keepdims=True), classes, classes[-1])
+        return candidates.min(-2, keepdims=True).astype(np.int32)
 
     def of_rows(self, z: Array, t: Array) -> Array:
         below = _below_the_largest(z)

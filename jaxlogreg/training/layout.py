@@ -14,6 +14,7 @@ from jaxlogreg.placement import Work
 from jaxlogreg.training.member import Member
 
 _STRETCH_SECONDS = 0.05  # between returns to the host, which then costs a few hundredths of the time
+_LONGEST = 4  # times that, for a stretch that is part of an epoch or of the way to a look, and so is seldom wasted
 _MOST_STEPS = 1024  # in a stretch; a run that ends sooner still goes through them, with no effect
 _MOST_LOOKS = 256
 _MOST_CELLS = 1 << 22  # of a stretch's row numbers or entries, and of the parameters that it keeps for its looks
@@ -42,19 +43,17 @@ class Layout(NamedTuple):
         width = _width(costs, together, math.ceil(lanes / n_sets), first.may_stop_early)
 
         batches = costs.rows * (costs.width if costs.sparse else 1) * (width if own_seeds else 1)
-        seconds = max(_STRETCH_SECONDS, _COPIES * costs.copy(width))
-        most = min(
-            int(seconds / costs.step(width)), _MOST_STEPS, _MOST_CELLS // batches if costs.minibatch else _MOST_STEPS
-        )
-        most = max(most, 1)
+        seconds = max(_STRETCH_SECONDS / (_LONGEST if costs.accelerated else 1), _COPIES * costs.copy(width))
+        most = min(_MOST_STEPS, max(1, _MOST_CELLS // batches)) if costs.minibatch else _MOST_STEPS
+        usual, longest = (min(most, math.ceil(times * seconds / costs.step(width))) for times in (1, _LONGEST))
         n_rows = first.training.data.shape[0]
         stride, epoch = first.options.stride(n_rows), first.options.epoch(n_rows)
         if stride is None:
-            return cls(width, own_seeds, 1, most // epoch * epoch or _even_share(epoch, most))
-        looks = min(most // stride, _MOST_LOOKS, _MOST_CELLS // (width * first.start.size))
+            return cls(width, own_seeds, 1, usual // epoch * epoch or _even_share(epoch, longest))
+        looks = min(usual // stride, _MOST_LOOKS, _MOST_CELLS // (width * first.start.size))
         if first.may_stop_early:  # steps beyond the stop are wasted, and so are their looks
             looks = min(looks, int(_STRETCH_SECONDS / costs.look(width)))
-        return cls(width, own_seeds, 1 if pause_at_each_look else max(looks, 1), _even_share(stride, most))
+        return cls(width, own_seeds, 1 if pause_at_each_look else max(looks, 1), _even_share(stride, longest))
 
 
 def member_bytes(member: Member) -> int:
