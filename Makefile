@@ -16,7 +16,7 @@ lint: .venv/dev
 
 bench: .venv/dev
 	$(BIN)/python -m pip install -q -e '.[bench]'
-	$(BIN)/python -m benchmarks.steps configs/benchmarks/steps.toml
+	$(BIN)/python -m benchmarks.training configs/benchmarks/training.toml
 	$(BIN)/python -m benchmarks.peers configs/benchmarks/peers.toml
 
 # It installs nothing, so that it runs with no network: in .venv if there is one, or else in PYTHON's environment.

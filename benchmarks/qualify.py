@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlogreg as jlr
-from benchmarks import device_data, device_peers
+from benchmarks import device_data, device_peers, training
 from benchmarks.answers import answers
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, machine, markdown, time_to_accuracy
 from jaxlogreg import placement
@@ -100,7 +100,10 @@ def main() -> None:
         if not all(row["right"] for row in checked):
             raise SystemExit("This device gives wrong answers, so its speed was not measured.")
         for name, sizes in sections.items():
-            publish(name.capitalize(), apart(passes if name == "passes" else race, **sizes[size]))
+            if name == "training":
+                publish("Training", [training.race(title, **study) for title, study in sizes[size].items()])
+            else:
+                publish(name.capitalize(), apart(passes if name == "passes" else race, **sizes[size]))
     print(f"\nThe report is in {REPORT}")
 
 

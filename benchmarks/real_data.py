@@ -18,6 +18,7 @@ from examples.linear_probe import definitions, embed
 
 cached = joblib.Memory(Path(__file__).parent.parent / ".cache", verbose=0).cache
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+SHIRT = 6
 PEOPLE = 18  # WordNet's topic noun.person
 
 
@@ -79,6 +80,11 @@ def fashion() -> tuple[Any, Any]:
     return after_header("images-idx3", 16).reshape(len(labels), -1) / np.float32(255), labels.astype(int)
 
 
+def shirts() -> tuple[Any, Any]:
+    X, labels = fashion()
+    return X, (labels == SHIRT).astype(int)
+
+
 @cached
 def topics() -> tuple[Any, Any]:
     """The definitions, as sparse tf-idf rows."""
@@ -91,6 +97,15 @@ def topics() -> tuple[Any, Any]:
 def people() -> tuple[Any, Any]:
     X, labels = topics()
     return X, (labels == PEOPLE).astype(int)
+
+
+@cached
+def hashed_people() -> tuple[Any, Any]:
+    """The same question, of words and pairs of words that are hashed into four million columns."""
+    from sklearn.feature_extraction.text import HashingVectorizer
+
+    texts, labels = definitions()
+    return HashingVectorizer(n_features=1 << 22, ngram_range=(1, 2)).transform(texts), (labels == PEOPLE).astype(int)
 
 
 @cached

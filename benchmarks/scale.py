@@ -3,17 +3,20 @@
 import re
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
+import optax
 
 import jaxlogreg as jlr
 from benchmarks import workloads
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
-from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps import conclusion
 
 
 def gigabytes(field: str) -> float:
@@ -35,28 +38,64 @@ def in_memory(rows: int, columns: int) -> dict[str, Any]:
     }
 
 
-def stream(rows: int, columns: int, chunk_rows: int) -> dict[str, Any]:
-    """From a file of distinct rows, with standard errors."""
-    coef, passes = np.random.default_rng(0).standard_normal(columns, np.float32) / np.sqrt(columns), []
+@contextmanager
+def file_of_chunks(rows: int, coef: np.ndarray, chunk_rows: int) -> Iterator[mock.Mock]:
+    """Yield a stream of distinct rows from a temporary file. It counts its calls, which are the passes."""
     with tempfile.TemporaryFile() as file:
         for seed in range(rows // chunk_rows):
-            X = workloads.dense(chunk_rows, columns, seed=seed)[0]
-            np.save(file, X)
-            np.save(file, X @ coef + np.random.default_rng([1, seed]).logistic(size=chunk_rows) > 0)
+            for part in _chunk(coef, chunk_rows, seed):
+                np.save(file, part)
 
         def chunks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-            passes.append(file.seek(0))
+            file.seek(0)
             return ((np.load(file), np.load(file)) for _ in range(rows // chunk_rows))
 
+        yield mock.Mock(side_effect=chunks, spec=chunks)
+
+
+def _chunk(coef: np.ndarray, rows: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    X = workloads.dense(rows, len(coef), seed=seed)[0]
+    return X, X @ coef + np.random.default_rng([1, seed]).logistic(size=rows) > 0
+
+
+def _true_coef(columns: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(columns, np.float32) / np.sqrt(columns)
+
+
+def stream(rows: int, columns: int, chunk_rows: int) -> dict[str, Any]:
+    """One fit, with standard errors."""
+    with file_of_chunks(rows, coef := _true_coef(columns), chunk_rows) as chunks:
         seconds, model = clocked(lambda: jlr.fit_stream(chunks, l2=1.0, covariance="laplace"))
     errors = (model.coef - coef) / model.posterior.stderr.coef
     figures = {
-        "passes": len(passes),
+        "passes": chunks.call_count,
         "peak GB": gigabytes("VmHWM"),
         "seconds": seconds,
         "rms z from truth": float(np.sqrt(np.mean(errors**2))),
     }
     return {"rows": rows, "status": model.status.name} | figures
+
+
+def stream_sweep(rows: int, columns: int, chunk_rows: int) -> dict[str, Any]:
+    """Eight strengths solved exactly, and then eight rates of Adam for an epoch. The peak is that of both."""
+    coef = _true_coef(columns)
+    held_out = _chunk(coef, chunk_rows, seed=rows)
+    sweeps = {
+        "exact": {"grid": {"l2": np.geomspace(1, 1e5, 8)}},
+        "Adam": {
+            "grid": {"learning_rate": np.geomspace(1e-4, 0.1, 8)},
+            "solver": optax.adam,
+            "batch_size": 1024,
+            "epochs": 1,
+        },
+    }
+    figures: dict[str, Any] = {"rows": rows}
+    with file_of_chunks(rows, coef, chunk_rows) as chunks:
+        for name, keywords in sweeps.items():
+            chunks.reset_mock()
+            seconds = clocked(partial(jlr.sweep, chunks, None, validation=held_out, refit=False, **keywords))[0]
+            figures |= {f"{name}: passes": chunks.call_count, f"{name}: seconds": seconds}
+    return figures | {"peak GB": gigabytes("VmHWM")}
 
 
 def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
@@ -72,20 +111,20 @@ def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
 def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths: int) -> dict[str, Any]:
     """The time that cv="loo" adds to its fits."""
     X, y = workloads.dense(rows, columns, classes)
-    grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, Batch.solve, []
+    grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, conclusion.solve_batch, []
 
-    def timed(batch: Batch, settings: Any) -> Any:
+    def timed(batch: Any, settings: Any) -> Any:
         seconds, results = clocked(lambda: solve(batch, settings))
         fitting.append(seconds)
         return results
 
-    with mock.patch.object(Batch, "solve", timed):
+    with mock.patch.object(conclusion, "solve_batch", timed):
         scoring = best_time(lambda: jlr.sweep(X, y, grid, cv="loo", refit=False), budget=10) - min(fitting)
     return {"classes": classes, "fits, s": min(fitting), "all else, s": scoring, "ratio": scoring / min(fitting)}
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (in_memory, stream, devices, leave_one_out)}
+    sections = {section.__name__: section for section in (in_memory, stream, stream_sweep, devices, leave_one_out)}
     for name, settings in chosen_sections(__doc__).items():
         sizes, section = settings.pop("sizes"), sections[settings.pop("kind", name)]
         print(markdown(name, [apart(section, size, **settings) for size in sizes]), flush=True)

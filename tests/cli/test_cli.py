@@ -101,6 +101,8 @@ def test_the_shipped_configs_show_what_they_say(config, folder):
     elif config.stem == "large_batch":
         steps = pd.read_csv(out / "sweep.csv").groupby("batch_size").steps_to_goal.min()
         assert steps[256] <= 60 < steps[16]
+    elif config.stem == "optimisers":
+        assert_allclose([fit["objective"] for fit in fits], fits[-1]["objective"], rtol=0.03)
     elif fits:
         assert_allclose([fit["objective"] for fit in fits], fits[-1]["objective"], rtol=1e-8)
     else:

@@ -93,12 +93,15 @@ def test_a_sweep_spreads_its_members(monkeypatch):
     assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in strengths], atol=1e-6)
 
 
-def test_two_processes_with_unequal_rows_and_a_class_missing():
+def test_two_processes_with_unequal_rows_a_class_missing_and_folders_of_their_own(tmp_path_factory):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "tests.one_host", str(port)]
-    hosts = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, text=True) for rank in "01"]
+    hosts = [
+        subprocess.Popen([*command, rank, tmp_path_factory.mktemp("host")], cwd=ROOT, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
     try:
         first, second = (json.loads(host.communicate(timeout=240)[0].splitlines()[-1]) for host in hosts)
     finally:
@@ -111,6 +114,10 @@ def test_two_processes_with_unequal_rows_and_a_class_missing():
     trained = np.array(first["trained"])
     assert_allclose(trained - trained.mean(0), first["theta"], atol=0.05)
     assert all("sample_weight must not be negative" in host["error"] for host in (first, second))
+    plain = jlr.sweep(X, y, {"l2": [1.0, 30.0]}, cv=np.arange(300) % 3)
+    for host in (first, second):
+        assert_allclose(host["log_loss"], plain.scores["log_loss"], rtol=1e-6)
+        assert host["resumed"] == first["whole"] and host["resumed at"] == 8
 
 
 def test_a_sharded_x_serves_the_fits_that_run_on_one_device():

@@ -76,9 +76,10 @@ def test_a_checkpoint_resumes_exactly_and_refuses_another_run(tmp_path):
         jlr.fit(X[::-1], Y[::-1], max_steps=50, **run)
 
 
-def test_a_checkpoint_of_version_3_resumes(tmp_path):
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_stored_checkpoint_resumes(version, tmp_path):
     """It is of the first 10 steps."""
-    path = shutil.copy(STORED / "checkpoint-3.safetensors", tmp_path)
+    path = shutil.copy(STORED / f"checkpoint-{version}.safetensors", tmp_path)
     run = {"solver": optax.sgd(1.0, momentum=0.9), "reduction": "mean", "tol": 0}
     with pytest.raises(ValueError, match="is at step 10"):
         jlr.fit(*two_by_two(), max_steps=5, checkpoint=path, **run)
