@@ -90,7 +90,9 @@ class OnCpu(Dense):
     """A CPU's default precision is the full one. From JAX 0.12.2, "highest" is five times slower for one vector."""
 
     def times(self, coef: Array) -> Array:
-        return self._product(matmul_transposed, coef)
+        """Fused with the loss that follows it, a product of several vectors takes up to three times as long."""
+        product = self._product(matmul_transposed, coef)
+        return jax.lax.optimization_barrier(product) if coef.size > coef.shape[-1] else product
 
     def transposed_times(self, by_row: Array) -> Array:
         return self._product(matmul, by_row)

@@ -70,20 +70,20 @@ class Cohort:
         return 0 if self.training.data.in_memory else self.step // self.sampler.sampling.epoch
 
     def stepping_jobs(self, pile: Rows | None) -> list[Job]:
-        """Return the jobs that take each group through its next stretch, on a stream's `pile` or on its own lane."""
-        counts, self._stops = self._next_steps()
-        schedules: dict[Any, Schedule] = {}
-        jobs = []
+        """Return the jobs that take each group through its next round, on a stream's `pile` or on its own lane."""
+        counts, stops = self._next_steps()
+        self._stops, jobs = stops.ravel(), []
+        schedules: dict[Any, list[Schedule]] = {}
         for group in self.groups:
             data: Any = pile or self._lanes[group.lane]
             seeds = tuple(member.options.seed for member in group.slots[: None if self.layout.own_seeds else 1])
             if seeds not in schedules:
-                shape = (-1, 1, 1) if self.layout.own_seeds else ()
-                schedule = Schedule(counts, self._stops, np.array(seeds, np.int32).reshape(shape))
-                drawn = self.sampler.on_the_host(data, schedule) if data.placement.on_host else None
-                schedules[seeds] = schedule._replace(drawn=drawn)
-            work = functools.partial(self._advance, group, *self._arguments(group, data, schedules[seeds]))
-            jobs.append(Job(work, [member for member in group.members if not member.finished]))
+                schedules[seeds] = [
+                    self._schedule(data, seeds, *stretch) for stretch in zip(counts, stops, strict=True)
+                ]
+            calls = [self._arguments(group, data, schedule) for schedule in schedules[seeds]]
+            running = [member for member in group.members if not member.finished]
+            jobs.append(Job(functools.partial(self._advance, group, calls), running))
         return jobs
 
     def snapshots(self) -> Snapshots | None:
@@ -95,7 +95,7 @@ class Cohort:
             assert group.moved is not None
             slots = [slot for slot, member in enumerate(group.members) if not member.finished]
             if due.size:
-                looks = slice(due[0], due[-1] + 1)
+                looks = slice(due[0], due[-1] + 1) if due[-1] - due[0] < due.size else due
                 kept = np.asarray(group.moved.thetas)[looks].swapaxes(0, 1)
                 thetas.append(kept if len(slots) == len(kept) else kept[slots])
                 penalties.append(group.moved.penalties[looks].T[slots])
@@ -132,17 +132,24 @@ class Cohort:
         return (steps >= self.options.most_steps) | (steps % self._stride == 0 if self._stride else False)
 
     def _next_steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the step numbers of each stretch, and where each stops: at a look, a pile's end or the run's."""
+        """Return each stretch's step numbers, and where its parts stop: at a look, a pile's end or the run's."""
         looks, length, end = self.layout.looks, self.layout.steps, self.options.most_steps
         if not self.training.data.in_memory:
             end = min(end, (self.pile + 1) * self.sampler.sampling.epoch)
         if self._owes_a_look:  # it has been resumed, and some member may not have had its look at this step
             end = self.step
-        stride = self._stride or self.step + length
-        stops = np.minimum((self.step // stride + 1 + np.arange(looks)) * stride, end)
-        stops = np.minimum(stops, self.step + length * (1 + np.arange(looks)))
-        firsts = np.r_[self.step, stops[:-1]]
-        return np.minimum(firsts[:, None] + np.arange(length), 2**31 - 1).astype(np.int32), stops.astype(np.int32)
+        stride, marks = self._stride or self.step + length, [self.step]
+        for _ in range(looks * self.layout.stretches):
+            marks.append(min(marks[-1] + length, (marks[-1] // stride + 1) * stride, end))
+        firsts, stops = np.reshape([marks[:-1], marks[1:]], (2, -1, looks))
+        needed = max(1, np.count_nonzero(firsts[:, 0] < end))
+        counts = np.minimum(firsts[:needed, :, None] + np.arange(length), 2**31 - 1)
+        return counts.astype(np.int32), stops[:needed].astype(np.int32)
+
+    def _schedule(self, data: Any, seeds: tuple[int, ...], counts: np.ndarray, stops: np.ndarray) -> Schedule:
+        shape = (-1, 1, 1) if self.layout.own_seeds else ()
+        schedule = Schedule(counts, stops, np.array(seeds, np.int32).reshape(shape))
+        return schedule._replace(drawn=self.sampler.on_the_host(data, schedule)) if data.placement.on_host else schedule
 
     def _arguments(self, group: _Group, data: Any, schedule: Schedule) -> tuple[Any, ...]:
         """Return what `advance` takes beside the runs."""
@@ -156,11 +163,15 @@ class Cohort:
         recipes = self._recipes(group, seen if sampling.lazy else None)
         return (sampling,), take_members(data, [0]), recipes, schedule, self._recipes(group, None)
 
-    def _advance(
-        self, group: _Group, fixed: Any, data: Data, recipes: Recipe, schedule: Schedule, fresh: Recipe
-    ) -> None:
-        moved = in_xla(advance, fixed, data, recipes, group.runs, schedule, fresh)
-        group.moved = moved._replace(penalties=jax.device_get(moved.penalties))
+    def _advance(self, group: _Group, calls: list[tuple[Any, ...]]) -> None:
+        runs, kept = group.runs, []
+        for fixed, data, recipes, schedule, fresh in calls:
+            runs, *looks = in_xla(advance, fixed, data, recipes, runs, schedule, fresh)
+            kept.append(looks)
+        thetas, penalties = zip(*kept, strict=True)
+        group.moved = Moved(
+            runs, thetas[0] if len(calls) == 1 else np.concatenate(thetas), np.concatenate(jax.device_get(penalties))
+        )
 
     def _recipes(self, group: _Group, n_columns: int | None) -> Recipe:
         if n_columns not in group.recipes:

@@ -20,6 +20,8 @@ _MOST_LOOKS = 256
 _MOST_CELLS = 1 << 22  # of a stretch's row numbers or entries, and of the parameters that it keeps for its looks
 _WORTH_A_GROUP = 30e-6  # seconds for a step, below which a group's overhead outweighs its members' work
 _MATRIX_PRODUCT = 32  # log odds for each row, at which a CPU's products are near their full speed
+_BOUND_BY_MEMORY = 16  # log odds for each row, up to which a dense pass costs hardly more than for one
+_ROUND_SECONDS = 0.5  # at most, for stretches that follow one another with no return to the loop
 _MOST_ON_A_CPU = 128  # members in a group
 _ACCELERATION = 100  # an accelerator's speed over one core's, roughly
 _LAUNCH_SECONDS = 25e-6  # of a step on an accelerator, however small
@@ -31,6 +33,10 @@ class Layout(NamedTuple):
     own_seeds: bool  # the members of a group may draw different batches
     looks: int  # in a stretch,
     steps: int  # and before each of them
+    stretches: int = 1  # in a round, whose looks then share one pass
+
+    def looks_in_a_round(self, stride: int | None) -> int:
+        return max(1, self.looks * self.stretches // math.ceil((stride or 1) / self.steps))
 
     @classmethod
     def of(cls, members: Sequence[Member], lanes: int, pause_at_each_look: bool) -> "Layout":
@@ -53,7 +59,12 @@ class Layout(NamedTuple):
         looks = min(usual // stride, _MOST_LOOKS, _MOST_CELLS // (width * first.start.size))
         if first.may_stop_early:  # steps beyond the stop are wasted, and so are their looks
             looks = min(looks, int(_STRETCH_SECONDS / costs.look(width)))
-        return cls(width, own_seeds, 1 if pause_at_each_look else max(looks, 1), _even_share(stride, longest))
+        looks, steps = 1 if pause_at_each_look else max(looks, 1), _even_share(stride, longest)
+        if first.may_stop_early or costs.sparse or not first.training.data.in_memory:
+            return cls(width, own_seeds, looks, steps)
+        shared = math.ceil(_BOUND_BY_MEMORY / (len(members) * costs.outputs))
+        shared = min(shared, int(_ROUND_SECONDS / (stride * costs.step(width))))
+        return cls(width, own_seeds, looks, steps, max(1, shared // looks * math.ceil(stride / steps)))
 
 
 def member_bytes(member: Member) -> int:

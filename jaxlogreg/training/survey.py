@@ -60,7 +60,8 @@ class Survey:
 
 
 def evaluator_of(cohort: Cohort) -> Evaluator:
-    training, count = cohort.training, cohort.layout.looks * len(cohort.members)
+    training = cohort.training
+    count = cohort.layout.looks_in_a_round(cohort.options.stride(training.data.shape[0])) * len(cohort.members)
     if training.held_out and not training.held_out.scores.additive:  # which hold all the log odds of each theta
         count = cohort.layout.width
     loss, accelerated = cohort.members[0].recipe.loss, training.data.placement.accelerated
