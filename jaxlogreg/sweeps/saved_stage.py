@@ -25,8 +25,11 @@ class SavedStage:
         return WarmStart(self._arrays["theta"], sample=start.sample) if self._arrays else start
 
     def observer(self, task: Task, recorder: Observer | None) -> Observer | None:
-        """Return an observer that also saves. A stage on an accelerator is short, and is not slowed down for that."""
-        if self._checkpoint is None or task.plan.runner.compiles:
+        """Return the `recorder`, or else an observer that saves.
+
+        A history is of one run, so a stage that keeps them begins again. So does one on an accelerator, which is short.
+        """
+        if recorder or self._checkpoint is None or task.plan.runner.compiles:
             return recorder
         checkpoint, thetas = self._checkpoint, np.zeros((len(self._keys), *task.problem.theta_shape))
 
@@ -35,7 +38,7 @@ class SavedStage:
             checkpoint.put(self._keys[0], Record({"theta": thetas}, {"keys": self._keys, "progress": [False]}))
             if checkpoint.is_due():
                 checkpoint.write()
-            return recorder(members, point, steps) if recorder else np.zeros(steps.shape, bool)
+            return np.zeros(steps.shape, bool)
 
         return observe
 

@@ -55,6 +55,24 @@ def test_exact_fits_that_have_finished_are_kept_and_other_calls_are_refused(batc
         batch(X, l2=3.0, checkpoint=tmp_path)
 
 
+def test_an_interrupted_exact_sweep_has_the_history_of_an_unbroken_one(tmp_path):
+    def interrupt(entry):
+        if entry.fold == 1 and entry.step == 2:
+            raise KeyboardInterrupt
+
+    grid = {"l2": [1.0, 30.0]}
+    with pytest.raises(KeyboardInterrupt):
+        jlr.sweep(X, Y, grid, cv=3, callback=interrupt, checkpoint=tmp_path)
+    resumed = jlr.sweep(X, Y, grid, cv=3, history=True, checkpoint=tmp_path)
+    assert_allclose(resumed.history, jlr.sweep(X, Y, grid, cv=3, history=True).history)
+
+
+def test_a_saved_point_keeps_its_counts_whole(tmp_path):
+    points = [{"epochs": 5, "batch_size": 30}, {"max_steps": 1}]
+    jlr.sweep(X, Y, points, solver=optax.sgd(0.1), reduction="mean").save(tmp_path / "sweep")
+    assert repr(jlr.load(tmp_path / "sweep").best_setting) == repr(points[0])
+
+
 def test_members_that_reach_the_goal_cost_no_more_steps_and_compile_nothing(monkeypatch):
     monkeypatch.setattr(layout, "_STRETCH_SECONDS", 1e-4)
     monkeypatch.setattr(layout, "_MOST_ON_A_CPU", 2)
