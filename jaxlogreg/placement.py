@@ -1,4 +1,4 @@
-"""Where a call's work runs, in what dtype, and in blocks of what size. Nothing else asks about the hardware."""
+"""Where a call's work runs, in what dtype, and in blocks of what size."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax._src import xla_bridge
 
+from jaxlogreg import hardware
 from jaxlogreg.arrays import NARROW_GRAM
+from jaxlogreg.hardware import HOST, Hardware
 from jaxlogreg.programs import outside_any_mesh
 from jaxlogreg.threads import cpu_cores, quiet_blas
 
@@ -34,19 +36,6 @@ def _note_a_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_a_fork)
-
-
-class Hardware(NamedTuple):
-    platform: str  # "cpu", "gpu" or "tpu"
-    memory: int | None  # in bytes, where the device says
-
-
-_HOST = Hardware("cpu", None)
-
-
-def describe(device: Any) -> Hardware:
-    """The tests replace this, to take an accelerator's branches on a CPU."""
-    return Hardware(device.platform, (device.memory_stats() or {}).get("bytes_limit"))
 
 
 class Work(NamedTuple):
@@ -89,7 +78,7 @@ class Placement:
     dtype: np.dtype  # of the arithmetic, whatever X is stored in
     precision: Any = None  # of the products with X
     device: Any = None  # None is NumPy alone
-    hardware: Hardware = _HOST
+    hardware: Hardware = HOST
     on_host: bool = True  # X stays a NumPy array, and a pass that would not repay compiling runs in NumPy
     traced: bool = False
 
@@ -109,22 +98,22 @@ class Placement:
         if free and not xla and work.seconds() < small:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or jax.local_devices()[0]
-        hardware = describe(device)
-        dtype = _arithmetic_dtype(X.dtype, hardware.platform != "tpu")
-        return cls(dtype, precision, device, hardware, on_host=free and hardware.platform == "cpu")
+        found = hardware.describe(device)
+        dtype = _arithmetic_dtype(X.dtype, found.float64)
+        return cls(dtype, precision, device, found, on_host=free and found.platform == "cpu")
 
     @classmethod
     def of_pure_call(cls, X: Any, precision: Any = None) -> "Placement":
         """JAX has placed X already, and its own setting decides the dtype."""
         traced = isinstance(X, jax.core.Tracer)
         device = (_default_device() or jax.local_devices()[0]) if traced else _device_of(X)
-        return cls(arithmetic_dtype(X.dtype), precision, device, describe(device), on_host=False, traced=True)
+        return cls(arithmetic_dtype(X.dtype), precision, device, hardware.describe(device), on_host=False, traced=True)
 
     def moved_to(self, device: Any) -> "Placement":
         return replace(self, device=device, on_host=False)
 
     def widest(self) -> "Placement":
-        return replace(self, dtype=np.dtype(np.float32 if self.hardware.platform == "tpu" else np.float64))
+        return replace(self, dtype=np.dtype(np.float64 if self.hardware.float64 else np.float32))
 
     @property
     def accelerated(self) -> bool:

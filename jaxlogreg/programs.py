@@ -8,19 +8,24 @@ from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
+from jaxlogreg import hardware
 from jaxlogreg.arrays import Array, in_jax, is_traced
 from jaxlogreg.timing import count_as_compiling
 
 T = TypeVar("T")
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
 
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
+
 
 def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
     """Start `function(*fixed, *args)`, compiled for the values in `fixed`, and return its result without waiting."""
-    leaves, structure = jax.tree.flatten(args)
-    if is_traced(*leaves):
+    if _inside_a_trace():  # even with no traced argument, as where X is closed over: a nested `jit` takes no options
         return cast(T, _part_of_a_trace(function, len(fixed))(*fixed, *args))
+    leaves, structure = jax.tree.flatten(args)
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
     with outside_any_mesh():
         return cast(T, _program(function, fixed, structure, shapes)(*leaves))
@@ -29,7 +34,7 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
 def outside_any_mesh() -> AbstractContextManager[Any]:
     """Return a scope that sets aside the caller's `jax.set_mesh`. Rows have devices, and a mesh, of their own."""
     # `set_mesh` raises inside a trace, where the caller's program decides the devices anyway.
-    in_a_mesh = not jax.sharding.get_abstract_mesh().empty and not is_traced(jax.numpy.zeros(()))
+    in_a_mesh = not jax.sharding.get_abstract_mesh().empty and not _inside_a_trace()
     return jax.set_mesh(None) if in_a_mesh else nullcontext()
 
 
@@ -41,6 +46,11 @@ def fetch(tree: T) -> T:
             return tree
         leaves = jax.device_get(leaves)
     return cast(T, jax.tree.unflatten(structure, map(_widened, leaves)))
+
+
+def _inside_a_trace() -> bool:
+    """Return whether the caller is under `jit`, `vmap`, `grad` or any other of JAX's transformations."""
+    return bool(get_opaque_trace_state() != _NO_TRACE)
 
 
 def _widened(value: Array) -> Array:
@@ -58,20 +68,7 @@ def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
         return result
 
     program.__name__ = function.__name__
-    return jax.jit(program, compiler_options=_quick_to_compile())
-
-
-@functools.cache
-def _quick_to_compile() -> dict[str, Any]:
-    """Return the options that spare a GPU's compiler its search among products, if this XLA still has them."""
-    options: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-    if jax.devices()[0].client.platform == "cpu":
-        return {}
-    try:
-        jax.jit(lambda: 0).lower().compile(options)
-    except jax.errors.JaxRuntimeError:
-        return {}
-    return options
+    return jax.jit(program, compiler_options=hardware.describe().compiler_options())
 
 
 @functools.cache

@@ -2,19 +2,33 @@
 
 import contextlib
 from dataclasses import dataclass
+from types import SimpleNamespace
 from unittest import mock
 
 import jax
 import numpy as np
 
-from jaxlogreg import placement, programs
+from jaxlogreg import hardware, placement, programs
+
+forget_programs = programs._program.cache_clear
+
+# What each says of itself. The package's own `describe` reads these, as it would a real device.
+DEVICES = {
+    "gpu": {"platform": "gpu", "compute_capability": "9.0"},
+    "old gpu": {"platform": "gpu", "compute_capability": "7.5"},
+    "amd gpu": {"platform": "gpu", "compute_capability": "gfx942"},
+    "tpu": {"platform": "tpu"},
+    "unknown": {"platform": "METAL"},
+}
 
 
 @contextlib.contextmanager
-def pretended(platform, memory=80 * 10**9):
+def pretended(kind, memory=80 * 10**9):
     """Even small work goes to the device, and a product whose precision is not stated is rounded as on a TPU."""
+    described = hardware.describe(SimpleNamespace(**DEVICES[kind], memory_stats=lambda: {"bytes_limit": memory}))
+    forget_programs()  # which were compiled with another device's options
     with (
-        mock.patch.object(placement, "describe", lambda device: placement.Hardware(platform, memory)),
+        mock.patch.object(hardware, "describe", lambda device=None: described),
         mock.patch.object(placement, "WORTH_COMPILING", 0),
     ):
         jax.config.update("jax_default_matmul_precision", "BF16_BF16_F32")  # for all threads
@@ -22,6 +36,7 @@ def pretended(platform, memory=80 * 10**9):
             yield
         finally:
             jax.config.update("jax_default_matmul_precision", None)
+            forget_programs()
 
 
 @dataclass
@@ -68,11 +83,11 @@ def metered():
 
         return converted
 
-    programs._program.cache_clear()
+    forget_programs()
     with (
         mock.patch.multiple(jax, jit=counting_jit, device_put=counting_put),
         mock.patch.multiple(np, **{name: counting(getattr(np, name)) for name in ("asarray", "array", "concatenate")}),
         mock.patch.object(array_type, "_value", property(lambda self: traffic.fetch(self) or value.__get__(self))),
     ):
         yield traffic
-    programs._program.cache_clear()
+    forget_programs()

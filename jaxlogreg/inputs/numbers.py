@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
+from jaxlogreg import hardware
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.objective.params import Params
 
 ABOUT_GAPS = "A fit takes missing='drop' or missing='indicator', and a prediction missing='nan'."
 ABOUT_LEVELS = "A prediction takes unseen='reference' or unseen='nan'."
+_CUDA_ALIGNMENT = 16  # bytes; XLA refuses to run on an argument that does not start at a multiple of this
 
 
 def is_frame(X: Any) -> bool:
@@ -48,12 +50,7 @@ def _is_record_batch(X: Any) -> bool:
 def to_array(value: Any, name: str) -> Any:
     """A NumPy array, or a JAX array where the values are on a device already."""
     if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-        value = value.to_dense()
-        tensor = value.detach() if value.is_cuda and jax.default_backend() == "gpu" else value.detach().cpu()
-        if not tensor.is_cuda and tensor.dtype != torch.bfloat16:
-            return tensor.numpy()
-        with jax.enable_x64(True):
-            return jax.dlpack.from_dlpack(tensor.contiguous())
+        return _from_tensor(value.to_dense().detach())
     if isinstance(value, jax.Array):
         if not value.is_fully_addressable:
             raise ValueError(f"{name} spans several processes: pass each process its own rows, with mesh=")
@@ -70,6 +67,19 @@ def to_array(value: Any, name: str) -> Any:
             "save it as float32, or view it as the type that it had"
         )
     return array
+
+
+def _from_tensor(tensor: Any) -> Any:
+    """Return a dense tensor as an array, which shares its memory where it can."""
+    if not (tensor.is_cuda and hardware.describe().platform == "gpu"):
+        tensor = tensor.cpu()
+        if tensor.dtype != sys.modules["torch"].bfloat16:
+            return tensor.numpy()
+    tensor = tensor.contiguous()
+    if tensor.data_ptr() % _CUDA_ALIGNMENT:  # as a slice of rows may be. JAX copies such a tensor only on a CPU
+        tensor = tensor.clone()
+    with jax.enable_x64(True):
+        return jax.dlpack.from_dlpack(tensor)
 
 
 def in_scipy(X: Any) -> Any:

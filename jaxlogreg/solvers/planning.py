@@ -77,7 +77,9 @@ def make_plan(problem: Problem, options: Options, in_batch: bool) -> tuple[Plan,
     large = n_members * n_parameters * max(data.shape[0], n_parameters) >= _WORTH_RESIDING
     if placement.accelerated and isinstance(data, Rows) and large and not options.firth:
         bound_by_arithmetic = n_members * data.outputs >= _BOUND_BY_ARITHMETIC and data.is_dense
-        free_to_round = placement.precision is None and problem.dtype == np.float32
+        free_to_round = (
+            placement.hardware.bfloat16_products and placement.precision is None and problem.dtype == np.float32
+        )
         runner = Resident(ladder=isinstance(method, LBFGS) and bound_by_arithmetic and free_to_round)
         plan = replace(plan, runner=runner, pilot=False)  # whose kernels would be too small to fill an accelerator
     if placement.traced:  # one program cannot change its kind of preconditioner
