@@ -11,6 +11,7 @@ from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import restricted
 
+_PART_IN_A_DIRECTION = 0.01  # of the largest; a column with less is there because the rest has not quite converged
 REMEDIES = {
     Status.MAX_STEPS: (
         "Raise max_steps. For a first-order solver raise that or epochs, standardise the "
@@ -43,7 +44,10 @@ def diagnose(outcome: Outcome, encoding: Encoding) -> list[str]:
         return []
     task, ending = outcome.proof
     if status == Status.SEPARATED:
-        columns = name_columns(_among_all(_runaway_columns(task, ending), ending, encoding), encoding)
+        if ending.runaway is None:
+            columns = name_columns(_among_all(_runaway_columns(task, ending), ending, encoding), encoding)
+        else:
+            columns = name_columns(_columns_along(task, ending.runaway), encoding)
         return [
             f"The classes are separated by {columns}, so there is no optimum: "
             f"those coefficients grow without end. {REMEDIES[status]}"
@@ -95,6 +99,12 @@ def _among_all(flags: np.ndarray, ending: Ending, encoding: Encoding) -> np.ndar
     """Return flags on all the features, from flags on the columns that the preconditioner knows."""
     flags, chosen = flags.ravel(), ending.working_set
     return flags if chosen is None else np.isin(np.arange(encoding.n_features), chosen.places[np.flatnonzero(flags)])
+
+
+def _columns_along(task: Task, direction: np.ndarray) -> np.ndarray:
+    """Return those that take part in a direction, whatever their units."""
+    effect = (abs(direction) * np.sqrt(task.measure(None, task.cold_start()).diagonal))[0, :, :-1].max(0)
+    return np.asarray(effect > _PART_IN_A_DIRECTION * effect.max())
 
 
 def _runaway_columns(task: Task, ending: Ending) -> np.ndarray:

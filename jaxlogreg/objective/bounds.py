@@ -34,6 +34,17 @@ class Bounds(Lasso):
     def confines(self) -> Array:
         return (self.strength > 0) | ((self.low > -np.inf) & (self.high < np.inf))
 
+    @property
+    def has_bounds(self) -> bool:
+        return True
+
+    def faces_a_bound(self, w: Array) -> Array:
+        return ((w >= 0) & (self.high < np.inf)) | ((w <= 0) & (self.low > -np.inf))
+
+    def without_room(self, w: Array) -> Self:
+        low, high = xp.where(self.low > -np.inf, w, -np.inf), xp.where(self.high < np.inf, w, np.inf)
+        return type(self)(self.strength, low, high, self.with_l1)
+
     def on_the_intercept(self) -> Self:
         return type(self)(0, -np.inf, np.inf, self.with_l1)
 

@@ -74,6 +74,19 @@ class Nonsmooth(ABC):
         """Whether it keeps each column's coefficients from growing without end."""
         return self.strength > 0
 
+    @property
+    def has_bounds(self) -> bool:
+        """Whether it forbids some values of a coefficient. If so, it must answer the next two as well."""
+        return False
+
+    def faces_a_bound(self, w: Array) -> Array:
+        """Return whether each coefficient would meet a bound if it grew away from zero."""
+        return np.False_
+
+    def without_room(self, w: Array) -> Self:
+        """Return it with each finite bound moved in to `w`."""
+        return self
+
     def on_the_intercept(self) -> Self:
         """Return the fields of a column that it leaves alone."""
         return jax.tree.map(lambda _: 0, self)
@@ -121,6 +134,16 @@ class Penalty:
     def unconfined(self) -> Array:
         """Whether each feature's coefficients could grow without end, (M, 1, D)."""
         return (self.l2 == 0 if self.nonsmooth is None else (self.l2 == 0) & ~self.nonsmooth.confines)[..., :-1]
+
+    @property
+    def has_bounds(self) -> bool:
+        return self.nonsmooth is not None and self.nonsmooth.has_bounds
+
+    def faces_a_bound(self, w: Array) -> Array:
+        return np.False_ if self.nonsmooth is None else self.nonsmooth.faces_a_bound(w)
+
+    def without_room(self, w: Array) -> "Penalty":
+        return self if self.nonsmooth is None else Penalty(self.l2, self.nonsmooth.without_room(w))
 
     def value(self, w: Array) -> Array:
         ridge = dot(self.l2 * w, w) / 2

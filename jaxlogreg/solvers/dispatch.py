@@ -11,6 +11,7 @@ from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.solvers.convergence.wide_separation import with_separation_found
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -30,8 +31,8 @@ _NEVER_OVERCOME = 1e30  # a strength
 def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> Ending:
     """Return the ending once every member has a verdict."""
     if suits_working_sets(task):
-        return minimise_in_working_sets(task, start, observe)
-    return task.plan.runner.minimise(task, start, observe)
+        return with_separation_found(task, minimise_in_working_sets(task, start, observe))
+    return with_separation_found(task, task.plan.runner.minimise(task, start, observe))
 
 
 def find_start(task: Task, init: Params | None = None) -> tuple[WarmStart, Array]:

@@ -72,6 +72,7 @@ class Ending(NamedTuple):
     curvature: Summary  # of the last preconditioner
     sample: Sample | None
     working_set: WorkingSet | None = None  # the only columns that `curvature` knows
+    runaway: Array | None = None  # a direction in which the objective falls for ever, if `curvature` does not show it
 
     @classmethod
     def of(cls, state: State, curvature: Summary) -> "Ending":

@@ -1,5 +1,6 @@
 """Checks that a small estimated gap can be believed, and that a sample of rows can be."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,17 +10,21 @@ from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.members import any_of, dot, for_each_member, total
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
-from jaxlogreg.objective.problem import Problem
+from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.solvers.convergence.stopping import ALL_BUT_FITTED
 from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
+from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task
 
-_NEARLY_QUADRATIC = 0.1  # the cubic term of the loss along a step, over the quadratic, at which the gap holds to 10%
+NEARLY_QUADRATIC = 0.1  # the cubic term of the loss along a step, over the quadratic, at which the gap holds to 10%
 _MOVING_LEVERAGE = 0.05  # separated rows hold up a whole parameter, and so have a leverage near 1 among them
 _COLLAPSE = 30  # a column's curvature over its present one, at which a preconditioner understates the gap too much
 _OUTLYING = 30  # times Q / N, where the mean leverage is twice that
 _LEAST_OF_A_CLASS = 20  # rows that a uniform sample must expect of the rarest class
 _SUM_ERROR = 1000  # units of rounding: with rows sorted by label, the errors of a long sum do not cancel
+_NO_RISE = 0.01  # of the fall in the loss of some rows along a step: a rise in that of others which may be rounding
 _FADED = 10  # times the variance inflation at the start, beyond which it is the fit's doing and not X's
 
 
@@ -38,22 +43,65 @@ def moving_or_stale(task: Task, state: State) -> tuple[Array, Array]:
     term = _moves if task.plan.always_confirm else _moves_and_curvatures
     quadratic, cubic, moving_leverage, *curvatures = problem.data.total(term, problem.likelihood, vectors)
     quadratic = quadratic + dot(problem.penalty.l2 * state.direction, state.direction)
-    moving = ~(cubic <= _NEARLY_QUADRATIC * quadratic) | (may_separate & (moving_leverage > _MOVING_LEVERAGE))
+    moving = ~(cubic <= NEARLY_QUADRATIC * quadratic) | (may_separate & (moving_leverage > _MOVING_LEVERAGE))
     if not curvatures:
         return moving, moving & False
     diagonal = curvatures[0] + problem.penalty.l2
     return moving, any_of((preconditioner.diagonal > _COLLAPSE * diagonal) & (diagonal > 0))
 
 
-def lost_rank_or_faded(task: Task, last: Summary) -> tuple[Array, Array]:
+def moving_stale_or_escaping(task: Task, state: State) -> tuple[Array, Array, Array]:
+    """Return `moving_or_stale`, and whether the fit is moving in a direction that it could follow for ever.
+
+    A direction that leads to a finite bound ends there, however far off, with an optimum. So under bounds the last is
+    asked of the step that would be taken if no coefficient could go any nearer to one.
+    """
+    problem, stopping = task.problem, task.stopping
+    if task.plan.confined or not (problem.penalty.has_bounds and may_hold(stopping.may_separate)):
+        moving, stale = moving_or_stale(task, state)
+        return moving, stale, moving
+    moving, stale = moving_or_stale(replace(task, stopping=replace(stopping, may_separate=np.False_)), state)
+    penalty = problem.penalty.without_room(state.point.theta)
+    held = task.method.refresh(replace(task, problem=replace(problem, penalty=penalty)), state)
+    escaping = stopping.may_separate & moving_or_stale(task, held)[0]
+    # Where every row is all but fitted, any correction is a long move. Only one that worsens no row is an escape.
+    rising, falling = problem.data.total(
+        _slopes, problem.likelihood, _stacked([state.point.theta, held.direction], None)
+    )
+    all_but_fitted = state.point.value < ALL_BUT_FITTED * stopping.null_loss
+    escaping = escaping & ~(all_but_fitted & (rising > _NO_RISE * falling)) & ~_has_underflowed(task, state.point)
+    return moving | escaping, stale, escaping
+
+
+def lost_rank_or_faded(task: Task, point: Point, last: Summary) -> tuple[Array, Array]:
     """Return two ways in which the Hessian has changed since the cold start, which it measures again.
 
     It has lost rank if it is flat in a direction in which X is not: those rows' curvature has underflowed. It has
     faded if the fit has made it so nearly flat that rounding may have balanced the slope of separated rows.
     """
-    first = Summary.of(task.measure(None, task.cold_start()))
+    first = Summary.of(_at_the_cold_start(task))
     faded = too_flat(last, task.problem.eps) & (_inflations(last) > _FADED * _inflations(first))
-    return last.nullity > first.nullity, any_of(faded)
+    faded, lost = faded & ~first.flat_columns, last.flat_columns & ~first.flat_columns
+    bounded = task.problem.penalty.faces_a_bound(point.theta)  # a direction that takes in such a column has an end
+    lost = lost | _has_underflowed(task, point)
+    return (last.nullity > first.nullity) & ~any_of(lost & bounded), any_of(faded) & ~any_of(faded & bounded)
+
+
+def _has_underflowed(task: Task, point: Point) -> Array:
+    """Return whether the whole objective has, as on the way to a far bound. Then no direction has any curvature."""
+    return point.value < float(np.finfo(task.problem.dtype).tiny) / task.problem.eps
+
+
+def _at_the_cold_start(task: Task) -> Preconditioner:
+    """Return the preconditioner there, with X's own rank, whatever the rounding of its sums.
+
+    All the rows have the same curvature there, so the errors in the sum of a constant column add up, and can pass for
+    curvature. A second pass, in a whitened basis, shows that it is none.
+    """
+    kind, problem, theta = task.plan.preconditioner, task.on(None), task.cold_start()
+    if issubclass(kind, Hessian | Kronecker):
+        return kind.of(problem, theta, kind.sums(problem, theta), error=0.0)  # type: ignore[arg-type]
+    return task.measure(None, theta)
 
 
 def too_flat(curvature: Summary, eps: float) -> Array:
@@ -138,6 +186,14 @@ def _moves_and_curvatures(
     if not curvatures:
         return *sums, moving_leverage
     return *sums, moving_leverage, block.squared().transposed_times(weighted * (1 - h) if h.shape[1] > 1 else weighted)
+
+
+def _slopes(block: Block, likelihood: Likelihood, vectors: Array) -> tuple[Array, Array]:
+    """Return the slope along a step of the rows whose loss rises, and minus that of the rows whose loss falls."""
+    changes = block.times(vectors)
+    residual = likelihood.loss_and_residual(block.offset_by(changes[:, 0]), block.y)[1]
+    slope = block.weight * over_classes(residual * changes[:, 1])
+    return total(xp.maximum(slope, 0)), total(xp.maximum(-slope, 0))
 
 
 def _leverages(block: Block, likelihood: Likelihood, vectors: Array) -> Array:

@@ -12,7 +12,7 @@ from jaxlogreg.solvers.convergence.guards import (
     draw_sample,
     is_representative,
     lost_rank_or_faded,
-    moving_or_stale,
+    moving_stale_or_escaping,
     too_flat,
 )
 from jaxlogreg.solvers.convergence.stopping import NEAR, Findings, next_verdict, tolerance_met
@@ -45,13 +45,14 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
     state = state._replace(paused=xp.where(measured, xp.isnan(state.gap), state.paused))
 
     near, neither = judged & (met | (state.gap <= NEAR * stopping.null_loss)), xp.zeros_like(running)
-    moving, stale = for_members(near, moving_or_stale, (task, state), (~near, neither))
+    moving, stale, escaping = for_members(near, moving_stale_or_escaping, (task, state), (~near, neither, ~near))
     lost_rank = faded = neither
     if not task.plan.confined and may_hold(suspect := near & stopping.may_separate):
         last = Summary.of(state.preconditioner)
         flat = (last.nullity > 0) | any_of(too_flat(last, task.problem.eps))
-        lost_rank, faded = for_members(suspect & flat, lost_rank_or_faded, (task, last), (neither, neither))
-    found = Findings(met, redrawn | (state.sample is None), moving, stale & ~measured, lost_rank, faded)
+        compared = task, state.point, last
+        lost_rank, faded = for_members(suspect & flat, lost_rank_or_faded, compared, (neither, neither))
+    found = Findings(met, redrawn | (state.sample is None), moving, escaping, stale & ~measured, lost_rank, faded)
     verdict = select(running, next_verdict(task, state, found), state.verdict)
     return state._replace(verdict=verdict, paused=state.paused | (verdict.status != RUNNING))
 

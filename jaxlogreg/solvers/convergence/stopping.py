@@ -17,8 +17,8 @@ PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standar
 
 # These are shares of the null loss, the one scale that does not vanish with L under separation.
 NEAR = 1e-7  # a gap under this is small enough for the guards to matter, and for a fit that is stuck to end on
-_NEGLIGIBLE = 1e-14  # a gap under this is as good as none
-_ALL_BUT_FITTED = 1e-4  # an objective under this may be on its way to 0, where gap / L never falls
+NEGLIGIBLE = 1e-14  # a gap under this is as good as none
+ALL_BUT_FITTED = 1e-4  # an objective under this may be on its way to 0, where gap / L never falls
 _BLURRED = 1e-10  # a rounding error in the log odds that costs this much keeps them moving, as separation would
 
 _MOST_IDLE_ROUNDS = 6  # after so many reviews without progress, rounding is coarser than was foreseen
@@ -40,7 +40,7 @@ def gap_floor(task: Task, state: State) -> Array:
 
 def negligible_gap(task: Task, state: State) -> Array:
     """Return whether a fit that may have no optimum has nothing left to gain."""
-    return task.stopping.may_separate & (state.gap <= _NEGLIGIBLE * task.stopping.null_loss)
+    return task.stopping.may_separate & (state.gap <= NEGLIGIBLE * task.stopping.null_loss)
 
 
 def tolerance_met(task: Task, state: State, margin: float = 1.0) -> Array:
@@ -51,7 +51,7 @@ def tolerance_met(task: Task, state: State, margin: float = 1.0) -> Array:
         met = met & _alike_columns_hide_little(task, state)
     met = met | (state.gap <= gap_floor(task, state))
     if may_hold(stopping.may_separate):
-        met = met | (negligible_gap(task, state) & (size < _ALL_BUT_FITTED * stopping.null_loss))
+        met = met | (negligible_gap(task, state) & (size < ALL_BUT_FITTED * stopping.null_loss))
     if not penalty.is_smooth and may_hold(met):  # a coefficient that belongs on a corner must be there exactly
         met = met & ~any_of(penalty.is_free(theta) & ~penalty.is_free(penalty.project(theta + state.direction)))
     return met
@@ -92,7 +92,8 @@ class Findings(NamedTuple):
 
     met: Array  # the tolerance
     fresh: Array  # the rows that the guards saw were all of them, or a sample drawn just now
-    moving: Array  # these four are explained in `guards.py`
+    moving: Array  # these five are explained in `guards.py`
+    escaping: Array
     stale: Array
     lost_rank: Array
     faded: Array
@@ -115,7 +116,7 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     resolved = ~found.faded & (floor <= allowed)  # rounding leaves room to tell
 
     # Whatever the tolerance: beyond a negligible gap, rounding could balance the slope and pass for an optimum.
-    runaway = found.moving & ((settled & stuck) | (gap <= floor) | negligible_gap(task, state))
+    runaway = found.escaping & ((settled & stuck) | (gap <= floor) | negligible_gap(task, state))
     blurred = task.problem.eps**2 * _squared_terms(state) > _BLURRED * stopping.null_loss
     separated = stopping.may_separate & found.fresh & ~blurred & (runaway | (settled & found.lost_rank))
     outcomes = {

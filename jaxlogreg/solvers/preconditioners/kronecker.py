@@ -11,7 +11,7 @@ from jaxlogreg.objective.likelihoods import Likelihood, over_classes
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.solvers.preconditioners.factor import Factor, factorise, penalty_curvature
+from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR, Factor, factorise, penalty_curvature
 
 _LEAST_CLASS_CURVATURE = 1e-6  # of the mean; a class that has none would otherwise take an infinite step
 
@@ -34,7 +34,7 @@ class Kronecker:
         return problem.data.total(_sums, problem.likelihood, theta, gram=theta.shape[-1])
 
     @classmethod
-    def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array]) -> "Kronecker":
+    def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array], error: float = STEP_ERROR) -> "Kronecker":
         (classes, features), (n_classes, width), l2 = sums, theta.shape[1:], problem.penalty.l2
         added = penalty_curvature(problem.penalty, diagonal_of(features))
 
@@ -42,7 +42,7 @@ class Kronecker:
             of_rows = problem.data.total(_features_along, problem.likelihood, theta, basis, gram=width)
             return of_rows + matmul(basis.mT * added, basis)
 
-        factor = factorise(features + as_diagonal(added), in_basis, problem.eps)
+        factor = factorise(features + as_diagonal(added), in_basis, problem.eps, error)
         classes = classes * (n_classes - 1) / total(diagonal_of(classes))
         class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
         penalty_share, rotation = eigh(matmul(factor.root.mT * added, factor.root))
