@@ -133,6 +133,8 @@ def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
 
 def diagonal_of(matrices: Array) -> Array:
     """Return the diagonals of (M, Q, Q) matrices, as (M, 1, Q)."""
+    if in_jax(matrices):  # a slice fuses with what reads it, where `diagonal` is a gather with kernels of its own
+        return matrices.reshape(len(matrices), 1, -1)[..., :: matrices.shape[-1] + 1]
     return matrices.diagonal(0, 1, 2)[:, None]
 
 

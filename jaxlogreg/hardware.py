@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import jax
 
 _FIRST_WITH_BFLOAT16 = 8  # NVIDIA's compute capability: for a T4 or a V100, such a product does not compile
-_QUICK_TO_COMPILE = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}  # no search among products
+# These spare a GPU's compiler its search among products.
+_QUICK_TO_COMPILE: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Hardware(NamedTuple):

@@ -87,7 +87,8 @@ def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
     cumulative = cumulative + gain * library.arange(1, len(importance) + 1, dtype=cumulative.dtype)
     spacing = cumulative[-1] / size
     marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing
-    indices = xp.minimum(xp.searchsorted(cumulative, marks), len(importance) - 1).astype(np.int32)
+    unrolled = {"method": "scan_unrolled"} if in_jax(importance) else {}  # a loop costs a card kernels at each turn
+    indices = xp.minimum(xp.searchsorted(cumulative, marks, **unrolled), len(importance) - 1).astype(np.int32)
     chosen = importance[indices] + gain
     counted = xp.concatenate([np.ones(1, bool), indices[1:] != indices[:-1]]) & (chosen > 0)  # a repeat counts once
     factor = xp.where(counted, xp.maximum(1, spacing / xp.where(counted, chosen, 1)), 0)

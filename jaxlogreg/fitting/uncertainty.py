@@ -113,7 +113,7 @@ def _posterior(outcome: Outcome, sandwich: Sandwich | None, dataset: Dataset) ->
     task, ending = outcome.proof
     problem, point = task.on(None), ending.point
     # Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not.
-    if too_flat(ending.curvature, problem.eps).any() and lost_rank_or_faded(task, ending.curvature)[1]:
+    if too_flat(ending.curvature, problem.eps).any() and lost_rank_or_faded(task, point, ending.curvature)[1]:
         return (
             f"some rows are nearly separated, and {problem.dtype} rounding hides their curvature; "
             "pass X as float64, or strengthen the penalty"
