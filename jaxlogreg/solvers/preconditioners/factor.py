@@ -38,7 +38,7 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
     units = xp.sqrt(xp.where(diagonal == 0, 1, diagonal)) + 0 * diagonal  # so that an overflow becomes NaN
     scaled = hessian / units / units.mT  # whatever the units of X's columns
     inverse = inverse_cholesky(scaled)
-    log_det = 2 * total(xp.log(units / diagonal_of(inverse)))
+    log_det = total(2 * xp.log(units / diagonal_of(inverse)))
     quick = Factor((inverse / units).mT, np.zeros(units.shape, bool), log_det, dot(inverse, inverse))
 
     def in_a_whitened_basis() -> Factor:

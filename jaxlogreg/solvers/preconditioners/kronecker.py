@@ -75,8 +75,8 @@ class Kronecker:
         return matmul(self.class_basis.mT, matmul(gradient, self.feature_basis)) / xp.sqrt(self.spectrum)
 
     def probes(self) -> Array:
-        draws = normal_draws(2, *self.spectrum.shape[1:])
-        return xp.stack([self._from_bases(draw / xp.sqrt(self.spectrum)) for draw in draws], axis=1)
+        draws = normal_draws(2, *self.spectrum.shape[1:]) / xp.sqrt(self.spectrum[:, None])
+        return matmul(self.class_basis[:, None], matmul(draws, self.feature_basis.mT[:, None]))
 
     def _from_bases(self, coordinates: Array) -> Array:
         return matmul(self.class_basis, matmul(coordinates, self.feature_basis.mT))
