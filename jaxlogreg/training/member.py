@@ -201,6 +201,7 @@ class Member:
             task = gauge_of(self.training, self.recipe, self.options, self.place)
             self._gauged = task, begin(task, WarmStart(thetas[:1]))
         task, state = self._gauged
+        thetas = task.problem.penalty.snapped(thetas, task.problem.eps)  # float32 leaves them just off a bound
         points: Point = state.point
         if looks.sums is not None:
             points = penalised(task.problem.penalty, thetas, *(part[first:end] for part in looks.sums))

@@ -76,9 +76,10 @@ def test_a_pure_level_among_thousands(dtype):
     assert list(found) == [jlr.Status.CONVERGED, jlr.Status.SEPARATED, jlr.Status.SEPARATED]
 
 
-def test_a_far_row_in_a_wide_fit_is_not_separation():
+@pytest.mark.parametrize("far", [1e5, 1e9])
+def test_a_far_row_in_a_wide_fit_is_not_separation(far):
     X, y, _ = many_levels()
-    X[5, -1] = 1e7
+    X[5, -1] = far
     assert jlr.fit(X, y).converged
 
 
@@ -91,3 +92,10 @@ def test_a_cell_that_one_of_many_classes_never_has():
     X[:, 0] += (rng.random(len(X)) < 0.1) & (y != 2)
     with pytest.warns(jlr.FitWarning, match="separated by columns 'x0', 'x1',"):
         jlr.fit(X, y)
+
+
+def test_a_whole_class_that_one_column_sets_apart():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(6000, 210)), rng.integers(0, 10, 6000)
+    X[y == 0, 0] += 20
+    assert jlr.fit(X, y).status == jlr.Status.SEPARATED

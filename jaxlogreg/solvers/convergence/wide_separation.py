@@ -3,13 +3,15 @@
 An approximate preconditioner does not see the curvature of a few separated rows vanish, so their gap looks closed.
 Newton's exact step d = -H⁻¹g does, and conjugate gradients find it from products with H. With r a row's residual and
 δ its move along d, the residuals after the step are about r (1 - δ), and they balance. If no |δ| reaches 1 they
-all keep their signs, which proves that there is an optimum. Separated rows go on moving by about 1 at every step.
+all keep their signs, which proves that there is an optimum. Separated rows go on moving by about 1 at every step, and
+once the other rows have settled, d lowers their loss and raises no row's. That shows that there is none.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, nonzero, xp
@@ -20,6 +22,7 @@ from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.solvers.convergence.guards import NEARLY_QUADRATIC
 from jaxlogreg.solvers.convergence.stopping import NEGLIGIBLE
+from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
@@ -28,8 +31,7 @@ _MOST_NEWTON_STEPS = 30  # each divides the gap of separated rows by e
 _LEAST_PRODUCTS = 200  # with H, that the check may take; it may also take
 _PRODUCTS_FOR_EACH_STEP = 10  # of the fit, which shows how well the preconditioner serves
 _FARTHEST = 18.0  # log odds, at which a row's slope is small, and yet far above the rounding of the gradient
-_STILL = 1e-3  # a move in log odds
-_UNOPPOSED = 1e-6  # of a step's curvature: rows that are all but still hold more if the one that moves is an outlier
+_UNOPPOSED = 1e-9  # of a step's curvature: adverse moves hold more than this if the row that gains is only an outlier
 _MARGIN = 0.01  # of the least curvature of a row: an error in the gradient that could not hide that row's slope
 
 
@@ -49,9 +51,9 @@ def with_separation_found(task: Task, ending: Ending) -> Ending:
 
 
 def _follow_newton(task: Task, start: Array, undecided: Array, most_products: int) -> tuple[Array, Array]:
-    """Return (whether each member's rows still move once its gap is negligible, the last direction)."""
+    """Return (whether each member has a step that moves some rows far and harms none, the last direction)."""
     stopping, negligible = task.stopping, NEGLIGIBLE * task.stopping.null_loss
-    preconditioner, may_move = task.measure(None, task.cold_start()), _may_run_away(task, start)
+    preconditioner, may_move = _preconditioner(task, start), _may_run_away(task, start)
     separated, travelled, direction = np.zeros_like(undecided), np.zeros_like(start), np.zeros_like(start)
 
     def summed(term: Term, *args: Array) -> Any:
@@ -70,16 +72,23 @@ def _follow_newton(task: Task, start: Array, undecided: Array, most_products: in
         direction, n_products = _conjugate_gradients(
             hessian_times, preconditioned, may_move * -sum_to_zero(gradient), direction, tolerance, most_products
         )
-        quadratic, cubic, of_still_rows, n_moving = summed(_moves, direction)
+        quadratic, cubic, adverse, n_moving = summed(_moves, direction)
         undecided = undecided & (n_moving > 0)
-        unopposed = (cubic > NEARLY_QUADRATIC * quadratic) & (of_still_rows < _UNOPPOSED * quadratic)
-        separated = separated | (undecided & unopposed & (quadratic / 2 <= negligible))
+        unopposed = adverse < _UNOPPOSED * quadratic
+        separated = separated | (undecided & unopposed & (cubic > NEARLY_QUADRATIC * quadratic))
         undecided, most_products = undecided & ~separated, most_products - n_products
         if not undecided.any() or most_products <= 0:
             break
         typical_move = cubic / nonzero(quadratic)  # beyond 1, the quadratic model of the loss is no guide
         travelled = select(undecided, travelled + direction / np.maximum(typical_move, 1), travelled)
     return separated, direction
+
+
+def _preconditioner(task: Task, start: Array) -> Preconditioner:
+    """Return the one at `start`, with about the least curvature for each row that clipping leaves it."""
+    kind, problem = task.plan.preconditioner, task.on(None)
+    there, cold = (kind.sums(problem, theta) for theta in (start, task.cold_start()))
+    return kind.of(problem, start, jax.tree.map(lambda own, least: own + np.exp(-_FARTHEST) * least, there, cold))
 
 
 def _may_run_away(task: Task, theta: Array) -> Array:
@@ -140,8 +149,9 @@ def _hessian_times(block: Block, likelihood: Likelihood, start: Array, travelled
 
 
 def _moves(block: Block, likelihood: Likelihood, start: Array, travelled: Array, direction: Array) -> tuple[Array, ...]:
-    """Return Σ hδ², Σ h|δ|³, Σ hδ² over the rows that are all but still, and how many moves have |δ| > ½."""
-    h, move = likelihood.curvature_along(_log_odds(block, start, travelled), block.times(direction))
-    h, move = block.weight * h, abs(move)
-    quadratic, moving = h * move**2, ((h > 0) & (move > 0.5)).astype(h.dtype)
-    return total(quadratic), total(quadratic * move), total(quadratic * (move < _STILL)), total(moving)
+    """Return Σ hδ², Σ h|δ|³, Σ hδ² over the moves that raise the loss, and how many moves have |δ| > ½."""
+    z = _log_odds(block, start, travelled)
+    h, move = likelihood.curvature_along(z, block.times(direction))
+    quadratic, adverse = block.weight * h * move**2, likelihood.loss_and_residual(z, block.y)[1] * move > 0
+    moving = ((quadratic > 0) & (abs(move) > 0.5)).astype(h.dtype)
+    return total(quadratic), total(quadratic * abs(move)), total(quadratic * adverse), total(moving)
