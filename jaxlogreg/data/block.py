@@ -1,8 +1,10 @@
 """A block of rows, which is what every term of a sum over rows is given, and all that a solver knows of its data."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -87,12 +89,19 @@ def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
     cumulative = cumulative + gain * library.arange(1, len(importance) + 1, dtype=cumulative.dtype)
     spacing = cumulative[-1] / size
     marks = (np.arange(size, dtype=np.float32) + 0.5) * spacing
-    unrolled = {"method": "scan_unrolled"} if in_jax(importance) else {}  # a loop costs a card kernels at each turn
-    indices = xp.minimum(xp.searchsorted(cumulative, marks, **unrolled), len(importance) - 1).astype(np.int32)
+    indices = xp.minimum(_search_sorted(cumulative, marks), len(importance) - 1).astype(np.int32)
     chosen = importance[indices] + gain
     counted = xp.concatenate([np.ones(1, bool), indices[1:] != indices[:-1]]) & (chosen > 0)  # a repeat counts once
     factor = xp.where(counted, xp.maximum(1, spacing / xp.where(counted, chosen, 1)), 0)
     return Choice(rows_last(indices), rows_last(factor))
+
+
+def _search_sorted(rising: Array, marks: Array) -> Array:
+    """Return `searchsorted`. A loop costs a card kernels at each turn, but unrolled it takes a CPU minutes to compile."""
+    if not in_jax(rising, marks):
+        return np.searchsorted(rising, marks)
+    unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
+    return jax.lax.platform_dependent(rising, marks, cuda=unrolled, default=jnp.searchsorted)
 
 
 T = TypeVar("T")
