@@ -97,7 +97,7 @@ def choose_by_importance(size: int, floor: float, importance: Array) -> Choice:
 
 
 def _search_sorted(rising: Array, marks: Array) -> Array:
-    """Return `searchsorted`. A loop costs a card kernels at each turn, but unrolled it takes a CPU minutes to compile."""
+    """Return `searchsorted`. A loop costs a card kernels at each turn, but unrolled it is slow to compile for a CPU."""
     if not in_jax(rising, marks):
         return np.searchsorted(rising, marks)
     unrolled = functools.partial(jnp.searchsorted, method="scan_unrolled")
