@@ -93,6 +93,8 @@ def _of_code(lifted: Any) -> list[int]:
 
 
 def _plain(value: Any) -> Any:
+    """Return a keyword's value in JSON's types, with True as 1, which means the same."""
+    value = int(value) if isinstance(value, bool | np.bool_) else value
     return jax.tree.map(lambda leaf: np.asarray(leaf).item(), dict(value) if hasattr(value, "items") else value)
 
 

@@ -58,7 +58,7 @@ def distinct_columns(entries: Entries, n_columns: int) -> tuple[Entries, Array]:
 def _by_column(entries: Entries) -> Entries:
     """Return each batch's entries in the order of their columns."""
     if in_jax(entries):
-        columns, values, rows = jax.lax.sort((entries.columns, entries.values, entries.rows))
+        columns, values, rows = jax.lax.sort(list(map(jnp.asarray, (entries.columns, entries.values, entries.rows))))
         return Entries(values, rows, columns)
     # NumPy sorts numbers several times faster than it finds their order, so each carries its place in its low half.
     keys = np.empty((*entries.columns.shape, 2), "<i4")

@@ -16,6 +16,7 @@ _FLOATS, _COUNTS = (
     ("status", "steps", "best_step", "_held_by", "_history_every"),
 )
 _BY_NAME = ("scores", "validation_history", "history_cost")
+_WHOLE = ("batch_size", "epochs", "max_steps", "seed")
 _BEST = "best."  # begins the names of the refit's arrays
 
 
@@ -51,9 +52,7 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
         settings=settings,
         select=fields["select"],
         best_index=index,
-        best_setting=None
-        if index is None
-        else {name: _plain(values[index]) for name, values in settings.items() if not is_absent(values[index])},
+        best_setting=None if index is None else _point(settings, index),
         best=fields["best"] and file.from_record(Model, of_best, fields["best"], trusted),
         classes=np.array(fields["classes"]),
         feature_names=encoding.feature_names,
@@ -61,6 +60,12 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
         _statistics=tuple(map(file.statistics_from, fields["statistics"])),
         **parts,
     )
+
+
+def _point(settings: dict[str, np.ndarray], index: int) -> dict[str, Any]:
+    """Return one setting. A column that some points lack holds its counts as floats, beside NaN."""
+    point = {name: _plain(values[index]) for name, values in settings.items() if not is_absent(values[index])}
+    return point | {name: int(point[name]) for name in _WHOLE if isinstance(point.get(name), float)}
 
 
 def _stored_axis(values: np.ndarray) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def test_an_interrupted_exact_sweep_has_the_history_of_an_unbroken_one(tmp_path)
 
 
 def test_a_saved_point_keeps_its_counts_whole(tmp_path):
-    points = [{"epochs": 5, "batch_size": 30}, {"max_steps": 1}]
+    points = [{"epochs": 5, "batch_size": 30}, {"epochs": 1}]
     jlr.sweep(X, Y, points, solver=optax.sgd(0.1), reduction="mean").save(tmp_path / "sweep")
     assert repr(jlr.load(tmp_path / "sweep").best_setting) == repr(points[0])
 
