@@ -17,7 +17,7 @@ import jaxlogreg
 from jaxlogreg import api
 from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
-from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, stems_of
+from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, model_files_of, stems_of
 from jaxlogreg.cli.reading import Loaded, Selection, as_proportions, load, load_validation, note
 from jaxlogreg.cli.solvers import loss_from, penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
@@ -113,9 +113,8 @@ def _files_of(models: dict[str, api.Model]) -> Writers:
     def plot(name: str, shown: Any, **options: Any) -> Callable[[Path], None]:
         return partial(writing.save_plot, draw=lambda plots, ax: getattr(plots, name)(shown, ax, **options))
 
-    writers: Writers = {}
+    writers: Writers = {file: models[name].save for name, file in model_files_of(models).items()}
     for stem, model in zip(stems_of(models).values(), models.values(), strict=True):
-        writers[f"{stem}.safetensors"] = model.save
         writers[f"{stem}.csv"] = partial(writing.save_csv, coefficient_table(model, posterior_if_any(model), 0.95))
         writers[f"{stem}.png"] = plot("coefficients", model)
     if validated := {name: model for name, model in models.items() if model.validation_history}:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,7 +81,7 @@ class Folder:
         """Return (the config of the run whose results are here, if any; the names that it may have written)."""
         try:
             environment, config = (json.loads((self.path / name).read_bytes()) for name in _FIRST)
-            copies = second_copies(environment["versions"]["jaxlogreg"], list(config["fits"]))
+            copies = second_copies(environment["versions"]["jaxlogreg"], stems_of(config["fits"]).values())
             return config, {*_results_of(config), *checkpoints_of(config).values(), *copies}
         except (OSError, ValueError, LookupError, TypeError):  # they are absent, or are someone else's
             return None, set()
@@ -89,6 +90,16 @@ class Folder:
 def stems_of(fits: Mapping[str, object]) -> dict[str, str]:
     """Return each fit's name -> that of its files, which is never a path."""
     return {name: f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}" for index, name in enumerate(fits, 1)}
+
+
+def model_files_of(fits: Mapping[str, object]) -> dict[str, str]:
+    """Return each fit's name -> its model's file: that name itself, if it suits any system and is no other result's."""
+    taken = Counter(["sweep", "sweep-best", *map(str.lower, fits)])
+
+    def is_plain(name: str) -> bool:
+        return bool(re.fullmatch(r"[A-Za-z][\w-]{0,60}", name, re.ASCII)) and taken[name.lower()] == 1
+
+    return {name: f"{name if is_plain(name) else stem}.safetensors" for name, stem in stems_of(fits).items()}
 
 
 def checkpoints_of(config: Config) -> dict[str | None, str]:
@@ -106,7 +117,8 @@ def _results_of(config: Config) -> set[str]:
     return {
         *_FIRST,
         _LAST,
-        *(f"{stem}.{suffix}" for stem in stems for suffix in ("safetensors", "csv", "png")),
+        *(f"{stem}.{suffix}" for stem in stems for suffix in ("csv", "png")),
+        *model_files_of(config["fits"]).values(),
         *["learning_curves.png", "loss_curves.png"] * bool(config["fits"]),
-        *["sweep-best.safetensors"] * bool(config["sweep"]),
+        *["sweep.safetensors", "sweep-best.safetensors"] * bool(config["sweep"]),
     }

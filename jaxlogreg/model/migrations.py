@@ -1,6 +1,7 @@
 """What earlier releases stored, brought up to the present format. No other code knows of the earlier ones."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -35,10 +36,9 @@ def upgrade(kind: str, version: int, arrays: Arrays, fields: Fields) -> None:
                 statistics["notes"][:1] = [f"{_LEFT_OUT}.", "Under a strong penalty its roc_auc is far too low."]
 
 
-def second_copies(version: str, fits: list[str]) -> list[str]:
-    """Return the files in which a release's `jaxlogreg run` saved its fits once more, under their bare names."""
-    plain = [name for name in fits if re.fullmatch(r"[A-Za-z][\w-]{0,60}", name, re.ASCII)]
-    return [f"{name}.safetensors" for name in plain if version == "0.1.0"]
+def second_copies(version: str, stems: Iterable[str]) -> list[str]:
+    """Return the files in which a release's `jaxlogreg run` saved its fits once more, under their numbers."""
+    return [f"{stem}.safetensors" for stem in stems if version == "0.1.0"]
 
 
 def run_of_version_3(

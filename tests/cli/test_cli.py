@@ -136,7 +136,7 @@ def test_a_config_with_validation_schedules_solvers_and_overrides(folder):
     command("run", "study.toml", "--set", "fit.max_steps=6", "--set", "sweep.select=accuracy", "--out", "out")
     run = {"reduction": "mean", "tol": 0, "max_steps": 6, "validation": (X[:50], Y[:50])}
     expected = jlr.fit(X, Y, solver=optax.sgd(lambda step: 0.5 - 0.45 * (step >= 2)), **run)
-    found = jlr.load("out/1-stepped.safetensors").validation_history["log_loss"]
+    found = jlr.load("out/stepped.safetensors").validation_history["log_loss"]
     assert_allclose(found, expected.validation_history["log_loss"], rtol=1e-6)
     grouped = jlr.fit(X, Y, penalty=jlr.GroupLasso(30.0, [0, 0, 1, 1]))
     assert_allclose(jlr.load("out/2--grouped.safetensors").coef, grouped.coef, atol=1e-5)
@@ -173,7 +173,7 @@ def test_formulas_counts_and_the_event(folder):
     with pytest.raises(ValueError, match="--trusted"):
         command("run", "study.toml")
     command("run", "study.toml", "--trusted")
-    assert_allclose(jlr.load("results/study/1-fit.safetensors", trusted=True).coef, expected.coef)
+    assert_allclose(jlr.load("results/study/fit.safetensors", trusted=True).coef, expected.coef)
 
 
 def test_flags_for_research(folder):

@@ -38,7 +38,7 @@ def test_only_overwrite_replaces_another_configs_results_and_it_spares_other_fil
         run(DATA + SWEEP + "[fits.a]")
     run(DATA + "[fits.b]", "--overwrite")
     stems = {Path(name).stem for name in contents()}
-    assert stems == {"notes", "1-b", "loss_curves", "config", "environment", "results"}
+    assert stems == {"notes", "b", "1-b", "loss_curves", "config", "environment", "results"}
 
 
 @pytest.mark.parametrize("failing", ["fit", "write"])
@@ -74,7 +74,7 @@ def test_a_checkpoint_stays_for_a_longer_run():
 
 def test_the_second_copies_of_the_last_release_are_replaced_too():
     run(DATA + "[fits.b]")
-    jlr.load("out/1-b.safetensors").save("out/b.safetensors")
+    jlr.load("out/b.safetensors").save("out/1-b.safetensors")
     Path("out/environment.json").write_text(json.dumps({"versions": {"jaxlogreg": "0.1.0"}}))
     run(DATA + "[fits.b]")
-    assert "b.safetensors" not in contents()
+    assert "1-b.safetensors" not in contents()

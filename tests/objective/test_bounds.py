@@ -161,6 +161,6 @@ def test_the_command_line_and_configs(tmp_path):
     (tmp_path / "c.toml").write_text('data = {file = "data.csv", target = "y"}\nfit.bounds = [[-0.1, -inf], 0.1]')
     command("run", tmp_path / "c.toml", "--out", tmp_path / "first")
     command("run", tmp_path / "first/config.json", "--out", tmp_path / "again")
-    model = jlr.load(tmp_path / "again/1-fit.safetensors")
+    model = jlr.load(tmp_path / "again/fit.safetensors")
     assert_allclose(model.coef, expected, atol=1e-6)
     assert "within bounds" in model.summary()
