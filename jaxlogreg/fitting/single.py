@@ -22,6 +22,7 @@ from jaxlogreg.progress import showing
 from jaxlogreg.scores.curves import History
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.convergence.guards import too_flat
+from jaxlogreg.solvers.convergence.precision import float64_would_go_further
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
@@ -47,7 +48,8 @@ def fit_placed(
         outcome = _solved(data, held_out, penalty, request, dataset, checkpoint)
     assert outcome.proof is not None
     task, ending = outcome.proof
-    if data.placement == data.placement.widest() or not too_flat(ending.curvature, task.problem.eps).any():
+    flat = data.placement != data.placement.widest() and too_flat(ending.curvature, task.problem.eps).any()
+    if not (flat or float64_would_go_further(task, ending)):
         return outcome
     data, held_out = data.widened(), held_out and replace(held_out, rows=held_out.rows.widened())
     with data.placement.arithmetic():

@@ -17,6 +17,7 @@ from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.rounds import begin, for_all_members
 from jaxlogreg.solvers.runners.host import descend
 from jaxlogreg.solvers.runners.resident import Resident
+from jaxlogreg.solvers.span import minimise_in_the_span, suits_the_span
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.task import Task
@@ -29,6 +30,9 @@ _NEVER_OVERCOME = 1e30  # a strength
 
 def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> Ending:
     """Return the ending once every member has a verdict."""
+    if suits_the_span(task) and (ending := minimise_in_the_span(task, start, observe)):
+        return ending
+    start = start._replace(span=None)
     if suits_working_sets(task):
         return minimise_in_working_sets(task, start, observe)
     return task.plan.runner.minimise(task, start, observe)

@@ -19,6 +19,15 @@ class WorkingSet(NamedTuple):
     rows: Rows  # on those columns
 
 
+class Span(NamedTuple):
+    """The R directions in which a fit with more columns than rows is solved."""
+
+    basis: np.ndarray  # (R, D), orthonormal
+    mean: np.ndarray  # (D,): the row from which they are measured
+    coordinates: np.ndarray  # (N, R), of the rows
+    bounded: np.ndarray  # (D,): whether each column is a direction of its own; those are the last
+
+
 class WarmStart(NamedTuple):
     """Where to start, and whatever earlier work has left that saves a pass."""
 
@@ -30,6 +39,7 @@ class WarmStart(NamedTuple):
     scale: Array = np.float32(1)  # that preconditioner's curvature over each member's own, where they share it
     working_set: WorkingSet | None = None
     steps: Array = np.int32(0)  # taken already
+    span: Span | None = None
 
 
 class Verdict(NamedTuple):
@@ -72,6 +82,7 @@ class Ending(NamedTuple):
     curvature: Summary  # of the last preconditioner
     sample: Sample | None
     working_set: WorkingSet | None = None  # the only columns that `curvature` knows
+    span: Span | None = None  # in which it was solved
 
     @classmethod
     def of(cls, state: State, curvature: Summary) -> "Ending":

@@ -21,15 +21,20 @@ from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.members import count_members, for_each_member, stack_members, take_members
 from jaxlogreg.objective.problem import Point, penalised
 from jaxlogreg.progress import Progress
+from jaxlogreg.scores.curves import History
+from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.convergence.precision import float64_would_go_further
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.span import suits_the_span
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
 from jaxlogreg.solvers.state import Ending, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.sweeps.batch import Batch, in_runs
+from jaxlogreg.sweeps.few_rows import only_the_rows_in_use, trains_on_few_rows
 from jaxlogreg.sweeps.saved_stage import SavedStage
 from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
 from jaxlogreg.sweeps.stages import stage_shape
@@ -51,9 +56,12 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         else []
     )
     n_workers = len(copies) or 1
+    apart = trains_on_few_rows(batch.splits, template.problem)
     width, at_once = stage_shape(
-        template, len(settings), n_splits, n_workers, batch.request.max_members, batch.most_splits
+        template, len(settings), n_splits, n_workers, batch.request.max_members, 1 if apart else batch.most_splits
     )
+    # A fit to all the rows would cost more than it saves splits that have few, or that are solved in their span.
+    batch = replace(batch, alike=batch.alike and not apart and not suits_the_span(template))
     runs, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
     paths_for_a_run = -(-n_workers // len(runs))  # so that every worker has one to walk
     paths = in_runs(stages, -(-len(stages) // paths_for_a_run))
@@ -94,6 +102,8 @@ def _walk(
     held_out = batch.held_out(splits, own)
     if held_out and isinstance(held_out.rows, Rows):
         held_out = replace(held_out, rows=held_out.rows.copied_to(rows.placement.device))
+    few = only_the_rows_in_use(own)
+    own, pooled_totals = (own, template.totals) if few is None else (few, totals)
     ends: list[Point] = []  # of the last two settings, for each split, with the loss of the rows alone
     ending, passes = None, np.zeros(len(splits))  # that have led up to the last of them
     for settings in stages:
@@ -105,16 +115,17 @@ def _walk(
             data, own_totals, own_spread = take_members((own, totals, spread), of_split)
             penalty = penalty if own_spread is None else penalty.scaled(own_spread**2, own_spread)
             task = make_task(data, batch.n_classes, penalty, settings[0].options, own_totals, in_batch=True)
-            task = replace(task, pooled_totals=template.totals)
-            histories = [setting.history(batch.score_names, split) for setting in settings for split in splits]
-            kept = [history for history in histories if history]
-            recorder = Recorder(task, kept, take_members(held_out, of_split)) if kept else None
+            task = replace(task, pooled_totals=pooled_totals)
             task, start, spent = _start(batch, task, take_members(ends, of_split), ending, first_theta)
-            spent = np.ravel(spent) + passes[of_split]
-            if recorder:
-                recorder.charge(spent)
-            ending = minimise(task, saved.resumed(start), saved.observer(task, recorder))
-            results = _results(task, ending, batch.evidence, running_seconds() - began)
+            spent, start = np.ravel(spent) + passes[of_split], saved.resumed(start)
+            attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
+            ending, histories = attempt(task, start, spent)
+            if float64_would_go_further(task, ending):  # and so it would in the stages to come
+                own, spent = own.widened(), spent + ending.steps.ravel()
+                task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
+                ending, histories = attempt(task, WarmStart(ending.point.theta), spent)
+            with task.problem.data.placement.arithmetic():
+                results = _results(task, ending, batch.evidence, running_seconds() - began)
             results = results._replace(history=stacked_histories(histories, len(batch.score_names)))
             saved.finish(results, _without_the_penalty(task, ending), spent + results.steps)
         assert saved.finished is not None
@@ -122,6 +133,26 @@ def _walk(
         yield Results(*(_by_setting(part, shape) for part in results))
         ends = [*ends, *map(Point, *(_by_setting(part, shape)[-2:] for part in points))][-2:]
         passes = _by_setting(spent, shape)[-1]
+
+
+def _solved(
+    batch: Batch,
+    settings: Stage,
+    splits: Sequence[int],
+    held_out: HeldOut | None,
+    saved: SavedStage,
+    task: Task,
+    start: WarmStart,
+    spent: np.ndarray,
+) -> tuple[Ending, list[History | None]]:
+    """Return a stage's ending and its members' histories, which count from the passes that were `spent` before."""
+    histories = [setting.history(batch.score_names, split) for setting in settings for split in splits]
+    kept = [history for history in histories if history]
+    recorder = Recorder(task, kept, held_out) if kept else None
+    if recorder:
+        recorder.charge(spent)
+    with task.problem.data.placement.arithmetic():
+        return minimise(task, start, saved.observer(task, recorder)), histories
 
 
 def _start(
@@ -142,9 +173,8 @@ def _start(
         return task, WarmStart(task.cold_start() if theta is None else theta), passes
     start = _after(task, ends)
     if last is not None:
-        start = start._replace(
-            sample=last.sample if count_members(last.sample) == 1 else None, working_set=last.working_set
-        )
+        sample = last.sample if count_members(last.sample) == 1 else None
+        start = start._replace(sample=sample, working_set=last.working_set, span=last.span)
     return task, start, 0.0
 
 

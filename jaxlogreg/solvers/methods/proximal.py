@@ -3,16 +3,18 @@
 The direction d minimises the model gᵀd + dᵀBd / 2 + h(θ + d), and so has exact zeros. The gap is the model's fall.
 """
 
+import functools
 from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, in_jax, inverse_cholesky, matmul, nonzero, pytree, xp
 from jaxlogreg.control import repeat, select, upper_bound, when, while_any
-from jaxlogreg.members import dot, each_member, flat
+from jaxlogreg.members import dot, each_member, flat, total
 from jaxlogreg.objective.params import sum_to_zero
-from jaxlogreg.objective.penalty import Nonsmooth, Penalty
+from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.methods.conjugate_gradients import UNFINISHED, Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.lbfgs import LBFGS, Pairs
 from jaxlogreg.solvers.methods.newton import Newton
 from jaxlogreg.solvers.preconditioners import Preconditioner
@@ -24,7 +26,9 @@ from jaxlogreg.solvers.task import Task
 _BETWEEN_CHECKS = 5  # iterations; an accelerator stops to report at each check
 _SMALL_MODEL = 64  # parameters, whose exact step costs mostly the calls of Python
 _WORTH_DESCENT = 1000  # members x √parameters, beyond which one descent for them all is the quicker
-_UNFINISHED = 100  # a model that was not minimised may understate the gap by this much
+_FEW_BOUNDS = 32  # coefficients that are on one, or would cross one
+_WORTH_ITERATING = 300  # parameters; with fewer, the exact step's factorisations cost less
+_WITHIN_BOUNDS = 1e-4  # of its first size, at which the squared residual of conjugate gradients is small enough
 
 
 @pytree
@@ -32,7 +36,7 @@ class ProximalNewton(Newton):
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        return minimise_model(state.point, task.problem.penalty, Curvature(state.preconditioner))
+        return minimise_model(task, state, Curvature(state.preconditioner))
 
 
 @pytree
@@ -40,8 +44,24 @@ class ProximalLBFGS(LBFGS):
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        curvature = Curvature.corrected(state.preconditioner, state.memory.pairs)
-        return minimise_model(state.point, task.problem.penalty, curvature)
+        point, penalty, pairs = state.point, task.problem.penalty, state.memory.pairs
+        preconditioner = state.preconditioner
+        if penalty.selects or in_jax(point, penalty, preconditioner, pairs):
+            return minimise_model(task, state, Curvature.corrected(preconditioner, pairs))
+
+        def precondition(residual: Array) -> Array:
+            """Return B⁻¹r. Only a bound gives a reason to move all the classes alike."""
+            apart = sum_to_zero(residual)
+            alike = penalty.has_corners * (residual - apart) / nonzero(preconditioner.diagonal.mean(1, keepdims=True))
+            return sum_to_zero(pairs.solve(preconditioner, apart)) + alike
+
+        # Under bounds alone, each one that is met costs conjugate gradients about one iteration.
+        unbounded = penalty.project(point.theta - precondition(point.gradient))
+        n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(unbounded))).max()
+        curvature = Curvature.corrected(preconditioner, pairs)
+        if n_met > _FEW_BOUNDS or (preconditioner.is_hessian and point.theta[0].size < _WORTH_ITERATING):
+            return minimise_model(task, state, curvature)
+        return minimise_quadratic(point, penalty, Quadratic(curvature.times, precondition), _WITHIN_BOUNDS)
 
     def scale(self, preconditioner: Preconditioner, step: Array, change: Array) -> Array:
         """Only the coefficients that moved count, and a Hessian's inverse says little about so few."""
@@ -84,21 +104,22 @@ class Curvature(NamedTuple):
         return product + matmul(matmul(flat(step), self.rows.mT) * self.signs, self.rows).reshape(product.shape)
 
 
-def minimise_model(point: Point, whole: Penalty, curvature: Curvature) -> tuple[Array, Array]:
+def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
     """Return (the direction, the gap). Where B is an array in NumPy, the penalty's exact step is tried first.
 
     Accelerated proximal gradient descent needs only products with B. So it serves every preconditioner, can be
     compiled, and takes all the members at once, which is the quicker way for hundreds of small ones.
     """
-    penalty = whole.nonsmooth
+    point, penalty = state.point, task.problem.penalty.nonsmooth
     assert penalty is not None
+    descend = functools.partial(_by_descent, point, penalty, curvature, task.problem.eps)
     n_members, n_parameters = len(point.theta), point.theta[0].size
     many_and_small = n_parameters < _SMALL_MODEL and n_members * n_parameters**0.5 > _WORTH_DESCENT
     if many_and_small or not isinstance(curvature.preconditioner, Hessian) or in_jax(point, penalty, curvature):
-        return _by_descent(point, penalty, curvature)
+        return descend()
     step = each_member(_exactly, point, penalty, curvature)
     found = step, abs(_fall(point, penalty, step, curvature.times(step)))
-    return when(xp.isnan(found[1]) & xp.isfinite(point.value), lambda: _by_descent(point, penalty, curvature), found)
+    return when(xp.isnan(found[1]) & xp.isfinite(point.value), descend, found)
 
 
 def _fall(point: Point, penalty: Nonsmooth, step: Array, product: Array) -> Array:
@@ -125,7 +146,7 @@ class _Iterate(NamedTuple):
     least_move: Array  # the least squared size of a move so far
 
 
-def _by_descent(point: Point, penalty: Nonsmooth, curvature: Curvature) -> tuple[Array, Array]:
+def _by_descent(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> tuple[Array, Array]:
     """This is FISTA (Beck and Teboulle 2009), with the restarts of O'Donoghue and Candès (2015)."""
     theta, gradient = point.theta, point.gradient
     diagonal = nonzero(curvature.preconditioner.diagonal / curvature.scale)
@@ -151,10 +172,12 @@ def _by_descent(point: Point, penalty: Nonsmooth, curvature: Curvature) -> tuple
     zero, one = 0 * gradient, 1 + 0 * point.value
     first_move = proximal_move(zero, gradient, diagonal)
     first_size = dot(first_move, diagonal * first_move)
+    # A smaller move is lost in the rounding of the slope, and along a flat direction such moves would never end.
+    enough = xp.maximum(reduction * first_size, eps**2 * abs(point.value))
     _, last = while_any(
-        lambda state: (state[0] < most) & (state[1].least_move > reduction * first_size),
+        lambda state: (state[0] < most) & (state[1].least_move > enough),
         (np.int32(0), _Iterate(zero, zero, zero, zero, one, one, first_size)),
         lambda state: (state[0] + _BETWEEN_CHECKS, repeat(_BETWEEN_CHECKS, iterate, state[1])),
     )
-    unfinished = last.least_move > reduction * first_size
-    return last.step, abs(_fall(point, penalty, last.step, last.product)) * xp.where(unfinished, _UNFINISHED, 1)
+    unfinished = last.least_move > enough
+    return last.step, abs(_fall(point, penalty, last.step, last.product)) * xp.where(unfinished, UNFINISHED, 1)

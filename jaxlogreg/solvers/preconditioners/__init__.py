@@ -59,6 +59,7 @@ class Summary:
     """What reports and guards ask of a preconditioner. It is far less to fetch from a device than the factors are."""
 
     nullity: Array
+    inflation: Array
     is_hessian: bool = static()
     diagonal: Array = None  # these three are left out for a batch, unless `in_full`
     variances: Array = None
@@ -67,7 +68,12 @@ class Summary:
     @classmethod
     def of(cls, whole: Preconditioner, in_full: bool = True) -> "Summary":
         rest = (whole.diagonal, whole.variances(), whole.flat_columns()) if in_full else ()
-        return cls(whole.nullity, whole.is_hessian, *rest)
+        return cls(whole.nullity, whole.inflation, whole.is_hessian, *rest)
+
+    @classmethod
+    def of_a_ridge(cls) -> "Summary":
+        """Return that of a fit in float64 which is penalised in every direction, so that there is nothing to report."""
+        return cls(np.zeros((1, 1, 1), np.int32), np.zeros((1, 1, 1)), is_hessian=False)
 
 
 @functools.lru_cache(4)
