@@ -86,6 +86,8 @@ def in_dtype(tree: T, dtype: Any) -> T:
 
 def stop_gradient(tree: T) -> T:
     """Return `tree` as a constant to autodiff, and leave what is not traced as it is."""
+    if type(tree) in _PLAIN:
+        return tree
     return cast(T, jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree))
 
 

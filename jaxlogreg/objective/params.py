@@ -41,4 +41,4 @@ def shift_origin(theta: Array, origin: Array) -> Array:
 
 def sum_to_zero(theta: Array) -> Array:
     """Return theta less its mean over K > 2 classes. Adding one vector to every class changes no probability."""
-    return theta if theta.shape[-2] == 1 else theta - theta.mean(-2, keepdims=True)
+    return theta if theta.shape[-2] == 1 else theta - theta.sum(-2, keepdims=True) / theta.shape[-2]

@@ -13,7 +13,6 @@ from jaxlogreg.members import dot
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.convergence.stopping import negligible_gap
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
-from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Task
@@ -39,7 +38,7 @@ class Newton:
         state, accepted, fall = judge_trial(task, state, problem.evaluate(trial_theta(task, state)))
         if not may_hold(accepted):
             return state
-        moved = self.refresh(task, state._replace(preconditioner=self.measure(task, state)))
+        moved = self.measured(task, state)
         # Near an optimum each step squares the gap. One that does not even halve it, and gains little, is suspect.
         progress_is_slow = ~(moved.gap < last_gap / 2) & ~(fall > _HEADWAY * task.stopping.null_loss)
         return select(accepted, moved._replace(paused=progress_is_slow | negligible_gap(task, moved)), state)
@@ -53,10 +52,11 @@ class Newton:
         direction = -state.preconditioner.solve(gradient)
         return direction, abs(dot(gradient, direction)) / 2
 
-    def measure(self, task: Task, state: State) -> Preconditioner:
-        """Return H at the state's point. The state still holds the last one."""
+    def measured(self, task: Task, state: State) -> State:
+        """Return the state with H at its new point, and the direction that follows."""
         problem, theta = task.problem, state.point.theta
-        return Hessian.of(problem, theta, Hessian.sums(self._precise_enough(problem, state), theta))
+        hessian = Hessian.of(problem, theta, Hessian.sums(self._precise_enough(problem, state), theta))
+        return self.refresh(task, state._replace(preconditioner=hessian))
 
     def _precise_enough(self, problem: Problem, state: State) -> Problem:
         """Return the problem on which to sum H. Float32 takes half the time, and will do if H is well conditioned."""

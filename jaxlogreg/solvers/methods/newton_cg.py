@@ -3,30 +3,40 @@
 It is for a few dense rows in NumPy, under a ridge and any bounds. It needs few products if the columns are orthogonal.
 """
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, matmul, matmul_transposed, pytree
+from jaxlogreg.data.block import Block
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.members import dot
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.newton import Newton
-from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task
 
 _REDUCTIONS = 1e-4, 1e-2  # of the squared residual: near the optimum, where the gap must be right, and far from it
+_FAR = 0.05  # gap / L, beyond which the loss is too far from quadratic for a step of length 1 to be the best
+_LENGTHS = np.array([0.5, 1, 1.5, 2.2, 3.3])  # that are then compared
 
 
 @pytree
 class NewtonCG(Newton):
-    def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        """Return d ≈ -H⁻¹g and the gap, the more exactly the nearer the optimum is (Dembo and Steihaug 1983)."""
-        point, penalty, diagonal = state.point, task.problem.penalty, state.preconditioner.diagonal
-        bounded = penalty.has_corners
+    def measured(self, task: Task, state: State) -> State:
+        return self.refresh(task, state)
+
+    def refresh(self, task: Task, state: State) -> State:
+        """Return the state with H's diagonal, and d ≈ -H⁻¹g: the more exactly, the nearer the optimum is."""
+        problem, point, penalty = task.problem, state.point, task.problem.penalty
+        block = as_rows(problem.data).whole()
+        design = block.to_array()
+        z = block.offset_by(matmul_transposed(point.theta, design))
+        hessian = _Hessian.at(problem, block, design, z)
+        diagonal, bounded = hessian.diagonal(), penalty.has_corners
 
         def precondition(residual: Array) -> Array:
             """Only a bound gives a reason to move all the classes alike."""
@@ -34,25 +44,46 @@ class NewtonCG(Newton):
             return sum_to_zero(scaled) if penalty.is_smooth else np.where(bounded, scaled, sum_to_zero(scaled))
 
         slope = penalty.least_slope(point.theta, point.gradient)
-        reduction = np.clip(np.sqrt(dot(slope, slope / diagonal) / point.value), *_REDUCTIONS)
-        model = Quadratic(_hessian_times(task.problem, point.theta), precondition)
-        return minimise_quadratic(point, penalty, model, reduction)
+        reduction = np.sqrt(dot(slope, slope / diagonal) / point.value).clip(*_REDUCTIONS)
+        direction, gap = minimise_quadratic(point, penalty, Quadratic(hessian.times, precondition), reduction)
+        state = state._replace(preconditioner=Diagonal.of_centred_columns(diagonal)).heading(direction, gap)
+        if penalty.is_smooth and np.count_nonzero(far := gap > _FAR * point.value):
+            best = _best_length(problem, block, point.theta, direction, z, matmul_transposed(direction, design))
+            state = state._replace(length=np.where(far, best, 1))
+        return state
 
-    def measure(self, task: Task, state: State) -> Preconditioner:
-        return task.measure(None, state.point.theta)
+
+class _Hessian(NamedTuple):
+    """H, from each row's curvature in its log odds: y (1 - y), or for K > 2 classes diag(y) - y yᵀ."""
+
+    design: Array  # (n, P)
+    weighted: Array  # (M, K, n): the first of those terms, times the row's weight
+    y: Array | None  # for K > 2 classes
+    l2: Array
+
+    @classmethod
+    def at(cls, problem: Problem, block: Block, design: Array, z: Array) -> "_Hessian":
+        likelihood = problem.likelihood
+        z = likelihood.tempered(z, block.y)
+        y = likelihood.probabilities(z) if likelihood.outputs > 1 else None
+        return cls(design, block.weight * (likelihood.curvature(z) if y is None else y), y, problem.penalty.l2)
+
+    def diagonal(self) -> Array:
+        own = self.weighted if self.y is None else self.weighted * (1 - self.y)
+        diagonal = matmul(own, self.design**2) + self.l2
+        return np.where(diagonal > 0, diagonal, 1)
+
+    def times(self, step: Array) -> Array:
+        change = matmul_transposed(step, self.design)
+        if self.y is not None:
+            change -= np.vecdot(self.y, change, axis=1)[:, None]
+        return matmul(self.weighted * change, self.design) + self.l2 * step
 
 
-def _hessian_times(problem: Problem, theta: Array) -> Callable[[Array], Array]:
-    """Return d -> H d. A row's curvature in its log odds is y (1 - y), or for K > 2 classes diag(y) - y yᵀ."""
-    block, likelihood, l2 = as_rows(problem.data).whole(), problem.likelihood, problem.penalty.l2
-    design, z = block.to_array(), likelihood.tempered(block.log_odds(theta), block.y)
-    y = likelihood.probabilities(z) if likelihood.outputs > 1 else None
-    weighted = block.weight * (likelihood.curvature(z) if y is None else y)
-
-    def times(step: Array) -> Array:
-        change = matmul_transposed(step, design)
-        if y is not None:
-            change = change - (y * change).sum(1, keepdims=True)
-        return matmul(weighted * change, design) + l2 * step
-
-    return times
+def _best_length(problem: Problem, block: Block, theta: Array, direction: Array, z: Array, change: Array) -> Array:
+    """Return the best of a few lengths. Where rows are all but separated, Newton's own step falls far short."""
+    along = z[:, None] + _LENGTHS[:, None, None] * change[:, None]
+    losses = (block.weight[:, None] * problem.likelihood.of_rows(along, block.y[:, None])).sum((2, 3))
+    pull = problem.penalty.l2 * direction
+    values = losses + _LENGTHS * (dot(pull, theta) + _LENGTHS * dot(pull, direction) / 2)[:, 0]
+    return _LENGTHS[values.argmin(1), None, None]

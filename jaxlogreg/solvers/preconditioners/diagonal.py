@@ -39,6 +39,12 @@ class Diagonal:
         diagonal = _shift_gradient(centred, mean**2)
         return cls(mean, centred, diagonal, total(diagonal / centred))
 
+    @classmethod
+    def of_centred_columns(cls, diagonal: np.ndarray) -> "Diagonal":
+        """Return the preconditioner that has this diagonal, for columns whose means are taken to be zero."""
+        inflation = np.full((len(diagonal), 1, 1), float(diagonal[0].size))
+        return cls(np.zeros(diagonal[..., :-1].shape), diagonal, diagonal, inflation)
+
     def variances(self) -> Array:
         return 1 / self.centred
 
