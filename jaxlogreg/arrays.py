@@ -140,7 +140,12 @@ def diagonal_of(matrices: Array) -> Array:
 
 def as_diagonal(vectors: Array) -> Array:
     """Return the (M, Q, Q) matrices whose diagonals are the (M, 1, Q) `vectors`."""
-    return xp.where(np.eye(vectors.shape[-1], dtype=bool), vectors, 0)
+    size = vectors.shape[-1]
+    if type(vectors) is not np.ndarray:
+        return xp.where(np.eye(size, dtype=bool), vectors, 0)
+    entries = np.zeros((len(vectors), size * size), vectors.dtype)
+    entries[:, :: size + 1] = vectors[:, 0]
+    return entries.reshape(len(vectors), size, size)
 
 
 def running_max(values: Array) -> Array:

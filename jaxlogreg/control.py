@@ -26,7 +26,7 @@ def any_member(flags: Array) -> Array:
 
 def may_hold(flags: Array) -> bool:
     """Return False if it is known that no member's flag holds. Traced flags are not known."""
-    return is_traced(flags) or bool(np.count_nonzero(flags))
+    return (type(flags) is not np.ndarray and is_traced(flags)) or bool(np.count_nonzero(flags))
 
 
 def select(flags: Array, new: T, old: T) -> T:

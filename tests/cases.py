@@ -85,3 +85,13 @@ def command(*args, code=0):
     result = CliRunner().invoke(app, list(map(str, args)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result.stdout
+
+
+def activations(n_rows, n_columns):
+    """Return four classes of embeddings with a common offset and a few massive dimensions, as a transformer's have."""
+    rng = np.random.default_rng(4)
+    X = rng.normal(size=(n_rows, n_columns))
+    y = (X @ rng.normal(size=(n_columns, 4))).argmax(1)
+    X += 3 * rng.normal(size=n_columns)
+    X[:, 0], X[:, 1], X[::30, 2] = rng.normal(2000, 50, n_rows), rng.normal(-800, 300, n_rows), 12_000
+    return X, y

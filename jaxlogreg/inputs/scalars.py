@@ -21,6 +21,8 @@ def as_seed(seed: Any) -> Any:
 
 
 def check_number(name: str, value: Any, wanted: str, is_allowed: Callable[[Any], bool], kind: type = Real) -> None:
+    if type(value) in (int, bool) and is_allowed(value):  # the usual case, which needs none of the slower checks
+        return
     if not (
         is_traced(value) or (np.ndim(value) == 0 and isinstance(np.asarray(value).item(), kind) and is_allowed(value))
     ):

@@ -1,5 +1,6 @@
 """What is minimised: a sum over rows, and a penalty."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Problem:
         """The dtype of a pass's arithmetic, whatever X is stored in."""
         return self.data.placement.dtype
 
-    @property
+    @functools.cached_property
     def eps(self) -> float:
         return float(np.finfo(self.dtype).eps)
 

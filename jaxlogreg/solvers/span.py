@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import scipy.linalg
 
-from jaxlogreg.arrays import Array, matmul, matmul_transposed
+from jaxlogreg.arrays import Array, matmul, matmul_transposed, put
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense
@@ -94,6 +94,8 @@ def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | N
     theta = np.concatenate([matmul_transposed(theta[..., :-1], span.basis), theta[..., -1:]], axis=-1)
     theta = np.where(narrow.problem.penalty.has_corners, theta, sum_to_zero(theta))
     shown = observe and (lambda members, point, steps: observe(members, _widened(point, span), steps))
+    if isinstance(narrow.method, NewtonCG):  # which measures its own
+        start = start._replace(preconditioner=Diagonal.of_centred_columns(np.ones_like(theta)))
     ending = narrow.plan.runner.minimise(narrow, start._replace(theta=theta), shown)
     curvature = Summary.of_a_ridge()
     return ending._replace(point=_widened(ending.point, span), curvature=curvature, sample=None, span=span)
@@ -112,7 +114,8 @@ def _features(flags: np.ndarray) -> np.ndarray:
 
 def _span_of(rows: Rows, bounded: np.ndarray) -> Span | None:
     counted = _counted(rows)
-    X = fetch(rows.compute(_entries, rows.X))[counted].astype(float, copy=False)
+    X = jax.device_get(rows.compute(_entries, rows.X))
+    X = np.array(X if counted.all() else X[counted], float)
     mean = X.mean(0) if rows.intercept else np.zeros(X.shape[1])
     X -= mean
     found = _orthonormal_basis(X[:, ~bounded] if bounded.any() else X, rank=len(X) - rows.intercept)
@@ -124,9 +127,9 @@ def _span_of(rows: Rows, bounded: np.ndarray) -> Span | None:
         basis[:, ~bounded] = of_the_rest
         basis = np.r_[basis, np.flatnonzero(bounded)[:, None] == np.arange(X.shape[1])]
         coordinates = np.c_[coordinates, X[:, bounded]]
-    for_all_rows = np.zeros((len(counted), len(basis)))
-    for_all_rows[counted] = coordinates
-    return Span(basis, mean if rows.centre is None else mean - rows.centre, for_all_rows, bounded)
+    if not counted.all():
+        coordinates = put(np.zeros((len(counted), len(basis))), counted, coordinates)
+    return Span(basis, mean if rows.centre is None else mean - rows.centre, coordinates, bounded)
 
 
 def _entries(X: Matrix) -> Array:

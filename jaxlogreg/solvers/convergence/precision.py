@@ -15,7 +15,7 @@ def float64_would_go_further(task: Task, ending: Ending) -> bool:
     The gap is no evidence where the rounding of the gradient alone could be as large.
     """
     placement, stopping = task.problem.data.placement, task.stopping
-    if placement.dtype == np.float64 or placement == placement.widest():
+    if ending.span is not None or placement.dtype == np.float64 or placement == placement.widest():
         return False
     of_gradient = task.problem.eps**2 * stopping.typical_weight * ending.curvature.inflation
     asked = np.maximum(stopping.tol, _FINEST_ASKED) * abs(ending.point.value)

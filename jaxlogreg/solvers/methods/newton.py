@@ -4,7 +4,7 @@ The quadratic model falls by gᵀH⁻¹g / 2 along d. That is the estimate of th
 """
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.control import may_hold, select
@@ -29,7 +29,7 @@ class Newton:
     proximal: ClassVar[bool] = False
     measures_hessian: ClassVar[bool] = True
 
-    def init(self, task: Task, state: State, start: WarmStart) -> None:
+    def init(self, task: Task, state: State, start: WarmStart) -> Any:
         """Newton's method remembers nothing."""
 
     def step(self, task: Task, state: State) -> State:

@@ -16,16 +16,22 @@ from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.newton import Newton
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.state import State
+from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Task
 
 _REDUCTIONS = 1e-4, 1e-2  # of the squared residual: near the optimum, where the gap must be right, and far from it
+_WITHIN_TOLERANCE = 1e-3  # of it: a residual that small neither moves the fit nor hides any of the gap
 _FAR = 0.05  # gap / L, beyond which the loss is too far from quadratic for a step of length 1 to be the best
 _LENGTHS = np.array([0.5, 1, 1.5, 2.2, 3.3])  # that are then compared
 
 
 @pytree
 class NewtonCG(Newton):
+    def init(self, task: Task, state: State, start: WarmStart) -> "_Design":
+        """Return the design, which is made once."""
+        values = as_rows(task.problem.data).whole().to_array()
+        return _Design(values, values**2)
+
     def measured(self, task: Task, state: State) -> State:
         return self.refresh(task, state)
 
@@ -33,9 +39,7 @@ class NewtonCG(Newton):
         """Return the state with H's diagonal, and d ≈ -H⁻¹g: the more exactly, the nearer the optimum is."""
         problem, point, penalty = task.problem, state.point, task.problem.penalty
         block = as_rows(problem.data).whole()
-        design = block.to_array()
-        z = block.offset_by(matmul_transposed(point.theta, design))
-        hessian = _Hessian.at(problem, block, design, z)
+        hessian = _Hessian.at(problem, block, state.memory, point.theta)
         diagonal, bounded = hessian.diagonal(), penalty.has_corners
 
         def precondition(residual: Array) -> Array:
@@ -44,40 +48,49 @@ class NewtonCG(Newton):
             return sum_to_zero(scaled) if penalty.is_smooth else np.where(bounded, scaled, sum_to_zero(scaled))
 
         slope = penalty.least_slope(point.theta, point.gradient)
-        reduction = np.sqrt(dot(slope, slope / diagonal) / point.value).clip(*_REDUCTIONS)
+        rough = dot(slope, slope / diagonal) / point.value
+        reduction = np.maximum(np.sqrt(rough), _WITHIN_TOLERANCE * task.stopping.tol / rough).clip(*_REDUCTIONS)
         direction, gap = minimise_quadratic(point, penalty, Quadratic(hessian.times, precondition), reduction)
         state = state._replace(preconditioner=Diagonal.of_centred_columns(diagonal)).heading(direction, gap)
         if penalty.is_smooth and np.count_nonzero(far := gap > _FAR * point.value):
-            best = _best_length(problem, block, point.theta, direction, z, matmul_transposed(direction, design))
+            best = _best_length(problem, block, point.theta, direction, hessian.z, block.times(direction))
             state = state._replace(length=np.where(far, best, 1))
         return state
+
+
+class _Design(NamedTuple):
+    values: Array  # (n, P): the rows [x, 1]
+    squares: Array
 
 
 class _Hessian(NamedTuple):
     """H, from each row's curvature in its log odds: y (1 - y), or for K > 2 classes diag(y) - y yᵀ."""
 
-    design: Array  # (n, P)
+    design: _Design
+    z: Array  # (M, K, n)
     weighted: Array  # (M, K, n): the first of those terms, times the row's weight
     y: Array | None  # for K > 2 classes
     l2: Array
 
     @classmethod
-    def at(cls, problem: Problem, block: Block, design: Array, z: Array) -> "_Hessian":
+    def at(cls, problem: Problem, block: Block, design: _Design, theta: Array) -> "_Hessian":
         likelihood = problem.likelihood
-        z = likelihood.tempered(z, block.y)
-        y = likelihood.probabilities(z) if likelihood.outputs > 1 else None
-        return cls(design, block.weight * (likelihood.curvature(z) if y is None else y), y, problem.penalty.l2)
+        z = block.offset_by(matmul_transposed(theta, design.values))
+        tempered = likelihood.tempered(z, block.y)
+        y = likelihood.probabilities(tempered) if likelihood.outputs > 1 else None
+        weighted = block.weight * (likelihood.curvature(tempered) if y is None else y)
+        return cls(design, z, weighted, y, problem.penalty.l2)
 
     def diagonal(self) -> Array:
         own = self.weighted if self.y is None else self.weighted * (1 - self.y)
-        diagonal = matmul(own, self.design**2) + self.l2
+        diagonal = matmul(own, self.design.squares) + self.l2
         return np.where(diagonal > 0, diagonal, 1)
 
     def times(self, step: Array) -> Array:
-        change = matmul_transposed(step, self.design)
+        change = matmul_transposed(step, self.design.values)
         if self.y is not None:
-            change -= np.vecdot(self.y, change, axis=1)[:, None]
-        return matmul(self.weighted * change, self.design) + self.l2 * step
+            change -= (self.y * change).sum(1, keepdims=True)
+        return matmul(self.weighted * change, self.design.values) + self.l2 * step
 
 
 def _best_length(problem: Problem, block: Block, theta: Array, direction: Array, z: Array, change: Array) -> Array:

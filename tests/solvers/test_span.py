@@ -1,0 +1,134 @@
+"""Fits with more columns than rows, beside SciPy's on all the columns."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+
+import jaxlogreg as jlr
+from jaxlogreg.solvers import span
+from jaxlogreg.solvers.methods import newton_cg, proximal
+from tests.cases import activations
+from tests.work import calls_of, cells_read
+
+
+def wide(n_rows=30, n_columns=70, n_classes=3):
+    return np.random.default_rng(0).normal(1, size=(n_rows, n_columns)), np.arange(n_rows) % n_classes
+
+
+def optimum(X, y, l2, weight=1.0, offset=0.0, intercept=True, bounds=None):
+    """Return SciPy's (coef, intercept) for three or more classes."""
+    design, wanted = np.c_[X, np.full(len(X), 1.0 * intercept)], np.eye(y.max() + 1)[y]
+    ridge, weight = np.r_[np.full(X.shape[1], l2), 0], np.reshape(weight, (-1, 1))
+
+    def objective(theta):
+        theta = theta.reshape(-1, len(ridge))
+        z = design @ theta.T + offset
+        value = -(weight * wanted * log_softmax(z, 1)).sum() + (ridge * theta**2).sum() / 2
+        return value, ((weight * (softmax(z, 1) - wanted)).T @ design + ridge * theta).ravel()
+
+    limits = bounds and [*zip(*bounds, strict=True), (None, None)] * wanted.shape[1]
+    start, options = np.zeros(wanted.shape[1] * len(ridge)), {"ftol": 0, "gtol": 1e-10}
+    theta = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
+    theta = theta.reshape(-1, len(ridge))
+    return theta[:, :-1], theta[:, -1] - theta[:, -1].mean()
+
+
+@pytest.mark.parametrize("solver", ["auto", "newton", "lbfgs"])
+@pytest.mark.parametrize("intercept", [True, False])
+def test_weights_and_offsets(solver, intercept):
+    (X, y), rng = wide(), np.random.default_rng(1)
+    weight, offset = rng.integers(0, 4, len(y)), rng.normal(size=(len(y), 3))
+    keywords = {"sample_weight": weight, "offset": offset, "fit_intercept": intercept, "solver": solver}
+    with calls_of(span, "_span_of") as spans:
+        model = jlr.fit(X, y, l2=0.5, tol=1e-14, **keywords)
+    expected = optimum(X, y, 0.5, weight, offset, intercept)
+    assert spans.call_count == 1 and model.converged
+    assert_allclose(np.c_[model.coef, model.intercept], np.c_[expected], atol=1e-5)
+
+
+@pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
+def test_two_classes_with_repeated_rows_and_a_huge_column(place):
+    X, y = wide(90, 120, 2)
+    X[1], X[:, 0] = X[0], 1e9 * X[:, 0]
+    X = X.astype(np.float32)
+    model = jlr.fit(place(X), y, l2=0.1, tol=1e-14)
+    nearly_uniform = np.r_[0.1, np.full(119, 0.1 + 1e-15)]  # which is solved on all the columns
+    expected = jlr.fit(X.astype(float), y, l2=nearly_uniform)
+    assert model.converged
+    assert_allclose(model.coef, expected.coef, rtol=1e-3, atol=1e-16)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_a_narrow_float_with_massive_dimensions_reaches_its_optimum(dtype):
+    X, y = activations(48, 300)
+    X = X.astype(dtype)
+    model = jlr.fit(X, y, l2=1e-3, tol=1e-13)
+    X = X.astype(float)
+    residual = np.eye(4)[y] - softmax(X @ model.coef.T + model.intercept, 1)
+    ordinary = X.std(0) < 10
+    assert model.converged
+    assert_allclose(model.coef[:, ordinary], (residual.T @ (X - X.mean(0)))[:, ordinary] / 1e-3, atol=1e-4)
+
+
+def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
+    X, y = wide(30, 3000)
+    strengths, folds, found = [30.0, 10.0, 3.0, 1.0], np.arange(30) // 15, []
+    with calls_of(span, "_span_of") as spans:
+        cells = cells_read(
+            lambda: found.append(jlr.sweep(X, y, {"l2": strengths}, cv=folds, max_members=2, refit=False))
+        )
+    assert spans.call_count == 1 and cells["loss_and_gradient"] < X.size
+    assert_allclose(found[0].coef[3, 1], optimum(X[:15], y[:15], 1.0)[0], atol=1e-5)
+
+
+def test_the_history_is_of_all_the_columns():
+    X, y = wide()
+    model = jlr.fit(X, y, l2=0.5, validation=(X + 1, y))
+    assert_allclose(model.history[-1], model.objective)
+    assert_allclose(model.validation_history["log_loss"][-1], -np.log(model.predict_proba(X + 1)[range(30), y]).mean())
+
+
+def test_a_longer_step_saves_steps(monkeypatch):
+    X, y = wide(40, 200, 5)
+    steps = jlr.fit(X, y, l2=1e-3).steps
+    monkeypatch.setattr(newton_cg, "_FAR", np.inf)
+    assert steps < 0.7 * jlr.fit(X, y, l2=1e-3).steps
+
+
+@pytest.mark.parametrize(
+    ("low", "high"),
+    [(-100, 100), (np.r_[0, 0, np.full(68, -np.inf)], np.inf), (-0.17, 0.17), (np.r_[0.3, np.full(69, -9)], 9)],
+    ids=["never met", "two signs", "met by a few", "away from zero"],
+)
+def test_a_few_bounds_need_no_proximal_descent(low, high):
+    X, y = wide()
+    bounds = np.broadcast_to(low, 70), np.broadcast_to(high, 70)
+    with calls_of(proximal, "minimise_model") as proximal_steps:
+        model = jlr.fit(X, y, l2=0.5, bounds=bounds, tol=1e-14)
+    assert model.converged and not proximal_steps.called
+    assert_allclose(model.coef, optimum(X, y, 0.5, bounds=bounds)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("low", [-100, 0])
+def test_a_bound_on_a_tall_fit_needs_no_proximal_descent(low):
+    X, y = wide(300, 140, 8)
+    bounds = np.r_[low, np.full(139, -100)], np.full(140, 100)
+    with calls_of(proximal, "_by_descent") as descents:
+        model = jlr.fit(X, y, l2=10.0, bounds=bounds, tol=1e-13)
+    assert model.converged and not descents.called
+    assert_allclose(model.coef, optimum(X, y, 10.0, bounds=bounds)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("l1", [0.0, 0.1])
+def test_folds_that_train_on_few_rows_read_only_those(l1):
+    X, y = wide(6000, 100)
+    folds, found = [(np.arange(first, first + 30), np.arange(5000, 5050)) for first in (0, 100, 200)], []
+    keywords = {"cv": folds, "l1": l1, "refit": False, "tol": 1e-13}
+    cells = cells_read(lambda: found.append(jlr.sweep(X, y, {"l2": [2.0, 1.0]}, **keywords)))
+    alone = jlr.fit(X[100:130], y[100:130], l2=1.0, l1=l1)
+    assert cells["loss_and_gradient"] < X.size
+    assert_allclose(found[0].coef[1, 1], alone.coef, atol=1e-5)
+    assert_allclose(found[0].intercept[1, 1], alone.intercept, atol=1e-4)
