@@ -73,6 +73,7 @@ def test_a_narrow_float_with_massive_dimensions_reaches_its_optimum(dtype):
     assert_allclose(model.coef[:, ordinary], (residual.T @ (X - X.mean(0)))[:, ordinary] / 1e-3, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:The best setting is on the edge")
 def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
     X, y = wide(30, 3000)
     strengths, folds, found = [30.0, 10.0, 3.0, 1.0], np.arange(30) // 15, []
@@ -100,7 +101,7 @@ def test_a_longer_step_saves_steps(monkeypatch):
 
 @pytest.mark.parametrize(
     ("low", "high"),
-    [(-100, 100), (np.r_[0, 0, np.full(68, -np.inf)], np.inf), (-0.17, 0.17), (np.r_[0.3, np.full(69, -9)], 9)],
+    [(-100, 100), (np.r_[0, 0, np.full(68, -np.inf)], np.inf), (-0.24, 0.24), (np.r_[0.3, np.full(69, -9)], 9)],
     ids=["never met", "two signs", "met by a few", "away from zero"],
 )
 def test_a_few_bounds_need_no_proximal_descent(low, high):
@@ -109,6 +110,7 @@ def test_a_few_bounds_need_no_proximal_descent(low, high):
     with calls_of(proximal, "minimise_model") as proximal_steps:
         model = jlr.fit(X, y, l2=0.5, bounds=bounds, tol=1e-14)
     assert model.converged and not proximal_steps.called
+    assert np.isin(model.coef, bounds).any() == (bounds[0][0] > -1)
     assert_allclose(model.coef, optimum(X, y, 0.5, bounds=bounds)[0], atol=1e-5)
 
 
