@@ -104,7 +104,9 @@ def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | N
 def _counted(rows: Rows) -> np.ndarray:
     """Return whether each row has weight for any member."""
     weight = rows.weight if rows.variant is None or rows.variant.counts is None else rows.variant.counts
-    return np.ones(rows.shape[0], bool) if weight is None else fetch(weight).reshape(-1, rows.shape[0]).any(0)
+    if weight is None:
+        return np.ones(rows.shape[0], bool)
+    return np.asarray(fetch(weight).reshape(-1, rows.shape[0]).any(0))
 
 
 def _features(flags: np.ndarray) -> np.ndarray:
