@@ -40,7 +40,7 @@ def fit_placed(
     dataset: Dataset,
     checkpoint: Checkpoint | None = None,
 ) -> Outcome:
-    """Return how the fit ended. An exact fit that float32 is too coarse for is made again in float64."""
+    """Return how the fit ended. An exact fit that float32 is too coarse for goes on, or is made again, in float64."""
     with data.placement.arithmetic():
         penalty = standardised(penalty, spread_of(data)) if request.standardize else penalty
         if request.first_order:
@@ -52,8 +52,13 @@ def fit_placed(
     if not (flat or float64_would_go_further(task, ending)):
         return outcome
     data, held_out = data.widened(), held_out and replace(held_out, rows=held_out.rows.widened())
+    taken = 0
+    if not (flat or request.history):  # so that float64 has only to finish, and no curve is cut short
+        taken = outcome.steps
+        request = replace(request, init=outcome.params, max_steps=request.most_steps - taken)
     with data.placement.arithmetic():
-        return _solved(data, held_out, penalty, request, dataset, checkpoint)
+        outcome = _solved(data, held_out, penalty, request, dataset, checkpoint)
+    return replace(outcome, steps=taken + outcome.steps)
 
 
 def history_of(request: Request, held_out: HeldOut | None) -> History | None:

@@ -2,7 +2,8 @@
 
 At the optimum l2 w = -Σ weight (y - t) x, and with an intercept Σ weight (y - t) = 0, so the rows may be centred.
 In an orthonormal basis V of their span, w = c V has the penalty of c, and the rows X Vᵀ give the same log odds.
-Columns with bounds are left as they are. So small a problem is solved in NumPy and in float64, whatever X is in.
+A strength for each column becomes one for all in other units, and columns with bounds are left as they are.
+So small a problem is solved in NumPy and in float64, whatever X is in.
 """
 
 import math
@@ -38,6 +39,7 @@ _MOST_TO_LEAVE_A_DEVICE = 3e7  # multiplications in a pass in the span; with mor
 _MOST_BOUNDED = 256  # columns; each is a direction of its own, and costs guesses at which bounds hold
 _PADDING = 512  # rows of no weight that may follow a few real ones on a device
 _CHEAP_FACTOR = 64  # parameters; up to here an exact Newton step costs less than conjugate gradients
+_ROUNDING = 1e-12  # strengths that differ by less are taken to be the same
 _LEAST_EIGENVALUE = 1e-9  # of the largest, at which a Gram matrix still gives a basis that is right to seven digits
 
 
@@ -50,7 +52,9 @@ def suits_the_span(task: Task) -> bool:
     if rows.shape[0] > most_rows or math.prod(rows.shape) > _MOST_CELLS or rows.placement.traced:
         return False
     l2 = penalty.l2[..., :-1]
-    if penalty.selects or not ((l2 > 0) & (l2 < np.inf) & (l2 == l2[..., :1])).all():
+    if penalty.selects or not (l2.size and ((l2 > 0) & (l2 < np.inf)).all()):
+        return False
+    if len(l2) > 1 and not _agree(l2 / l2[..., :1], l2[0] / l2[0, 0, 0]):  # the members share one basis
         return False
     if not task.plan.in_batch and task.stopping.may_separate.any():  # its warning needs each column's curvature
         return False
@@ -66,8 +70,8 @@ def minimise_in_the_span(task: Task, start: WarmStart, observe: Observer | None)
     theta, steps = penalty.project(start.theta), start.steps
     bounded = _features(penalty.has_corners & (~penalty.is_free(theta) | (observe is not None)))
     while _is_narrow_enough(task, int(np.count_nonzero(bounded))):
-        if span is None or (bounded & ~span.bounded).any():
-            span = _span_of(as_rows(task.problem.data), bounded)
+        if span is None or (bounded & ~span.bounded).any() or not _agree(span.units, _units(penalty, span.bounded)):
+            span = _span_of(as_rows(task.problem.data), bounded, _units(penalty, bounded))
         if span is None:
             break
         ending = _minimise_in(span, task, WarmStart(theta, steps=steps), observe)
@@ -88,10 +92,20 @@ def _is_narrow_enough(task: Task, n_bounded: int) -> bool:
     return bool(n_rows > 1 and few_bounded and width < min(rows.shape[1], _FEW_ROWS * outputs ** (1 / 3), _MOST_ROWS))
 
 
+def _units(penalty: Penalty, bounded: np.ndarray) -> np.ndarray:
+    """Return the divisors of the columns under which all those that are not `bounded` have the first one's l2."""
+    l2 = penalty.l2[0, 0, :-1].astype(float)
+    return np.where(bounded, 1, np.sqrt(l2 / l2[0]))
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool((abs(a - b) <= _ROUNDING * b).all())
+
+
 def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | None) -> Ending:
     narrow = _restricted(task, span)
     theta = shift_origin(np.asarray(start.theta, float), span.mean)
-    theta = np.concatenate([matmul_transposed(theta[..., :-1], span.basis), theta[..., -1:]], axis=-1)
+    theta = np.concatenate([matmul_transposed(theta[..., :-1] * span.units, span.basis), theta[..., -1:]], axis=-1)
     theta = np.where(narrow.problem.penalty.has_corners, theta, sum_to_zero(theta))
     shown = observe and (lambda members, point, steps: observe(members, _widened(point, span), steps))
     if isinstance(narrow.method, NewtonCG):  # which measures its own
@@ -114,12 +128,13 @@ def _features(flags: np.ndarray) -> np.ndarray:
     return np.asarray(flags.any((0, 1)))[:-1]
 
 
-def _span_of(rows: Rows, bounded: np.ndarray) -> Span | None:
+def _span_of(rows: Rows, bounded: np.ndarray, units: np.ndarray) -> Span | None:
     counted = _counted(rows)
     X = jax.device_get(rows.compute(_entries, rows.X))
     X = np.array(X if counted.all() else X[counted], float)
     mean = X.mean(0) if rows.intercept else np.zeros(X.shape[1])
     X -= mean
+    X /= units
     found = _orthonormal_basis(X[:, ~bounded] if bounded.any() else X, rank=len(X) - rows.intercept)
     if found is None:
         return None
@@ -131,7 +146,7 @@ def _span_of(rows: Rows, bounded: np.ndarray) -> Span | None:
         coordinates = np.c_[coordinates, X[:, bounded]]
     if not counted.all():
         coordinates = put(np.zeros((len(counted), len(basis))), counted, coordinates)
-    return Span(basis, mean if rows.centre is None else mean - rows.centre, coordinates, bounded)
+    return Span(basis, mean if rows.centre is None else mean - rows.centre, coordinates, bounded, units)
 
 
 def _entries(X: Matrix) -> Array:
@@ -170,18 +185,19 @@ def _restricted(task: Task, span: Span) -> Task:
 
 
 def _penalty_in(span: Span, penalty: Penalty) -> Penalty:
-    """Return the same ridge on every direction, and the bounds of the bounded columns."""
-    l2 = penalty.l2[..., -1 - len(span.basis) :].astype(float)
+    """Return the first column's ridge on each direction of the rows, and the bounded columns' own penalty."""
+    own = np.flatnonzero(np.concatenate([span.bounded, [True]]))  # with the intercept
+    first = np.zeros(len(span.basis) + 1 - len(own), int)
+    l2 = penalty.l2[..., np.concatenate([first, own])].astype(float)
     if not span.bounded.any():
         return Penalty(l2)
-    columns = np.flatnonzero(span.bounded)
-    columns = np.r_[np.full(len(span.basis) - len(columns), -1), columns, -1]  # the intercept has no bounds
+    columns = np.concatenate([np.full_like(first, -1), own])  # the intercept's has no bounds
     return Penalty(l2, jax.tree.map(lambda by_column: by_column[..., columns].astype(float), penalty.nonsmooth))
 
 
 def _widened(point: Point, span: Span) -> Point:
     """Return a point in the span as one on all the columns."""
     theta, value, gradient = point
-    theta = np.concatenate([matmul(theta[..., :-1], span.basis), theta[..., -1:]], axis=-1)
-    of_coef = matmul(gradient[..., :-1], span.basis) + gradient[..., -1:] * span.mean
+    theta = np.concatenate([matmul(theta[..., :-1], span.basis) / span.units, theta[..., -1:]], axis=-1)
+    of_coef = matmul(gradient[..., :-1], span.basis) * span.units + gradient[..., -1:] * span.mean
     return Point(shift_origin(theta, -span.mean), value, np.concatenate([of_coef, gradient[..., -1:]], axis=-1))

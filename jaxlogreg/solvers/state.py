@@ -26,6 +26,7 @@ class Span(NamedTuple):
     mean: np.ndarray  # (D,): the row from which they are measured
     coordinates: np.ndarray  # (N, R), of the rows
     bounded: np.ndarray  # (D,): whether each column is a direction of its own; those are the last
+    units: np.ndarray  # (D,): the basis is of the columns divided by these
 
 
 class WarmStart(NamedTuple):

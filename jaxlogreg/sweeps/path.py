@@ -121,9 +121,11 @@ def _walk(
             attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
             ending, histories = attempt(task, start, spent)
             if float64_would_go_further(task, ending):  # and so it would in the stages to come
-                own, spent = own.widened(), spent + ending.steps.ravel()
+                own = own.widened()
                 task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
-                ending, histories = attempt(task, WarmStart(ending.point.theta), spent)
+                # A history is of one run, so a stage that keeps them begins again.
+                again = WarmStart(start.theta) if any(histories) else WarmStart(ending.point.theta, steps=ending.steps)
+                ending, histories = attempt(task, again, spent)
             with task.problem.data.placement.arithmetic():
                 results = _results(task, ending, batch.evidence, running_seconds() - began)
             results = results._replace(history=stacked_histories(histories, len(batch.score_names)))

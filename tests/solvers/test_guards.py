@@ -101,8 +101,9 @@ def test_running_out_of_steps_and_of_digits():
     X, y, weight = tall("plain")
     with pytest.warns(jlr.FitWarning, match="max_steps"):
         assert jlr.fit(X, y, sample_weight=weight, max_steps=1).status == jlr.Status.MAX_STEPS
-    with pytest.warns(jlr.FitWarning, match="float64"):
-        assert jlr.fit(X, y, sample_weight=1e9 * weight).status == jlr.Status.STALLED
+    assert jlr.fit(X, y, sample_weight=1e9 * weight).converged  # which takes float64
+    with pytest.warns(jlr.FitWarning, match="float64 rounding"):
+        assert jlr.fit(X.astype(float), y, sample_weight=1e28 * weight.astype(float)).status == jlr.Status.STALLED
 
 
 @pytest.mark.parametrize(("rows", "columns", "classes"), [(3000, 40, 8), (100, 2500, 2)], ids=["kronecker", "diagonal"])

@@ -12,23 +12,23 @@ from jaxlogreg.solvers.methods import proximal
 from tests.cases import activations, logistic
 from tests.work import calls_of, cells_read
 
-X, Y = activations(300, 290)
+X, Y = activations(130, 128)  # just too tall for the span of the rows
 X = X.astype(np.float32)
 ROUTES = {
-    "fit": lambda X: jlr.fit(X, Y, l2=1e-5).coef,
-    "batch": lambda X: jlr.sweep(X, Y, {"l2": [1e-4, 1e-5]}, refit=False).coef[1, 0],
-    "refit": lambda X: jlr.sweep(X, Y, {"l2": [1e-5]}, validation=(X, Y)).best.coef,
+    "fit": lambda: jlr.fit(X, Y, l2=1e-5).coef,
+    "batch": lambda: jlr.sweep(X, Y, {"l2": [1e-4, 1e-5]}, refit=False).coef[1, 0],
+    "refit": lambda: jlr.sweep(X, Y, {"l2": [1e-5]}, validation=(X, Y)).best.coef,
 }
 
 
 @pytest.fixture(scope="module")
 def expected():
-    return jlr.fit(X.astype(float), Y, l2=1e-5, tol=1e-14).coef
+    return jlr.fit(X.astype(float), Y, l2=1e-5).coef
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_massive_dimensions_do_not_end_a_fit_on_the_rounding_floor(route, expected):
-    assert_allclose(ROUTES[route](X), expected, atol=2e-5 * abs(expected).max())
+    assert_allclose(ROUTES[route](), expected, atol=4e-7 * abs(expected).max())
 
 
 def test_an_ordinary_fit_stays_in_float32():

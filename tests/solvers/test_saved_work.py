@@ -108,6 +108,12 @@ def test_classes_that_lie_on_their_own_rows_get_a_block_each():
     assert share_of_the_work(lambda: jlr.fit(PIXELS / 16, DIGITS, l2=0.01), planned(class_blocks=False)) < 0.7
 
 
+def test_newton_measures_no_hessian_after_its_last_step():
+    steps = []
+    cells = cells_read(lambda: steps.append(jlr.fit(X, Y, l2=1.0, tol=1e-6).steps))
+    assert cells["data_hessian"] == steps[0] * X.size
+
+
 def test_newton_sums_a_well_conditioned_hessian_in_float32_and_no_other():
     matrix, y = logistic(2000, 30)
     cells = cells_read(lambda: jlr.fit(matrix, y))

@@ -55,8 +55,7 @@ def test_two_classes_with_repeated_rows_and_a_huge_column(place):
     X[1], X[:, 0] = X[0], 1e9 * X[:, 0]
     X = X.astype(np.float32)
     model = jlr.fit(place(X), y, l2=0.1, tol=1e-14)
-    nearly_uniform = np.r_[0.1, np.full(119, 0.1 + 1e-15)]  # which is solved on all the columns
-    expected = jlr.fit(X.astype(float), y, l2=nearly_uniform)
+    expected = jlr.fit(np.r_[X, X].astype(float), np.r_[y, y], l2=0.2)  # the same optimum, and not wide
     assert model.converged
     assert_allclose(model.coef, expected.coef, rtol=1e-3, atol=1e-16)
 
@@ -83,6 +82,16 @@ def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
         )
     assert spans.call_count == 1 and cells["loss_and_gradient"] < X.size
     assert_allclose(found[0].coef[3, 1], optimum(X[:15], y[:15], 1.0)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("bounds", [None, (np.r_[0, -9, 0, np.full(67, -9)], np.full(70, 9))])
+def test_a_strength_for_each_column(bounds):
+    (X, y), factor = wide(), np.geomspace(0.1, 10, 70)
+    with calls_of(span, "_span_of") as spans:
+        keywords = {"penalty_factor": factor, "bounds": bounds, "max_members": 1, "tol": 1e-14}
+        path = jlr.sweep(X, y, {"l2": [3.0, 0.7]}, refit=False, **keywords)
+    assert spans.call_count == 1
+    assert_allclose(path.coef[1, 0], optimum(X, y, 0.7 * factor, bounds=bounds)[0], atol=1e-5)
 
 
 def test_the_history_is_of_all_the_columns():

@@ -11,7 +11,7 @@ from jaxlogreg.control import may_hold, select
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.members import dot
 from jaxlogreg.objective.problem import Problem
-from jaxlogreg.solvers.convergence.stopping import negligible_gap
+from jaxlogreg.solvers.convergence.stopping import negligible_gap, tolerance_met
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.state import State, WarmStart
@@ -19,6 +19,8 @@ from jaxlogreg.solvers.task import Task
 
 _WELL_CONDITIONED = 2e4  # variance inflation, at which float32 leaves an error of 0.2% in H⁻¹
 _FLOAT32_RANGE = 1e-20, 1e20  # of the curvatures, with room for one step to change them
+_AS_FORETOLD = 0.01  # of the gap, left after a step: H then changed along it by no more than about a fifth
+_WELL_WITHIN = 0.3  # of the tolerance, which leaves room for that change
 _HEADWAY = 1e-5  # of the null loss: a step that gains more is far from an optimum, and far above rounding
 
 
@@ -55,8 +57,20 @@ class Newton:
     def measured(self, task: Task, state: State) -> State:
         """Return the state with H at its new point, and the direction that follows."""
         problem, theta = task.problem, state.point.theta
+        if not self.proximal and (arrived := self._arrived_under_the_last(task, state)):
+            return arrived
         hessian = Hessian.of(problem, theta, Hessian.sums(self._precise_enough(problem, state), theta))
         return self.refresh(task, state._replace(preconditioner=hessian))
+
+    def _arrived_under_the_last(self, task: Task, state: State) -> State | None:
+        """Return the last state, if the last step went so nearly as H foretold that no new H could tell otherwise."""
+        stopping, last_gap = task.stopping, state.gap
+        too_far = last_gap**2 > stopping.tol * state.point.value**2  # a step about squares gap / L
+        if may_hold(too_far | stopping.may_separate):
+            return None
+        state = self.refresh(task, state)
+        arrived = (state.gap < _AS_FORETOLD * last_gap) & tolerance_met(task, state, _WELL_WITHIN)
+        return None if may_hold(~arrived) else state
 
     def _precise_enough(self, problem: Problem, state: State) -> Problem:
         """Return the problem on which to sum H. Float32 takes half the time, and will do if H is well conditioned."""
