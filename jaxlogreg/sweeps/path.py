@@ -116,7 +116,8 @@ def _walk(
             penalty = penalty if own_spread is None else penalty.scaled(own_spread**2, own_spread)
             task = make_task(data, batch.n_classes, penalty, settings[0].options, own_totals, in_batch=True)
             task = replace(task, pooled_totals=pooled_totals)
-            task, start, spent = _start(batch, task, take_members(ends, of_split), ending, first_theta)
+            with own.placement.arithmetic():
+                task, start, spent = _start(batch, task, take_members(ends, of_split), ending, first_theta)
             spent, start = np.ravel(spent) + passes[of_split], saved.resumed(start)
             attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
             ending, histories = attempt(task, start, spent)
