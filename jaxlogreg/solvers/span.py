@@ -69,14 +69,14 @@ def minimise_in_the_span(task: Task, start: WarmStart, observe: Observer | None)
     penalty, span = task.problem.penalty, start.span
     theta, steps = penalty.project(start.theta), start.steps
     bounded = _features(penalty.has_corners & (~penalty.is_free(theta) | (observe is not None)))
-    while _is_narrow_enough(task, int(np.count_nonzero(bounded))):
+    while not (n_bounded := int(np.count_nonzero(bounded))) or _is_narrow_enough(task, n_bounded):
         if span is None or (bounded & ~span.bounded).any() or not _agree(span.units, _units(penalty, span.bounded)):
             span = _span_of(as_rows(task.problem.data), bounded, _units(penalty, bounded))
         if span is None:
             break
         ending = _minimise_in(span, task, WarmStart(theta, steps=steps), observe)
         theta, steps = penalty.project(ending.point.theta), ending.steps
-        if not (broken := _features(abs(theta - ending.point.theta) > 0) & ~span.bounded).any():
+        if penalty.is_smooth or not (broken := _features(abs(theta - ending.point.theta) > 0) & ~span.bounded).any():
             return ending
         bounded = span.bounded | broken
     return None
@@ -84,7 +84,7 @@ def minimise_in_the_span(task: Task, start: WarmStart, observe: Observer | None)
 
 def _is_narrow_enough(task: Task, n_bounded: int) -> bool:
     rows = as_rows(task.problem.data)
-    n_rows, outputs = np.count_nonzero(_counted(rows)), rows.outputs * count_members(task)
+    n_rows, outputs = np.count_nonzero(_counted(rows)), rows.outputs * count_members(rows.variant, task.problem.penalty)
     width = n_rows + n_bounded
     if rows.placement.accelerated and outputs * n_rows * width > _MOST_TO_LEAVE_A_DEVICE:
         return False

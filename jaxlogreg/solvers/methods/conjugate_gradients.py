@@ -56,9 +56,7 @@ def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reducti
 def _solve(model: Quadratic, force: Array, free: Array | None, reduction: Array) -> tuple[Array, Array, Array]:
     """Return (d, B d, whether it got there) for B d = force on the `free` coefficients, with the others at zero."""
 
-    def precondition(residual: Array) -> Array:
-        return model.precondition(residual) if free is None else free * model.precondition(free * residual)
-
+    precondition = model.precondition if free is None else lambda residual: free * model.precondition(free * residual)
     step, residual, search = np.zeros_like(force), force, precondition(force)
     size = dot(residual, search)
     enough = reduction * size

@@ -19,10 +19,10 @@ from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Task
 
-_REDUCTIONS = 1e-4, 1e-2  # of the squared residual: near the optimum, where the gap must be right, and far from it
+_REDUCTIONS = 1e-4, 3e-3  # of the squared residual: near the optimum, where the gap must be right, and far from it
 _WITHIN_TOLERANCE = 1e-3  # of it: a residual that small neither moves the fit nor hides any of the gap
 _FAR = 0.05  # gap / L, beyond which the loss is too far from quadratic for a step of length 1 to be the best
-_LENGTHS = np.array([0.5, 1, 1.5, 2.2, 3.3])  # that are then compared
+_LENGTHS = np.r_[0.5, np.geomspace(1, 5, 8)]  # that are then compared
 
 
 @pytree
