@@ -86,6 +86,8 @@ def in_dtype(tree: T, dtype: Any) -> T:
 
 def stop_gradient(tree: T) -> T:
     """Return `tree` as a constant to autodiff, and leave what is not traced as it is."""
+    if type(tree) in _PLAIN:
+        return tree
     return cast(T, jax.tree.map(lambda leaf: jax.lax.stop_gradient(leaf) if is_traced(leaf) else leaf, tree))
 
 
@@ -140,7 +142,12 @@ def diagonal_of(matrices: Array) -> Array:
 
 def as_diagonal(vectors: Array) -> Array:
     """Return the (M, Q, Q) matrices whose diagonals are the (M, 1, Q) `vectors`."""
-    return xp.where(np.eye(vectors.shape[-1], dtype=bool), vectors, 0)
+    size = vectors.shape[-1]
+    if type(vectors) is not np.ndarray:
+        return xp.where(np.eye(size, dtype=bool), vectors, 0)
+    entries = np.zeros((len(vectors), size * size), vectors.dtype)
+    entries[:, :: size + 1] = vectors[:, 0]
+    return entries.reshape(len(vectors), size, size)
 
 
 def running_max(values: Array) -> Array:
