@@ -15,7 +15,6 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_jax, is_traced, xp
 from jaxlogreg.members import put_members, take_members
 
-C = TypeVar("C")
 T = TypeVar("T")
 
 
@@ -80,24 +79,6 @@ def while_any(going: Callable[[T], Array], state: T, *stages: Callable[[T], T]) 
     return jax.lax.while_loop(lambda state: any_member(going(state)), advance, state)
 
 
-def while_each(going: Callable[[T], Array], advance: Callable[[C, T], T], context: C, state: T) -> T:
-    """Advance each member for as long as it is going. In Python, one that has stopped leaves, and costs no more.
-
-    In XLA shapes are fixed and no member can leave, so `advance` must let one that has stopped stand still.
-    """
-    whole, present, taken = state, None, state
-    while not is_traced(flags := going(state)):
-        if (count := np.count_nonzero(flags)) < flags.size:
-            whole = state if present is None else put_members(whole, present, taken, state)
-            if not count:
-                return whole
-            present = flags.ravel() if present is None else _narrowed(present, flags)
-            context, state = take_members((context, state), np.flatnonzero(flags))
-            taken = state
-        state = advance(context, state)
-    return while_any(going, state, functools.partial(advance, context))
-
-
 def repeat(count: Array, advance: Callable[[T], T], state: T, uses: Any = ()) -> T:
     """Advance `count` times. An accelerator does that without being asked after each turn whether to go on.
 
@@ -122,12 +103,6 @@ def like(old: T, new: T) -> T:
         return a if a is b else jnp.broadcast_to(jnp.asarray(a, b.dtype), b.shape)
 
     return cast(T, jax.tree.map(convert, new, old))
-
-
-def _narrowed(present: np.ndarray, flags: np.ndarray) -> np.ndarray:
-    narrowed = present.copy()
-    narrowed[present] = flags.ravel()
-    return narrowed
 
 
 @jax.custom_batching.custom_vmap

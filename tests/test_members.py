@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
-from jaxlogreg.control import for_members, select, while_each
+from jaxlogreg.control import for_members
 from jaxlogreg.members import each_member, overwrite_row
 from jaxlogreg.solvers.methods.lbfgs import Pairs
 from jaxlogreg.solvers.methods.proximal import Curvature
@@ -19,18 +19,6 @@ either_way = pytest.mark.parametrize("wrap", [lambda function: function, jax.jit
 
 def column(*numbers):
     return np.reshape(numbers, (-1, 1, 1))
-
-
-@either_way
-def test_each_member_loops_for_as_long_as_it_would_alone(wrap):
-    def halvings(numbers, limits):
-        def halve(limits, state):
-            number, count, _ = state
-            return select(state[2], (number / 2, count + 1, number / 2 > limits), state)
-
-        return while_each(lambda state: state[2], halve, limits, (numbers, 0 * numbers, numbers > limits))[1]
-
-    assert_array_equal(wrap(halvings)(column(64.0, 1, 8, 1000, 8), column(1.0, 2, 1, 100, 4)).ravel(), [6, 0, 3, 4, 1])
 
 
 @either_way

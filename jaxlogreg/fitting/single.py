@@ -26,6 +26,7 @@ from jaxlogreg.solvers.convergence.precision import float64_would_go_further
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.training.loop import train
 from jaxlogreg.training.member import new_member
@@ -49,7 +50,7 @@ def fit_placed(
     assert outcome.proof is not None
     task, ending = outcome.proof
     flat = data.placement != data.placement.widest() and too_flat(ending.curvature, task.problem.eps).any()
-    if not (flat or float64_would_go_further(task, ending)):
+    if outcome.status == Status.STOPPED_EARLY or not (flat or float64_would_go_further(task, ending)):
         return outcome
     data, held_out = data.widened(), held_out and replace(held_out, rows=held_out.rows.widened())
     taken = 0

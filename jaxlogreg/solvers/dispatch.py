@@ -1,12 +1,13 @@
 """The way in to the exact solvers: where a task starts, and on which columns it is solved."""
 
+import functools
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from jaxlogreg.arrays import Array
-from jaxlogreg.control import when
+from jaxlogreg.arrays import Array, is_traced
+from jaxlogreg.control import when, while_any
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
@@ -15,7 +16,7 @@ from jaxlogreg.solvers.convergence.wide_separation import with_separation_found
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.rounds import begin, for_all_members
+from jaxlogreg.solvers.rounds import begin, for_all_members, step
 from jaxlogreg.solvers.runners.host import descend
 from jaxlogreg.solvers.runners.resident import Resident
 from jaxlogreg.solvers.span import minimise_in_the_span, suits_the_span
@@ -69,5 +70,9 @@ def _fit_to_the_sample(task: Task, start: WarmStart) -> tuple[Array, Array]:
     stopping = replace(task.stopping, tol=tol, ceiling=np.inf, max_steps=np.int32(_PILOT_STEPS))
     method = replace(task.method, window=_PILOT_STEPS)  # type: ignore[type-var]
     pilot = replace(task, problem=problem, method=method, stopping=stopping)
-    state = descend(pilot, begin(pilot, start))
+    state = begin(pilot, start)
+    if is_traced(state):
+        state = while_any(lambda state: ~state.paused, state, functools.partial(step, pilot))
+    else:
+        state = descend(pilot, state)
     return state.point.theta, state.steps

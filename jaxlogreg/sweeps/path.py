@@ -117,7 +117,13 @@ def _walk(
             task = make_task(data, batch.n_classes, penalty, settings[0].options, own_totals, in_batch=True)
             task = replace(task, pooled_totals=pooled_totals)
             with own.placement.arithmetic():
-                task, start, spent = _start(batch, task, take_members(ends, of_split), ending, first_theta)
+                if not data.in_memory:
+                    task, start, spent = _on_a_stream(batch, task)
+                elif ends:
+                    start, spent = _after(task, take_members(ends, of_split), ending), 0.0
+                else:
+                    theta, spent = first_theta()
+                    start = WarmStart(task.cold_start() if theta is None else theta)
             spent, start = np.ravel(spent) + passes[of_split], saved.resumed(start)
             attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
             ending, histories = attempt(task, start, spent)
@@ -158,27 +164,14 @@ def _solved(
         return minimise(task, start, saved.observer(task, recorder)), histories
 
 
-def _start(
-    batch: Batch,
-    task: Task,
-    ends: list[Point],
-    last: Ending | None,
-    first_theta: Callable[[], tuple[Array | None, Array]],
-) -> tuple[Task, WarmStart, Array]:
-    """Return a stage's task, its start, and the passes which that has cost."""
-    if not task.problem.data.in_memory:
-        # Members cannot each hold a sample of a stream. So one serves for the start, and any review reads all the rows.
-        start, passes = find_start(task, batch.init)
-        start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
-        return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
-    if not ends:
-        theta, passes = first_theta()
-        return task, WarmStart(task.cold_start() if theta is None else theta), passes
-    start = _after(task, ends)
-    if last is not None:
-        sample = last.sample if count_members(last.sample) == 1 else None
-        start = start._replace(sample=sample, working_set=last.working_set, span=last.span)
-    return task, start, 0.0
+def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
+    """Return a stage's task, its start, and the passes which that has cost.
+
+    Members cannot each hold a sample of a stream. So one serves for the start, and any review reads all the rows.
+    """
+    start, passes = find_start(task, batch.init)
+    start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
+    return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
 
 
 def _first_theta(batch: Batch, template: Task, stage: Stage) -> tuple[Array | None, Array]:
@@ -201,7 +194,16 @@ def _first_theta(batch: Batch, template: Task, stage: Stage) -> tuple[Array | No
     return None if batch.init is None else initial_theta(template, batch.init)[0], passes
 
 
-def _after(task: Task, ends: list[Point]) -> WarmStart:
+def _after(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
+    """Return a start at the last end, with whatever else the `last` stage has left that saves work."""
+    start = _at_the_last_end(task, ends)
+    if last is None:
+        return start
+    sample = last.sample if count_members(last.sample) == 1 else None
+    return start._replace(sample=sample, working_set=last.working_set, span=last.span)
+
+
+def _at_the_last_end(task: Task, ends: list[Point]) -> WarmStart:
     """Return a start at the last end, with the step to it as L-BFGS's first pair. A split that failed starts cold."""
     problem, last = task.problem, ends[-1]
     failed = np.isnan(last.value)

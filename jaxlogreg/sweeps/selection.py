@@ -36,7 +36,7 @@ def score_members(results: Results, batch: Batch, folds: Folds, rows: Data, scor
     rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(results.theta), centre)
     used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
     if isinstance(rows, Rows) and rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
-        rows, thetas = rows.take_columns(used), thetas[..., np.append(used, -1)]
+        rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
 
     def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
         weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))  # type: ignore[type-var]

@@ -170,7 +170,7 @@ def test_the_bootstrap_resamples_the_trials_behind_proportions():
     ],
 )
 def test_a_sweep_is_refused_before_any_fit(keywords, cause, monkeypatch):
-    monkeypatch.delattr("jaxlogreg.sweeps.batch.Batch.solve")
+    monkeypatch.delattr("jaxlogreg.sweeps.conclusion.solve_batch")
     with pytest.raises(ValueError, match=cause):
         jlr.sweep(X, Y, {"l1": [0.0, 1.0]}, **keywords)
 
