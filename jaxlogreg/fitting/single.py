@@ -15,7 +15,7 @@ from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of, standardised
 from jaxlogreg.objective.likelihoods import cross_entropy
-from jaxlogreg.objective.params import joined, split
+from jaxlogreg.objective.params import Params, joined, split
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.progress import showing
@@ -43,12 +43,17 @@ def fit_placed(
 ) -> Outcome:
     """Return how the fit ended. An exact fit that float32 is too coarse for goes on, or is made again, in float64."""
     with data.placement.arithmetic():
-        penalty = standardised(penalty, spread_of(data)) if request.standardize else penalty
+        scaled = standardised(penalty, spread_of(data)) if request.standardize else penalty
         if request.first_order:
-            return _trained(data, held_out, penalty, request, dataset, checkpoint)
-        outcome = _solved(data, held_out, penalty, request, dataset, checkpoint)
-    assert outcome.proof is not None
-    task, ending = outcome.proof
+            return _trained(data, held_out, scaled, request, dataset, checkpoint)
+        n_classes, history = len(dataset.classes.labels), history_of(request, held_out)
+        task = make_task(data, n_classes, scaled, request, dataset.totals)
+        recorder = Recorder(task, [history], held_out) if history else None
+        start, passes = find_start(task, _first_params(request, dataset, data.shape[1], checkpoint))
+        if recorder:
+            recorder.charge(passes)
+        ending = minimise(task, start, _saving(task, checkpoint, recorder) if checkpoint else recorder)
+        outcome = Outcome.solved(task, ending, history)
     flat = data.placement != data.placement.widest() and too_flat(ending.curvature, task.problem.eps).any()
     if outcome.status == Status.STOPPED_EARLY or not (flat or float64_would_go_further(task, ending)):
         return outcome
@@ -57,8 +62,7 @@ def fit_placed(
     if not (flat or request.history):  # so that float64 has only to finish, and no curve is cut short
         taken = outcome.steps
         request = replace(request, init=outcome.params, max_steps=request.most_steps - taken)
-    with data.placement.arithmetic():
-        outcome = _solved(data, held_out, penalty, request, dataset, checkpoint)
+    outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
     return replace(outcome, steps=taken + outcome.steps)
 
 
@@ -88,29 +92,12 @@ def _trained(
     return Outcome.trained(member)
 
 
-def _solved(
-    data: Data,
-    held_out: HeldOut | None,
-    penalty: Penalty,
-    request: Request,
-    dataset: Dataset,
-    checkpoint: Checkpoint | None,
-) -> Outcome:
+def _first_params(request: Request, dataset: Dataset, n_features: int, checkpoint: Checkpoint | None) -> Params | None:
     init = request.init
     if checkpoint:  # which keeps only the parameters: they are a sound start whatever the settings
         checkpoint.check({"kind of solver": "exact"})
         init = split(saved.arrays["theta"]) if (saved := checkpoint.saved(0)) else init
-    init = read_init(init, dataset.classes.labels, data.shape[1])
-    task, history = (
-        make_task(data, len(dataset.classes.labels), penalty, request, dataset.totals),
-        history_of(request, held_out),
-    )
-    recorder = Recorder(task, [history], held_out) if history else None
-    start, passes = find_start(task, init)
-    if recorder:
-        recorder.charge(passes)
-    ending = minimise(task, start, _saving(task, checkpoint, recorder) if checkpoint else recorder)
-    return Outcome.solved(task, ending, history)
+    return read_init(init, dataset.classes.labels, n_features)
 
 
 def _saving(task: Task, checkpoint: Checkpoint, recorder: Recorder | None) -> Observer:

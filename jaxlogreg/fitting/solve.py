@@ -20,16 +20,15 @@ from jaxlogreg.objective.functions import as_arrays, as_labels, check_shapes, no
 from jaxlogreg.objective.likelihoods import cross_entropy
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.problem import Totals
+from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
 from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.planning import make_task
-from jaxlogreg.solvers.runners.host import last_state
+from jaxlogreg.solvers.runners.host import Host
 from jaxlogreg.solvers.runners.resident import traced_to_the_end
-from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.training.optax_rule import OptaxRule
@@ -101,30 +100,38 @@ def solve(
     return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, n_entries)
 
 
+class _End(NamedTuple):
+    point: Point
+    status: Array
+    steps: Array
+    preconditioner: Any
+
+
 def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
     task, dtype = make_task(rows, n_classes, penalty, request), rows.dtype
     (fixed, init), causes = stop_gradient((task, request.init)), _traced_floats(task, request.init)
     if is_traced(fixed, init) or task.plan.runner.compiles or n_entries:
         every = int(request.history) or 1
-        state, history = in_xla(_minimised, (n_entries, every), *in_dtype((fixed, init), dtype))
+        end, history = in_xla(_minimised, (n_entries, every), *in_dtype((fixed, init), dtype))
     else:  # all but the rows go to NumPy
         bare = fetch(replace(fixed, problem=replace(fixed.problem, data=None)))  # type: ignore[arg-type]
         fixed = replace(bare, problem=replace(bare.problem, data=fixed.problem.data))
-        state, history = last_state(fixed, find_start(fixed, fetch(init))[0]), None
-    theta, value = _with_an_optimums_derivatives(task, state, state.verdict.status, causes)
+        ending = Host().minimise(fixed, find_start(fixed, fetch(init))[0])
+        end, history = _End(ending.point, ending.status, ending.steps, ending.preconditioner), None
+    theta, value = _with_an_optimums_derivatives(task, end, causes)
     theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty), dtype)
     # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
-    rounding = total((task.problem.eps * theta[..., -1:]) ** 2 * state.preconditioner.diagonal[..., -1:])
-    status = state.verdict.status
-    status = jnp.where((status == Status.CONVERGED) & (rounding > PROMISE), np.int32(Status.STALLED), status)
+    rounding = total((task.problem.eps * theta[..., -1:]) ** 2 * end.preconditioner.diagonal[..., -1:])
+    status = jnp.where((end.status == Status.CONVERGED) & (rounding > PROMISE), np.int32(Status.STALLED), end.status)
     objective = jnp.asarray(value / task.divisor, dtype).squeeze()
     entries = None if history is None else jnp.asarray(without_derivative(history, True, causes))
-    return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(state.steps), objective, entries)
+    return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(end.steps), objective, entries)
 
 
-def _minimised(n_entries: int, every: int, task: Task, init: Params | None) -> tuple[State, Array | None]:
+def _minimised(n_entries: int, every: int, task: Task, init: Params | None) -> tuple[_End, Array | None]:
     state, values = traced_to_the_end(task, find_start(task, init)[0], n_entries, every)
-    return state, None if values is None else (values / task.divisor).ravel()
+    end = _End(state.point, state.verdict.status, state.steps, state.preconditioner)
+    return end, None if values is None else (values / task.divisor).ravel()
 
 
 def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
@@ -150,11 +157,11 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
     return Solution(from_theta(theta), end.status, end.steps, jnp.asarray(value), history)
 
 
-def _with_an_optimums_derivatives(task: Task, state: State, status: Array, causes: list[Array]) -> list[Array]:
-    """Return the state's theta and value. Their derivatives are NaN where it is not at an optimum."""
-    found = as_optimum(*in_dtype((task.on(None), *state.point[:2], state.preconditioner), task.problem.dtype))
-    near_one = (status == Status.STALLED) & ~task.stopping.may_separate
-    return [without_derivative(part, (status != Status.CONVERGED) & ~near_one, causes) for part in found]
+def _with_an_optimums_derivatives(task: Task, end: _End, causes: list[Array]) -> list[Array]:
+    """Return the last theta and value. Their derivatives are NaN where it is not at an optimum."""
+    found = as_optimum(*in_dtype((task.on(None), *end.point[:2], end.preconditioner), task.problem.dtype))
+    near_one = (end.status == Status.STALLED) & ~task.stopping.may_separate
+    return [without_derivative(part, (end.status != Status.CONVERGED) & ~near_one, causes) for part in found]
 
 
 def _traced_floats(*trees: Any) -> list[Array]:

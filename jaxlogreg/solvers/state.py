@@ -85,6 +85,7 @@ class Ending(NamedTuple):
     working_set: WorkingSet | None = None  # the only columns that `curvature` knows
     runaway: Array | None = None  # a direction in which the objective falls for ever, if `curvature` does not show it
     span: Span | None = None  # in which it was solved
+    preconditioner: Preconditioner | None = None  # a single fit's last, where the host has it
 
     @classmethod
     def of(cls, state: State, curvature: Summary) -> "Ending":

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,9 +29,16 @@ from jaxlogreg.warning import warn
 _WEIGHTED = "The scores carry the class weights."
 
 
-def carry_out(study: Study, rule: str, refit: bool) -> SweepResult:
-    """Return the result of a study."""
-    results, found, shifts, runs = _solved_and_scored(study)
+class Scored(NamedTuple):
+    results: Results
+    scores: dict[str, np.ndarray]  # (S, F)
+    shifts: np.ndarray | None  # of leave-one-out
+    runs: dict[int, Member]  # that trained on all the rows, by their setting's place
+
+
+def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResult:
+    """Return the result of a study whose fits have been scored."""
+    results, found, shifts, runs = scored
     warn_of_failures(results, study.settings)
     request, dataset, points = study.batch.request, study.dataset, [setting.point or {} for setting in study.settings]
     columns = as_columns(points)
@@ -76,8 +84,8 @@ def carry_out(study: Study, rule: str, refit: bool) -> SweepResult:
     )
 
 
-def _solved_and_scored(study: Study) -> tuple[Results, dict[str, np.ndarray], np.ndarray | None, dict[int, Member]]:
-    """Return (the fits, name -> (S, F) scores, the shifts of leave-one-out, any training runs to all the rows)."""
+def solve_and_score(study: Study) -> Scored:
+    """Return every setting's fit to every fold, and its scores."""
     parts, places, scores, shifts, runs = [], [], [], None, dict[int, Member]()
     for folds in study.folds.values():
         batch, settings = study.batch_for(folds), [each for each in study.settings if study.folds_of(each) is folds]
@@ -92,7 +100,7 @@ def _solved_and_scored(study: Study) -> tuple[Results, dict[str, np.ndarray], np
         scores.append(found)
     order = np.argsort(np.concatenate(places))
     by_name = {name: np.concatenate([each[name] for each in scores])[order] for name in scores[0]}
-    return Results.in_order(parts, places), by_name, shifts, runs
+    return Scored(Results.in_order(parts, places), by_name, shifts, runs)
 
 
 def _refit(study: Study, setting: Setting, members: Results) -> Outcome:

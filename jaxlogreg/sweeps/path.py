@@ -6,7 +6,7 @@ A stage solves a few settings on some splits, all at once, with a member for eac
 import functools
 import itertools
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -65,7 +65,10 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
     runs, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
     paths_for_a_run = -(-n_workers // len(runs))  # so that every worker has one to walk
     paths = in_runs(stages, -(-len(stages) // paths_for_a_run))
-    starts = [functools.cache(functools.partial(_first_theta, batch, template, path[0])) for path in paths]
+    starts = [
+        (None, 0.0) if not data.in_memory or _has_begun(batch, first, runs) else _first_theta(batch, template, first)
+        for first, *_ in paths
+    ]
     idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
     for worker in range(n_workers):
         idle.put(copies[worker] if copies else data)
@@ -95,7 +98,7 @@ def _walk(
     rows: Data,
     splits: Sequence[int],
     stages: Sequence[Stage],
-    first_theta: Callable[[], tuple[Array | None, Array]],
+    first_theta: tuple[Array | None, Array],
 ) -> Iterator[Results]:
     """Yield each stage's results. The first starts from `first_theta`, or else from each member's own base rates."""
     own, totals, spread = batch.split(rows, splits)
@@ -122,7 +125,7 @@ def _walk(
                 elif ends:
                     start, spent = _after(task, take_members(ends, of_split), ending), 0.0
                 else:
-                    theta, spent = first_theta()
+                    theta, spent = first_theta
                     start = WarmStart(task.cold_start() if theta is None else theta)
             spent, start = np.ravel(spent) + passes[of_split], saved.resumed(start)
             attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
@@ -172,6 +175,12 @@ def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
     start, passes = find_start(task, batch.init)
     start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
     return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
+
+
+def _has_begun(batch: Batch, stage: Stage, runs: list[Sequence[int]]) -> bool:
+    """Return whether a checkpoint holds the stage, for all the splits."""
+    checkpoint = batch.checkpoint
+    return checkpoint is not None and all(checkpoint.saved(batch.key(stage[0], splits[0])) for splits in runs)
 
 
 def _first_theta(batch: Batch, template: Task, stage: Stage) -> tuple[Array | None, Array]:

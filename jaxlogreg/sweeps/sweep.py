@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from jaxlogreg.inputs.request import Request, takes_a_request
-from jaxlogreg.sweeps.conclusion import carry_out
+from jaxlogreg.sweeps.conclusion import conclude, solve_and_score
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.selection import warn_if_on_edge
@@ -55,7 +55,7 @@ def sweep(
     request = Request.of("sweep", keywords)
     with stopwatch() as timing, ExitStack() as stack:
         study = Study.of(X, y, read_grids(grid, keywords), request, cv, select, rule, stack)
-        result = replace(carry_out(study, rule, refit), timing=timing())
+        result = replace(conclude(study, solve_and_score(study), rule, refit), timing=timing())
     # Runs that stop at a goal all end near it, so the place of the best says little.
     if (best := result.best_index) is not None and not request.goal:
         setting, points = study.settings[best], [each.point or {} for each in study.settings]

@@ -18,19 +18,14 @@ class Host:
     compiles = False
 
     def minimise(self, task: Task, start: WarmStart, observe: Observer | None = None) -> Ending:
-        state = last_state(task, start, observe)
-        return Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
-
-
-def last_state(task: Task, start: WarmStart, observe: Observer | None = None) -> State:
-    """Return the state in which every member has a verdict."""
-    state = begin(task, start)
-    state = descend(task, _observed(np.arange(len(state.gap)), state, observe), observe)
-    if task.plan.class_blocks and wants_class_blocks(task, state):
-        return last_state(*with_class_blocks(task, state), observe)
-    while ((state := review(task, state)).verdict.status == RUNNING).any():
-        state = descend(task, state, observe)
-    return state
+        state = begin(task, start)
+        state = descend(task, _observed(np.arange(len(state.gap)), state, observe), observe)
+        if task.plan.class_blocks and wants_class_blocks(task, state):
+            return self.minimise(*with_class_blocks(task, state), observe)
+        while ((state := review(task, state)).verdict.status == RUNNING).any():
+            state = descend(task, state, observe)
+        ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
+        return ending if task.plan.in_batch else ending._replace(preconditioner=state.preconditioner)
 
 
 def descend(task: Task, state: State, observe: Observer | None = None) -> State:
