@@ -90,9 +90,9 @@ class OnCpu(Dense):
     """A CPU's default precision is the full one. From JAX 0.12.2, "highest" is five times slower for one vector."""
 
     def times(self, coef: Array) -> Array:
-        """Fused with the loss that follows it, a product of several vectors takes up to three times as long."""
+        """Fused with the loss, a product takes up to three times as long, but for the one vector of an exact fit."""
         product = self._product(matmul_transposed, coef)
-        return jax.lax.optimization_barrier(product) if coef.size > coef.shape[-1] else product
+        return product if coef.shape[:-1] == (1, 1) else jax.lax.optimization_barrier(product)
 
     def transposed_times(self, by_row: Array) -> Array:
         return self._product(matmul, by_row)
