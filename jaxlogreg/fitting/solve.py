@@ -146,8 +146,10 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
     end, recipe, causes = in_xla(run_to_the_end, (), stop_gradient(given)), given.recipe, _traced_floats(given)
     theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.value))
     if given.gauge and end.gauged:
-        state = end.gauged._replace(point=end.gauged.point._replace(theta=end.theta[None]))
-        theta, whole = _with_an_optimums_derivatives(given.gauge, state, end.status, causes)
+        gauged = _End(
+            end.gauged.point._replace(theta=end.theta[None]), end.status, end.steps, end.gauged.preconditioner
+        )
+        theta, whole = _with_an_optimums_derivatives(given.gauge, gauged, causes)
         # Under weight decay the objective is not the one whose optimum this is.
         moving = whole.squeeze() / recipe.divisor - recipe.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
         theta, value = theta[0], end.value + (moving - stop_gradient(moving))
