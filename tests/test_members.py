@@ -42,7 +42,7 @@ def test_each_member_is_seen_alone_and_writes_its_own_row(wrap):
 @pytest.mark.parametrize("n_added", [1, 3, 7])
 def test_the_compact_forms_are_the_bfgs_updates(n_added):
     """The second member's third pair shows no curvature, so that its ring of three falls out of step."""
-    random, identity = np.random.default_rng(0), Diagonal.identity((1, 6))
+    random, identity = np.random.default_rng(0), Diagonal.of_centred_columns(np.ones((1, 1, 6)))
     root = random.normal(size=(2, 9, 6))
     steps = random.normal(size=(n_added, 2, 1, 6))
     changes = steps @ (root.mT @ root)

@@ -17,8 +17,8 @@ from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "types", "timing", "arrays", "threads", "members", "control", "programs", "placement", "text", "progress",
-    "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs", "inference", "model",
+    "types", "timing", "arrays", "threads", "members", "control", "hardware", "programs", "placement", "text",
+    "progress", "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs", "inference", "model",
     "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip

@@ -41,7 +41,7 @@ def ridge_path():
 
 
 def test_each_stage_starts_where_the_last_ended():
-    cold = mock.patch.object(path, "_after", lambda task, ends: WarmStart(task.cold_start()))
+    cold = mock.patch.object(path, "_at_the_last_end", lambda task, ends: WarmStart(task.cold_start()))
     assert share_of_the_work(ridge_path, cold) < 0.5
 
 
@@ -59,8 +59,8 @@ def test_the_step_between_stages_is_the_first_pair():
         tall, y = logistic(12_000, 40)
         return jlr.sweep(tall, y, {"l2": np.geomspace(1e4, 1, 30)}, tol=1e-6, max_members=2, refit=False)
 
-    after = path._after
-    assert share_of_the_work(run, mock.patch.object(path, "_after", lambda task, ends: after(task, ends[-1:]))) < 0.95
+    after = path._at_the_last_end
+    assert share_of_the_work(run, mock.patch.object(path, "_at_the_last_end", lambda task, ends: after(task, ends[-1:]))) < 0.95
 
 
 def test_resamples_start_from_one_fit_to_all_the_rows():
