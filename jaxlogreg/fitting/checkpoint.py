@@ -19,6 +19,7 @@ from jaxlogreg.model.file import read_record, write_record
 
 _LEAST_WAIT = 1.0  # seconds between writes,
 _WAIT_OVER_WRITE = 30  # and as many times as the last one took
+_BYTES_A_SECOND = 1e8  # that a write is taken to manage, until one has been timed
 _TRACED = ("solver", "loss function")  # which another version of optax or JAX may trace to other code
 
 
@@ -34,7 +35,8 @@ class Checkpoint:
         """`identity` is that of the rows. A file that differs in any of it is refused."""
         self.path, self.identity_of_rows, self._identity = Path(path), identity, dict[str, Any]()
         self._versions = [importlib.metadata.version(name) for name in ("jax", "optax")]
-        self._lock, self._due = threading.Lock(), time.perf_counter() + _LEAST_WAIT
+        self._lock, self._opened = threading.Lock(), time.perf_counter()
+        self._due = self._opened + _LEAST_WAIT
         self._running: dict[int, Record] = {}
         self._finished: dict[int, Record] = {}  # and not yet written
         self._saved: dict[int, Record] = {}
@@ -71,6 +73,10 @@ class Checkpoint:
         """Hold a record for the next write."""
         with self._lock:
             self._running[key], self._changed = record, True
+
+    def expect(self, n_bytes: int) -> None:
+        """Put off the first write, if it will be so large that it would take much of the time until then."""
+        self._due = max(self._due, self._opened + _WAIT_OVER_WRITE * n_bytes / _BYTES_A_SECOND)
 
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due

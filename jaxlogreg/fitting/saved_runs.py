@@ -24,6 +24,7 @@ class SavedRuns:
         for member in members:
             if record := checkpoint.saved(member.key):
                 self._restore(member, record)
+        checkpoint.expect(len(members) * sum(leaf.nbytes for leaf in jax.tree.leaves(members[0].before_the_start())))
         self._done = {member for member in members if member.finished}
 
     def is_due(self) -> bool:

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
             return cls(width, own_seeds, 1, usual // epoch * epoch or _even_share(epoch, longest))
         looks = min(usual // stride, _MOST_LOOKS, _MOST_CELLS // (width * first.start.size))
         if first.may_stop_early:  # steps beyond the stop are wasted, and so are their looks
-            looks = min(looks, int(_STRETCH_SECONDS / costs.look(width)))
+            looks = min(looks, int(_STRETCH_SECONDS / costs.look(len(members))))
         looks, steps = 1 if pause_at_each_look else max(looks, 1), _even_share(stride, longest)
         if first.may_stop_early or costs.sparse or not first.training.data.in_memory:
             return cls(width, own_seeds, looks, steps)
