@@ -18,8 +18,8 @@ from tests.cases import logistic
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "types", "timing", "arrays", "threads", "members", "control", "hardware", "programs", "placement", "text",
-    "progress", "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs", "inference", "model",
-    "fitting", "sweeps",
+    "progress", "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs",
+    "inference", "model", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]

@@ -60,7 +60,10 @@ def test_the_step_between_stages_is_the_first_pair():
         return jlr.sweep(tall, y, {"l2": np.geomspace(1e4, 1, 30)}, tol=1e-6, max_members=2, refit=False)
 
     after = path._at_the_last_end
-    assert share_of_the_work(run, mock.patch.object(path, "_at_the_last_end", lambda task, ends: after(task, ends[-1:]))) < 0.95
+    assert (
+        share_of_the_work(run, mock.patch.object(path, "_at_the_last_end", lambda task, ends: after(task, ends[-1:])))
+        < 0.95
+    )
 
 
 def test_resamples_start_from_one_fit_to_all_the_rows():
