@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, pytree, static, stop_gradient, xp
+from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, is_traced, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
 from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, choose_by_importance, choose_evenly, rows_last
 from jaxlogreg.data.variant import Variant
@@ -147,7 +147,10 @@ class Rows:
 
     def without_columns(self) -> "Rows":
         """Return the labels, weights and offsets beside an X of no columns."""
-        return replace(self, X=Dense(self.y.reshape(len(self.y), -1)[:, :0]), origin=None, centre=None)
+        y = self.y
+        if isinstance(y, jax.Array) and not is_traced(y) and len(y.devices()) == 1:  # where cutting it would compile
+            y = np.empty(len(y), y.dtype)
+        return replace(self, X=Dense(y.reshape(len(y), -1)[:, :0]), origin=None, centre=None)
 
     def compute(self, function: Callable[..., Any], *args: Any, fixed: tuple[Any, ...] = ()) -> Any:
         """Return `function(*fixed, *args)`, worked out where the rows are."""
