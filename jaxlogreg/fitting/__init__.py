@@ -1,1 +1,1 @@
-"""The host level for one fit: check the input, run the driver, warn, and build a `Model`."""
+"""One fit: check the input, hand it to its engine, warn, and build a `Model`."""

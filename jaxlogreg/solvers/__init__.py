@@ -1,1 +1,1 @@
-"""The solvers, and the one driver that steps them. Start reading at `newton.py`, and then `driver.py`."""
+"""The exact solvers, and their two runners. Start reading at `methods/newton.py`, and then `rounds.py`."""
