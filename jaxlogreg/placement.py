@@ -1,8 +1,9 @@
 """Where a call's work runs, in what dtype, and in blocks of what size."""
 
 import os
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -27,6 +28,11 @@ _NUMPY_BLOCK_OUTPUTS = 1 << 16
 _WORTH_A_THREAD = 0.001  # seconds
 _GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
 _forked_from_jax = False  # this process is a fork of one in which anyone had started JAX's back end
+_scope = threading.local()  # its `placement` is the one whose `arithmetic` a thread is in
+
+# glibc returns freed memory to the system at once, until it has seen a large block freed (see `man mallopt`). Faulting
+# the same pages in for each temporary array would be a third of a first call. This block is never touched.
+np.empty(31 << 20, np.uint8)
 
 
 def _note_a_fork() -> None:
@@ -128,18 +134,25 @@ class Placement:
     def device_kind(self) -> str:
         return "cpu" if self.device is None else str(self.device.device_kind)
 
+    def arithmetic(self) -> AbstractContextManager[None]:
+        """Return the scope of a call, which leaves JAX's configuration alone. A NaN is a value in it, and no warning."""
+        return nullcontext() if getattr(_scope, "placement", None) is self else self._entered()
+
     @contextmanager
-    def arithmetic(self) -> Iterator[None]:
-        """The scope of a call, which leaves JAX's configuration alone. As in JAX, a NaN is a value and no warning."""
-        with (
-            outside_any_mesh(),
-            jax.enable_x64(self.dtype == np.float64),
-            nullcontext() if self.on_host else jax.default_device(self.device),
-            jax.numpy_rank_promotion("allow"),
-            quiet_blas(),
-            np.errstate(all="ignore"),
-        ):
-            yield
+    def _entered(self) -> Iterator[None]:
+        outer, _scope.placement = getattr(_scope, "placement", None), self
+        try:
+            with (
+                outside_any_mesh(),
+                jax.enable_x64(self.dtype == np.float64),
+                nullcontext() if self.on_host else jax.default_device(self.device),
+                jax.numpy_rank_promotion("allow"),
+                quiet_blas(),
+                np.errstate(all="ignore"),
+            ):
+                yield
+        finally:
+            _scope.placement = outer
 
     def holds(self, n_bytes: int) -> bool:
         """Return whether the device has room for an X of this size."""

@@ -124,13 +124,14 @@ def fit(
             padded = request.batch_size is None
             data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
             held = None if validation is None else dataset.to_score(validation, request).beside(data, spec, gather)
-        with checkpoint or nullcontext():
             held_out = HeldOut(held, curve_scores(request, dataset)) if held else None
-            outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
-        if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
-            with among_processes(mesh):
-                refuse_non_finite(observations.X, encoding)
-        return replace(finish(outcome, dataset, uncertainty), timing=timing())
+            with checkpoint or nullcontext():
+                outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
+            if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
+                with among_processes(mesh):
+                    refuse_non_finite(observations.X, encoding)
+            model = finish(outcome, dataset, uncertainty)
+        return replace(model, timing=timing())
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:

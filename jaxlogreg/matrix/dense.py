@@ -48,7 +48,7 @@ class Dense:
 
     def centred(self, centre: Array | None, dtype: Any) -> "Dense":
         values = self.values
-        if centre is None:
+        if centre is None or (type(values) is type(centre) is np.ndarray and values.flags.forc and not centre.any()):
             return Dense(as_dtype(values, dtype), self.precision)
         if values.dtype.kind in "iu" and values.itemsize >= np.dtype(dtype).itemsize == 4:
             low = values & 255  # the rest fits a float32 exactly, so a Unix time keeps its seconds
@@ -56,11 +56,17 @@ class Dense:
         return Dense(as_dtype(values, dtype) - centre, self.precision)
 
     def typical_row(self) -> Array:
-        """The median of rows spread over X. A mean would be ruined by one outlier."""
+        """Return the median of rows spread over X, which no outlier can ruin; or zero, if that is as typical.
+
+        Columns that are centred already then cost a pass no subtraction.
+        """
         n_rows = self.shape[0]
         count = min(n_rows, _MEDIAN_ROWS)
         rows = self.take(np.arange(count) * (n_rows - 1) // max(count - 1, 1)).values
-        return xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)[count // 2]
+        rows = xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)
+        tail = count // 8
+        around_zero = ((rows[tail] < 0) & (rows[-1 - tail] > 0)).all()
+        return xp.where(around_zero, 0, rows[count // 2])
 
     def times(self, coef: Array) -> Array:
         return matmul_transposed(coef, self.values, self.precision)

@@ -19,6 +19,7 @@ from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.methods.lbfgs import LBFGS
 from jaxlogreg.solvers.methods.newton import Newton
 from jaxlogreg.solvers.methods.proximal import ProximalLBFGS, ProximalNewton
+from jaxlogreg.solvers.methods.stretched_newton import StretchedNewton
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -97,7 +98,7 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
     alone = not in_batch or count_members(data.variant, problem.penalty) == 1
     if options.solver == "newton" or (options.solver == "auto" and is_small(problem) and data.in_memory and alone):
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
-        return Plan(options.solver, Host(), Hessian, in_batch=in_batch), _newton(problem)
+        return Plan(options.solver, Host(), Hessian, in_batch=in_batch), _newton(problem, options)
 
     kind = _preconditioner(problem)
     size = _sample_size(n_rows, n_parameters if kind is Hessian else n_features + 1)
@@ -119,11 +120,13 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
     return plan, _lbfgs(problem, in_batch)
 
 
-def _newton(problem: Problem) -> Method:
+def _newton(problem: Problem, options: Options) -> Method:
     data, n_parameters = problem.data, math.prod(problem.theta_shape)
     in_numpy = isinstance(data, Rows) and data.placement.device is None and data.is_dense and data.centre is None
     may_round = in_numpy and problem.dtype == float and data.shape[0] * n_parameters**2 > _WORTH_ROUNDING
-    return (Newton if problem.penalty.is_smooth else ProximalNewton)(may_round)
+    if not problem.penalty.is_smooth:  # only a step of length 1 ends on the corners
+        return ProximalNewton(may_round)
+    return (StretchedNewton if options.solver == "auto" else Newton)(may_round)
 
 
 def _lbfgs(problem: Problem, in_batch: bool) -> Method:
