@@ -25,11 +25,15 @@ def any_member(flags: Array) -> Array:
 
 def may_hold(flags: Array) -> bool:
     """Return False if it is known that no member's flag holds. Traced flags are not known."""
-    return (type(flags) is not np.ndarray and is_traced(flags)) or bool(np.count_nonzero(flags))
+    if type(flags) is np.ndarray and flags.size == 1:  # a small fit asks this dozens of times
+        return bool(flags)
+    return is_traced(flags) or bool(np.count_nonzero(flags))
 
 
 def select(flags: Array, new: T, old: T) -> T:
     """Return `new` for the flagged members, and `old` for the rest. A leaf that both share is left alone."""
+    if type(flags) is np.ndarray and flags.size == 1:
+        return new if flags else old
     if not (traced := is_traced(flags)) and (count := np.count_nonzero(flags)) in (0, flags.size):
         return new if count else old
 
@@ -45,8 +49,10 @@ def select(flags: Array, new: T, old: T) -> T:
 
 def when(flags: Array, compute: Callable[[], T], otherwise: T) -> T:
     """Return `select(flags, compute(), otherwise)`, and skip the work if no member needs it, even under `vmap`."""
+    if not may_hold(flags):
+        return otherwise
     if not is_traced(flags):
-        return select(flags, compute(), otherwise) if np.count_nonzero(flags) else otherwise
+        return select(flags, compute(), otherwise)
 
     def branch() -> T:
         return select(_true_unless_vmapped(flags) if flags.size == 1 else flags, compute(), otherwise)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_jax, pytree, static, xp
+from jaxlogreg.arrays import Array, in_jax, matmul, matmul_transposed, pytree, static, weighted_gram, xp
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.placement import Placement
 
@@ -53,6 +53,36 @@ class Block:
         """Return the design as an (n, P) array."""
         X = self.X.to_array()
         return xp.concatenate([X, np.full((len(X), 1), self.constant, X.dtype)], axis=1)
+
+
+@pytree
+class WithDesign(Block):
+    """A block that holds its design as one array. Where calls cost more than arithmetic, each product is then one."""
+
+    design: Array = None  # (n, P)
+
+    @classmethod
+    def of(cls, block: Block) -> "WithDesign":
+        return cls(block.X, block.y, block.weight, block.offset, block.constant, block.to_array())
+
+    @functools.cached_property
+    def squares(self) -> Array:
+        return self.design**2
+
+    def times(self, theta: Array) -> Array:
+        return matmul_transposed(theta, self.design)
+
+    def transposed_times(self, by_row: Array) -> Array:
+        return matmul(by_row, self.design)
+
+    def log_odds(self, theta: Array) -> Array:
+        return self.offset_by(matmul_transposed(theta, self.design))
+
+    def gram(self, h: Array) -> Array:
+        return weighted_gram(self.design, h)
+
+    def to_array(self) -> Array:
+        return self.design
 
 
 def rows_last(array: Array) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, is_traced, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
-from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, choose_by_importance, choose_evenly, rows_last
+from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, WithDesign, choose_by_importance, choose_evenly, rows_last
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded
@@ -239,10 +239,17 @@ class Rows:
         return replace(self, placement=replace(self.placement, dtype=np.dtype(np.float32)))
 
     @functools.cached_property
+    def with_design(self) -> WithDesign:
+        """All of a few host rows as one block, for many products."""
+        return WithDesign.of(self.whole())
+
+    @functools.cached_property
     def _only_block(self) -> Block | None:
         few = self.shape[0] * (self.X.width + 16 * self.outputs) <= _ONE_BLOCK
         alone = self.placement.on_host and few and count_members(self.variant, self.choice) == 1
-        return self.whole() if alone else None
+        if not alone:
+            return None
+        return self.with_design if self.is_dense else self.whole()
 
     def _sample(self, choice: Choice) -> Sample:
         """A single fit on the host reads its sample many times, and so copies it out once. To a device it goes once.

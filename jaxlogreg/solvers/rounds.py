@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import select
+from jaxlogreg.control import may_hold, select
 from jaxlogreg.members import count_members, for_each_member
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, tolerance_met
@@ -66,7 +66,7 @@ def state_at(task: Task, start: WarmStart) -> State:
 def paused_if_done(task: Task, state: State) -> State:
     """Return the state with each member paused that is out of steps, has lost its way, or seems to have arrived."""
     done = (state.steps >= task.stopping.max_steps) | xp.isnan(state.gap) | tolerance_met(task, state, _STALE_MARGIN)
-    return state._replace(paused=state.paused | done)
+    return state._replace(paused=state.paused | done) if may_hold(done) else state
 
 
 def stopped(state: State, flags: Array) -> State:

@@ -67,9 +67,9 @@ class State(NamedTuple):
     verdict: Verdict
     memory: Any = None  # the method's own
 
-    def heading(self, direction: Array, gap: Array) -> "State":
-        """Return the state with a new direction, whose first trial step is of full length."""
-        length, rejections = xp.ones_like(self.length), xp.zeros_like(self.rejections)
+    def heading(self, direction: Array, gap: Array, length: Array = 1) -> "State":
+        """Return the state with a new direction, whose first trial step is of this length."""
+        length, rejections = xp.zeros_like(self.length) + length, xp.zeros_like(self.rejections)
         return self._replace(direction=direction, gap=gap, length=length, rejections=rejections)
 
 

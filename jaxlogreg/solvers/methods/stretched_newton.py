@@ -26,9 +26,9 @@ class StretchedNewton(Newton):
 
     def refresh(self, task: Task, state: State) -> State:
         """Return the state with Newton's direction, and the length of its first trial."""
-        state = super().refresh(task, state)
-        length = 1 + state.memory * xp.sqrt(state.gap / state.point.value)
-        return state._replace(length=xp.fmin(xp.fmax(length, _SHORTEST), _LONGEST))
+        direction, gap = self.direction(task, state)
+        length = 1 + state.memory * xp.sqrt(gap / state.point.value)
+        return state.heading(direction, gap, xp.fmin(xp.fmax(length, _SHORTEST), _LONGEST))
 
     def measured(self, task: Task, state: State) -> State:
         """Return the state at its new point, with the stretch that would have left no slope along the last step."""
