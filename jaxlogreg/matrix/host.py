@@ -100,12 +100,11 @@ def first_non_finite(X: HostMatrix) -> tuple[int, int, float] | None:
         with jax.enable_x64(X.dtype.itemsize == 8):
             row, column, value = fetch(in_xla(_first_on_device, (), X))
         return None if np.isfinite(value) else (int(row), int(column), float(value))
+    if scipy.sparse.issparse(X):
+        for at in np.flatnonzero(~np.isfinite(X.data[: X.nnz]))[:1]:
+            return int(np.searchsorted(X.indptr, at, "right")) - 1, int(X.indices[at]), float(X.data[at])
+        return None
     for start, part in slices(X):
-        if scipy.sparse.issparse(part):
-            entries = part.tocoo()
-            for at in np.flatnonzero(~np.isfinite(entries.data))[:1]:
-                return start + int(entries.row[at]), int(entries.col[at]), float(entries.data[at])
-            continue
         numbers, columns = (part.numbers, part.number_columns) if isinstance(part, Codes) else (part, range(X.shape[1]))
         if not (finite := np.isfinite(numbers)).all():
             row, column = np.argwhere(~finite)[0]

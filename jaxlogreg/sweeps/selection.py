@@ -32,11 +32,12 @@ _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights besid
 
 def score_members(results: Results, batch: Batch, folds: Folds, rows: Data, scores: Scores) -> dict[str, np.ndarray]:
     """Return name -> (S, F). Under `score_class_weights`, each fold's `rows` carry those that it was fitted with."""
-    centre = rows.typical_row() * rows.intercept
-    rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(results.theta), centre)
+    thetas = results.theta
     used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
     if isinstance(rows, Rows) and rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
         rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
+    centre = rows.typical_row() * rows.intercept
+    rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(thetas), centre)
 
     def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
         weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))  # type: ignore[type-var]
