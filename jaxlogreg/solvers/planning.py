@@ -102,6 +102,8 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
 
     kind = _preconditioner(problem)
     size = _sample_size(n_rows, n_parameters if kind is Hessian else n_features + 1)
+    if in_batch and kind is Hessian and not problem.penalty.is_smooth:  # a step costs each member some factorisations
+        size = max(size, 14 * n_parameters)
     if in_batch:  # each member may have to sum its own
         size = min(size, max(2048, 20 * n_features))
     if not data.in_memory:  # passes are dear, and a larger sample saves some
