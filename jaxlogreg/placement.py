@@ -135,7 +135,7 @@ class Placement:
         return "cpu" if self.device is None else str(self.device.device_kind)
 
     def arithmetic(self) -> AbstractContextManager[None]:
-        """Return the scope of a call, which leaves JAX's configuration alone. A NaN is a value in it, and no warning."""
+        """Return the scope of a call, which leaves JAX's configuration alone. In it a NaN is no warning."""
         return nullcontext() if getattr(_scope, "placement", None) is self else self._entered()
 
     @contextmanager

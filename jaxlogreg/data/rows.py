@@ -11,7 +11,17 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, as_dtype, in_dtype, in_jax, is_traced, pytree, static, stop_gradient, xp
 from jaxlogreg.data import passes
-from jaxlogreg.data.block import Block, Choice, Data, Sample, Term, WithDesign, choose_by_importance, choose_evenly, rows_last
+from jaxlogreg.data.block import (
+    Block,
+    Choice,
+    Data,
+    Sample,
+    Term,
+    WithDesign,
+    choose_by_importance,
+    choose_evenly,
+    rows_last,
+)
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix, rows_at
 from jaxlogreg.matrix.coded import Coded

@@ -24,6 +24,7 @@ class Recorder:
             replace(held_out, rows=held_out.rows.centred(task.centre)) if task.centre.any() else held_out
         )
         self._passes, self._seconds = np.zeros(len(histories)), np.zeros(len(histories))
+        self._ended = np.zeros((len(histories), 1, 1), bool)  # and stays so, if the solver begins again for the others
         self._clock = running_seconds()
 
     def charge(self, passes: Array, seconds: Array = 0.0) -> None:
@@ -32,7 +33,6 @@ class Recorder:
 
     def __call__(self, members: np.ndarray, point: Point, steps: np.ndarray) -> np.ndarray:
         self._seconds[members] += max(running_seconds() - self._clock, 0) / len(members)
-        stops = np.zeros(steps.shape, bool)
         due = [place for place, member in enumerate(members) if self._histories[member].is_due(steps[place].item())]
         if due:
             theta, value = take_members((point.theta, point.value), due)
@@ -42,9 +42,9 @@ class Recorder:
                 scores = self._held_out.scores.on(take_members(self._held_out.rows, members[due]), theta)
                 columns.append(for_each_member(scores, len(due))[:, 0])
             for place, entry in zip(due, np.column_stack(columns), strict=True):
-                stops[place] = self._record(members[place], entry, point.theta[place])
+                self._ended[members[place]] = self._record(members[place], entry, point.theta[place])
         self._clock = running_seconds()
-        return stops
+        return self._ended[members]
 
     def _record(self, member: int, entry: np.ndarray, theta: np.ndarray) -> bool:
         """Return whether the entry ends the fit."""

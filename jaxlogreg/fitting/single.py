@@ -61,7 +61,7 @@ def fit_placed(
     taken = 0
     if not (flat or request.history):  # so that float64 has only to finish, and no curve is cut short
         taken = outcome.steps
-        request = replace(request, init=outcome.params, max_steps=request.most_steps - taken)
+        request = replace(request, init=outcome.params, max_steps=int(task.stopping.max_steps) - taken)
     outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
     return replace(outcome, steps=taken + outcome.steps)
 

@@ -106,6 +106,13 @@ class _Groups(Nonsmooth):
         in_group = (group == np.unique(group[strength > 0])[:, None]).astype(float)
         return _AsRidges(matrix, slope.ravel(), w.ravel(), in_group, (in_group * strength).max(1, initial=0)).step()
 
+    def response(self, w: Array, curvature: Array, forces: Array) -> Array:
+        """Return it by Sherman and Morrison's formula. A group along u has the Hessian (I - u uᵀ) strength / length."""
+        length = nonzero(self._length(w))
+        unit, bend = w / length, self.strength / length
+        own, along = forces / (curvature + bend), unit / (curvature + bend)
+        return own + along * bend * self._total(unit * own) / nonzero(self._total(curvature * unit * along))
+
     def with_companions(self, chosen: Array) -> Array:
         return self._total(1.0 * chosen) > 0
 

@@ -98,6 +98,13 @@ class Nonsmooth(ABC):
         """
         return np.full(w.size, np.nan)
 
+    def response(self, w: Array, curvature: Array, forces: Array) -> Array:
+        """Return (diag(curvature) + its Hessian at w)⁻¹ times each of (R, M, K, P) `forces`.
+
+        A penalty that is curved between its corners takes quicker steps if it says so here.
+        """
+        return forces / curvature
+
     def with_companions(self, chosen: Array) -> Array:
         """Return flags on the `chosen` columns, (1, 1, P), and on those that enter and leave with them."""
         return chosen

@@ -31,12 +31,14 @@ from jaxlogreg.solvers.task import Method, Plan, StoppingRule, Task
 
 MOST_CLASSES = 5000  # a preconditioner factorises a matrix of this order
 MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few such matrices take 1 GB
+_MOST_PROXIMAL_STEPS = 5000  # by default: under a diagonal they are cheap, and alike columns take thousands
 _CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pass
 _USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
 _WORTH_SAMPLING = 2.5  # times the sample's rows; with fewer, its error costs more steps than it saves work
 _WORTH_ROUNDING = 1e6  # multiplications in a Hessian; with fewer, a float32 copy of X costs more than it saves
 _WORTH_RESIDING = 1e7  # multiplications in a pass or a step; with fewer, NumPy's algebra costs less than compiling
 _BOUND_BY_ARITHMETIC = 32  # log odds for each row; with fewer, an accelerator waits for X's bytes at any precision
+_DEAR_PASS = 100  # rows for each column; with fewer, ten times the passes cost less than descent on each step's model
 _PILOT_ROWS = 30  # for each feature, below which a fit to the sample is too far from the fit to all the rows
 
 
@@ -65,7 +67,8 @@ def make_task(
 def make_gauge(problem: Problem, totals: Totals, options: Options) -> Task:
     """Return the task that judges points of `problem` which were found in some other way. See `Gauge`."""
     options = replace(options, solver="lbfgs")
-    plan = replace(make_plan(problem, options, in_batch=False)[0], runner=Host(), pilot=False, class_blocks=False)
+    plan = _plan_for_the_host(problem, options, in_batch=False)[0]
+    plan = replace(plan, pilot=False, class_blocks=False, confined=not may_hold(problem.penalty.unconfined))
     centre, divisor = np.zeros(problem.data.shape[1], problem.dtype), np.ones((1, 1, 1), problem.dtype)
     return Task(problem, Gauge(), _stopping_rule(problem, options, totals), totals, totals, centre, divisor, plan)
 
@@ -83,6 +86,8 @@ def make_plan(problem: Problem, options: Options, in_batch: bool) -> tuple[Plan,
         )
         runner = Resident(ladder=isinstance(method, LBFGS) and bound_by_arithmetic and free_to_round)
         plan = replace(plan, runner=runner, pilot=False)  # whose kernels would be too small to fill an accelerator
+    elif isinstance(method, ProximalLBFGS) and data.in_memory and not placement.traced:
+        plan = _for_proximal_steps_in_numpy(problem, plan)
     if placement.traced:  # one program cannot change its kind of preconditioner
         plan = replace(plan, class_blocks=plan.class_blocks and not plan.runner.compiles)
     if plan.runner.compiles or placement.traced:  # where a branch that no member can take would still be compiled
@@ -120,6 +125,20 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
         in_batch=in_batch,
     )
     return plan, _lbfgs(problem, in_batch)
+
+
+def _for_proximal_steps_in_numpy(problem: Problem, plan: Plan) -> Plan:
+    """Return the plan with the diagonal, where one proximal step under its own would cost as much as many passes."""
+    (outputs, width), n_rows, penalty = problem.theta_shape, problem.data.shape[0], problem.penalty
+    if outputs * width <= _CHEAP_HESSIAN or plan.preconditioner is Diagonal:
+        return plan
+    if plan.preconditioner is Hessian and (n_rows >= width or may_hold(penalty.unconfined)):
+        return plan
+    if n_rows >= _DEAR_PASS * width:
+        return plan
+    if penalty.selects or n_rows < width:
+        return Plan(plan.asked, plan.runner, Diagonal, always_confirm=False, in_batch=plan.in_batch)
+    return replace(plan, diagonal_if_crowded=True)
 
 
 def _newton(problem: Problem, options: Options) -> Method:
@@ -171,13 +190,14 @@ def _stopping_rule(problem: Problem, options: Options, totals: Totals) -> Stoppi
     """Return the rule. Where the last steps are cheap, the default is to go as far as rounding allows."""
     to_rounding = options.solver == "newton" or (options.solver == "auto" and is_small(problem))
     tol, ceiling = (1e-16 if to_rounding else 1e-10, PROMISE / 10) if options.tol is None else (options.tol, np.inf)
-    weight = totals.weight
+    many_and_cheap = options.max_steps is None and not (problem.penalty.is_smooth or problem.data.placement.traced)
+    max_steps, weight = _MOST_PROXIMAL_STEPS if many_and_cheap else options.most_steps, totals.weight
     could_lack_an_optimum = np.bool_(not options.firth) & (options.label_smoothing == 0)
     lacks_a_class = any_of(totals.class_weights == 0) & problem.data.intercept & could_lack_an_optimum
     return StoppingRule(
         tol=1.0 * tol,
         ceiling=ceiling,
-        max_steps=xp.asarray(options.most_steps, dtype=np.int32),
+        max_steps=xp.asarray(max_steps, dtype=np.int32),
         null_loss=weight * math.log(problem.likelihood.n_classes),
         typical_weight=totals.squared_weights / weight,
         may_separate=(any_of(problem.penalty.unconfined) & could_lack_an_optimum) | lacks_a_class,

@@ -13,7 +13,8 @@ from jaxlogreg.control import may_hold, select
 from jaxlogreg.members import count_members, for_each_member
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, tolerance_met
-from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
+from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
@@ -83,7 +84,13 @@ def wants_class_blocks(task: Task, state: State) -> Array:
     return slow.any() & ~task.stopping.may_separate.any()
 
 
-def with_class_blocks(task: Task, state: State) -> tuple[Task, WarmStart]:
-    """Return the task with a block of the Hessian for each class, and the start from which it goes on."""
-    plan = replace(task.plan, preconditioner=ClassBlocks, sample_size=None, class_blocks=False)
+def is_crowded(task: Task, state: State) -> bool:
+    """Return whether a member has met too many bounds for its preconditioner. The method says so by giving no gap."""
+    return task.plan.diagonal_if_crowded and may_hold(xp.isnan(state.gap) & (state.verdict.status == RUNNING))
+
+
+def going_on_with(kind: type[Preconditioner], task: Task, state: State) -> tuple[Task, WarmStart]:
+    """Return the task with another preconditioner, which reads all the rows, and the start from which it goes on."""
+    crowdable = task.plan.diagonal_if_crowded and kind is not Diagonal
+    plan = replace(task.plan, preconditioner=kind, sample_size=None, class_blocks=False, diagonal_if_crowded=crowdable)
     return replace(task, plan=plan), WarmStart(state.point.theta, state.point, steps=state.steps)

@@ -50,6 +50,7 @@ class Plan:
     always_confirm: bool = True  # it is so cheap that every fit ends by measuring it afresh
     pilot: bool = False  # start from a fit to the sample
     class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
+    diagonal_if_crowded: bool = False  # if many bounds are met, go on with the diagonal, whose proximal step is cheap
     in_batch: bool = False  # one of many fits, side by side or along a path
     confined: bool = False  # it is known that every member has an optimum, or lacks a class
 

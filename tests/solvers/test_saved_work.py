@@ -127,7 +127,7 @@ def test_newton_sums_a_well_conditioned_hessian_in_float32_and_no_other():
 
 @pytest.mark.parametrize(("n_resamples", "exact"), [(5, True), (400, False)])
 def test_an_l1_step_is_exact_for_a_few_members_and_by_descent_for_hundreds(n_resamples, exact):
-    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "_by_descent") as together:
+    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "by_descent") as together:
         jlr.bootstrap(X[:200], Y[:200], n_resamples, l1=2.0)
     assert together.called != exact and (one_by_one.call_count >= 2 * n_resamples) == exact
 

@@ -19,6 +19,7 @@ from jaxlogreg.solvers.task import Task
 
 _SCALE_LIMITS = 0.01, 1e4  # one pair is little evidence that the whole preconditioner is further off than this
 _LONGEST_WINDOW = 200  # steps
+_TOO_SHORT = 8  # rejections in a row; a step that needed so many has gone nowhere, and the next would fare no better
 
 
 class Pairs(NamedTuple):
@@ -112,7 +113,7 @@ class LBFGS:
         moved = state.heading(*self.direction(task, state))
         (progress, progress_is_slow), audit = progress.after(moved.gap), audit.after(fall, moved.gap)
         moved = moved._replace(memory=Memory(pairs, progress, audit), understatement=audit.factor)
-        return select(accepted, moved._replace(paused=progress_is_slow), state)
+        return select(accepted, moved._replace(paused=progress_is_slow | (state.rejections >= _TOO_SHORT)), state)
 
     def refresh(self, task: Task, state: State) -> State:
         """Return the state with a new direction. The pairs are dropped if the preconditioner is an exact Hessian."""

@@ -36,7 +36,7 @@ class Diagonal:
         variance = xp.maximum(squares - mean * first, _CANCELLATION * problem.eps * squares)
         centred = xp.concatenate([variance, weight], axis=-1) + problem.penalty.l2
         centred = xp.where(centred == 0, 1, centred)
-        diagonal = _shift_gradient(centred, mean**2)
+        diagonal = shift_gradient(centred, mean**2)
         return cls(mean, centred, diagonal, total(diagonal / centred))
 
     @classmethod
@@ -53,20 +53,20 @@ class Diagonal:
 
     def times(self, steps: Array) -> Array:
         mean = self.mean[:, None]
-        return _shift_gradient(self.centred[:, None] * shift_origin(steps, mean), mean)
+        return shift_gradient(self.centred[:, None] * shift_origin(steps, mean), mean)
 
     def solve(self, gradient: Array) -> Array:
-        return sum_to_zero(shift_origin(_shift_gradient(gradient, -self.mean) / self.centred, -self.mean))
+        return sum_to_zero(shift_origin(shift_gradient(gradient, -self.mean) / self.centred, -self.mean))
 
     def whitened(self, gradient: Array) -> Array:
-        return _shift_gradient(gradient, -self.mean) / xp.sqrt(self.centred)
+        return shift_gradient(gradient, -self.mean) / xp.sqrt(self.centred)
 
     def probes(self) -> Array:
         draws = normal_draws(3, *self.centred.shape[1:]) / xp.sqrt(self.centred[:, None])
         return shift_origin(draws, -self.mean[:, None])
 
 
-def _shift_gradient(gradient: Array, origin: Array) -> Array:
+def shift_gradient(gradient: Array, origin: Array) -> Array:
     """Apply the transpose of `shift_origin`."""
     coef = gradient[..., :-1] + gradient[..., -1:] * origin
     return xp.concatenate([coef, xp.broadcast_to(gradient[..., -1:], (*coef.shape[:-1], 1))], axis=-1)

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxlogreg.control import may_hold
 from jaxlogreg.members import put_members, take_members
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
-from jaxlogreg.solvers.rounds import begin, paused_if_done, stopped, wants_class_blocks, with_class_blocks
+from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.rounds import begin, going_on_with, is_crowded, paused_if_done, stopped, wants_class_blocks
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task
@@ -21,9 +24,11 @@ class Host:
         state = begin(task, start)
         state = descend(task, _observed(np.arange(len(state.gap)), state, observe), observe)
         if task.plan.class_blocks and wants_class_blocks(task, state):
-            return self.minimise(*with_class_blocks(task, state), observe)
-        while ((state := review(task, state)).verdict.status == RUNNING).any():
+            return self.minimise(*going_on_with(ClassBlocks, task, state), observe)
+        while not is_crowded(task, state) and may_hold((state := review(task, state)).verdict.status == RUNNING):
             state = descend(task, state, observe)
+        if is_crowded(task, state):
+            return self.minimise(*going_on_with(Diagonal, task, state), observe)
         ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
         return ending if task.plan.in_batch else ending._replace(preconditioner=state.preconditioner)
 

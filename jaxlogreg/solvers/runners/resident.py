@@ -20,15 +20,16 @@ from jaxlogreg.members import for_each_member, overwrite_row
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
+from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
 from jaxlogreg.solvers.rounds import (
     begin,
     for_all_members,
+    going_on_with,
     paused_if_done,
     state_at,
     step,
     stopped,
     wants_class_blocks,
-    with_class_blocks,
 )
 from jaxlogreg.solvers.runners.ladder import TOP, climbed, done_with_rung, on_rung
 from jaxlogreg.solvers.start import with_placeholder
@@ -65,7 +66,7 @@ class Resident:
         if task.plan.class_blocks:
             carry = _in_slices(_descend_until, task, carry, observe)
             if fetch(_compiled(wants_class_blocks, (), task, carry.state)):
-                task, start = with_class_blocks(task, carry.state)
+                task, start = going_on_with(ClassBlocks, task, carry.state)
                 return Resident().minimise(task, start, observe)
         # Members share a preconditioner for as long as they can, since one product then serves them all.
         carry = _in_slices(_round_until, task, carry, observe)

@@ -1,0 +1,70 @@
+"""The exact proximal step where B is a diagonal D plus a few rows, Uᵀ diag(signs) U. It runs in NumPy.
+
+If the few numbers a = U d were known, d would be one proximal step under D alone. So Newton's method solves
+a = U d(a), which under L1 is linear for as long as the same coefficients are free (Becker, Fadili and Ochs 2019).
+"""
+
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from jaxlogreg.arrays import Array, matmul
+from jaxlogreg.control import select
+from jaxlogreg.members import dot, flat
+from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.objective.penalty import Nonsmooth
+from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.methods.curvature import Curvature
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal, shift_gradient
+
+_MOST_TRIALS = 40  # it takes a few, so beyond this it is cycling
+_SOLVED = 1e-12  # the squared residual, over dᵀDd
+_RIGID = 1e200  # the curvature of a coefficient that is held at a corner
+_NUDGE = 1 + 1e-6  # a coefficient is free if it moves when its target does
+
+
+class _Trial(NamedTuple):
+    products: Array  # a, (M, 1, rows)
+    target: Array  # the step that would be taken with no penalty
+    step: Array  # d(a)
+    residual: Array  # U d(a) - a
+    error: Array  # its squared length
+
+
+def under_a_diagonal(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> Array:
+    """Return the step that minimises the model, or NaN for a member whose step was not found."""
+    # B is diagonal for centred columns. Centring moves only the intercept, which no penalty sees.
+    preconditioner, signs = cast(Diagonal, curvature.preconditioner), curvature.signs
+    mean, diagonal = preconditioner.mean, preconditioner.centred / curvature.scale
+    gradient = shift_gradient(point.gradient, -mean)
+    if curvature.rows is None:
+        return shift_origin(penalty.proximal_step(point.theta, -gradient / diagonal, diagonal), -mean)
+    by_class = shift_gradient(curvature.rows.reshape(*curvature.rows.shape[:2], *gradient.shape[1:]), -mean[:, None])
+    rows = by_class.reshape(curvature.rows.shape)
+
+    def trial(products: Array) -> _Trial:
+        target = -(gradient + matmul(products * signs, rows).reshape(gradient.shape)) / diagonal
+        step = penalty.proximal_step(point.theta, target, diagonal)
+        residual = matmul(flat(step), rows.mT) - products
+        return _Trial(products, target, step, residual, dot(residual, residual))
+
+    def newton_move(at: _Trial) -> Array:
+        free = penalty.proximal_step(point.theta, _NUDGE * at.target, diagonal) != at.step
+        stiffness = np.where(free, diagonal, _RIGID)
+        moves = penalty.response(point.theta + at.step, stiffness, by_class.swapaxes(0, 1)).swapaxes(0, 1)
+        jacobian = np.eye(rows.shape[1]) + matmul(rows, moves.reshape(rows.shape).mT) * signs
+        return at.residual @ np.linalg.pinv(np.nan_to_num(jacobian, posinf=0, neginf=0)).mT
+
+    def is_unsolved(at: _Trial) -> Array:
+        return at.error > np.maximum(_SOLVED * dot(at.step, diagonal * at.step), eps**2 * abs(point.value))
+
+    at, better = trial(np.zeros((len(rows), 1, rows.shape[1]))), np.True_
+    move = np.zeros_like(at.products)
+    for _ in range(_MOST_TRIALS):
+        if not (unsolved := is_unsolved(at)).any():
+            break
+        move = np.where(better, newton_move(at), move / 3) if better.any() else move / 3
+        found = trial(at.products + move)
+        better = unsolved & (found.error < at.error)
+        at = select(better, found, at)
+    return np.where(is_unsolved(at), np.nan, shift_origin(at.step, -mean))
