@@ -6,7 +6,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
-from scipy.special import expit, softmax
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, softmax
 from sklearn.datasets import load_digits
 from typer.testing import CliRunner
 
@@ -43,6 +44,24 @@ def true_gap(model, X, y, l2=0.0, weight=1.0, offset=0.0):
     gradient = design.T @ (weight * (expit(z) - y)) + ridge * flat(model)
     root = np.r_[np.sqrt(weight * expit(z) * expit(-z))[:, None] * design, np.diag(np.sqrt(ridge))]
     return np.sum(np.linalg.solve(np.linalg.qr(root, mode="r").T, gradient) ** 2) / 2
+
+
+def optimum(X, y, l2, weight=1.0, offset=0.0, intercept=True, bounds=None):
+    """Return SciPy's (coef, intercept) for three or more classes."""
+    design, wanted = np.c_[X, np.full(len(X), 1.0 * intercept)], np.eye(y.max() + 1)[y]
+    ridge, weight = np.r_[np.full(X.shape[1], l2), 0], np.reshape(weight, (-1, 1))
+
+    def objective(theta):
+        theta = theta.reshape(-1, len(ridge))
+        z = design @ theta.T + offset
+        value = -(weight * wanted * log_softmax(z, 1)).sum() + (ridge * theta**2).sum() / 2
+        return value, ((weight * (softmax(z, 1) - wanted)).T @ design + ridge * theta).ravel()
+
+    limits = bounds and [*zip(*bounds, strict=True), (None, None)] * wanted.shape[1]
+    start, options = np.zeros(wanted.shape[1] * len(ridge)), {"ftol": 0, "gtol": 1e-10}
+    theta = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
+    theta = theta.reshape(-1, len(ridge))
+    return theta[:, :-1], theta[:, -1] - theta[:, -1].mean()
 
 
 def optimality_violation(model, X, y, l2=0.0, l1=0.0):

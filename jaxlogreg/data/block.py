@@ -59,11 +59,13 @@ class Block:
 class WithDesign(Block):
     """A block that holds its design as one array. Where calls cost more than arithmetic, each product is then one."""
 
-    design: Array = None  # (n, P)
-
     @classmethod
     def of(cls, block: Block) -> "WithDesign":
-        return cls(block.X, block.y, block.weight, block.offset, block.constant, block.to_array())
+        return cls(block.X, block.y, block.weight, block.offset, block.constant)
+
+    @functools.cached_property
+    def design(self) -> Array:
+        return Block.to_array(self)
 
     @functools.cached_property
     def squares(self) -> Array:

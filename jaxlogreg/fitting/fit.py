@@ -69,7 +69,7 @@ def fit(
             loss for each row, as optax's do.
         tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps, and that is
             the default with `batch_size`, `epochs` or a loss of your own.
-        max_steps: 1,000 by default.
+        max_steps: 1,000 by default, or 5,000 for an exact fit under `l1`, `penalty` or `bounds`.
         epochs: In its place, for a first-order solver. An epoch is N // batch_size steps.
         checkpoint: A file that a first-order run keeps up to date, and from which it resumes exactly.
         init: `Params` or a `Model` to start from.

@@ -9,6 +9,7 @@ from jaxlogreg.objective.penalty import Nonsmooth
 
 _MOST_SOLVES = 200  # from a warm start it takes a few, so beyond this it is cycling on rounding errors
 _LEAST_ENTERING = 8  # at once; with more free coefficients, as many may enter as there are
+_LENGTHS = 0.5 ** np.arange(12)  # of a move; to stop at each corner in turn could take hundreds of solves
 _NONE = np.arange(0)
 _DAMPINGS = (1e-12, 1e-9, 1e-6, 1e-4)  # of the diagonal, tried in turn
 
@@ -76,10 +77,11 @@ class Lasso(Nonsmooth):
             corner = self.next_corner(at.reshape(shape), moves.reshape(shape)).ravel()[active]
             room = corner - at[active]
             if not (settled := not (abs(move) > abs(room)).any()):
-                # Stop at the first corner, unless it is better to hold at its corner each one that would pass it.
+                # Go at least to the first corner, and as far as is best, with each one held at any corner on its way.
                 shares = abs(room / move)
-                options = [np.where(shares <= share, room, share * move) for share in (np.nanmin(shares), 1)]
-                move = min(options, key=lambda move: move @ (force[active] + block @ move / 2))
+                lengths = np.r_[first := np.nanmin(shares), _LENGTHS[first < _LENGTHS]][:, None]
+                options = np.where(shares <= lengths, room, lengths * move)
+                move = options[np.vecdot(options, force[active] + options @ block / 2).argmin()]
             step[active] = np.where(move == room, corner - start[active], step[active] + move)
             at[active] = np.where(move == room, corner, start[active] + step[active])
             slope = gradient + matrix @ step

@@ -34,10 +34,8 @@ def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> E
     """Return the ending once every member has a verdict."""
     if suits_the_span(task) and (ending := minimise_in_the_span(task, start, observe)):
         return ending
-    start = start._replace(span=None)
-    if suits_working_sets(task):
-        return with_separation_found(task, minimise_in_working_sets(task, start, observe))
-    return with_separation_found(task, task.plan.runner.minimise(task, start, observe))
+    solve = minimise_in_working_sets if suits_working_sets(task) else task.plan.runner.minimise
+    return with_separation_found(task, solve(task, start._replace(span=None), observe))
 
 
 def find_start(task: Task, init: Params | None = None) -> tuple[WarmStart, Array]:

@@ -38,6 +38,8 @@ _WORTH_SAMPLING = 2.5  # times the sample's rows; with fewer, its error costs mo
 _WORTH_ROUNDING = 1e6  # multiplications in a Hessian; with fewer, a float32 copy of X costs more than it saves
 _WORTH_RESIDING = 1e7  # multiplications in a pass or a step; with fewer, NumPy's algebra costs less than compiling
 _BOUND_BY_ARITHMETIC = 32  # log odds for each row; with fewer, an accelerator waits for X's bytes at any precision
+_DEAR_FACTOR = 700  # parameters, at which one of an exact proximal step's factorisations costs several passes
+_WELL_DETERMINED = 10  # rows for each column; with fewer, each step changes many signs, and so needs many factors
 _DEAR_PASS = 100  # rows for each column; with fewer, ten times the passes cost less than descent on each step's model
 _PILOT_ROWS = 30  # for each feature, below which a fit to the sample is too far from the fit to all the rows
 
@@ -130,15 +132,15 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
 def _for_proximal_steps_in_numpy(problem: Problem, plan: Plan) -> Plan:
     """Return the plan with the diagonal, where one proximal step under its own would cost as much as many passes."""
     (outputs, width), n_rows, penalty = problem.theta_shape, problem.data.shape[0], problem.penalty
-    if outputs * width <= _CHEAP_HESSIAN or plan.preconditioner is Diagonal:
+    if plan.preconditioner is Hessian:  # which alone tells separation for certain
+        dear = outputs * width > _DEAR_FACTOR and n_rows < _WELL_DETERMINED * width and not may_hold(penalty.unconfined)
+    else:
+        dear = plan.preconditioner is Kronecker and n_rows < _DEAR_PASS * width
+    if not dear:
         return plan
-    if plan.preconditioner is Hessian and (n_rows >= width or may_hold(penalty.unconfined)):
-        return plan
-    if n_rows >= _DEAR_PASS * width:
-        return plan
-    if penalty.selects or n_rows < width:
-        return Plan(plan.asked, plan.runner, Diagonal, always_confirm=False, in_batch=plan.in_batch)
-    return replace(plan, diagonal_if_crowded=True)
+    return (
+        plan.going_on_with(Diagonal) if penalty.selects or n_rows < width else replace(plan, diagonal_if_crowded=True)
+    )
 
 
 def _newton(problem: Problem, options: Options) -> Method:

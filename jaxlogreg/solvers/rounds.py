@@ -15,12 +15,15 @@ from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, tolerance_met
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.task import Task
 
 _STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees
+_SETTLED = 1e-6  # gap / L, at which few coefficients have yet to reach or leave a corner
+_PATIENCE = 1500  # steps under a diagonal, which cost about as much as a whole fit under the Hessian
 _ABOVE_ROUNDING = 1e3  # times the gap's floor; nearer than this, no better preconditioner would help
 
 
@@ -84,13 +87,19 @@ def wants_class_blocks(task: Task, state: State) -> Array:
     return slow.any() & ~task.stopping.may_separate.any()
 
 
-def is_crowded(task: Task, state: State) -> bool:
-    """Return whether a member has met too many bounds for its preconditioner. The method says so by giving no gap."""
-    return task.plan.diagonal_if_crowded and may_hold(xp.isnan(state.gap) & (state.verdict.status == RUNNING))
+def better_preconditioner(task: Task, state: State) -> type[Preconditioner] | None:
+    """Return the kind that proximal steps should go on with, if not their own. Too many bounds met leave no gap."""
+    running = state.verdict.status == RUNNING
+    if task.plan.diagonal_if_crowded and may_hold(running & xp.isnan(state.gap)):
+        return Diagonal
+    if task.plan.hessian_to_finish:
+        near = state.gap <= _SETTLED * abs(state.point.value)
+        if may_hold(running & (near | tolerance_met(task, state) | (state.steps > _PATIENCE))):
+            return Hessian
+    return None
 
 
 def going_on_with(kind: type[Preconditioner], task: Task, state: State) -> tuple[Task, WarmStart]:
-    """Return the task with another preconditioner, which reads all the rows, and the start from which it goes on."""
-    crowdable = task.plan.diagonal_if_crowded and kind is not Diagonal
-    plan = replace(task.plan, preconditioner=kind, sample_size=None, class_blocks=False, diagonal_if_crowded=crowdable)
-    return replace(task, plan=plan), WarmStart(state.point.theta, state.point, steps=state.steps)
+    """Return the task with another preconditioner, and the start from which it goes on."""
+    start = WarmStart(state.point.theta, state.point, steps=state.steps)
+    return replace(task, plan=task.plan.going_on_with(kind)), start

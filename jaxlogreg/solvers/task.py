@@ -9,6 +9,7 @@ from jaxlogreg.arrays import Array, pytree, static, xp
 from jaxlogreg.data.block import Sample
 from jaxlogreg.objective.problem import Problem, Totals
 from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 
 
@@ -51,8 +52,22 @@ class Plan:
     pilot: bool = False  # start from a fit to the sample
     class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
     diagonal_if_crowded: bool = False  # if many bounds are met, go on with the diagonal, whose proximal step is cheap
+    hessian_to_finish: bool = False  # a diagonal stands in for the Hessian, but only until the signs have settled
     in_batch: bool = False  # one of many fits, side by side or along a path
     confined: bool = False  # it is known that every member has an optimum, or lacks a class
+
+    def going_on_with(self, kind: type[Preconditioner]) -> "Plan":
+        """Return the plan with another preconditioner, which reads all the rows."""
+        return Plan(
+            self.asked,
+            self.runner,
+            kind,
+            always_confirm=False,
+            diagonal_if_crowded=self.diagonal_if_crowded and kind is not Diagonal,
+            hessian_to_finish=self.preconditioner.is_hessian,
+            in_batch=self.in_batch,
+            confined=self.confined,
+        )
 
 
 @pytree

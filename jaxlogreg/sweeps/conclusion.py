@@ -96,7 +96,7 @@ def solve_and_score(study: Study) -> Scored:
             if study.loo:
                 found, shifts = score_left_out(results, batch, settings, study.scores, study.select)
             else:
-                found = score_members(results, batch, folds, study.validation or batch.rows, study.scores)
+                found = score_members(results, batch, settings, folds, study.validation or batch.rows, study.scores)
         scores.append(found)
     order = np.argsort(np.concatenate(places))
     by_name = {name: np.concatenate([each[name] for each in scores])[order] for name in scores[0]}

@@ -23,7 +23,7 @@ from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.text import unknown
 from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.training.optax_rule import is_optimiser
+from jaxlogreg.training.optax_rule import AtRate, is_optimiser
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "max_steps", "solver")
 _UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing", "epochs")  # which may name its own arguments
@@ -136,7 +136,17 @@ def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:
 
 def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> list[Request]:
     """Return the request with each point's keywords. Points that give the solver the same arguments share it."""
-    made: dict[tuple[int, ...], Any] = {}
+    made: dict[tuple[Any, ...], Any] = {}
+    families: dict[tuple[Any, ...], Any] = {}
+
+    def in_its_family(solver: Any, factory: Any, arguments: dict[str, Any]) -> Any:
+        """Only optax's own functions are known to treat a traced rate as they do a number."""
+        others = {name: value for name, value in arguments.items() if name != "learning_rate"}
+        of_optax = getattr(getattr(factory, "func", factory), "__module__", "").startswith("optax.")
+        if not (of_optax and callable(factory) and isinstance(rate := arguments.get("learning_rate"), float)):
+            return solver
+        key = id(factory), *others, *map(id, others.values())
+        return AtRate(solver.init, solver.update, families.setdefault(key, functools.partial(factory, **others)), rate)
 
     def at(point: dict[str, Any]) -> Request:
         own = _with_keywords(request, point)
@@ -144,8 +154,8 @@ def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> 
         arguments = {name: value for name, value in point.items() if name not in own_keys}
         if _solver_arguments(own.solver).keys() & TOLD - getattr(own.solver, "keywords", {}).keys():
             return replace(own, solver=functools.partial(own.solver, **arguments)).on(n_rows)
-        if (key := (id(own.solver), *map(id, arguments.values()))) not in made:
-            made[key] = _made(own.solver, arguments)
+        if (key := (id(own.solver), *arguments, *map(id, arguments.values()))) not in made:
+            made[key] = in_its_family(_made(own.solver, arguments), own.solver, arguments)
         return replace(own, solver=made[key]).on(n_rows)
 
     return list(map(at, points))

@@ -18,7 +18,7 @@ from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import levels
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
-from jaxlogreg.sweeps.settings import Results
+from jaxlogreg.sweeps.settings import Results, Setting
 from jaxlogreg.text import unknown
 from jaxlogreg.threads import cpu_cores
 from jaxlogreg.warning import warn
@@ -30,14 +30,18 @@ _IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
-def score_members(results: Results, batch: Batch, folds: Folds, rows: Data, scores: Scores) -> dict[str, np.ndarray]:
+def score_members(
+    results: Results, batch: Batch, settings: Sequence[Setting], folds: Folds, rows: Data, scores: Scores
+) -> dict[str, np.ndarray]:
     """Return name -> (S, F). Under `score_class_weights`, each fold's `rows` carry those that it was fitted with."""
     thetas = results.theta
     used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
     if isinstance(rows, Rows) and rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
         rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
-    centre = rows.typical_row() * rows.intercept
-    rows, thetas = rows.about(centre), shift_origin(np.nan_to_num(thetas), centre)
+    thetas = thetas if np.isfinite(thetas).all() else np.nan_to_num(thetas)
+    if not all(setting.options.first_order for setting in settings):  # runs are scored as they were trained
+        centre = rows.typical_row() * rows.intercept
+        rows, thetas = rows.about(centre), shift_origin(thetas, centre)
 
     def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
         weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))  # type: ignore[type-var]

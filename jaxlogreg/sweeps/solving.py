@@ -28,7 +28,7 @@ def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dic
         penalty, options = settings[index][:2]
         if not options.first_order:  # those that differ in more than numbers are solved apart
             kinds[
-                jax.tree.structure(penalty), float(options.label_smoothing), options.most_steps, options.solver
+                jax.tree.structure(penalty), float(options.label_smoothing), options.max_steps, options.solver
             ].append(index)
     places, runs = list(kinds.values()), {}
     with batch.rows.placement.arithmetic(), showing(f"{count:,} fits", count) as progress:

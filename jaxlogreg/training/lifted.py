@@ -5,7 +5,7 @@ compile afresh. Their jaxprs differ only in numbers. So a new rate is only new d
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import jax
@@ -61,6 +61,14 @@ class Lifted:
     def shapes(self) -> Any:
         """Those of its outputs, with their dtypes."""
         return self.program.shapes
+
+    def given(self, number: float) -> "Lifted":
+        """Return it with its first argument bound to a number, which is then one of the arrays that it closed over."""
+        program, first = self.program, len(self.literals) + len(self.bound)
+        inputs = list(program.jaxpr.invars)
+        inputs.insert(first, inputs.pop(first + len(program.constants)))
+        program = replace(program, fingerprint=(program.fingerprint, first), jaxpr=program.jaxpr.replace(invars=inputs))
+        return Lifted(self.literals, (*self.bound, np.array(number)), program)
 
     def identity(self) -> Hashable:
         """Return a value that only functions which compute the same, with the same numbers, can share."""

@@ -3,7 +3,7 @@
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,15 @@ _REFUSED = {  # by the name of their state
 
 def is_optimiser(solver: Any) -> bool:
     return hasattr(solver, "init") and hasattr(solver, "update")
+
+
+class AtRate(NamedTuple):
+    """One of optax's own optimisers, in a grid of rates. All that share a `family` are traced once."""
+
+    init: Callable[..., Any]
+    update: Callable[..., Any]
+    family: Callable[..., Any]  # learning_rate -> the optimiser
+    rate: float
 
 
 @dataclass(frozen=True)
@@ -52,12 +61,25 @@ class OptaxRule:
         errors = []
         for extras in _EXTRAS:
             try:
-                return _traced(optimiser, extras, like)
+                return _traced(lambda: optimiser, extras, like)
             except NotImplementedError as refusal:
                 raise ValueError(str(refusal)) from None
             except Exception as error:  # of any kind, from code that is not ours
                 errors.append(error)
         raise _refusal(errors)
+
+    @classmethod
+    def of_any_rate(cls, family: Callable[..., Any], like: Params) -> "OptaxRule | None":
+        """Return the rule that `at` completes, or None if the optimiser must know its rate or see the objective."""
+        rate = jax.ShapeDtypeStruct((), like.coef.dtype, weak_type=True)
+        try:
+            rule = _traced(lambda rate: family(learning_rate=rate), _EXTRAS[0], like, rate)
+        except Exception:  # each rate is then traced alone, and any true fault is named there
+            return None
+        return None if rule.direct else rule
+
+    def at(self, rate: float) -> "OptaxRule":
+        return OptaxRule(self.start.given(rate), self.step.given(rate), None)
 
     @property
     def state_shapes(self) -> Any:
@@ -97,13 +119,14 @@ def _as_objective(evaluate: Evaluate) -> Objective:
     return lambda params, *_: objective(params)
 
 
-def _traced(optimiser: Any, extras: tuple[str, ...], like: Params) -> OptaxRule:
+def _traced(make: Callable[..., Any], extras: tuple[str, ...], like: Params, *numbers: Any) -> OptaxRule:
+    """Return the rule of the optimiser `make(*numbers)`, whose functions take those numbers first."""
     import optax
 
     first_states, evaluated = [], []
 
-    def init(params: Params) -> Any:
-        state = optimiser.init(params)
+    def init(*args: Any) -> Any:
+        state = make(*args[:-1]).init(args[-1])
         for part in _parts_named(state, *_REFUSED):
             raise NotImplementedError(_REFUSED[type(part).__name__])
         first_states.append(
@@ -111,7 +134,8 @@ def _traced(optimiser: Any, extras: tuple[str, ...], like: Params) -> OptaxRule:
         )
         return jax.tree.map(_raw, state, first_states[0])
 
-    def update(params: Params, state: Any, value: Array, gradient: Params, objective: Objective) -> tuple[Params, Any]:
+    def update(*args: Any) -> tuple[Params, Any]:
+        *numbers, params, state, value, gradient, objective = args
         offered = {
             "value": value,
             "grad": gradient,
@@ -120,15 +144,15 @@ def _traced(optimiser: Any, extras: tuple[str, ...], like: Params) -> OptaxRule:
             "grad_fn": jax.grad(objective),
         }
         state = jax.tree.map(_with_keys, state, first_states[0])
-        updates, state = optimiser.update(gradient, state, params, **{name: offered[name] for name in extras})
+        updates, state = make(*numbers).update(gradient, state, params, **{name: offered[name] for name in extras})
         return Params(*optax.apply_updates(params, updates)), jax.tree.map(_raw, state, first_states[0])
 
     def stand_in(params: Params, *_: Any) -> Array:
         evaluated.append(True)
         return (params.coef**2).sum() + (params.intercept**2).sum()
 
-    start, value = Lifted.of(init, like), jax.ShapeDtypeStruct((), like.coef.dtype)
-    step = Lifted.of(lambda *args: update(*args, objective=stand_in), like, start.shapes, value, like)  # type: ignore[misc]
+    start, value = Lifted.of(init, *numbers, like), jax.ShapeDtypeStruct((), like.coef.dtype)
+    step = Lifted.of(lambda *args: update(*args, stand_in), *numbers, like, start.shapes, value, like)
     return OptaxRule(start, step, _Direct(step.identity(), update) if evaluated else None)
 
 

@@ -18,7 +18,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.training.gradient_descent import GradientDescent, HandWrittenRule, steepness
-from jaxlogreg.training.optax_rule import OptaxRule
+from jaxlogreg.training.optax_rule import AtRate, OptaxRule
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.recipe import Loss, Recipe, Rule, layer_like
 from jaxlogreg.training.row_loss import RowLoss
@@ -72,6 +72,10 @@ class TrainingSet:
         solver, data = options.solver, self.data
         if not isinstance(solver, GradientDescent):
             like = layer_like(data.shape[1], self.outputs, data.placement.dtype)
+            if isinstance(solver, AtRate):
+                of_any_rate = self._once(id(solver.family), lambda: OptaxRule.of_any_rate(solver.family, like))
+                if of_any_rate is not None:
+                    return self._once(id(solver), lambda: of_any_rate.at(solver.rate))
             return self._once(id(solver), lambda: OptaxRule.of(solver, like))
         if solver.learning_rate is not None:
             return self._once(id(solver), lambda: HandWrittenRule.of(solver.learning_rate, solver.weight_decay))

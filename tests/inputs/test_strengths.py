@@ -84,3 +84,10 @@ def test_alpha_in_a_grid_is_the_solvers_where_it_has_one():
 def test_refusals(keywords, cause):
     with pytest.raises(ValueError, match=cause):
         jlr.fit(X, Y, **keywords)
+
+
+def test_standardize_measures_the_spread_about_the_mean_in_a_model_with_no_intercept():
+    columns, labels = logistic(300, 3)
+    columns = columns * [1, 10, 100] + 5
+    model = jlr.fit(columns, labels, l2=20.0, standardize=True, fit_intercept=False)
+    assert_allclose(model.coef, jlr.fit(columns, labels, l2=20 * columns.var(0), fit_intercept=False).coef, rtol=1e-7)

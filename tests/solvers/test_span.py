@@ -4,36 +4,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import softmax
 
 import jaxlogreg as jlr
 from jaxlogreg.solvers import span
 from jaxlogreg.solvers.methods import newton_cg, proximal
-from tests.cases import activations
+from tests.cases import activations, optimum
 from tests.work import calls_of, cells_read
 
 
 def wide(n_rows=30, n_columns=70, n_classes=3):
     return np.random.default_rng(0).normal(1, size=(n_rows, n_columns)), np.arange(n_rows) % n_classes
-
-
-def optimum(X, y, l2, weight=1.0, offset=0.0, intercept=True, bounds=None):
-    """Return SciPy's (coef, intercept) for three or more classes."""
-    design, wanted = np.c_[X, np.full(len(X), 1.0 * intercept)], np.eye(y.max() + 1)[y]
-    ridge, weight = np.r_[np.full(X.shape[1], l2), 0], np.reshape(weight, (-1, 1))
-
-    def objective(theta):
-        theta = theta.reshape(-1, len(ridge))
-        z = design @ theta.T + offset
-        value = -(weight * wanted * log_softmax(z, 1)).sum() + (ridge * theta**2).sum() / 2
-        return value, ((weight * (softmax(z, 1) - wanted)).T @ design + ridge * theta).ravel()
-
-    limits = bounds and [*zip(*bounds, strict=True), (None, None)] * wanted.shape[1]
-    start, options = np.zeros(wanted.shape[1] * len(ridge)), {"ftol": 0, "gtol": 1e-10}
-    theta = minimize(objective, start, jac=True, method="L-BFGS-B", bounds=limits, options=options).x
-    theta = theta.reshape(-1, len(ridge))
-    return theta[:, :-1], theta[:, -1] - theta[:, -1].mean()
 
 
 @pytest.mark.parametrize("solver", ["auto", "newton", "lbfgs"])
@@ -80,7 +61,7 @@ def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
         cells = cells_read(
             lambda: found.append(jlr.sweep(X, y, {"l2": strengths}, cv=folds, max_members=2, refit=False))
         )
-    assert spans.call_count == 1 and cells["loss_and_gradient"] < 2 * X.size  # for some hundreds of passes
+    assert spans.call_count == 1 and cells["loss_and_gradient"] < X.size
     assert_allclose(found[0].coef[3, 1], optimum(X[:15], y[:15], 1.0)[0], atol=1e-5)
 
 

@@ -46,37 +46,41 @@ class ProximalLBFGS(LBFGS):
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        point, penalty, pairs = state.point, task.problem.penalty, state.memory.pairs
-        preconditioner = state.preconditioner
-        if penalty.selects or in_jax(point, penalty, preconditioner, pairs):
+        preconditioner, pairs = state.preconditioner, state.memory.pairs
+        if task.problem.penalty.selects or in_jax(state.point, task.problem.penalty, preconditioner, pairs):
             return minimise_model(task, state, Curvature.corrected(preconditioner, pairs))
-
-        def precondition(residual: Array) -> Array:
-            """Return B⁻¹r. Only a bound gives a reason to move all the classes alike."""
-            apart = sum_to_zero(residual)
-            alike = penalty.has_corners * (residual - apart) / nonzero(preconditioner.diagonal.mean(1, keepdims=True))
-            return sum_to_zero(pairs.solve(preconditioner, apart)) + alike
-
-        # Along the direction that all classes share, the only curvature is the ridge's.
-        apart = sum_to_zero(point.gradient)
-        alike = (penalty.l2 > 0) * (point.gradient - apart) / nonzero(penalty.l2)
-        unbounded = -sum_to_zero(pairs.solve(preconditioner, apart)) - alike
-        n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(penalty.project(point.theta + unbounded)))).max()
-        if not n_met:
-            return unbounded, abs(dot(point.gradient, unbounded)) / 2
-        if n_met > _FEW_BOUNDS and task.plan.diagonal_if_crowded:  # see `is_crowded`
-            return np.zeros_like(point.gradient), point.value + np.nan
-        curvature = Curvature.corrected(preconditioner, pairs)
-        # Each bound that is met costs conjugate gradients about one iteration.
-        if n_met > _FEW_BOUNDS or (preconditioner.is_hessian and point.theta[0].size < _WORTH_ITERATING):
-            return minimise_model(task, state, curvature)
-        return minimise_quadratic(point, penalty, Quadratic(curvature.times, precondition), _WITHIN_BOUNDS)
+        return _within_bounds(task, state)
 
     def scale(self, preconditioner: Preconditioner, step: Array, change: Array) -> Array:
         """Only the coefficients that moved count, and a Hessian's inverse says little about so few."""
         if preconditioner.is_hessian:
             return dot(step, preconditioner.times(step[:, None])[:, 0]) / dot(step, change)
         return super().scale(preconditioner, step, sum_to_zero(change * (step != 0)))
+
+
+def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
+    """Return L-BFGS's (direction, gap) under bounds alone, in NumPy. The fewer of them are met, the less it costs."""
+    point, penalty, pairs, preconditioner = state.point, task.problem.penalty, state.memory.pairs, state.preconditioner
+
+    def solved(force: Array, shared_curvature: Array) -> Array:
+        """Return B⁻¹ force, given the curvature along the direction that all classes share. With none, keep off it."""
+        apart = sum_to_zero(force)
+        alike = (shared_curvature > 0) * (force - apart) / nonzero(shared_curvature)
+        return sum_to_zero(pairs.solve(preconditioner, apart)) + alike
+
+    unbounded = -solved(point.gradient, penalty.l2)
+    n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(penalty.project(point.theta + unbounded)))).max()
+    if not n_met:
+        return unbounded, abs(dot(point.gradient, unbounded)) / 2
+    if n_met > _FEW_BOUNDS and task.plan.diagonal_if_crowded:  # see `better_preconditioner`
+        return np.zeros_like(point.gradient), point.value + np.nan
+    curvature = Curvature.corrected(preconditioner, pairs)
+    if n_met > _FEW_BOUNDS or (preconditioner.is_hessian and point.theta[0].size < _WORTH_ITERATING):
+        return minimise_model(task, state, curvature)
+    # Each bound that is met costs conjugate gradients about one iteration. Only a bound moves all the classes alike.
+    at_bounds = penalty.has_corners * preconditioner.diagonal.mean(1, keepdims=True)
+    model = Quadratic(curvature.times, functools.partial(solved, shared_curvature=at_bounds))
+    return minimise_quadratic(point, penalty, model, _WITHIN_BOUNDS)
 
 
 def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:

@@ -4,12 +4,13 @@ If the few numbers a = U d were known, d would be one proximal step under D alon
 a = U d(a), which under L1 is linear for as long as the same coefficients are free (Becker, Fadili and Ochs 2019).
 """
 
+import functools
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, matmul
-from jaxlogreg.control import select
+from jaxlogreg.control import select, when
 from jaxlogreg.members import dot, flat
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.penalty import Nonsmooth
@@ -58,12 +59,12 @@ def under_a_diagonal(point: Point, penalty: Nonsmooth, curvature: Curvature, eps
     def is_unsolved(at: _Trial) -> Array:
         return at.error > np.maximum(_SOLVED * dot(at.step, diagonal * at.step), eps**2 * abs(point.value))
 
-    at, better = trial(np.zeros((len(rows), 1, rows.shape[1]))), np.True_
-    move = np.zeros_like(at.products)
+    at = trial(np.zeros((len(rows), 1, rows.shape[1])))
+    move, better = np.zeros_like(at.products), np.ones(at.error.shape, bool)
     for _ in range(_MOST_TRIALS):
         if not (unsolved := is_unsolved(at)).any():
             break
-        move = np.where(better, newton_move(at), move / 3) if better.any() else move / 3
+        move = when(better, functools.partial(newton_move, at), move / 3)  # after a failure, a shorter one
         found = trial(at.products + move)
         better = unsolved & (found.error < at.error)
         at = select(better, found, at)

@@ -9,8 +9,14 @@ from jaxlogreg.members import put_members, take_members
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
-from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.rounds import begin, going_on_with, is_crowded, paused_if_done, stopped, wants_class_blocks
+from jaxlogreg.solvers.rounds import (
+    begin,
+    better_preconditioner,
+    going_on_with,
+    paused_if_done,
+    stopped,
+    wants_class_blocks,
+)
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task
@@ -25,10 +31,12 @@ class Host:
         state = descend(task, _observed(np.arange(len(state.gap)), state, observe), observe)
         if task.plan.class_blocks and wants_class_blocks(task, state):
             return self.minimise(*going_on_with(ClassBlocks, task, state), observe)
-        while not is_crowded(task, state) and may_hold((state := review(task, state)).verdict.status == RUNNING):
+        while not (kind := better_preconditioner(task, state)):
+            if not may_hold((state := review(task, state)).verdict.status == RUNNING):
+                break
             state = descend(task, state, observe)
-        if is_crowded(task, state):
-            return self.minimise(*going_on_with(Diagonal, task, state), observe)
+        if kind:
+            return self.minimise(*going_on_with(kind, task, state), observe)
         ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
         return ending if task.plan.in_batch else ending._replace(preconditioner=state.preconditioner)
 
