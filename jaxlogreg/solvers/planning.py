@@ -138,9 +138,9 @@ def _for_proximal_steps_in_numpy(problem: Problem, plan: Plan) -> Plan:
         dear = plan.preconditioner is Kronecker and n_rows < _DEAR_PASS * width
     if not dear:
         return plan
-    return (
-        plan.going_on_with(Diagonal) if penalty.selects or n_rows < width else replace(plan, diagonal_if_crowded=True)
-    )
+    if penalty.selects or n_rows < width:
+        return plan.going_on_with(Diagonal)
+    return replace(plan, diagonal_if_crowded=True)
 
 
 def _newton(problem: Problem, options: Options) -> Method:

@@ -142,7 +142,7 @@ def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> 
     def in_its_family(solver: Any, factory: Any, arguments: dict[str, Any]) -> Any:
         """Only optax's own functions are known to treat a traced rate as they do a number."""
         others = {name: value for name, value in arguments.items() if name != "learning_rate"}
-        of_optax = getattr(getattr(factory, "func", factory), "__module__", "").startswith("optax.")
+        of_optax = str(getattr(getattr(factory, "func", factory), "__module__", "")).startswith("optax.")
         if not (of_optax and callable(factory) and isinstance(rate := arguments.get("learning_rate"), float)):
             return solver
         key = id(factory), *others, *map(id, others.values())

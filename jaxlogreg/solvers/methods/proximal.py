@@ -9,7 +9,7 @@ from typing import ClassVar, cast
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, nonzero, pytree
-from jaxlogreg.control import when
+from jaxlogreg.control import may_hold, when
 from jaxlogreg.members import dot, each_member, total
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Nonsmooth
@@ -70,7 +70,7 @@ def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
 
     unbounded = -solved(point.gradient, penalty.l2)
     n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(penalty.project(point.theta + unbounded)))).max()
-    if not n_met:
+    if not (n_met or may_hold(task.stopping.may_separate)):  # or a flat direction might lead to a bound
         return unbounded, abs(dot(point.gradient, unbounded)) / 2
     if n_met > _FEW_BOUNDS and task.plan.diagonal_if_crowded:  # see `better_preconditioner`
         return np.zeros_like(point.gradient), point.value + np.nan
