@@ -104,13 +104,8 @@ def quiet_blas() -> Iterator[None]:
     if not _limiting.acquire(blocking=False):
         yield
         return
-    # threadpoolctl's own `limit` describes every library first, which a small fit would notice.
-    busy = [(library, count) for library in _BLAS.lib_controllers if (count := library.num_threads or 1) > 1]
     try:
-        for library, _ in busy:
-            library.set_num_threads(1)
-        yield
+        with _BLAS.limit(limits=1):
+            yield
     finally:
-        for library, count in busy:
-            library.set_num_threads(count)
         _limiting.release()

@@ -43,6 +43,8 @@ def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
     if start.preconditioner is not None:
         return start
     if task.method.measures_hessian or task.plan.preconditioner is ClassBlocks or count_members(start.theta) == 1:
+        if not task.plan.sample_size:
+            return start._replace(sample=None, preconditioner=task.measure(None, start.theta))
         sample, _, preconditioner = _sample_and_sums(task, start.theta, start.sample)
         return start._replace(sample=sample, preconditioner=preconditioner)
 

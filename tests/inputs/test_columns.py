@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose
-from threadpoolctl import threadpool_info
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import jaxlogreg as jlr
 
@@ -201,6 +201,8 @@ def test_overlapping_fits_leave_blas_and_the_callers_arrays_as_they_were():
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda _: jlr.fit(X, y, validation=(X, y, weight), scores=[score]), range(2)))
         assert threadpool_info() == before
+        with threadpool_limits(1):  # which a worker that still held the limit would forbid
+            assert {library["num_threads"] for library in threadpool_info()} == {1}
     assert (weight == 1).all()
 
 
