@@ -58,15 +58,16 @@ class Dense:
     def typical_row(self) -> Array:
         """Return the median of rows spread over X, which no outlier can ruin; or zero, if that is as typical.
 
-        Columns that are centred already then cost a pass no subtraction.
+        Columns that are centred already then cost NumPy no subtraction, which XLA would fuse with the product.
         """
         n_rows = self.shape[0]
         count = min(n_rows, _MEDIAN_ROWS)
         rows = self.take(np.arange(count) * (n_rows - 1) // max(count - 1, 1)).values
         rows = xp.sort(rows.astype(np.float32) if rows.dtype.itemsize < 4 else rows, axis=0)
         tail = count // 8
-        around_zero = ((rows[tail] < 0) & (rows[-1 - tail] > 0)).all()
-        return xp.where(around_zero, 0, rows[count // 2])
+        if isinstance(rows, np.ndarray) and ((rows[tail] < 0) & (rows[-1 - tail] > 0)).all():
+            return np.zeros_like(rows[0])
+        return rows[count // 2]
 
     def times(self, coef: Array) -> Array:
         return matmul_transposed(coef, self.values, self.precision)
