@@ -145,8 +145,8 @@ def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> 
         of_optax = str(getattr(getattr(factory, "func", factory), "__module__", "")).startswith("optax.")
         if not (of_optax and callable(factory) and isinstance(rate := arguments.get("learning_rate"), float)):
             return solver
-        key = id(factory), *others, *map(id, others.values())
-        return AtRate(solver.init, solver.update, families.setdefault(key, functools.partial(factory, **others)), rate)
+        family = families.setdefault(_identity(factory, others), functools.partial(factory, **others))
+        return AtRate(solver.init, solver.update, family, rate)
 
     def at(point: dict[str, Any]) -> Request:
         own = _with_keywords(request, point)
@@ -154,11 +154,16 @@ def as_requests(request: Request, points: list[dict[str, Any]], n_rows: int) -> 
         arguments = {name: value for name, value in point.items() if name not in own_keys}
         if _solver_arguments(own.solver).keys() & TOLD - getattr(own.solver, "keywords", {}).keys():
             return replace(own, solver=functools.partial(own.solver, **arguments)).on(n_rows)
-        if (key := (id(own.solver), *arguments, *map(id, arguments.values()))) not in made:
+        if (key := _identity(own.solver, arguments)) not in made:
             made[key] = in_its_family(_made(own.solver, arguments), own.solver, arguments)
         return replace(own, solver=made[key]).on(n_rows)
 
     return list(map(at, points))
+
+
+def _identity(solver: Any, arguments: dict[str, Any]) -> tuple[Any, ...]:
+    """Return a key that points share if they give one solver the same objects, under the same names."""
+    return id(solver), *arguments, *map(id, arguments.values())
 
 
 def _own_keys(penalty: Any, solver: Any) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array
+from jaxlogreg.control import may_hold
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
@@ -61,7 +62,7 @@ def _solve(model: Quadratic, force: Array, free: Array | None, reduction: Array)
     size = dot(residual, search)
     enough = reduction * size
     for _ in range(_MOST_ITERATIONS):
-        if not np.count_nonzero(going := size > enough):
+        if not may_hold(going := size > enough):
             break
         product = model.times(search)
         curvature = dot(search, product)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul, pytree
+from jaxlogreg.arrays import Array, matmul, nonzero, pytree
 from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import WithDesign
 from jaxlogreg.data.rows import as_rows
@@ -73,8 +73,7 @@ class _Hessian(NamedTuple):
 
     def diagonal(self) -> Array:
         own = self.weighted if self.y is None else self.weighted * (1 - self.y)
-        diagonal = matmul(own, self.block.squares) + self.l2
-        return np.where(diagonal > 0, diagonal, 1)
+        return nonzero(matmul(own, self.block.squares) + self.l2)
 
     def times(self, step: Array) -> Array:
         change = self.block.times(step)

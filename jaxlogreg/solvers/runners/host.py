@@ -31,12 +31,13 @@ class Host:
         state = descend(task, _observed(np.arange(len(state.gap)), state, observe), observe)
         if task.plan.class_blocks and wants_class_blocks(task, state):
             return self.minimise(*going_on_with(ClassBlocks, task, state), observe)
-        while not (kind := better_preconditioner(task, state)):
-            if not may_hold((state := review(task, state)).verdict.status == RUNNING):
+        while True:
+            if kind := better_preconditioner(task, state):
+                return self.minimise(*going_on_with(kind, task, state), observe)
+            state = review(task, state)
+            if not may_hold(state.verdict.status == RUNNING):
                 break
             state = descend(task, state, observe)
-        if kind:
-            return self.minimise(*going_on_with(kind, task, state), observe)
         ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
         return ending if task.plan.in_batch else ending._replace(preconditioner=state.preconditioner)
 
