@@ -6,19 +6,11 @@ from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.model.comparison import lr_test
 from jaxlogreg.model.model import Model
-from jaxlogreg.objective.functions import (
-    check_gradient,
-    gradient,
-    hessian,
-    logits,
-    loss,
-    margin_loss,
-    noise_scale,
-    predict_proba,
-    squared_loss,
-)
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
+from jaxlogreg.pure.derivatives import gradient, hessian, noise_scale
+from jaxlogreg.pure.gradient_check import check_gradient
+from jaxlogreg.pure.loss import logits, loss, margin_loss, predict_proba, squared_loss
 from jaxlogreg.scores.curves import Entry
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many

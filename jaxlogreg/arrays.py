@@ -55,6 +55,11 @@ def is_traced(*values: Any) -> bool:
     return not _PLAIN.issuperset(map(type, values)) and _highest_kind(values) == _TRACED
 
 
+def is_sparse_in_jax(X: Any) -> bool:
+    """Return whether X is one of JAX's sparse matrices, without loading their package, which is slow."""
+    return type(X).__module__.startswith("jax.experimental.sparse")
+
+
 class _Namespace:
     def __getattr__(self, name: str) -> Callable[..., Array]:
         of_numpy, of_jax = getattr(np, name), getattr(jnp, name)
@@ -114,6 +119,15 @@ def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
     if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
         return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
     return (a.reshape(math.prod(a.shape[:-1]), b.shape[1]) @ b.T).reshape(*a.shape[:-1], len(b))
+
+
+def in_full_precision(product: Callable[..., Array], a: Array, b: Array) -> Array:
+    """Return JAX's `product(a, b, precision)` with all its digits, in the quickest way for the platform.
+
+    A CPU's default precision is the full one. From JAX 0.12.2, "highest" is five times slower there for one vector.
+    """
+    on_a_cpu, elsewhere = (functools.partial(product, precision=name) for name in ("default", "highest"))
+    return jax.lax.platform_dependent(a, b, cpu=on_a_cpu, default=elsewhere)
 
 
 def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:

@@ -29,6 +29,7 @@ Unseen: TypeAlias = Literal["error", "reference", "nan"]  # what a prediction do
 Missing: TypeAlias = Literal["error", "nan"]  # and with a gap
 Targets: TypeAlias = ArrayLike | HasShape | list[Any] | tuple[Any, ...]  # labels of any sortable kind
 Reduction: TypeAlias = Literal["sum", "mean"]
+LossReduction: TypeAlias = Literal["sum", "mean", "none"]
 
 
 class Optimiser(Protocol):

@@ -18,7 +18,7 @@ from tests.cases import logistic
 ROOT = Path(__file__).parent.parent
 LAYERS = [
     "types", "timing", "arrays", "threads", "members", "control", "hardware", "programs", "placement", "text",
-    "progress", "warning", "matrix", "data", "objective", "scores", "solvers", "training", "inputs",
+    "progress", "warning", "matrix", "data", "objective", "pure", "scores", "solvers", "training", "inputs",
     "inference", "model", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip

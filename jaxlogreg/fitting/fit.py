@@ -23,7 +23,7 @@ from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
@@ -167,7 +167,7 @@ def fit_gaussian(
     check_combination(spec.n_classes, Penalty(0.0), request)
     check_hessian_fits(encoding.n_features, "fit_gaussian", "use fit")
     refuse_non_finite(observations.X, encoding)
-    likelihood, classes = cross_entropy(spec.n_classes), dataset.classes
+    likelihood, classes = likelihood_for(spec.n_classes), dataset.classes
     with spec.placement.arithmetic():
         rows = observations.place(spec)
         rows = rows.centred(centre := rows.typical_row())

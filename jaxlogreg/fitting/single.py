@@ -14,7 +14,7 @@ from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of, standardised
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, joined, split
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
@@ -81,7 +81,7 @@ def _trained(
     checkpoint: Checkpoint | None,
 ) -> Outcome:
     n_classes = len(dataset.classes.labels)
-    training = TrainingSet(data, n_classes, dataset.totals or Totals.of(data, cross_entropy(n_classes)), held_out)
+    training = TrainingSet(data, n_classes, dataset.totals or Totals.of(data, likelihood_for(n_classes)), held_out)
     init = read_init(request.init, dataset.classes.labels, data.shape[1])
     member = new_member(training, request, training.recipe(request, penalty), init)
     member.history = history_of(request, held_out)

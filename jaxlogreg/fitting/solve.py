@@ -7,22 +7,24 @@ from typing import Any, NamedTuple, TypeVar, Unpack, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced, stop_gradient
+from jaxlogreg.arrays import Array, in_dtype, is_sparse_in_jax, is_traced, stop_gradient
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
+from jaxlogreg.objective.arguments import check_is_matrix, check_per_row, nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
-from jaxlogreg.objective.functions import as_arrays, as_labels, check_shapes, nonsmooth_of, penalty_of
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.pure.inputs import labels_of_rows, read_params, read_weight
 from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
 from jaxlogreg.solvers.dispatch import find_start
@@ -78,26 +80,49 @@ def solve(
     ('CONVERGED', 2.197)
     """
     check_count("n_classes", n_classes, least=2)
-    request = Request.of("solve", keywords, l2=l2, l1=l1).on(len(X))  # type: ignore[arg-type]
-    request = replace(request, tol=fetch(stop_gradient(request.tol)))
+    request = Request.of("solve", keywords, l2=l2, l1=l1)
+    rows, n_classes = _read_rows(X, y, n_classes, request)
+    request = request.on(rows.shape[0])
+    request = replace(request, tol=fetch(stop_gradient(request.tol)), init=_read_init(request.init, rows))
     if request.history and is_traced(request.max_steps):
         raise ValueError("history needs a max_steps that is not traced, because that sets its length")
     n_entries = request.most_steps // int(request.history) + 1 if request.history else 0
     if n_entries > MOST_ENTRIES:
         raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: lower max_steps, or pass history=k")
 
-    X, y, weight, offset = as_arrays(X, y, request.sample_weight, request.offset)
-    labels = as_labels(y)
-    n_classes = max(n_classes, labels.shape[1]) if labels.ndim == 2 else n_classes
-    class_axis = (n_classes,) * (n_classes > 2)
-    check_shapes(X, labels, weight, offset, class_axis)
-    placement, matrix = Placement.of_pure_call(X, request.precision), Dense(X, request.precision)
-    rows = Rows(matrix, labels, weight, offset, placement, request.fit_intercept, max(class_axis, default=1))
     nonsmooth = nonsmooth_of(request.penalty, np.arange(rows.shape[1]))
     penalty = with_bounds(
         penalty_of(request.l2, request.l1, request.prior_std, nonsmooth), request.bounds, rows.shape[1]
     )
     return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, n_entries)
+
+
+def _read_rows(X: Any, y: Any, n_classes: int, request: Request) -> tuple[Rows, int]:
+    """Return the rows, with their shapes checked, and the number of classes, which soft labels show by themselves."""
+    if is_sparse_in_jax(X) or scipy.sparse.issparse(X):
+        raise ValueError("solve needs a dense X: use fit, which keeps X sparse, or pass X.todense()")
+    X, y = jnp.asarray(X), jnp.asarray(y)
+    check_is_matrix(X)
+    n_classes = max(n_classes, y.shape[1]) if y.ndim == 2 else n_classes
+    class_axis = (n_classes,) if n_classes > 2 else ()
+    placement, outputs = Placement.of_pure_call(X, request.precision), max(class_axis, default=1)
+    weight = read_weight(request.sample_weight, X, placement.dtype)
+    labels = labels_of_rows(y, weight, X, outputs)
+    labels = labels[:, 0] if labels.shape[1] == 1 else labels
+    offset = None if request.offset is None else jnp.asarray(request.offset)
+    check_per_row("offset", offset, X, class_axis)
+    rows = Rows(Dense(X, request.precision), labels, weight, offset, placement, request.fit_intercept, outputs)
+    return rows, n_classes
+
+
+def _read_init(init: Any, rows: Rows) -> Params | None:
+    """Return any start as (K, D) and (K,)."""
+    if init is None:
+        return None
+    start = read_params(Params(init.coef, init.intercept), rows.shape[1])
+    if len(start.coef) != rows.outputs:
+        raise ValueError(f"init has {len(start.coef)} outputs, but n_classes asks for {rows.outputs}")
+    return start
 
 
 class _End(NamedTuple):
@@ -135,7 +160,7 @@ def _minimised(n_entries: int, every: int, task: Task, init: Params | None) -> t
 
 
 def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
-    training = TrainingSet(rows, n_classes, Totals.of(rows, cross_entropy(n_classes)))
+    training = TrainingSet(rows, n_classes, Totals.of(rows, likelihood_for(n_classes)))
     given = in_dtype(TracedRun.of(training, request, penalty, request.init, n_entries), rows.dtype)
     if request.every_step and is_traced(given) and not is_traced(request.max_steps):
         end = in_xla(run_to_the_end, (), replace(given, fixed_steps=int(request.most_steps)))

@@ -17,7 +17,7 @@ from jaxlogreg.inputs.labels import Classes, Labels, read_on_device
 from jaxlogreg.inputs.numbers import are_whole, finite_numbers, to_array
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, work_of
-from jaxlogreg.objective.functions import check_shapes
+from jaxlogreg.objective.arguments import check_is_matrix, check_per_row
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.placement import Placement
 from jaxlogreg.solvers.planning import MOST_CLASSES
@@ -138,7 +138,9 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
 def read_labels(X: HostMatrix, y: Any, sample_weight: Any) -> tuple[Labels, np.ndarray | None]:
     labels = Labels.of(y)
     weight = None if sample_weight is None else finite_numbers(sample_weight, "sample_weight", negative_allowed=False)
-    check_shapes(X, labels.codes, weight, None, labels.codes.shape[1:])
+    check_is_matrix(X)
+    check_per_row("y", labels.codes, X, labels.codes.shape[1:])
+    check_per_row("sample_weight", weight, X)
     return labels, weight
 
 
@@ -156,7 +158,7 @@ def read_offset(offset: Any, X: HostMatrix, n_classes: int) -> np.ndarray | None
         return None
     array, class_axis = finite_numbers(offset, "offset"), (n_classes,) if n_classes > 2 else ()
     array = np.broadcast_to(array, (X.shape[0], *class_axis)) if array.ndim == 0 else array
-    check_shapes(X, None, None, array, class_axis)
+    check_per_row("offset", array, X, class_axis)
     return array
 
 

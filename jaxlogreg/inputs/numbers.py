@@ -10,7 +10,9 @@ import numpy as np
 import scipy.sparse
 
 from jaxlogreg import hardware
+from jaxlogreg.arrays import is_sparse_in_jax
 from jaxlogreg.inputs.encoding import Column, Encoding
+from jaxlogreg.objective.arguments import without_a_single_output_axis
 from jaxlogreg.objective.params import Params
 
 ABOUT_GAPS = "A fit takes missing='drop' or missing='indicator', and a prediction missing='nan'."
@@ -84,7 +86,7 @@ def _from_tensor(tensor: Any) -> Any:
 
 def in_scipy(X: Any) -> Any:
     """Return a sparse matrix of JAX's or PyTorch's as SciPy's, and anything else as it is."""
-    if type(X).__module__.startswith("jax.experimental.sparse"):
+    if is_sparse_in_jax(X):
         X = (X.to_bcoo() if hasattr(X, "to_bcoo") else X).sum_duplicates().update_layout(n_batch=0, n_dense=0)
         real = np.asarray(X.indices[:, 0]) < X.shape[0]  # the rest is padding
         return scipy.sparse.coo_array((np.asarray(X.data)[real], tuple(np.asarray(X.indices)[real].T)), shape=X.shape)
@@ -134,6 +136,7 @@ def read_init(init: Any, classes: np.ndarray, n_features: int) -> Params | None:
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise ValueError(f"init must be a Params(coef, intercept) or a Model, but is {type(init).__name__}")
     coef, intercept = finite_numbers(init.coef, "init.coef"), finite_numbers(init.intercept, "init.intercept")
+    coef, intercept = without_a_single_output_axis(Params(coef, intercept))
     if coef.shape != (*class_axis, n_features) or intercept.shape not in ((), class_axis):
         wanted = f"{(*class_axis, n_features)} and {class_axis}"
         raise ValueError(
@@ -176,6 +179,7 @@ def read_params(params: Any, classes: Any, feature_names: Any) -> tuple[Params, 
     if not (isinstance(params, tuple) and len(params) == 2):
         raise ValueError(f"params must be a Params(coef, intercept), but is {type(params).__name__}")
     coef, intercept = (finite_numbers(part, name).copy() for part, name in zip(params, Params._fields, strict=True))
+    coef, intercept = without_a_single_output_axis(Params(coef, intercept))
     if not (coef.ndim == 1 or (coef.ndim == 2 and len(coef) > 2)) or intercept.shape not in ((), coef.shape[:-1]):
         raise ValueError(
             "coef and intercept must have shapes (D,) and (), or for K > 2 classes (K, D) and (K,), "

@@ -11,7 +11,7 @@ import numpy as np
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
 from jaxlogreg.inputs.solver import asks_to_be_told, check_solver
-from jaxlogreg.objective.functions import check_loss_options
+from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
 from jaxlogreg.text import unknown
 from jaxlogreg.training.gradient_descent import GradientDescent
 from jaxlogreg.training.options import LOSSES, RunOptions
@@ -115,7 +115,8 @@ class Request(RunOptions):
 
     def check(self) -> None:
         check_solver(self.solver)
-        check_loss_options(self.reduction, self.label_smoothing)
+        check_reduction(self.reduction)
+        check_label_smoothing(self.label_smoothing)
         if self.tol is not None:
             check_number("tol", self.tol, "a number that is not negative", lambda tol: 0 <= tol < np.inf)
         self._check_counts()

@@ -11,8 +11,8 @@ from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.members import take_members
+from jaxlogreg.objective.arguments import nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
-from jaxlogreg.objective.functions import nonsmooth_of, penalty_of
 from jaxlogreg.objective.penalty import Penalty
 
 _MOST_RECENTRINGS = 2

@@ -1,6 +1,5 @@
 """Dense X, which on a CPU is read where NumPy left it."""
 
-import functools
 import mmap
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,7 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from jaxlogreg.arrays import Array, as_dtype, matmul, matmul_transposed, pytree, static, weighted_gram, xp
+from jaxlogreg.arrays import (
+    Array,
+    as_dtype,
+    in_full_precision,
+    matmul,
+    matmul_transposed,
+    pytree,
+    static,
+    weighted_gram,
+    xp,
+)
 from jaxlogreg.matrix.base import rows_at
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
@@ -94,7 +103,7 @@ def take_rows(array: Array, indices: Array) -> Array:
 
 @pytree
 class OnCpu(Dense):
-    """A CPU's default precision is the full one. From JAX 0.12.2, "highest" is five times slower for one vector."""
+    """A block on a CPU, where XLA's products need some care to be quick."""
 
     def times(self, coef: Array) -> Array:
         """Fused with the loss, a product takes up to three times as long, but for the one vector of an exact fit."""
@@ -105,11 +114,9 @@ class OnCpu(Dense):
         return self._product(matmul, by_row)
 
     def _product(self, product: Callable[..., Array], vectors: Array) -> Array:
-        """A program that is traced here may yet be exported for another platform."""
         if self.precision or vectors.size > vectors.shape[-1]:
             return product(vectors, self.values, self.precision)
-        by_default = functools.partial(product, precision="default")
-        return jax.lax.platform_dependent(vectors, self.values, cpu=by_default, default=product)
+        return in_full_precision(product, vectors, self.values)
 
 
 @pytree

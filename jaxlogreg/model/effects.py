@@ -19,8 +19,8 @@ from jaxlogreg.inputs.terms import as_python_reads, names_in
 from jaxlogreg.matrix.host import Codes, HostMatrix, as_matrix, slices
 from jaxlogreg.model.predictor import Predictor
 from jaxlogreg.model.summary import estimates
-from jaxlogreg.objective.functions import check_shapes
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.arguments import check_per_row
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import joined
 
 _CELLS = 1 << 18  # of a slice's rows and what is computed for them, which then stay in cache
@@ -47,7 +47,7 @@ def marginal_effects(model: Predictor, X: Any, level: float, sample_weight: Any,
     weight = (
         np.ones(matrix.shape[0]) if sample_weight is None else finite_numbers(sample_weight, "sample_weight", False)
     )
-    check_shapes(matrix, None, weight, None, ())
+    check_per_row("sample_weight", weight, matrix)
     if not weight.any():
         raise ValueError("marginal effects are means over the rows of X, and there are none with any weight")
     averager = _Averager(model, weight / weight.sum(), offset)
@@ -106,7 +106,7 @@ class _Averager:
 
     def _blocks(self, X: HostMatrix, weight: np.ndarray, rank: int) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
         """(some rows, their probabilities p, ∂p / ∂z)"""
-        theta, likelihood = np.atleast_2d(joined(self.model.params)), cross_entropy(len(self.model.classes))
+        theta, likelihood = np.atleast_2d(joined(self.model.params)), likelihood_for(len(self.model.classes))
         count = len(theta)
         for start, rows in slices(X, _CELLS, beside=count**rank):
             own = slice(start, start + rows.shape[0])

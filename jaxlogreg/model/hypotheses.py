@@ -16,7 +16,7 @@ from jaxlogreg.inputs.numbers import are_whole, finite_numbers
 from jaxlogreg.matrix.host import work_of
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, Predictor, posterior_if_any
 from jaxlogreg.model.summary import INTERCEPT
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, joined, shift_origin, split, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Problem
@@ -131,7 +131,7 @@ def profile_interval(model: Predictor, rows: Observations, level: float) -> tupl
     with placement.arithmetic():
         data, theta = rows.place(ModelSpec(placement, 2, stats.intercept)), to_theta(model.params)
         kind, centre = FirthProblem if stats.estimate == FIRTH else Problem, data.typical_row() * stats.intercept
-        problem = kind(data.centred(0 * centre), cross_entropy(2), Penalty(0.0).for_theta(width, stats.intercept))
+        problem = kind(data.centred(0 * centre), likelihood_for(2), Penalty(0.0).for_theta(width, stats.intercept))
         here = replace(problem, data=data.about(centre)).evaluate(shift_origin(theta, centre)).value
         same = np.isclose(here, model.objective * stats.weight / (stats.objective_weight or stats.weight), 1e-4, 1e-4)
         if not (same and np.isclose(rows.weights().sum(), stats.weight)):

@@ -13,7 +13,7 @@ from jaxlogreg.objective.likelihoods import Likelihood
 
 def data_loss(block: Block, likelihood: Likelihood, z: Array) -> Array:
     """Return Σ weight · loss(z, t), (M, 1, 1)."""
-    return dot(block.weight, likelihood.loss_and_residual(z, block.y)[0])
+    return dot(block.weight, likelihood.of_rows(z, block.y))
 
 
 def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
@@ -24,7 +24,12 @@ def loss_and_gradient(block: Block, likelihood: Likelihood, theta: Array) -> tup
 
 def data_hessian(block: Block, likelihood: Likelihood, theta: Array) -> Array:
     """Return Σ weight y (1 - y) x xᵀ, or for K > 2 classes Σ weight (diag(y) - y yᵀ) ⊗ x xᵀ. It is (M, K P, K P)."""
-    z = likelihood.tempered(block.log_odds(theta), block.y)
+    return hessian_at_logits(block, likelihood, block.log_odds(theta))
+
+
+def hessian_at_logits(block: Block, likelihood: Likelihood, z: Array) -> Array:
+    """Return `data_hessian` where the block's rows have the log odds z."""
+    z = likelihood.tempered(z, block.y)
     own = block.weight * likelihood.curvature(z)
     if likelihood.outputs == 1:
         return block.gram(own)

@@ -5,7 +5,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, as_diagonal, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
-from jaxlogreg.objective.likelihoods import sigmoids
+from jaxlogreg.objective.cross_entropy import sigmoids
 from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 

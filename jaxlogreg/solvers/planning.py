@@ -10,7 +10,7 @@ from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import any_of, count_members
-from jaxlogreg.objective.likelihoods import cross_entropy, smoothed
+from jaxlogreg.objective.likelihoods import likelihood_for, smoothed
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Problem, Totals
 from jaxlogreg.solvers.convergence.gauge import Gauge
@@ -55,7 +55,7 @@ def make_task(
     centre = np.zeros(data.shape[1], data.placement.dtype)
     if data.intercept:
         data = data.centred(centre := data.typical_row())
-    likelihood = smoothed(cross_entropy(n_classes), options.label_smoothing)
+    likelihood = smoothed(likelihood_for(n_classes), options.label_smoothing)
     totals, penalty = totals or Totals.of(data, likelihood), penalty.for_theta(data.shape[1], data.intercept)
     divisor = np.ones((1, 1, 1), data.placement.dtype)
     if options.reduction == "mean":  # it is solved as a sum, so that the guards and standard errors keep their meaning

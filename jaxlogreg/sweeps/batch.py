@@ -16,7 +16,7 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
@@ -87,7 +87,7 @@ class Batch:
 
     def split(self, rows: Data, splits: Sequence[int]) -> tuple[Data, Totals, np.ndarray | None]:
         """Return `rows` with a member for each of some consecutive splits, and their totals and `spread`."""
-        likelihood = cross_entropy(self.n_classes)
+        likelihood = likelihood_for(self.n_classes)
         own = self.splits.of(np.array(splits), rows, likelihood)
         if self.splits.make is None:
             return own, self.totals or Totals.of(own, likelihood), self.spread

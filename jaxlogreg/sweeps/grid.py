@@ -15,7 +15,7 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.scalars import as_seed
 from jaxlogreg.inputs.solver import TOLD
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.sweeps.axes import describe_value
@@ -115,7 +115,7 @@ def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encod
 
 def _ridge_path(request: Request, batch: Batch) -> list[float]:
     """Return strengths from ten times all the rows' curvature, which leaves next to nothing, down to a vague prior."""
-    rows, totals = batch.rows, batch.totals or Totals.of(batch.rows, cross_entropy(batch.n_classes))
+    rows, totals = batch.rows, batch.totals or Totals.of(batch.rows, likelihood_for(batch.n_classes))
     variances = np.ones(rows.shape[1]) if request.standardize else spread_of(rows)[0, 0, :-1] ** 2
     strongest = 10 * totals.curvature.item() / batch.n_classes * variances.sum()
     typical_total = min(variances.sum(), len(variances) * np.median(variances))  # whatever a few columns' units

@@ -15,7 +15,7 @@ from jaxlogreg.data.block import rows_first
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.lasso import Lasso
-from jaxlogreg.objective.likelihoods import Likelihood, cross_entropy, untempered
+from jaxlogreg.objective.likelihoods import Likelihood, likelihood_for, untempered
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.programs import fetch
@@ -96,7 +96,7 @@ def score_left_out(
 
 def _alone_in_class(y: np.ndarray, weight: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Return (flags on each row that is all of its class, the shift in log odds that rules that class out)."""
-    members = (cross_entropy(n_classes).indicators(y) > 0) & (weight > 0)
+    members = (likelihood_for(n_classes).indicators(y) > 0) & (weight > 0)
     only = members & (members.sum(-1, keepdims=True) == 1)
     signs = -only.astype(np.int8) if n_classes > 2 else -np.diff(only.astype(np.int8), axis=1)
     return only.any(1, keepdims=True), np.int16(_NEVER) * signs

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
-from jaxlogreg.objective.likelihoods import cross_entropy
+from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores
@@ -51,7 +51,7 @@ def score_members(
     loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
     for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
         factors = (
-            batch.splits.class_factors(fold, batch.rows, cross_entropy(batch.n_classes))
+            batch.splits.class_factors(fold, batch.rows, likelihood_for(batch.n_classes))
             if batch.request.score_class_weights
             else None
         )

@@ -13,7 +13,7 @@ from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.members import take_members
-from jaxlogreg.objective.likelihoods import Squared, cross_entropy, smoothed
+from jaxlogreg.objective.likelihoods import Squared, likelihood_for, smoothed
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.scores.held_out import HeldOut
@@ -62,7 +62,7 @@ class TrainingSet:
 
     def _loss(self, options: RunOptions) -> Loss:
         if not callable(options.loss):
-            likelihood = Squared() if options.loss == "squared" else cross_entropy(self.n_classes)
+            likelihood = Squared() if options.loss == "squared" else likelihood_for(self.n_classes)
             return smoothed(likelihood, options.label_smoothing)
         variant, dtype = self.data.variant, self.data.placement.dtype
         labels = self.some_rows.y if variant is None or variant.labels is None else variant.labels.ravel()[:1]
