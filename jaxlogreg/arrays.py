@@ -21,6 +21,7 @@ T = TypeVar("T")
 _NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
+_NARROW_PRODUCT = 64  # columns; up to here a row's product with a vector costs less than its loss
 NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
@@ -115,9 +116,14 @@ def matmul(a: Array, b: Array, precision: Any = None) -> Array:
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
-    """Return a @ b.T for a matrix b. Given that expression, XLA's CPU back end would write out the transpose."""
+    """Return a @ bᵀ, for one matrix b or one for each member. XLA's CPU back end would write out the transpose."""
+    b = b[0] if b.ndim == 3 and len(b) == 1 else b
     if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
-        return jax.lax.dot_general(a, b, (((a.ndim - 1,), (1,)), ((), ())), precision=precision or "highest")
+        members = (0,) * (b.ndim - 2)
+        axes = ((a.ndim - 1,), (b.ndim - 1,)), (members, members)
+        return jax.lax.dot_general(a, b, axes, precision=precision or "highest")
+    if b.ndim == 3:
+        return a @ b.mT
     return (a.reshape(math.prod(a.shape[:-1]), b.shape[1]) @ b.T).reshape(*a.shape[:-1], len(b))
 
 
@@ -128,6 +134,20 @@ def in_full_precision(product: Callable[..., Array], a: Array, b: Array) -> Arra
     """
     on_a_cpu, elsewhere = (functools.partial(product, precision=name) for name in ("default", "highest"))
     return jax.lax.platform_dependent(a, b, cpu=on_a_cpu, default=elsewhere)
+
+
+def small_product(a: Array, b: Array, axis: int) -> Array:
+    """Return a @ b if b's `axis` is -2, and a @ bᵀ if it is -1. It is for a matrix b that fits in cache.
+
+    XLA surrounds the product of one vector with copies, each of which is compiled. A sum of products needs none. But
+    under `vmap` that sum cannot become one matrix product, so it is used only where b is narrow.
+    """
+    product = matmul if axis == -2 else matmul_transposed
+    if not in_jax(a, b) or a.size > a.shape[-1]:
+        return product(a, b)
+    if min(b.shape[-2:]) > _NARROW_PRODUCT:
+        return in_full_precision(product, a, b)
+    return ((a.mT if axis == -2 else a) * b).sum(axis)[:, None]
 
 
 def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
@@ -177,20 +197,26 @@ def put(array: Array, index: Array, value: Array) -> Array:
     return array
 
 
-def inverse_cholesky(matrices: Array) -> Array:
-    """Return L⁻¹ for each of (M, Q, Q) matrices L Lᵀ, or NaN for one that is not positive definite."""
+def inverse_root(matrices: Array) -> Array:
+    """Return L⁻ᵀ for each of (M, Q, Q) matrices L Lᵀ, or NaN for one that is not positive definite."""
     if in_jax(matrices):
-        identity = jnp.broadcast_to(jnp.eye(matrices.shape[-1], dtype=matrices.dtype), matrices.shape)
-        return jax.scipy.linalg.solve_triangular(jnp.linalg.cholesky(matrices), identity, lower=True)
+        identity = as_diagonal(jnp.ones_like(matrices[:, :1]))
+        lower = jax.lax.linalg.cholesky_p.bind(matrices)  # `cholesky` adds kernels for the half that is never read
+        return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
     inverses = np.empty_like(matrices)
     for matrix, inverse in zip(matrices, inverses, strict=True):
         lower, failed = lapack.dpotrf(matrix.T, lower=True)
         inverse[:] = np.nan if failed else lapack.dtrtri(lower, lower=True, overwrite_c=True)[0]
-    return inverses
+    return inverses.mT
+
+
+def orthonormal_rows(matrix: Array) -> Array:
+    """Return orthonormal rows, of which the first k span the first k rows of a wide matrix, by QR."""
+    return (jnp.linalg.qr(matrix.T) if in_jax(matrix) else np.linalg.qr(matrix.T))[0].T
 
 
 def eigh(matrices: Array) -> tuple[Array, Array]:
     """Return the eigenvalues in rising order, (..., 1, Q), and the eigenvectors as columns. NaN does not raise."""
     finite = xp.where(xp.isfinite(matrices), matrices, 0)
-    values, vectors = jnp.linalg.eigh(finite) if in_jax(matrices) else np.linalg.eigh(finite)
+    values, vectors = jnp.linalg.eigh(finite, symmetrize_input=False) if in_jax(matrices) else np.linalg.eigh(finite)
     return values[..., None, :], vectors

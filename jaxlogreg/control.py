@@ -112,6 +112,24 @@ def like(old: T, new: T) -> T:
 
 
 @jax.custom_batching.custom_vmap
+def mapped_like(state: T, inputs: Any) -> T:
+    """Return the first `state` of a loop. Under a `vmap` of any of the `inputs`, each of its arrays gets that axis.
+
+    Otherwise JAX would trace the loop again and again, to find out which arrays come to need the axis.
+    """
+    return state
+
+
+@mapped_like.def_vmap
+def _add_the_mapped_axis(size: int, mapped: Any, state: T, inputs: Any) -> tuple[T, Any]:
+    def with_the_axis(array: Array, has_it: bool) -> Array:
+        return array if has_it else jnp.broadcast_to(array, (size, *array.shape))
+
+    state = jax.tree.map(with_the_axis, state, mapped[0])
+    return mapped_like(state, inputs), jax.tree.map(lambda _: True, state)
+
+
+@jax.custom_batching.custom_vmap
 def _across_vmaps(flag: Array) -> Array:
     return flag
 

@@ -2,14 +2,16 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, in_jax, matmul, matmul_transposed, pytree, static, weighted_gram, xp
+from jaxlogreg.arrays import Array, in_jax, pytree, small_product, static, weighted_gram, xp
 from jaxlogreg.matrix.base import Matrix
+from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.placement import Placement
 
 
@@ -59,32 +61,36 @@ class Block:
 class WithDesign(Block):
     """A block that holds its design as one array. Where calls cost more than arithmetic, each product is then one."""
 
+    columns: Array = None  # the transpose of the design, (P, n), since products are quickest along long rows
+
     @classmethod
     def of(cls, block: Block) -> "WithDesign":
-        return cls(block.X, block.y, block.weight, block.offset, block.constant)
+        X = block.X.to_array()
+        columns = xp.concatenate([X.T, xp.full_like(X, block.constant, shape=(1, len(X)))])
+        return cls(block.X, block.y, block.weight, block.offset, block.constant, columns)
 
     @functools.cached_property
-    def design(self) -> Array:
-        return Block.to_array(self)
+    def _squared(self) -> "WithDesign":
+        columns = self.columns**2
+        return replace(self, X=Dense(columns[:-1].T), columns=columns)
 
-    @functools.cached_property
-    def squares(self) -> Array:
-        return self.design**2
+    def squared(self) -> "WithDesign":
+        return self._squared
 
     def times(self, theta: Array) -> Array:
-        return matmul_transposed(theta, self.design)
+        return small_product(theta, self.columns, axis=-2)
 
     def transposed_times(self, by_row: Array) -> Array:
-        return matmul(by_row, self.design)
+        return small_product(by_row, self.columns, axis=-1)
 
     def log_odds(self, theta: Array) -> Array:
-        return self.offset_by(matmul_transposed(theta, self.design))
+        return self.offset_by(self.times(theta))
 
     def gram(self, h: Array) -> Array:
-        return weighted_gram(self.design, h)
+        return weighted_gram(self.columns.T, h)
 
     def to_array(self) -> Array:
-        return self.design
+        return self.columns.T
 
 
 def rows_last(array: Array) -> Array:

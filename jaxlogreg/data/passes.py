@@ -113,7 +113,8 @@ def _work(rows: Blockable, args: Any, gram: int) -> Work:
 def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     blocking = rows.placement.blocking(work, together)
     size = blocking.rows if rows.choice is not None else rows.X.block_rows(blocking.rows)
-    if together and rows.choice is not None and work.rows * (work.width + work.members * work.outputs) <= _MINIBATCH:
+    cells = work.rows * (work.width + work.members * work.outputs)
+    if together and (rows.choice is not None or not work.width) and cells <= _MINIBATCH:
         size = work.rows
     return blocking._replace(rows=min(size, -(-work.rows // blocking.threads) if blocking.in_numpy else work.rows))
 

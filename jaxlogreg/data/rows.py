@@ -35,6 +35,7 @@ T = TypeVar("T")
 _COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
 _NARROW = 16  # columns; NumPy is slow along shorter rows
 _ONE_BLOCK = 1 << 19  # cells; for host rows so few, cutting them up would cost more than a pass
+_FEW_TO_SORT = 1000  # rows; under `vmap`, the usual median of so few would cost as much as several passes
 _IMPORTANCE_FLOOR = 0.5  # of the mean: a leverage is estimated from a few probes, and may be far too small
 
 
@@ -88,6 +89,8 @@ class Rows:
         if self.is_dense and isinstance(self.weight, np.ndarray) and 0 < np.count_nonzero(self.weight) < len(self.y):
             weighted = np.flatnonzero(self.weight)  # the others may hold anything, such as a code for a gap
             X = X.take(weighted[:: len(weighted) // 64 + 1])
+        if self.placement.traced and X.shape[0] < _FEW_TO_SORT:
+            X = X.take(np.linspace(0, X.shape[0] - 1, min(X.shape[0], 15), dtype=int))
         return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
     def about(self, centre: Array | None) -> "Rows":
@@ -174,7 +177,7 @@ class Rows:
     def whole(self) -> Block:
         """Return all the rows as one block."""
         rows, dtype = self.gathered(), self.dtype
-        weight = np.ones(len(rows.y), dtype) if rows.weight is None else as_dtype(rows.weight, dtype)
+        weight = xp.ones_like(rows.y, dtype, shape=len(rows.y)) if rows.weight is None else as_dtype(rows.weight, dtype)
         y, weight = rows_last(rows.y), rows_last(weight)
         if rows.variant is not None:
             y, weight = rows.variant.applied(y, weight)

@@ -15,22 +15,20 @@ from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.members import total
+from jaxlogreg.members import dot
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row, nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.objective.problem import Point, Totals
+from jaxlogreg.objective.problem import Totals
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.pure.inputs import labels_of_rows, read_params, read_weight
 from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
-from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.planning import make_task
-from jaxlogreg.solvers.runners.host import Host
-from jaxlogreg.solvers.runners.resident import traced_to_the_end
+from jaxlogreg.solvers.pure_fit import End, minimise_purely
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.training.optax_rule import OptaxRule
@@ -125,38 +123,21 @@ def _read_init(init: Any, rows: Rows) -> Params | None:
     return start
 
 
-class _End(NamedTuple):
-    point: Point
-    status: Array
-    steps: Array
-    preconditioner: Any
-
-
 def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
     task, dtype = make_task(rows, n_classes, penalty, request), rows.dtype
-    (fixed, init), causes = stop_gradient((task, request.init)), _traced_floats(task, request.init)
-    if is_traced(fixed, init) or task.plan.runner.compiles or n_entries:
-        every = int(request.history) or 1
-        end, history = in_xla(_minimised, (n_entries, every), *in_dtype((fixed, init), dtype))
-    else:  # all but the rows go to NumPy
-        bare = fetch(replace(fixed, problem=replace(fixed.problem, data=None)))  # type: ignore[arg-type]
-        fixed = replace(bare, problem=replace(bare.problem, data=fixed.problem.data))
-        ending = Host().minimise(fixed, find_start(fixed, fetch(init))[0])
-        end, history = _End(ending.point, ending.status, ending.steps, ending.preconditioner), None
+    causes = _traced_floats(task, request.init)
+    every = int(request.history) or 1
+    end = minimise_purely(*stop_gradient((task, penalty, request.init)), n_entries, every)
     theta, value = _with_an_optimums_derivatives(task, end, causes)
     theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty), dtype)
-    # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
-    rounding = total((task.problem.eps * theta[..., -1:]) ** 2 * end.preconditioner.diagonal[..., -1:])
-    status = jnp.where((end.status == Status.CONVERGED) & (rounding > PROMISE), np.int32(Status.STALLED), end.status)
+    # Far from the origin, the intercept of uncentred rows needs more digits than the fit did. So may coefficients
+    # that were found in the span of the rows.
+    rounding = task.problem.eps**2 * dot(end.curvatures, theta**2)
+    too_coarse = rounding > jnp.maximum(PROMISE, task.stopping.tol * abs(end.value))
+    status = jnp.where((end.status == Status.CONVERGED) & too_coarse, np.int32(Status.STALLED), end.status)
     objective = jnp.asarray(value / task.divisor, dtype).squeeze()
-    entries = None if history is None else jnp.asarray(without_derivative(history, True, causes))
+    entries = None if end.history is None else jnp.asarray(without_derivative(end.history, True, causes))
     return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(end.steps), objective, entries)
-
-
-def _minimised(n_entries: int, every: int, task: Task, init: Params | None) -> tuple[_End, Array | None]:
-    state, values = traced_to_the_end(task, find_start(task, init)[0], n_entries, every)
-    end = _End(state.point, state.verdict.status, state.steps, state.preconditioner)
-    return end, None if values is None else (values / task.divisor).ravel()
 
 
 def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
@@ -171,9 +152,8 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
     end, recipe, causes = in_xla(run_to_the_end, (), stop_gradient(given)), given.recipe, _traced_floats(given)
     theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.value))
     if given.gauge and end.gauged:
-        gauged = _End(
-            end.gauged.point._replace(theta=end.theta[None]), end.status, end.steps, end.gauged.preconditioner
-        )
+        preconditioner = end.gauged.preconditioner
+        gauged = End(end.theta[None], end.gauged.point.value, end.status, end.steps, preconditioner, None)
         theta, whole = _with_an_optimums_derivatives(given.gauge, gauged, causes)
         # Under weight decay the objective is not the one whose optimum this is.
         moving = whole.squeeze() / recipe.divisor - recipe.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
@@ -184,9 +164,9 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
     return Solution(from_theta(theta), end.status, end.steps, jnp.asarray(value), history)
 
 
-def _with_an_optimums_derivatives(task: Task, end: _End, causes: list[Array]) -> list[Array]:
+def _with_an_optimums_derivatives(task: Task, end: End, causes: list[Array]) -> list[Array]:
     """Return the last theta and value. Their derivatives are NaN where it is not at an optimum."""
-    found = as_optimum(*in_dtype((task.on(None), *end.point[:2], end.preconditioner), task.problem.dtype))
+    found = as_optimum(*in_dtype((task.on(None), end.theta, end.value, end.guide), task.problem.dtype))
     near_one = (end.status == Status.STALLED) & ~task.stopping.may_separate
     return [without_derivative(part, (end.status != Status.CONVERGED) & ~near_one, causes) for part in found]
 

@@ -81,7 +81,7 @@ def _directions(hessian: Hessian) -> np.ndarray:
 
 def log_evidence(problem: Problem, point: Point, hessian: Hessian) -> Array:
     """Return -L + (D/2) ln(l2 / 2π) + (P/2) ln 2π - ½ ln det H. K > 2 classes have K - 1 such sets of parameters."""
-    l2, log_det, sets = hessian.l2, hessian.factor.log_det, problem.likelihood.n_classes - 1
+    l2, log_det, sets = hessian.l2, hessian.factor.log_det(), problem.likelihood.n_classes - 1
     if sets > 1:  # the set that all classes share keeps its prior, and integrates to 1
         log_det = log_det - total(np.log(l2 + hessian.gauge))
     of_prior = total(np.log(l2[..., :-1])) + problem.data.intercept * math.log(2 * math.pi)

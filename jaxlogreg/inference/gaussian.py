@@ -38,6 +38,6 @@ def _scatter(block: Block, likelihood: Likelihood, means: Array, basis: Array | 
     x, shares = block.X.to_array(), likelihood.indicators(block.y)[0]
     parts = [(means[block.y[0, 0]], 1)] if block.y.dtype.kind != "f" else list(zip(means, shares, strict=True))
     return sum(
-        weighted_gram(x - mean if basis is None else matmul(x - mean, basis[0]), block.weight * share)
+        weighted_gram(x - mean if basis is None else matmul(x - mean, basis[0].T), block.weight * share)
         for mean, share in parts
     )

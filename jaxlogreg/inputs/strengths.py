@@ -79,7 +79,7 @@ def _spread_about(data: Data, centre: Array, tries: int) -> Array:
 
 
 def _moments(block: Block) -> tuple[Array, Array]:
-    block = replace(block, constant=1)
+    block = Block(block.X, block.y, block.weight, block.offset, constant=1)
     return block.transposed_times(block.weight), block.squared().transposed_times(block.weight)
 
 

@@ -39,6 +39,12 @@ def shift_origin(theta: Array, origin: Array) -> Array:
     return xp.concatenate([coef, theta[..., -1:] + (coef * origin).sum(-1, keepdims=True)], axis=-1)
 
 
+def shift_gradient(gradient: Array, origin: Array) -> Array:
+    """Apply the transpose of `shift_origin`."""
+    coef = gradient[..., :-1] + gradient[..., -1:] * origin
+    return xp.concatenate([coef, xp.broadcast_to(gradient[..., -1:], (*coef.shape[:-1], 1))], axis=-1)
+
+
 def sum_to_zero(theta: Array) -> Array:
     """Return theta less its mean over K > 2 classes. Adding one vector to every class changes no probability."""
     return theta if theta.shape[-2] == 1 else theta - theta.sum(-2, keepdims=True) / theta.shape[-2]

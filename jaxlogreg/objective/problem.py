@@ -92,4 +92,4 @@ def _totals(block: Block, likelihood: Likelihood) -> Totals:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
     checked = xp.where(likelihood.is_label(block.y) & (weight >= 0), weight, np.nan)
     offsets = xp.zeros_like(weight[..., :1]) if block.offset is None else matmul(weight, block.offset.mT).mT
-    return Totals(matmul(checked, shares.mT).mT, dot(weight, weight), offsets)
+    return Totals((checked * shares).sum(-1, keepdims=True), dot(weight, weight), offsets)

@@ -41,8 +41,8 @@ def check_gradient(
 
     cpu = jax.local_devices(backend="cpu")[0]  # a TPU has no float64
     with jax.enable_x64(True), jax.default_device(cpu):
-        X, y, *parts = jax.device_put((as_matrix(X), *map(np.asarray, (y, *params))), cpu)
-        X, params = X.astype(float), Params(*(part.astype(float) for part in parts))
+        X, y, *parts = jax.device_put((as_matrix(X).astype(float), *map(np.asarray, (y, *params))), cpu)
+        params = Params(*(part.astype(float) for part in parts))
         autodiff = jax.grad(loss_fn)(params, X, y, **keywords)
         by_hand = Params(*gradient_fn(params, X, y, **keywords))
         chex.assert_tree_all_finite(autodiff)
@@ -55,7 +55,7 @@ def check_gradient(
         chex.assert_trees_all_close(*scaled, rtol=_OF_THE_GRADIENT, atol=_OF_ITS_TERMS)
 
 
-def _sizes_of_the_terms(params: Params, X: Array, y: Array, keywords: dict[str, Any]) -> Params:
+def _sizes_of_the_terms(params: Params, X: Any, y: Array, keywords: dict[str, Any]) -> Params:
     """Return Σ weight |y - t| |x| for each entry of the gradient. Where t is a proportion, its rounding counts too."""
     z = logits_of_each_output(params, X, keywords.get("offset"))
     labels = jnp.maximum(y, 0)  # the margin loss calls the first class -1

@@ -44,7 +44,7 @@ def predict_proba(params: Params, X: Features, offset: ArrayLike | None = None) 
     >>> predict_proba(Params(jnp.ones(1), 0.0), [[0.0]]).tolist()
     [[0.5, 0.5]]
     """
-    return probabilities(logits_of_each_output(params, X, offset))
+    return jnp.asarray(probabilities(logits_of_each_output(params, X, offset)))
 
 
 def loss(
@@ -120,10 +120,8 @@ def _objective(losses: Array, weight: Array, reduction: str, penalty: PenaltyAt 
     """Return the weighted sum or mean of the rows' losses, plus any penalty; or else each row's weighted loss."""
     if reduction == "none":
         if penalty is not None:
-            raise ValueError(
-                "reduction='none' gives each row's loss, and a penalty belongs to no row: leave it out"
-            )
-        return (weight * losses)[..., 0]
+            raise ValueError("reduction='none' gives each row's loss, and a penalty belongs to no row: leave it out")
+        return jnp.squeeze(weight * losses, -1)
     total = jnp.sum(shares_of(weight, reduction) * losses)
     return total if penalty is None else total + penalty.value()
 

@@ -22,7 +22,7 @@ def as_matrix(X: Any) -> Array:
     return X
 
 
-def as_dense(X: Array) -> Array:
+def as_dense(X: Any) -> Array:
     return X.todense() if is_sparse_in_jax(X) else X
 
 
@@ -39,17 +39,17 @@ def sum_over_rows(by_row: Array, X: Array) -> Array:
     return _contract(by_row, X, rows, rows)
 
 
-def squared_lengths(X: Array) -> Array:
+def squared_lengths(X: Any) -> Array:
     """Return ‖x‖² for each row, (..., 1)."""
     if is_sparse_in_jax(X):  # in which entries at one position stand for their sum
         X = X.sum_duplicates(nse=X.nse)
     return times_transposed(X**2, jnp.ones((1, X.shape[-1]), X.dtype))
 
 
-def _contract(a: Array, b: Array, axes_of_a: tuple[int, ...], axes_of_b: tuple[int, ...]) -> Array:
+def _contract(a: Any, b: Any, axes_of_a: tuple[int, ...], axes_of_b: tuple[int, ...]) -> Array:
     axes = ((axes_of_a, axes_of_b), ((), ()))
     if is_sparse_in_jax(a) or is_sparse_in_jax(b):
         from jax.experimental.sparse import bcoo_dot_general  # slow to load
 
-        return bcoo_dot_general(a, b, dimension_numbers=axes, precision="highest")
+        return bcoo_dot_general(a, b, dimension_numbers=axes, precision="highest")  # type: ignore[arg-type]
     return in_full_precision(lambda a, b, precision: jax.lax.dot_general(a, b, axes, precision), a, b)

@@ -1,6 +1,11 @@
-"""The derivative of an optimum, by the implicit function theorem: H dθ = -dg over the free parameters."""
+"""The derivative of an optimum, by the implicit function theorem: H dθ = -dg over the free parameters.
+
+H and g are always those of the problem on all the columns, so the basis of a span needs no derivative of its own.
+"""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,51 +14,63 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from jaxlogreg.arrays import Array, nonzero
+from jaxlogreg.data.block import WithDesign
+from jaxlogreg.data.one_block import OneBlock
 from jaxlogreg.data.rows import as_rows
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.objective.hessian_product import HessianProduct
+from jaxlogreg.objective.likelihoods import untempered
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, solve_linear
 from jaxlogreg.solvers.preconditioners import Preconditioner
+from jaxlogreg.solvers.span import Span
 
 
 @jax.custom_jvp
-def as_optimum(problem: Problem, theta: Array, value: Array, preconditioner: Preconditioner) -> tuple[Array, Array]:
-    """Return `theta` and `value` as they are, with the derivatives that they have as the minimum of `problem`."""
+def as_optimum(problem: Problem, theta: Array, value: Array, guide: Preconditioner | Span) -> tuple[Array, Array]:
+    """Return `theta` and `value` as they are, with the derivatives that they have as the minimum of `problem`.
+
+    The `guide` is what the fit has left that makes it cheap to solve with H: its preconditioner, or its span.
+    """
     return theta, value
 
 
-@as_optimum.defjvp
+@functools.partial(as_optimum.defjvp, symbolic_zeros=True)
 def _differentiate(primals: Any, tangents: Any) -> Any:
-    problem, preconditioner = primals[0], primals[3]
+    problem, guide = primals[0], primals[3]
     theta, value = as_optimum(*primals)
-    free, units = problem.penalty.is_free(theta), jnp.sqrt(nonzero(preconditioner.diagonal)).astype(theta.dtype)
-
-    def gauged(step: Array) -> Array:
-        """A softmax's parameters sum to zero over classes, except where the penalty decides."""
-        return jnp.where(problem.penalty.has_corners, step, sum_to_zero(step))
-
-    def hessian_times(scaled: Array) -> Array:
-        _, change = jax.jvp(lambda at: _objective_and_gradient(problem, at)[1], (theta,), (free * scaled / units,))
-        return free * change / units
-
-    def precondition(scaled: Array) -> Array:
-        return (
-            (units * preconditioner.solve(units * scaled)).astype(theta.dtype) if problem.penalty.is_smooth else scaled
-        )
+    penalty, free = problem.penalty, problem.penalty.is_free(theta)
+    hessian = _hessian_at(problem, theta, guide)
 
     def with_the_held_in_place(problem: Problem) -> tuple[Array, Array, Array]:
         """A coefficient that a corner holds moves only with the corner."""
         held = problem.penalty.project(theta)
         return held, *_objective_and_gradient(problem, held)
 
-    _, (held_change, value_change, push) = jax.jvp(with_the_held_in_place, (problem,), (tangents[0],))
-    tol = float(np.finfo(theta.dtype).eps) ** 0.75
+    def gauged(step: Array) -> Array:
+        """A softmax's parameters sum to zero over classes, except where the penalty decides."""
+        if penalty.is_smooth:
+            return sum_to_zero(step)
+        return free * jnp.where(penalty.has_corners, step, sum_to_zero(step))
 
-    def solve(times: Any, right: Array) -> Array:
-        return jax.scipy.sparse.linalg.cg(times, right, tol=tol, maxiter=min(20 * theta.size, 5000), M=precondition)[0]
+    def hessian_times(step: Array) -> Array:
+        if penalty.nonsmooth is None:
+            return hessian.times(step)
+        _, of_the_penalty = jax.jvp(penalty.nonsmooth.gradient, (theta,), (free * step,))
+        return free * (hessian.times(free * step) + of_the_penalty)
 
-    scaled = jax.lax.custom_linear_solve(hessian_times, -(free * gauged(push)) / units, solve, symmetric=True)
-    return (theta, value), (gauged(free * scaled / units) + held_change, value_change)
+    def solve(times: Callable[[Array], Array], force: Array) -> Array:
+        if isinstance(guide, Span):
+            return _solve_in_the_span(guide, hessian, force)
+        if penalty.is_smooth:
+            return _to_full_accuracy(Quadratic(times, guide.solve), force)
+        return _to_full_accuracy(Quadratic(times, lambda residual: residual / nonzero(guide.diagonal)), force)
+
+    held_change, value_change, push = _changes(with_the_held_in_place, problem, tangents[0])
+    change = jax.lax.custom_linear_solve(hessian_times, -gauged(push), solve, symmetric=True)
+    return (theta, value), (gauged(change) + held_change, value_change)
 
 
 @jax.custom_jvp
@@ -70,7 +87,41 @@ def _spoil(primals: Any, tangents: Any) -> Any:
     return value, own + jnp.where(primals[1], jnp.nan, 0).astype(value.dtype) * sum(changes) if changes else own
 
 
+def _changes(function: Callable[[Problem], Any], problem: Problem, tangent: Problem) -> Any:
+    """Return the tangents of `function(problem)`. The parts of the problem that do not change cost no work."""
+    leaves, structure = jax.tree.flatten(problem)
+    changes = {at: leaf for at, leaf in enumerate(jax.tree.leaves(tangent)) if not isinstance(leaf, SymbolicZero)}
+
+    def of_the_changing(changing: dict[int, Array]) -> Any:
+        return function(jax.tree.unflatten(structure, [changing.get(at, leaf) for at, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_the_changing, ({at: leaves[at] for at in changes},), (changes,))[1]
+
+
 def _objective_and_gradient(problem: Problem, theta: Array) -> tuple[Array, Array]:
     """This takes no blocks: the transpose of a loop over blocks would write all of dX for each block."""
     loss, gradient = loss_and_gradient(as_rows(problem.data).whole(), problem.likelihood, theta)
     return loss + problem.penalty.value(theta), gradient + problem.penalty.gradient(theta)
+
+
+def _hessian_at(problem: Problem, theta: Array, guide: Preconditioner | Span) -> HessianProduct:
+    """A design in one array is worth forming only for the many products that are taken outside a span."""
+    rows = as_rows(problem.data)
+    block = rows.whole()
+    if OneBlock.suits(rows) and not isinstance(guide, Span):
+        block = WithDesign.of(block)
+    return HessianProduct.at(block, untempered(problem.likelihood), block.log_odds(theta), problem.penalty.l2)
+
+
+def _solve_in_the_span(span: Span, hessian: HessianProduct, force: Array) -> Array:
+    """Return H⁻¹ force. Outside the span of the rows, H is the ridge alone."""
+    block = WithDesign.of(replace(hessian.block, X=Dense(span.coordinates)))
+    narrow = hessian._replace(block=block, l2=span.ridge(hessian.l2))
+    diagonal, (inside, outside) = narrow.diagonal(), span.split_gradient(force)
+    step = _to_full_accuracy(Quadratic(narrow.times, lambda residual: sum_to_zero(residual / diagonal)), inside)
+    return span.widened(step, outside / narrow.l2[..., :1])
+
+
+def _to_full_accuracy(model: Quadratic, force: Array) -> Array:
+    step, _, _ = solve_linear(model, force, reduction=float(np.finfo(force.dtype).eps) ** 1.5)
+    return step + 0 * force.sum()  # a NaN ends conjugate gradients at once, and must not be lost

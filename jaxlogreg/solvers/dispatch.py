@@ -19,10 +19,10 @@ from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.rounds import begin, for_all_members, step
 from jaxlogreg.solvers.runners.host import descend
 from jaxlogreg.solvers.runners.resident import Resident
-from jaxlogreg.solvers.span import minimise_in_the_span, suits_the_span
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.wide import minimise_in_the_span, suits_the_span
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
 
 _PILOT_STEPS = 12  # few, because a sample can be separated where the data are not

@@ -19,7 +19,7 @@ class FirthProblem(Problem):
         plain = super().evaluate(theta)
         factor = exact_hessian(self, theta, _INVERSE_ERROR).factor
         slope = self.data.total(_log_det_gradient, theta, (factor.root * ~factor.null).mT, gram=theta.shape[-1])
-        log_det = factor.log_det
+        log_det = factor.log_det()
         if factor.null.any():  # what these directions were given depends on theta, and would spoil the gradient
             flat = factor.root * factor.null
             log_det = log_det + np.linalg.slogdet(flat.mT @ flat + as_diagonal(1.0 * ~factor.null))[1][:, None, None]

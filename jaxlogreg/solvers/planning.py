@@ -57,12 +57,12 @@ def make_task(
         data = data.centred(centre := data.typical_row())
     likelihood = smoothed(likelihood_for(n_classes), options.label_smoothing)
     totals, penalty = totals or Totals.of(data, likelihood), penalty.for_theta(data.shape[1], data.intercept)
+    problem = (FirthProblem if options.firth else Problem)(data, likelihood, penalty)
+    plan, method = make_plan(problem, options, in_batch)  # from the strengths as given, which may not be traced
     divisor = np.ones((1, 1, 1), data.placement.dtype)
     if options.reduction == "mean":  # it is solved as a sum, so that the guards and standard errors keep their meaning
         divisor = totals.weight
-        penalty = penalty.scaled(divisor, divisor)
-    problem = (FirthProblem if options.firth else Problem)(data, likelihood, penalty)
-    plan, method = make_plan(problem, options, in_batch)
+        problem = replace(problem, penalty=penalty.scaled(divisor, divisor))
     return Task(problem, method, _stopping_rule(problem, options, totals), totals, totals, centre, divisor, plan)
 
 

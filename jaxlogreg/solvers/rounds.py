@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import may_hold, select
+from jaxlogreg.control import may_hold
 from jaxlogreg.members import count_members, for_each_member
 from jaxlogreg.objective.problem import Point
-from jaxlogreg.solvers.convergence.stopping import first_verdict, gap_floor, tolerance_met
+from jaxlogreg.solvers.convergence.stopping import gap_floor, is_valid_start, tolerance_met
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.start import with_preconditioner
-from jaxlogreg.solvers.state import State, WarmStart
+from jaxlogreg.solvers.state import State, Verdict, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.task import Task
 
@@ -35,7 +35,7 @@ def begin(task: Task, start: WarmStart) -> State:
 
 def step(task: Task, state: State) -> State:
     """Return the state after one pass. A rejected trial is a step too, and a paused member stands still."""
-    return paused_if_done(task, select(~state.paused, task.method.step(task, state), state))
+    return paused_if_done(task, task.method.step(task, state))
 
 
 def for_all_members(task: Task, start: WarmStart) -> WarmStart:
@@ -45,10 +45,26 @@ def for_all_members(task: Task, start: WarmStart) -> WarmStart:
 
 def state_at(task: Task, start: WarmStart) -> State:
     """Return the state at a start that has a preconditioner. It has no direction yet."""
-    assert start.preconditioner is not None
     point = start.point or task.problem.evaluate(start.theta)
     point = Point(*(for_each_member(part, len(start.theta)) for part in point))
-    verdict = first_verdict(task, point)
+    return _new_state(task, start, point, Verdict.before_any_review(is_valid_start(task, point), point.value))
+
+
+def state_before(task: Task, start: WarmStart) -> State:
+    """Return a state whose next step, of length zero, arrives at the start. So only the step has to be compiled.
+
+    Its objective is infinite, and so any finite one is accepted. If the input is invalid, that step is rejected,
+    and the member then pauses with no gap and no finite objective.
+    """
+    zero = xp.zeros_like(start.theta[:, :1, :1])
+    point = Point(start.theta, zero, xp.zeros_like(start.theta))
+    point = point._replace(value=xp.where(is_valid_start(task, point), np.inf, zero + np.nan))
+    state = _new_state(task, start, point, Verdict.before_any_review(zero == 0, point.value))
+    return state._replace(gap=zero + np.nan, steps=state.steps - 1)
+
+
+def _new_state(task: Task, start: WarmStart, point: Point, verdict: Verdict) -> State:
+    assert start.preconditioner is not None
     ones = xp.ones_like(point.value)
     no_steps = xp.zeros_like(verdict.idle_rounds)
     state = State(

@@ -10,6 +10,8 @@ from jaxlogreg.data.block import Sample
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
+from jaxlogreg.solvers.span import Span
+from jaxlogreg.solvers.status import RUNNING, Status
 
 
 class WorkingSet(NamedTuple):
@@ -17,16 +19,6 @@ class WorkingSet(NamedTuple):
 
     places: np.ndarray  # in theta, rising, so that the intercept's is the last
     rows: Rows  # on those columns
-
-
-class Span(NamedTuple):
-    """The R directions in which a fit with more columns than rows is solved."""
-
-    basis: np.ndarray  # (R, D), orthonormal
-    mean: np.ndarray  # (D,): the row from which they are measured
-    coordinates: np.ndarray  # (N, R), of the rows
-    bounded: np.ndarray  # (D,): whether each column is a direction of its own; those are the last
-    units: np.ndarray  # (D,): the basis is of the columns divided by these
 
 
 class WarmStart(NamedTuple):
@@ -51,6 +43,12 @@ class Verdict(NamedTuple):
     idle_rounds: Array  # in a row, without progress
     least_gap: Array
     last_value: Array
+
+    @classmethod
+    def before_any_review(cls, valid: Array, value: Array) -> "Verdict":
+        """Return RUNNING for the `valid` members, and INVALID_INPUT for the rest."""
+        status = xp.where(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
+        return cls(status, xp.zeros_like(valid), xp.zeros_like(status), xp.full_like(value, np.inf), value)
 
 
 class State(NamedTuple):

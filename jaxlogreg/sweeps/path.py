@@ -28,11 +28,11 @@ from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.span import suits_the_span
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
 from jaxlogreg.solvers.state import Ending, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.wide import suits_the_span
 from jaxlogreg.sweeps.batch import Batch, in_runs
 from jaxlogreg.sweeps.few_rows import only_the_rows_in_use, trains_on_few_rows
 from jaxlogreg.sweeps.saved_stage import SavedStage

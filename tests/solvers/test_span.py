@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers import span
+from jaxlogreg.solvers import wide as span
 from jaxlogreg.solvers.methods import newton_cg, proximal
 from tests.cases import activations, optimum
 from tests.work import calls_of, cells_read

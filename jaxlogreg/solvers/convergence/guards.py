@@ -1,7 +1,7 @@
 """Checks that a small estimated gap can be believed, and that a sample of rows can be."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -98,10 +98,9 @@ def _at_the_cold_start(task: Task) -> Preconditioner:
     All the rows have the same curvature there, so the errors in the sum of a constant column add up, and can pass for
     curvature. A second pass, in a whitened basis, shows that it is none.
     """
-    kind, problem, theta = task.plan.preconditioner, task.on(None), task.cold_start()
-    if issubclass(kind, Hessian | Kronecker):
-        return kind.of(problem, theta, kind.sums(problem, theta), error=0.0)  # type: ignore[arg-type]
-    return task.measure(None, theta)
+    kind = cast(type[Hessian] | type[Kronecker], task.plan.preconditioner)
+    problem, theta = task.on(None), task.cold_start()
+    return kind.of(problem, theta, kind.sums(problem, theta), error=0.0)  # type: ignore[arg-type]
 
 
 def too_flat(curvature: Summary, eps: float) -> Array:

@@ -17,6 +17,8 @@ from jaxlogreg.solvers.convergence.guards import (
 )
 from jaxlogreg.solvers.convergence.stopping import NEAR, Findings, next_verdict, tolerance_met
 from jaxlogreg.solvers.preconditioners import Summary
+from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task
@@ -44,10 +46,11 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
         met = tolerance_met(task, state) if may_hold(measured) else met
     state = state._replace(paused=xp.where(measured, xp.isnan(state.gap), state.paused))
 
-    near, neither = judged & (met | (state.gap <= NEAR * stopping.null_loss)), xp.zeros_like(running)
+    near, neither = judged & (met | (state.gap / stopping.null_loss <= NEAR)), xp.zeros_like(running)
     moving, stale, escaping = for_members(near, moving_stale_or_escaping, (task, state), (~near, neither, ~near))
     lost_rank = faded = neither
-    if not task.plan.confined and may_hold(suspect := near & stopping.may_separate):
+    has_a_rank = isinstance(state.preconditioner, Hessian | Kronecker)
+    if has_a_rank and not task.plan.confined and may_hold(suspect := near & stopping.may_separate):
         last = Summary.of(state.preconditioner)
         flat = (last.nullity > 0) | any_of(too_flat(last, task.problem.eps))
         compared = task, state.point, last

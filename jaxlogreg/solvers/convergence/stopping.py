@@ -10,7 +10,7 @@ from jaxlogreg.members import any_of, dot, total
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State, Verdict
-from jaxlogreg.solvers.status import RUNNING, Status
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
 PROMISE = 0.05**2 / 2  # a gap that leaves every coefficient within 0.05 standard errors
@@ -40,7 +40,7 @@ def gap_floor(task: Task, state: State) -> Array:
 
 def negligible_gap(task: Task, state: State) -> Array:
     """Return whether a fit that may have no optimum has nothing left to gain."""
-    return task.stopping.may_separate & (state.gap <= NEGLIGIBLE * task.stopping.null_loss)
+    return task.stopping.may_separate & (state.gap / task.stopping.null_loss <= NEGLIGIBLE)
 
 
 def tolerance_met(task: Task, state: State, margin: float = 1.0) -> Array:
@@ -51,7 +51,7 @@ def tolerance_met(task: Task, state: State, margin: float = 1.0) -> Array:
         met = met & _alike_columns_hide_little(task, state)
     met = met | (state.gap <= gap_floor(task, state))
     if may_hold(stopping.may_separate):
-        met = met | (negligible_gap(task, state) & (size < ALL_BUT_FITTED * stopping.null_loss))
+        met = met | (negligible_gap(task, state) & (size / stopping.null_loss < ALL_BUT_FITTED))
     if not penalty.is_smooth and may_hold(met):  # a coefficient that belongs on a corner must be there exactly
         met = met & ~any_of(penalty.is_free(theta) & ~penalty.is_free(penalty.project(theta + state.direction)))
     return met
@@ -78,13 +78,11 @@ def _alike_columns_hide_little(task: Task, state: State) -> Array:
     return worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * task.stopping.tol * abs(state.point.value))
 
 
-def first_verdict(task: Task, point: Point) -> Verdict:
-    """Return INVALID_INPUT for a member whose objective or penalty makes no sense at the start, and else RUNNING."""
+def is_valid_start(task: Task, point: Point) -> Array:
+    """Return whether each member's objective and penalty make sense at its first point."""
     penalty = task.problem.penalty
     sound = xp.isfinite(point.gradient) & (xp.minimum(penalty.l2, penalty.strength) >= 0)
-    valid = xp.isfinite(point.value) & ~any_of(~sound) & (task.stopping.null_loss > 0)
-    status = xp.where(valid, np.int32(RUNNING), np.int32(Status.INVALID_INPUT))
-    return Verdict(status, xp.zeros_like(valid), xp.zeros_like(status), xp.full_like(point.value, np.inf), point.value)
+    return xp.isfinite(point.value) & ~any_of(~sound) & (task.stopping.null_loss > 0)
 
 
 class Findings(NamedTuple):
@@ -109,7 +107,7 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
 
     settled = found.met  # the gap is small,
     if may_hold(stuck):
-        near_enough = gap <= xp.minimum(PROMISE / 10, NEAR * stopping.null_loss)
+        near_enough = (gap <= PROMISE / 10) & (gap / stopping.null_loss <= NEAR)
         settled = settled | (stuck & near_enough & _alike_columns_hide_little(task, state))
     believed = settled & ~(found.moving | found.stale | found.lost_rank)  # and the guards find no fault with it
     allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(value)), PROMISE)
@@ -117,9 +115,10 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
 
     # Whatever the tolerance: beyond a negligible gap, rounding could balance the slope and pass for an optimum.
     runaway = found.escaping & ((settled & stuck) | (gap <= floor) | negligible_gap(task, state))
-    blurred = task.problem.eps**2 * _squared_terms(state) > _BLURRED * stopping.null_loss
+    blurred = task.problem.eps**2 * _squared_terms(state) / stopping.null_loss > _BLURRED
     separated = stopping.may_separate & found.fresh & ~blurred & (runaway | (settled & found.lost_rank))
     outcomes = {
+        Status.INVALID_INPUT: ~xp.isfinite(value),  # see `state_before`
         Status.CONVERGED: believed & resolved & ~stopping.lacks_a_class,
         Status.SEPARATED: separated | (stopping.lacks_a_class & (settled | stuck)),
         Status.MAX_STEPS: state.steps >= stopping.max_steps,

@@ -1,12 +1,15 @@
-"""Conjugate gradients on a quadratic model gᵀd + dᵀBd / 2, within any bounds. It runs in NumPy, on all the members."""
+"""Conjugate gradients on a quadratic model gᵀd + dᵀBd / 2, within any bounds.
+
+All the members are solved together. With no bounds it may be traced, and with them it runs in NumPy.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array
-from jaxlogreg.control import may_hold
+from jaxlogreg.arrays import Array, xp
+from jaxlogreg.control import while_any
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
@@ -20,6 +23,10 @@ class Quadratic(NamedTuple):
     times: Callable[[Array], Array]  # d -> B d
     precondition: Callable[[Array], Array]  # r -> roughly B⁻¹r
 
+    def on(self, free: Array) -> "Quadratic":
+        """Return the model in which only the `free` coefficients move."""
+        return self._replace(precondition=lambda residual: free * self.precondition(free * residual))
+
 
 def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reduction: Array) -> tuple[Array, Array]:
     """Return (the direction, the gap), once the squared residual has fallen to `reduction` of its first size.
@@ -29,14 +36,14 @@ def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reducti
     """
     theta, gradient = point.theta, point.gradient
     if penalty.is_smooth:
-        step, product, finished = _solve(model, -gradient, None, reduction)
-        return step, abs(dot(gradient + product / 2, step)) * np.where(finished, 1, UNFINISHED)
+        step, product, finished = solve_linear(model, -gradient, reduction)
+        return step, abs(dot(gradient + product / 2, step)) * xp.where(finished, 1, UNFINISHED)
 
     free = penalty.is_free(theta) | (penalty.least_slope(theta, gradient) != 0)
     step, slope, going = np.zeros_like(gradient), gradient, np.ones(point.value.shape, bool)
     finished = going
     for _ in range(_MOST_GUESSES):
-        move, product, solved = _solve(model, -slope * going, free, reduction)
+        move, product, solved = solve_linear(model.on(free), -slope * going, reduction)
         finished, target = finished & solved, theta + step + move
         corner = penalty.project(target)
         crossing = (corner != target) & free
@@ -54,22 +61,30 @@ def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reducti
     return step, abs(dot(gradient + slope, step)) / 2 * np.where(finished & ~going, 1, UNFINISHED)
 
 
-def _solve(model: Quadratic, force: Array, free: Array | None, reduction: Array) -> tuple[Array, Array, Array]:
-    """Return (d, B d, whether it got there) for B d = force on the `free` coefficients, with the others at zero."""
+class _Iterate(NamedTuple):
+    step: Array
+    residual: Array
+    search: Array  # the direction of the next move
+    size: Array  # of the residual r: rᵀ precondition(r)
+    iterations: Array
 
-    precondition = model.precondition if free is None else lambda residual: free * model.precondition(free * residual)
-    step, residual, search = np.zeros_like(force), force, precondition(force)
-    size = dot(residual, search)
-    enough = reduction * size
-    for _ in range(_MOST_ITERATIONS):
-        if not may_hold(going := size > enough):
-            break
-        product = model.times(search)
-        curvature = dot(search, product)
-        going &= curvature > 0
-        length = np.where(going, size / curvature, 0)
-        step, residual = step + length * search, residual - length * product
-        preconditioned, last_size = precondition(residual), size
+
+def solve_linear(model: Quadratic, force: Array, reduction: Array) -> tuple[Array, Array, Array]:
+    """Return (d, B d, whether it got there) for B d = force, once the residual's size is down by `reduction`."""
+    search = model.precondition(force)
+    first = _Iterate(0 * force, force, search, dot(force, search), np.int32(0))
+    enough = reduction * first.size
+
+    def advance(at: _Iterate) -> _Iterate:
+        product = model.times(at.search)
+        curvature = dot(at.search, product)
+        going = (at.size > enough) & (curvature > 0)
+        length = xp.where(going, at.size / curvature, 0)
+        residual = at.residual - length * product
+        preconditioned = model.precondition(residual)
         size = going * dot(residual, preconditioned)
-        search = preconditioned + np.where(going, size / last_size, 0) * search
-    return step, force - residual, ~(size > enough)
+        search = preconditioned + xp.where(going, size / at.size, 0) * at.search
+        return _Iterate(at.step + length * at.search, residual, search, size, at.iterations + 1)
+
+    last = while_any(lambda at: (at.size > enough) & (at.iterations < _MOST_ITERATIONS), first, advance)
+    return last.step, force - last.residual, ~(last.size > enough)

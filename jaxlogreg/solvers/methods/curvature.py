@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, inverse_cholesky, matmul, xp
+from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, inverse_root, matmul, xp
 from jaxlogreg.control import upper_bound
 from jaxlogreg.members import dot, flat
 from jaxlogreg.objective.penalty import Nonsmooth
@@ -36,7 +36,7 @@ class Curvature(NamedTuple):
         products, lower = products.reshape(steps.shape) / pairs.scale, matmul(steps, changes.mT) * (age.mT < age)
         inner = matmul(products, steps.mT) + matmul(lower, lower.mT)
         damping = 100 * np.finfo(inner.dtype).eps * diagonal_of(inner) + (diagonal_of(inner) <= 0)
-        removed = matmul(inverse_cholesky(inner + as_diagonal(damping)), products + matmul(lower, changes))
+        removed = matmul(inverse_root(inner + as_diagonal(damping)).mT, products + matmul(lower, changes))
         rows = xp.concatenate([changes, xp.where(xp.isfinite(removed), removed, 0)], axis=1)
         return cls(preconditioner, pairs.scale, rows, np.repeat(np.array([1, -1], np.float32), used))
 

@@ -22,6 +22,7 @@ def judge_trial(task: Task, state: State, found: Point) -> tuple[State, Array, A
     """Return (the new state, whether each member has moved to the trial point `found`, the objective's fall there).
 
     It moves if L(θ + t d) ≤ L(θ) + c t gᵀd. Otherwise it stays, with t at the minimum of a parabola.
+    Either way it has taken a step. A paused member is left as it is.
     """
     here, step = state.point, state.length * state.direction
     promised = task.problem.penalty.linear_change(here.theta, step, here.gradient)
@@ -29,13 +30,16 @@ def judge_trial(task: Task, state: State, found: Point) -> tuple[State, Array, A
     # The objective stops showing progress long before the gradient does. Then the two slopes stand in for it.
     by_slopes = promised + dot(found.gradient - here.gradient, step) / 2
     change = xp.where(abs(change) <= objective_noise(task, state), by_slopes, change)
-    accepted = (change <= _SUFFICIENT_DECREASE * promised) & xp.isfinite(by_slopes)
+    trying = ~state.paused
+    accepted = trying & (change <= _SUFFICIENT_DECREASE * promised) & xp.isfinite(by_slopes)
 
-    state = state._replace(point=select(accepted, found, here), steps=state.steps + 1)
-    if may_hold(~accepted):
+    state = state._replace(point=select(accepted, found, here), steps=state.steps + trying)
+    if may_hold(rejected := trying & ~accepted):
         shrink = xp.fmin(xp.fmax(promised / (2 * (promised - change)), _SHRINK[0]), _SHRINK[1])
-        rejections = state.rejections + ~accepted
+        rejections = state.rejections + rejected
         state = state._replace(
-            length=shrink * state.length, rejections=rejections, paused=rejections >= _MOST_REJECTIONS
+            length=xp.where(rejected, shrink * state.length, state.length),
+            rejections=rejections,
+            paused=state.paused | (rejections >= _MOST_REJECTIONS),
         )
     return state, accepted, -change

@@ -41,8 +41,9 @@ class Newton:
         if not may_hold(accepted):
             return state
         moved = self.measured(task, state)
+        state = state._replace(preconditioner=moved.preconditioner)  # for a member that has stayed, it is the same H
         # Near an optimum each step squares the gap. One that does not even halve it, and gains little, is suspect.
-        progress_is_slow = ~(moved.gap < last_gap / 2) & ~(fall > _HEADWAY * task.stopping.null_loss)
+        progress_is_slow = (moved.gap >= last_gap / 2) & ~(fall / task.stopping.null_loss > _HEADWAY)
         return select(accepted, moved._replace(paused=progress_is_slow | negligible_gap(task, moved)), state)
 
     def refresh(self, task: Task, state: State) -> State:

@@ -12,11 +12,11 @@ import numpy as np
 from jaxlogreg.arrays import Array, matmul
 from jaxlogreg.control import select, when
 from jaxlogreg.members import dot, flat
-from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.objective.params import shift_gradient, shift_origin
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.methods.curvature import Curvature
-from jaxlogreg.solvers.preconditioners.diagonal import Diagonal, shift_gradient
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 
 _MOST_TRIALS = 40  # it takes a few, so beyond this it is cycling
 _SOLVED = 1e-12  # the squared residual, over dᵀDd

@@ -35,4 +35,5 @@ class StretchedNewton(Newton):
         slope_left = dot(state.point.gradient, state.direction) / (-2 * state.gap)
         best_length = state.length / (1 - xp.minimum(slope_left, 0.5))
         stretch = (best_length - 1) / xp.sqrt(state.gap / state.point.value)
+        stretch = xp.where(xp.isnan(state.gap), state.memory, stretch)  # the step to the start shows nothing
         return super().measured(task, state._replace(memory=stretch))

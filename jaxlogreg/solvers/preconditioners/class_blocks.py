@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, matmul, pytree, weighted_gram, xp
+from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, matmul, matmul_transposed, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block, Choice, choose_by_importance
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.members import each_member
@@ -72,7 +72,7 @@ def _measure(problem: Problem, theta: Array) -> ClassBlocks:
         added = penalty_curvature(problem.penalty, diagonal_of(gram))
 
         def in_basis(basis: Array) -> Array:
-            return sample.total(_gram, basis.mT, gram=width) + matmul(basis.mT * added, basis)
+            return sample.total(_gram, basis, gram=width) + matmul_transposed(basis * added, basis)
 
         factor = factorise(block := gram + as_diagonal(added), in_basis, problem.eps)
         return block, factor.root, factor.inflation

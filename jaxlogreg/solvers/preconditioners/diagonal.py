@@ -8,7 +8,7 @@ from jaxlogreg.arrays import Array, nonzero, pytree, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood
-from jaxlogreg.objective.params import shift_origin, sum_to_zero
+from jaxlogreg.objective.params import shift_gradient, shift_origin, sum_to_zero
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
 
@@ -40,10 +40,10 @@ class Diagonal:
         return cls(mean, centred, diagonal, total(diagonal / centred))
 
     @classmethod
-    def of_centred_columns(cls, diagonal: np.ndarray) -> "Diagonal":
+    def of_centred_columns(cls, diagonal: Array) -> "Diagonal":
         """Return the preconditioner that has this diagonal, for columns whose means are taken to be zero."""
-        inflation = np.full((len(diagonal), 1, 1), float(diagonal[0].size))
-        return cls(np.zeros(diagonal[..., :-1].shape), diagonal, diagonal, inflation)
+        inflation = np.full((len(diagonal), 1, 1), diagonal[0].size, diagonal.dtype)
+        return cls(np.zeros(diagonal[..., :-1].shape, diagonal.dtype), diagonal, diagonal, inflation)
 
     def variances(self) -> Array:
         return 1 / self.centred
@@ -64,12 +64,6 @@ class Diagonal:
     def probes(self) -> Array:
         draws = normal_draws(3, *self.centred.shape[1:]) / xp.sqrt(self.centred[:, None])
         return shift_origin(draws, -self.mean[:, None])
-
-
-def shift_gradient(gradient: Array, origin: Array) -> Array:
-    """Apply the transpose of `shift_origin`."""
-    coef = gradient[..., :-1] + gradient[..., -1:] * origin
-    return xp.concatenate([coef, xp.broadcast_to(gradient[..., -1:], (*coef.shape[:-1], 1))], axis=-1)
 
 
 def _moments(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:

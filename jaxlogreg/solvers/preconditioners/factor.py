@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, diagonal_of, eigh, inverse_cholesky, matmul, nonzero, xp
+from jaxlogreg.arrays import Array, diagonal_of, eigh, inverse_root, matmul, nonzero, xp
 from jaxlogreg.control import when
-from jaxlogreg.members import dot, total
+from jaxlogreg.members import total
 from jaxlogreg.objective.penalty import Penalty
 
 STEP_ERROR = 0.03  # the relative error in H⁻¹ that steps and the estimated gap can bear
@@ -18,8 +18,12 @@ _L1_CURVATURE = 1e-3  # of a column's own: enough to settle collinear columns, a
 class Factor(NamedTuple):
     root: Array  # (M, Q, Q): H⁻¹ = root rootᵀ
     null: Array  # (M, 1, Q): the columns of root along which H has no curvature; they are given a little
-    log_det: Array
     inflation: Array  # Σ H_jj (H⁻¹)_jj
+
+    def log_det(self) -> Array:
+        """Return ln det H, (M, 1, 1)."""
+        lengths = np.linalg.norm(self.root, axis=2, keepdims=True)  # so that X's units do not choose the pivots
+        return -2 * (np.linalg.slogdet(self.root / lengths)[1][:, None, None] + total(np.log(lengths)))
 
     def flat(self, diagonal: Array) -> Array:
         """Return whether each coordinate takes part in a null direction, (M, 1, Q)."""
@@ -30,30 +34,26 @@ class Factor(NamedTuple):
 def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, error: float = STEP_ERROR) -> Factor:
     """Factorise (M, Q, Q) by Cholesky, unless rounding at `eps` would leave the inverse wrong by more than `error`.
 
-    Summing x xᵀ squares the condition number. So in that case the rounded sum only picks a basis W in which H is near
-    the identity, and `in_basis(W)` sums Wᵀ H W again from the rows. That is as accurate as a QR factorisation of the
-    rows, and is still a plain sum over them.
+    Summing x xᵀ squares the condition number. So in that case the rounded sum only picks a basis in which H is near the
+    identity. Its directions are the rows of W, and `in_basis(W)` sums W H Wᵀ again from the rows of X. That is as
+    accurate as a QR factorisation of X, and is still a plain sum over its rows.
     """
     diagonal = diagonal_of(hessian)
-    units = xp.sqrt(xp.where(diagonal == 0, 1, diagonal)) + 0 * diagonal  # so that an overflow becomes NaN
-    scaled = hessian / units / units.mT  # whatever the units of X's columns
-    inverse = inverse_cholesky(scaled)
-    log_det = total(2 * xp.log(units / diagonal_of(inverse)))
-    quick = Factor((inverse / units).mT, np.zeros(units.shape, bool), log_det, dot(inverse, inverse))
+
+    def with_root(root: Array, null: Array) -> Factor:
+        return Factor(root, null, total(diagonal.mT * root**2))
 
     def in_a_whitened_basis() -> Factor:
         least = eps ** (2 / 3)  # an eigenvalue below this may be rounding alone
-        rough, vectors = eigh(scaled)
-        rough = abs(rough) + least
-        basis = vectors / xp.sqrt(rough) / units.mT
+        units = xp.sqrt(xp.where(diagonal == 0, 1, diagonal))
+        rough, vectors = eigh(hessian / units / units.mT)
+        basis = vectors.mT / xp.sqrt(abs(rough.mT) + least) / units
         values, vectors = eigh(whitened := in_basis(basis))
         null = values < least
-        values = xp.where(null, 1, values)
-        root = matmul(basis, vectors) / xp.sqrt(values) + 0 * total(diagonal_of(whitened))
-        return Factor(
-            root, null, total(xp.log(rough) + xp.log(values) + 2 * xp.log(units)), total(diagonal.mT * root**2)
-        )
+        nan_if_overflowed = 0 * total(diagonal + diagonal_of(whitened))
+        return with_root(matmul(basis.mT, vectors / xp.sqrt(xp.where(null, 1, values) + nan_if_overflowed)), null)
 
+    quick = with_root(inverse_root(hessian), np.zeros(diagonal.shape, bool))
     return when(~(quick.inflation < error / eps), in_a_whitened_basis, quick)
 
 

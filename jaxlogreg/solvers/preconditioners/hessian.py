@@ -3,7 +3,17 @@
 from dataclasses import replace
 from typing import ClassVar
 
-from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, matmul, nonzero, pytree, xp
+from jaxlogreg.arrays import (
+    Array,
+    as_diagonal,
+    diagonal_of,
+    matmul,
+    matmul_transposed,
+    nonzero,
+    pytree,
+    small_product,
+    xp,
+)
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import flat, total
 from jaxlogreg.objective.likelihoods import Likelihood, untempered
@@ -19,11 +29,11 @@ _INFERENCE_ERROR = 1e-3  # in H⁻¹, for standard errors
 
 @pytree
 class Hessian:
-    gram: Array  # the rows' part of H, kept apart from the penalty so that members can share it
+    gram: Array  # the rows' part of H, which members can share; None unless there are proximal steps to need it
     l2: Array
     diagonal: Array
     factor: Factor  # of H; for K > 2 classes, with `gauge` added along the direction that all classes share
-    gauge: Array  # (M, 1, P)
+    gauge: Array  # (M, 1, P); None for two classes
 
     is_hessian: ClassVar[bool] = True
 
@@ -36,21 +46,23 @@ class Hessian:
         penalty, (outputs, width) = problem.penalty, theta.shape[1:]
         of_rows = diagonal_of(sums).reshape(-1, outputs, width)
         added = penalty_curvature(penalty, of_rows)
-        hessian, gauge = sums + as_diagonal(flat(added)), 0 * penalty.l2
+        hessian, gauge = sums + as_diagonal(flat(added)), None
         if outputs > 1:
             gauge = nonzero((of_rows + added).mean(1, keepdims=True))  # or an empty column has K flat directions
             hessian = hessian + xp.tile(as_diagonal(gauge / outputs), (1, outputs, outputs))
 
         def in_basis(basis: Array) -> Array:
-            directions = basis.mT.reshape(len(basis), -1, outputs, width)
+            directions = basis.reshape(len(basis), -1, outputs, width)
             rows = (xp.sqrt(added)[:, None] * directions).reshape(basis.shape)
             if outputs > 1:
                 rows = xp.concatenate([rows, xp.sqrt(gauge / outputs) * directions.sum(2)], axis=2)
             along = problem.data.total(_gram_along, problem.likelihood, theta, directions, gram=outputs * width)
-            return along + matmul(rows, rows.mT)
+            return along + matmul_transposed(rows, rows)
 
         factor = factorise(hessian, in_basis, problem.eps, error)
-        gram = sums if penalty.is_smooth or outputs == 1 else _flat_across_classes(sums, outputs)
+        gram = None
+        if not penalty.is_smooth:
+            gram = sums if outputs == 1 else _flat_across_classes(sums, outputs)
         return cls(gram, penalty.l2, of_rows + penalty.l2, factor, gauge)
 
     @property
@@ -72,15 +84,16 @@ class Hessian:
         return of_rows.reshape(-1, *steps.shape[1:]) + self.l2[:, None] * steps
 
     def solve(self, gradient: Array) -> Array:
-        return sum_to_zero(matmul(self.whitened(gradient), self.factor.root.mT).reshape(-1, *gradient.shape[1:]))
+        step = small_product(self.whitened(gradient), self.factor.root, axis=-1)
+        return sum_to_zero(step.reshape(-1, *gradient.shape[1:]))
 
     def whitened(self, gradient: Array) -> Array:
-        return matmul(flat(gradient), self.factor.root)
+        return small_product(flat(gradient), self.factor.root, axis=-2)
 
     def probes(self) -> Array:
         shape, null = self.diagonal.shape[1:], self.factor.null
         draws = normal_draws(7 if shape[0] == 1 else 3, null.shape[-1]) * xp.where(null, _NULL_EMPHASIS, 1)
-        return matmul(draws, self.factor.root.mT).reshape(len(null), -1, *shape)
+        return matmul_transposed(draws, self.factor.root).reshape(len(null), -1, *shape)
 
 
 def exact_hessian(problem: Problem, theta: Array, error: float = _INFERENCE_ERROR) -> Hessian:
@@ -94,7 +107,7 @@ def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: 
     h, change = likelihood.curvature_along(z[:, None], block.times(directions))
     rows = xp.sqrt(block.weight[:, None] * h) * change
     rows = rows.reshape(*rows.shape[:2], -1)
-    return matmul(rows, rows.mT)
+    return matmul_transposed(rows, rows)
 
 
 def _flat_across_classes(gram: Array, outputs: int) -> Array:

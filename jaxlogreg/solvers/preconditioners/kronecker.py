@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, eigh, matmul, pytree, weighted_gram, xp
+from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, eigh, matmul, matmul_transposed, pytree, weighted_gram, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
@@ -40,7 +40,7 @@ class Kronecker:
 
         def in_basis(basis: Array) -> Array:
             of_rows = problem.data.total(_features_along, problem.likelihood, theta, basis, gram=width)
-            return of_rows + matmul(basis.mT * added, basis)
+            return of_rows + matmul_transposed(basis * added, basis)
 
         factor = factorise(features + as_diagonal(added), in_basis, problem.eps, error)
         classes = classes * (n_classes - 1) / total(diagonal_of(classes))
@@ -96,4 +96,4 @@ def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Ar
 
 
 def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: Array) -> Array:
-    return weighted_gram(block.times(basis.mT).mT, _curvatures(block, likelihood, theta)[2])
+    return weighted_gram(block.times(basis).mT, _curvatures(block, likelihood, theta)[2])

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, xp
-from jaxlogreg.control import any_member, like, when, while_any
+from jaxlogreg.control import any_member, like, mapped_like, when, while_any
 from jaxlogreg.members import for_each_member, overwrite_row
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.review import review
@@ -27,6 +27,7 @@ from jaxlogreg.solvers.rounds import (
     going_on_with,
     paused_if_done,
     state_at,
+    state_before,
     step,
     stopped,
     wants_class_blocks,
@@ -80,13 +81,17 @@ class Resident:
 
 def traced_to_the_end(task: Task, start: WarmStart, n_entries: int, every: int) -> tuple[State, Array | None]:
     """Return the last state of one traced fit, and any entries of its objective: NaN after the last."""
-    carry = _begin(task, for_all_members(task, start))
+    start = for_all_members(task, start)
+    if task.method.measures_hessian:
+        carry = _Carry(state_before(task, with_placeholder(task, start)), None)
+    else:
+        carry = _begin(task, start)
     if n_entries:
         values = jnp.full((1, n_entries, 1), np.nan, carry.state.gap.dtype)
         carry = _recorded(carry._replace(values=values, every=np.int32(every)))
     carry = while_any(
         lambda carry: carry.state.verdict.status == RUNNING,
-        carry,
+        mapped_like(carry, (task, start)),
         lambda carry: _reviewed(task, _descend_until(task, carry, _NO_LIMIT)),
     )
     return carry.state, carry.values
@@ -120,7 +125,8 @@ def _recorded(carry: _Carry) -> _Carry:
     if carry.values is None:
         return carry
     entry, beyond = xp.divmod(carry.state.steps, carry.every)
-    return carry._replace(values=overwrite_row(carry.values, entry, carry.state.point.value, beyond == 0))
+    due = (beyond == 0) & xp.isfinite(carry.state.point.value)
+    return carry._replace(values=overwrite_row(carry.values, entry, carry.state.point.value, due))
 
 
 def _descend_until(task: Task, carry: _Carry, until: Array) -> _Carry:

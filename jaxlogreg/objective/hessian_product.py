@@ -1,0 +1,37 @@
+"""Products with the Hessian H = Σ weight · curvature · x xᵀ + l2, which is never formed."""
+
+from typing import NamedTuple
+
+from jaxlogreg.arrays import Array, nonzero
+from jaxlogreg.data.block import Block
+from jaxlogreg.objective.likelihoods import Likelihood, over_classes
+
+
+class HessianProduct(NamedTuple):
+    """H, from each row's curvature in its log odds: y (1 - y), or for K > 2 classes diag(y) - y yᵀ."""
+
+    block: Block
+    weighted: Array  # (M, K, n): the first term of that curvature, times the row's weight
+    y: Array | None  # for K > 2 classes
+    l2: Array
+
+    @classmethod
+    def at(cls, block: Block, likelihood: Likelihood, z: Array, l2: Array) -> "HessianProduct":
+        """Return H where the block's rows have the log odds z."""
+        z = likelihood.tempered(z, block.y)
+        y = likelihood.probabilities(z) if likelihood.outputs > 1 else None
+        return cls(block, block.weight * (likelihood.curvature(z) if y is None else y), y, l2)
+
+    def diagonal(self) -> Array:
+        """Return the diagonal of H, (M, K, P), with 1 in place of 0."""
+        own = self.weighted if self.y is None else self.weighted * (1 - self.y)
+        return nonzero(self.block.squared().transposed_times(own) + self.l2)
+
+    def times(self, step: Array) -> Array:
+        """Return H step, (M, K, P)."""
+        change = self.block.times(step)
+        if self.y is not None:
+            change -= over_classes(self.y * change)
+            if change.dtype.itemsize < 8:  # for a class whose y is nearly 1, that has left mostly rounding error
+                change -= over_classes(self.y * change)
+        return self.block.transposed_times(self.weighted * change) + self.l2 * step

@@ -1,0 +1,202 @@
+"""Fits with more columns than rows, which are solved in the span of the rows. See `span.py`.
+
+Called from Python, so small a problem is solved in NumPy and in float64, whatever X is in. Inside a traced program it
+is solved on the device, in X's dtype.
+"""
+
+import math
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array, is_traced, nonzero, put, xp
+from jaxlogreg.data.rows import Rows, as_rows
+from jaxlogreg.matrix.base import Matrix
+from jaxlogreg.matrix.dense import Dense
+from jaxlogreg.members import count_members
+from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.placement import Placement
+from jaxlogreg.programs import fetch
+from jaxlogreg.solvers.methods.newton_cg import NewtonCG
+from jaxlogreg.solvers.options import Options
+from jaxlogreg.solvers.planning import make_plan
+from jaxlogreg.solvers.preconditioners import Summary
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
+from jaxlogreg.solvers.runners.host import Host
+from jaxlogreg.solvers.span import Span
+from jaxlogreg.solvers.state import Ending, Observer, WarmStart
+from jaxlogreg.solvers.task import Method, Plan, Task
+
+_FEW_ROWS = 1024  # whose basis costs about as much as a fit of two classes does without it
+_MOST_ROWS = 2048  # however many classes and members share that cost
+_MOST_CELLS = 1 << 25  # of X, which is copied in float64
+_MOST_TO_LEAVE_A_DEVICE = 3e7  # multiplications in a pass in the span; with more, an accelerator is the quicker
+_MOST_BOUNDED = 256  # columns; each is a direction of its own, and costs guesses at which bounds hold
+_PADDING = 512  # rows of no weight that may follow a few real ones on a device
+_CHEAP_FACTOR = 64  # parameters; up to here an exact Newton step costs less than conjugate gradients
+_ROUNDING = 1e-12  # strengths that differ by less are taken to be the same
+
+
+def suits_the_span(task: Task) -> bool:
+    """Return whether the task has a ridge and more columns than rows, and is the quicker to solve from Python there."""
+    problem, rows, penalty = task.problem, task.problem.data, task.problem.penalty
+    if not (type(problem) is Problem and isinstance(rows, Rows) and rows.is_dense and rows.choice is None):
+        return False
+    most_rows = rows.shape[1] + (0 if rows.placement.on_host else _PADDING)
+    if rows.shape[0] > most_rows or math.prod(rows.shape) > _MOST_CELLS:
+        return False
+    l2 = penalty.l2[..., :-1]
+    if penalty.selects or not _is_a_ridge(l2):
+        return False
+    if len(l2) > 1 and not _agree(l2 / l2[..., :1], l2[0] / l2[0, 0, 0]):  # the members share one basis
+        return False
+    if not task.plan.in_batch and task.stopping.may_separate.any():  # its warning needs each column's curvature
+        return False
+    return _is_quicker_in_numpy(task, n_bounded=0)
+
+
+def suits_a_traced_span(rows: Rows, penalty: Penalty) -> bool:
+    """Return the same for a fit that is compiled whole, given the penalty as its user stated it."""
+    if not penalty.is_smooth or not (is_traced(penalty.l2) or _is_a_ridge(np.asarray(penalty.l2))):
+        return False
+    n_rows = rows.shape[0]
+    return math.prod(rows.shape) <= _MOST_CELLS and n_rows > 1 and _is_worth_a_basis(rows, n_rows, rows.outputs)
+
+
+def in_a_traced_span(task: Task, l2: Array) -> tuple[Task, Span]:
+    """Return the task on the rows' coordinates, and their span. `l2` is one number, or has an entry for each column.
+
+    With one number the span does not depend on it, and so a `vmap` over strengths finds the basis only once.
+    """
+    rows = as_rows(task.problem.data)
+    X, units = rows.whole().X.to_array(), np.ones(1, rows.dtype)
+    if np.ndim(l2):  # a traced strength may be zero, and then one that is far below rounding stands in for it
+        units = xp.sqrt(l2 + task.problem.eps**3 * nonzero((X**2).sum(0)))
+    counted = None if rows.weight is None else rows.weight != 0
+    span = Span.of(X, counted, rows.intercept, units, bounded=np.zeros(1, bool))
+    narrow = _restricted(task, span, replace(rows, X=Dense(span.coordinates), centre=None))
+    return narrow, span
+
+
+def minimise_in_the_span(task: Task, start: WarmStart, observe: Observer | None) -> Ending | None:
+    """Return the ending, whose point is on all the columns; or None if many bounds are met, or X is not finite.
+
+    A column's bounds are ignored until a solution breaks them, unless an observer is to be shown the way there.
+    """
+    penalty, span = task.problem.penalty, start.span
+    theta, steps = penalty.project(start.theta), start.steps
+    bounded = _features(penalty.has_corners & (~penalty.is_free(theta) | (observe is not None)))
+    while not (n_bounded := int(np.count_nonzero(bounded))) or _is_quicker_in_numpy(task, n_bounded):
+        if span is None or (bounded & ~span.bounded).any() or not _agree(span.units, _units(penalty, span.bounded)):
+            span = _span_of(as_rows(task.problem.data), bounded, _units(penalty, bounded))
+        if span is None:
+            break
+        ending = _minimise_in(span, task, WarmStart(theta, steps=steps), observe)
+        theta, steps = penalty.project(ending.point.theta), ending.steps
+        if penalty.is_smooth or not (broken := _features(abs(theta - ending.point.theta) > 0) & ~span.bounded).any():
+            return ending
+        bounded = span.bounded | broken
+    return None
+
+
+def _is_a_ridge(l2: np.ndarray) -> bool:
+    return bool(l2.size and ((l2 > 0) & (l2 < np.inf)).all())
+
+
+def _is_quicker_in_numpy(task: Task, n_bounded: int) -> bool:
+    rows = as_rows(task.problem.data)
+    n_rows, outputs = int(_counted(rows).sum()), rows.outputs * count_members(rows.variant, task.problem.penalty)
+    width = n_rows + n_bounded
+    if rows.placement.accelerated and outputs * n_rows * width > _MOST_TO_LEAVE_A_DEVICE:
+        return False
+    return bool(n_rows > 1 and n_bounded <= _MOST_BOUNDED and _is_worth_a_basis(rows, width, outputs))
+
+
+def _is_worth_a_basis(rows: Rows, n_directions: int, outputs: int) -> bool:
+    return bool(n_directions < min(rows.shape[1], _FEW_ROWS * outputs ** (1 / 3), _MOST_ROWS))
+
+
+def _units(penalty: Penalty, bounded: np.ndarray) -> np.ndarray:
+    """Return the divisors of the columns under which all those that are not `bounded` have the first one's l2."""
+    l2 = penalty.l2[0, 0, :-1].astype(float)
+    return np.where(bounded, 1, np.sqrt(l2 / l2[0]))
+
+
+def _agree(a: np.ndarray, b: np.ndarray) -> bool:
+    return bool((abs(a - b) <= _ROUNDING * b).all())
+
+
+def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | None) -> Ending:
+    whole = as_rows(task.problem.data)
+    y, weight, offset, variant = fetch((whole.y, whole.weight, whole.offset, whole.variant))
+    in_numpy = Placement(np.dtype(float))
+    rows = Rows(Dense(span.coordinates), y, weight, offset, in_numpy, whole.intercept, whole.outputs, variant=variant)
+    narrow, theta = _restricted(task, span, rows), span.narrowed(np.asarray(start.theta, float))
+    theta = np.where(narrow.problem.penalty.has_corners, theta, sum_to_zero(theta))
+    shown = observe and (lambda members, point, steps: observe(members, _widened(point, span), steps))
+    if isinstance(narrow.method, NewtonCG):  # which measures its own
+        start = start._replace(preconditioner=Diagonal.of_centred_columns(np.ones_like(theta)))
+    ending = narrow.plan.runner.minimise(narrow, start._replace(theta=theta), shown)
+    curvature = Summary.of_a_ridge()
+    return ending._replace(point=_widened(ending.point, span), curvature=curvature, sample=None, span=span)
+
+
+def _counted(rows: Rows) -> np.ndarray:
+    """Return whether each row has weight for any member."""
+    weight = rows.weight if rows.variant is None or rows.variant.counts is None else rows.variant.counts
+    if weight is None:
+        return np.ones(rows.shape[0], bool)
+    return np.asarray(fetch(weight).reshape(-1, rows.shape[0]).any(0))
+
+
+def _features(flags: np.ndarray) -> np.ndarray:
+    """Return (D,) flags on the features that any member or class flags."""
+    return np.asarray(flags.any((0, 1)))[:-1]
+
+
+def _span_of(rows: Rows, bounded: np.ndarray, units: np.ndarray) -> Span | None:
+    """Return the span in NumPy, from only the rows that count; or None if X is not finite."""
+    counted = _counted(rows)
+    X = jax.device_get(rows.compute(_entries, rows.X))
+    span = Span.of(np.array(X if counted.all() else X[counted], float), None, rows.intercept, units, bounded)
+    if not np.isfinite(span.coordinates).all():
+        return None
+    if not counted.all():
+        span = span._replace(coordinates=put(np.zeros((len(counted), len(span.basis))), counted, span.coordinates))
+    return span if rows.centre is None else span._replace(mean=span.mean - rows.centre)
+
+
+def _entries(X: Matrix) -> Array:
+    return X.block(0, X.shape[0]).to_array()
+
+
+def _restricted(task: Task, span: Span, coordinates: Rows) -> Task:
+    """Return the task on the rows' coordinates in the span."""
+    problem = Problem(coordinates, task.problem.likelihood, _penalty_in(span, task.problem.penalty))
+    asked, in_batch = task.plan.asked, task.plan.in_batch
+    method: Method
+    if asked == "auto" and (math.prod(problem.theta_shape) > _CHEAP_FACTOR or count_members(task) > 1):
+        plan, method = Plan(asked, Host(), Diagonal, in_batch=in_batch), NewtonCG()
+    else:
+        plan, method = make_plan(problem, Options(asked), in_batch)
+    plan, centre = replace(plan, confined=task.plan.confined), np.zeros(len(span.basis), problem.dtype)
+    return replace(task, problem=problem, plan=plan, method=method, centre=centre)
+
+
+def _penalty_in(span: Span, penalty: Penalty) -> Penalty:
+    """Return one ridge on each direction of the rows, and the bounded columns' own penalty."""
+    l2 = span.ridge(penalty.l2)
+    if not span.bounded.any():
+        return Penalty(l2)
+    own = np.flatnonzero(np.concatenate([span.bounded, [True]]))  # with the intercept
+    l2[..., -len(own) :] = penalty.l2[..., own]
+    columns = np.concatenate([np.full(len(span.basis) + 1 - len(own), -1), own])  # the intercept's has no bounds
+    return Penalty(l2, jax.tree.map(lambda by_column: by_column[..., columns].astype(float), penalty.nonsmooth))
+
+
+def _widened(point: Point, span: Span) -> Point:
+    """Return a point in the span as one on all the columns."""
+    return Point(span.widened(point.theta), point.value, span.widened_gradient(point.gradient))
