@@ -202,7 +202,9 @@ def inverse_root(matrices: Array) -> Array:
     if in_jax(matrices):
         identity = as_diagonal(jnp.ones_like(matrices[:, :1]))
         lower = jax.lax.linalg.cholesky_p.bind(matrices)  # `cholesky` adds kernels for the half that is never read
-        return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
+        root = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
+        # The result leaves LAPACK's layout within this `where`. A copy of its own would be slow to compile.
+        return jnp.where(diagonal_of(matrices).mT > 0, root, np.nan)
     inverses = np.empty_like(matrices)
     for matrix, inverse in zip(matrices, inverses, strict=True):
         lower, failed = lapack.dpotrf(matrix.T, lower=True)

@@ -65,7 +65,7 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         if isinstance(guide, Span):
             return _solve_in_the_span(guide, hessian, force)
         if penalty.is_smooth:
-            return _to_full_accuracy(Quadratic(times, guide.solve), force)
+            return _solve_smooth(Quadratic(times, guide.solve), force)
         return _to_full_accuracy(Quadratic(times, lambda residual: residual / nonzero(guide.diagonal)), force)
 
     held_change, value_change, push = _changes(with_the_held_in_place, problem, tangents[0])
@@ -118,10 +118,18 @@ def _solve_in_the_span(span: Span, hessian: HessianProduct, force: Array) -> Arr
     block = WithDesign.of(replace(hessian.block, X=Dense(span.coordinates)))
     narrow = hessian._replace(block=block, l2=span.ridge(hessian.l2))
     diagonal, (inside, outside) = narrow.diagonal(), span.split_gradient(force)
-    step = _to_full_accuracy(Quadratic(narrow.times, lambda residual: sum_to_zero(residual / diagonal)), inside)
+    step = _solve_smooth(Quadratic(narrow.times, lambda residual: sum_to_zero(residual / diagonal)), inside)
     return span.widened(step, outside / narrow.l2[..., :1])
+
+
+def _solve_smooth(model: Quadratic, force: Array) -> Array:
+    """H is flat in the direction that all classes share, and conjugate gradients diverge if the force is along it.
+
+    A force that is the same for each class would keep a rounding error there, but for the exact subtraction.
+    """
+    return _to_full_accuracy(model, force if force.shape[1] == 1 else sum_to_zero(force - force[:, :1]))
 
 
 def _to_full_accuracy(model: Quadratic, force: Array) -> Array:
     step, _, _ = solve_linear(model, force, reduction=float(np.finfo(force.dtype).eps) ** 1.5)
-    return step + 0 * force.sum()  # a NaN ends conjugate gradients at once, and must not be lost
+    return step

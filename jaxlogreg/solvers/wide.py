@@ -26,7 +26,7 @@ from jaxlogreg.solvers.planning import make_plan
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.runners.host import Host
-from jaxlogreg.solvers.span import Span
+from jaxlogreg.solvers.span import Span, basis_of_rows
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.task import Method, Plan, Task
 
@@ -62,23 +62,25 @@ def suits_a_traced_span(rows: Rows, penalty: Penalty) -> bool:
     """Return the same for a fit that is compiled whole, given the penalty as its user stated it."""
     if not penalty.is_smooth or not (is_traced(penalty.l2) or _is_a_ridge(np.asarray(penalty.l2))):
         return False
-    n_rows = rows.shape[0]
-    return math.prod(rows.shape) <= _MOST_CELLS and n_rows > 1 and _is_worth_a_basis(rows, n_rows, rows.outputs)
+    # A traced basis takes QR, and so costs more. But under a traced strength a `vmap` or a derivative shares that cost.
+    n_rows, few_rows = rows.shape[0], _FEW_ROWS if is_traced(penalty.l2) else _FEW_ROWS // 2
+    return math.prod(rows.shape) <= _MOST_CELLS and 1 < n_rows < _most_directions(rows, rows.outputs, few_rows)
 
 
 def in_a_traced_span(task: Task, l2: Array) -> tuple[Task, Span]:
     """Return the task on the rows' coordinates, and their span. `l2` is one number, or has an entry for each column.
 
     With one number the span does not depend on it, and so a `vmap` over strengths finds the basis only once.
+    The rows stay centred on their median: in float32, an outlier in their mean would cost the others their digits.
     """
     rows = as_rows(task.problem.data)
     X, units = rows.whole().X.to_array(), np.ones(1, rows.dtype)
+    if rows.weight is not None:  # a row of padding may hold anything
+        X = X * (rows.weight[:, None] != 0)
     if np.ndim(l2):  # a traced strength may be zero, and then one that is far below rounding stands in for it
         units = xp.sqrt(l2 + task.problem.eps**3 * nonzero((X**2).sum(0)))
-    counted = None if rows.weight is None else rows.weight != 0
-    span = Span.of(X, counted, rows.intercept, units, bounded=np.zeros(1, bool))
-    narrow = _restricted(task, span, replace(rows, X=Dense(span.coordinates), centre=None))
-    return narrow, span
+    span = Span(*basis_of_rows(X / units, rank=len(X)), units, bounded=np.zeros(units.shape, bool))
+    return _restricted(task, span, replace(rows, X=Dense(span.coordinates), centre=None)), span
 
 
 def minimise_in_the_span(task: Task, start: WarmStart, observe: Observer | None) -> Ending | None:
@@ -112,11 +114,11 @@ def _is_quicker_in_numpy(task: Task, n_bounded: int) -> bool:
     width = n_rows + n_bounded
     if rows.placement.accelerated and outputs * n_rows * width > _MOST_TO_LEAVE_A_DEVICE:
         return False
-    return bool(n_rows > 1 and n_bounded <= _MOST_BOUNDED and _is_worth_a_basis(rows, width, outputs))
+    return bool(n_rows > 1 and n_bounded <= _MOST_BOUNDED and width < _most_directions(rows, outputs, _FEW_ROWS))
 
 
-def _is_worth_a_basis(rows: Rows, n_directions: int, outputs: int) -> bool:
-    return bool(n_directions < min(rows.shape[1], _FEW_ROWS * outputs ** (1 / 3), _MOST_ROWS))
+def _most_directions(rows: Rows, outputs: int, for_one_output: int) -> float:
+    return float(min(rows.shape[1], for_one_output * outputs ** (1 / 3), _MOST_ROWS))
 
 
 def _units(penalty: Penalty, bounded: np.ndarray) -> np.ndarray:
@@ -161,12 +163,20 @@ def _span_of(rows: Rows, bounded: np.ndarray, units: np.ndarray) -> Span | None:
     """Return the span in NumPy, from only the rows that count; or None if X is not finite."""
     counted = _counted(rows)
     X = jax.device_get(rows.compute(_entries, rows.X))
-    span = Span.of(np.array(X if counted.all() else X[counted], float), None, rows.intercept, units, bounded)
-    if not np.isfinite(span.coordinates).all():
+    X = np.array(X if counted.all() else X[counted], float)
+    mean = X.mean(0) if rows.intercept else np.zeros(X.shape[1])
+    X -= mean
+    X /= units
+    basis, coordinates = basis_of_rows(X[:, ~bounded] if bounded.any() else X, rank=len(X) - rows.intercept)
+    if bounded.any():
+        basis = put(np.zeros((len(basis), X.shape[1])), np.s_[:, ~bounded], basis)
+        basis = np.r_[basis, np.flatnonzero(bounded)[:, None] == np.arange(X.shape[1])]
+        coordinates = np.c_[coordinates, X[:, bounded]]
+    if not np.isfinite(coordinates).all():
         return None
     if not counted.all():
-        span = span._replace(coordinates=put(np.zeros((len(counted), len(span.basis))), counted, span.coordinates))
-    return span if rows.centre is None else span._replace(mean=span.mean - rows.centre)
+        coordinates = put(np.zeros((len(counted), len(basis))), counted, coordinates)
+    return Span(basis, coordinates, units, bounded, mean if rows.centre is None else mean - rows.centre)
 
 
 def _entries(X: Matrix) -> Array:

@@ -72,8 +72,9 @@ class _Iterate(NamedTuple):
 def solve_linear(model: Quadratic, force: Array, reduction: Array) -> tuple[Array, Array, Array]:
     """Return (d, B d, whether it got there) for B d = force, once the residual's size is down by `reduction`."""
     search = model.precondition(force)
-    first = _Iterate(0 * force, force, search, dot(force, search), np.int32(0))
-    enough = reduction * first.size
+    size = dot(force, search)
+    no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
+    first, enough = _Iterate(no_step, force, search, size, np.int32(0)), reduction * size
 
     def advance(at: _Iterate) -> _Iterate:
         product = model.times(at.search)
