@@ -15,7 +15,7 @@ from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.members import dot
+from jaxlogreg.members import total
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row, nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.likelihoods import likelihood_for
@@ -130,11 +130,9 @@ def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_en
     end = minimise_purely(*stop_gradient((task, penalty, request.init)), n_entries, every)
     theta, value = _with_an_optimums_derivatives(task, end, causes)
     theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty), dtype)
-    # Far from the origin, the intercept of uncentred rows needs more digits than the fit did. So may coefficients
-    # that were found in the span of the rows.
-    rounding = task.problem.eps**2 * dot(end.curvatures, theta**2)
-    too_coarse = rounding > jnp.maximum(PROMISE, task.stopping.tol * abs(end.value))
-    status = jnp.where((end.status == Status.CONVERGED) & too_coarse, np.int32(Status.STALLED), end.status)
+    # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
+    rounding = total((task.problem.eps * theta[..., -1:]) ** 2 * end.intercept_curvature)
+    status = jnp.where((end.status == Status.CONVERGED) & (rounding > PROMISE), np.int32(Status.STALLED), end.status)
     objective = jnp.asarray(value / task.divisor, dtype).squeeze()
     entries = None if end.history is None else jnp.asarray(without_derivative(end.history, True, causes))
     return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(end.steps), objective, entries)
@@ -153,7 +151,7 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
     theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.value))
     if given.gauge and end.gauged:
         preconditioner = end.gauged.preconditioner
-        gauged = End(end.theta[None], end.gauged.point.value, end.status, end.steps, preconditioner, None)
+        gauged = End(end.theta[None], end.gauged.point.value, end.status, end.steps, preconditioner)
         theta, whole = _with_an_optimums_derivatives(given.gauge, gauged, causes)
         # Under weight decay the objective is not the one whose optimum this is.
         moving = whole.squeeze() / recipe.divisor - recipe.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
@@ -166,8 +164,9 @@ def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_e
 
 def _with_an_optimums_derivatives(task: Task, end: End, causes: list[Array]) -> list[Array]:
     """Return the last theta and value. Their derivatives are NaN where it is not at an optimum."""
-    found = as_optimum(*in_dtype((task.on(None), end.theta, end.value, end.guide), task.problem.dtype))
-    near_one = (end.status == Status.STALLED) & ~task.stopping.may_separate
+    guide = end.span or end.preconditioner
+    found = as_optimum(*in_dtype((task.on(None), end.theta, end.value, guide), task.problem.dtype))
+    near_one = (end.status == Status.STALLED) & ~(task.stopping.may_separate | end.misled)
     return [without_derivative(part, (end.status != Status.CONVERGED) & ~near_one, causes) for part in found]
 
 

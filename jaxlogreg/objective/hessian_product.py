@@ -1,10 +1,23 @@
 """Products with the Hessian H = Σ weight · curvature · x xᵀ + l2, which is never formed."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jaxlogreg.arrays import Array, nonzero
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
+
+
+def inverse_of(diagonal: Array) -> Callable[[Array], Array]:
+    """Return the function r -> d that solves diagonal · d = r, among the steps d that sum to zero over K > 2 classes.
+
+    It ignores the part of r that all the classes share. That part is rounding error, which no step could reduce.
+    """
+    if diagonal.shape[-2] == 1:
+        return lambda residual: residual / diagonal
+    inverse = 1 / diagonal
+    shares = inverse / over_classes(inverse)
+    return lambda residual: inverse * (residual - over_classes(shares * residual))
 
 
 class HessianProduct(NamedTuple):

@@ -94,7 +94,7 @@ def labels_of_rows(y: Any, weight: Array | None, rows: Array, outputs: int) -> A
         return labels
     likelihood = likelihood_of_outputs(outputs)
     padding = (weight[..., None] == 0) & ~likelihood.is_label(labels[..., None])[..., 0]
-    return jnp.where(padding, jnp.full_like(labels, 1 / outputs), labels)
+    return jnp.where(padding, jnp.full_like(labels, 1 / outputs if soft else 0), labels)
 
 
 def check_two_classes(z: Array) -> Array:

@@ -18,7 +18,7 @@ from jaxlogreg.data.block import WithDesign
 from jaxlogreg.data.one_block import OneBlock
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.objective.hessian_product import HessianProduct
+from jaxlogreg.objective.hessian_product import HessianProduct, inverse_of
 from jaxlogreg.objective.likelihoods import untempered
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.problem import Problem
@@ -26,6 +26,8 @@ from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, solve_linear
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.span import Span
+
+_MOST_ITERATIONS = 5000
 
 
 @jax.custom_jvp
@@ -64,9 +66,11 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
     def solve(times: Callable[[Array], Array], force: Array) -> Array:
         if isinstance(guide, Span):
             return _solve_in_the_span(guide, hessian, force)
+        # Where columns are collinear a preconditioner magnifies rounding, and so cannot judge the residual.
+        diagonal = nonzero(guide.diagonal)
         if penalty.is_smooth:
-            return _solve_smooth(Quadratic(times, guide.solve), force)
-        return _to_full_accuracy(Quadratic(times, lambda residual: residual / nonzero(guide.diagonal)), force)
+            return _solve(Quadratic(times, guide.solve), _between_classes(force), diagonal)
+        return _solve(Quadratic(times, lambda residual: residual / diagonal), force)
 
     held_change, value_change, push = _changes(with_the_held_in_place, problem, tangents[0])
     change = jax.lax.custom_linear_solve(hessian_times, -gauged(push), solve, symmetric=True)
@@ -117,19 +121,21 @@ def _solve_in_the_span(span: Span, hessian: HessianProduct, force: Array) -> Arr
     """Return H⁻¹ force. Outside the span of the rows, H is the ridge alone."""
     block = WithDesign.of(replace(hessian.block, X=Dense(span.coordinates)))
     narrow = hessian._replace(block=block, l2=span.ridge(hessian.l2))
-    diagonal, (inside, outside) = narrow.diagonal(), span.split_gradient(force)
-    step = _solve_smooth(Quadratic(narrow.times, lambda residual: sum_to_zero(residual / diagonal)), inside)
-    return span.widened(step, outside / narrow.l2[..., :1])
+    model = Quadratic(narrow.times, inverse_of(narrow.diagonal()))
+    inside, outside = span.split_gradient(force)
+    return span.widened(_solve(model, _between_classes(inside)), outside / narrow.l2[..., :1])
 
 
-def _solve_smooth(model: Quadratic, force: Array) -> Array:
-    """H is flat in the direction that all classes share, and conjugate gradients diverge if the force is along it.
+def _solve(model: Quadratic, force: Array, diagonal: Array | None = None) -> Array:
+    """Return H⁻¹ force, to three quarters of the dtype's digits; or NaN, if conjugate gradients do not get there."""
+    reduction = float(np.finfo(force.dtype).eps) ** 1.5
+    step, _, solved = solve_linear(model, force, reduction, _MOST_ITERATIONS, diagonal)
+    return jnp.where(solved, step, jnp.nan)
 
-    A force that is the same for each class would keep a rounding error there, but for the exact subtraction.
+
+def _between_classes(force: Array) -> Array:
+    """Return the force less what all the classes share, along which H is flat and conjugate gradients would diverge.
+
+    The first subtraction is exact. Without it, a force that is the same for each class would leave its rounding error.
     """
-    return _to_full_accuracy(model, force if force.shape[1] == 1 else sum_to_zero(force - force[:, :1]))
-
-
-def _to_full_accuracy(model: Quadratic, force: Array) -> Array:
-    step, _, _ = solve_linear(model, force, reduction=float(np.finfo(force.dtype).eps) ** 1.5)
-    return step
+    return force if force.shape[1] == 1 else sum_to_zero(force - force[:, :1])

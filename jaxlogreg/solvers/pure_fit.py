@@ -4,33 +4,44 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 
-from jaxlogreg.arrays import Array, in_dtype, is_traced
+from jaxlogreg.arrays import Array, in_dtype, is_traced, nonzero, xp
 from jaxlogreg.data.one_block import OneBlock
-from jaxlogreg.data.rows import Rows, as_rows
+from jaxlogreg.data.rows import as_rows
+from jaxlogreg.members import dot
 from jaxlogreg.objective.params import Params, from_theta, shift_origin, to_theta
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.problem import Problem, penalised
+from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.solvers.convergence.stopping import ALL_BUT_FITTED, PROMISE
 from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.methods.newton_cg import NewtonCG
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.runners.host import Host
 from jaxlogreg.solvers.runners.resident import traced_to_the_end
 from jaxlogreg.solvers.span import Span
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.wide import in_a_traced_span, minimise_in_the_span, suits_a_traced_span, suits_the_span
 
 
 class End(NamedTuple):
-    """Where the fit ended, on all the columns."""
+    """Where the fit ended."""
 
-    theta: Array
+    theta: Array  # on all the columns
     value: Array
     status: Array
     steps: Array
-    guide: Preconditioner | Span  # for the derivative: see `as_optimum`
-    curvatures: Array  # the diagonal of the Hessian
+    preconditioner: Preconditioner
+    span: Span | None = None  # in which it was solved, and on whose coordinates the preconditioner is
     history: Array | None = None
+    misled: Array = np.False_  # by the rounding of the span, so that it may be far from the optimum
+
+    @property
+    def intercept_curvature(self) -> Array:
+        return self.preconditioner.diagonal[..., -1:]
 
 
 def minimise_purely(task: Task, stated: Penalty, init: Params | None, n_entries: int, every: int) -> End:
@@ -48,26 +59,10 @@ def _from_python(task: Task, init: Params | None) -> End:
     bare = fetch(replace(task, problem=replace(task.problem, data=None)))  # type: ignore[arg-type]
     task = replace(bare, problem=replace(bare.problem, data=task.problem.data))
     start = find_start(task, init)[0]
-    in_the_span = task.problem.penalty.is_smooth and suits_the_span(task)
-    ending = (in_the_span and minimise_in_the_span(task, start, None)) or Host().minimise(task, start)
-    (theta, value, _), preconditioner = ending.point, ending.preconditioner
-    assert preconditioner is not None
-    end = End(theta, value, ending.status, ending.steps, preconditioner, preconditioner.diagonal)
-    return end if ending.span is None else _on_all_the_columns(task, end, ending.span)
-
-
-def _in_the_span(n_entries: int, every: int, task: Task, init: Params | None, l2: Array) -> End:
-    narrow, span = in_a_traced_span(task, l2)
-    if init is not None:
-        init = from_theta(span.narrowed(shift_origin(to_theta(init), task.centre))[0])
-    end = _in_one_loop(n_entries, every, narrow, init)
-    return _on_all_the_columns(task, end._replace(theta=span.widened(end.theta)), span)
-
-
-def _on_all_the_columns(task: Task, end: End, span: Span) -> End:
-    """Return an end in the span with each column's curvature, roughly: the intercept's times its mean square."""
-    rows = as_rows(task.problem.data)
-    return end._replace(guide=span, curvatures=end.curvatures[..., -1:] * rows.compute(_mean_squares, rows))
+    wide = task.problem.penalty.is_smooth and suits_the_span(task)
+    ending = (wide and minimise_in_the_span(task, start, None)) or Host().minimise(task, start)
+    assert ending.preconditioner is not None
+    return End(ending.point.theta, ending.point.value, ending.status, ending.steps, ending.preconditioner, ending.span)
 
 
 def _in_one_loop(n_entries: int, every: int, task: Task, init: Params | None) -> End:
@@ -76,11 +71,41 @@ def _in_one_loop(n_entries: int, every: int, task: Task, init: Params | None) ->
         task = replace(task, problem=replace(task.problem, data=OneBlock.of(rows)))  # type: ignore[arg-type]
     state, values = traced_to_the_end(task, find_start(task, init)[0], n_entries, every)
     history = None if values is None else (values / task.divisor).ravel()
-    (theta, value, _), preconditioner = state.point, state.preconditioner
-    value = jnp.where(jnp.isinf(value), jnp.nan, value)  # a start that made no sense was never reached
-    return End(theta, value, state.verdict.status, state.steps, preconditioner, preconditioner.diagonal, history)
+    value = jnp.where(state.verdict.status == Status.INVALID_INPUT, jnp.nan, state.point.value)
+    return End(state.point.theta, value, state.verdict.status, state.steps, state.preconditioner, None, history)
 
 
-def _mean_squares(rows: Rows) -> Array:
-    block = rows.whole()
-    return block.squared().transposed_times(block.weight / block.weight.sum())
+def _in_the_span(n_entries: int, every: int, task: Task, init: Params | None, l2: Array) -> End:
+    narrow, span = in_a_traced_span(task, l2)
+    if init is not None:
+        init = from_theta(span.narrowed(shift_origin(to_theta(init), task.centre))[0])
+    end = _in_one_loop(n_entries, every, narrow, init)
+    end = end._replace(theta=span.widened(end.theta), span=span)
+    return _checked_on_all_the_columns(task, end)
+
+
+def _checked_on_all_the_columns(task: Task, end: End) -> End:
+    """Return the end with STALLED in place of a verdict that the rounding of the basis may have caused.
+
+    That happens where rows or huge columns depend on each other, and the ridge is too weak to hide the rounding. The
+    objective and the gradient on all the columns then show it. Partial separation can be mimicked with no such sign.
+    """
+    stopping, n_features = task.stopping, task.problem.data.shape[1]
+    tol = n_features * stopping.tol + 100 * task.problem.eps  # a diagonal may overstate a gap, and sums are rounded
+    misled = ~(_error_on_all_the_columns(task.problem, end) <= xp.maximum(PROMISE, tol * end.value))
+    separates_all = ~misled & (end.value < ALL_BUT_FITTED * stopping.null_loss)
+    false_separation = (end.status == Status.SEPARATED) & ~(separates_all | stopping.lacks_a_class)
+    stalled = false_separation | ((end.status == Status.CONVERGED) & misled)
+    return end._replace(status=jnp.where(stalled, np.int32(Status.STALLED), end.status), misled=misled)
+
+
+def _error_on_all_the_columns(problem: Problem, end: End) -> Array:
+    """Return the error in the end's objective, plus the gap Σ g² / 2h.
+
+    A column's curvature h is taken to be the intercept's, times the column's mean square.
+    """
+    block, penalty = as_rows(problem.data).whole(), problem.penalty
+    _, value, gradient = penalised(penalty, end.theta, *loss_and_gradient(block, problem.likelihood, end.theta))
+    mean_squares = block.squared().transposed_times(block.weight / block.weight.sum())
+    curvatures = nonzero(end.intercept_curvature * mean_squares + penalty.l2)
+    return abs(value - end.value) + dot(gradient, gradient / curvatures) / 2

@@ -73,10 +73,7 @@ def basis_of_rows(X: Array, rank: int) -> tuple[Array, Array]:
     order = xp.argsort(-sizes)
     basis = orthonormal_rows(xp.take(matmul(vectors.T, X), order, axis=1, mode="clip"))
     basis = xp.take(basis, xp.argsort(order), axis=1, mode="clip")
-    coordinates = matmul_transposed(X, basis)
-    # Along a direction that the rows do not have, a weak ridge would let a fit follow their rounding errors.
-    rounding = float(np.finfo(X.dtype).eps) * (abs(basis) * sizes).sum(1)
-    return basis, coordinates * (abs(coordinates).max(0) > rounding)
+    return basis, matmul_transposed(X, basis)
 
 
 def _with_intercept(coef: Array, theta: Array) -> Array:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, is_traced, nonzero, put, xp
+from jaxlogreg.arrays import Array, is_traced, put, xp
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense
@@ -59,8 +59,12 @@ def suits_the_span(task: Task) -> bool:
 
 
 def suits_a_traced_span(rows: Rows, penalty: Penalty) -> bool:
-    """Return the same for a fit that is compiled whole, given the penalty as its user stated it."""
-    if not penalty.is_smooth or not (is_traced(penalty.l2) or _is_a_ridge(np.asarray(penalty.l2))):
+    """Return the same for a fit that is compiled whole, given the penalty as its user stated it.
+
+    Traced strengths for each column will not do, since some may be zero, and the span has no place for such a column.
+    """
+    has_a_ridge = np.ndim(penalty.l2) == 0 if is_traced(penalty.l2) else _is_a_ridge(np.asarray(penalty.l2))
+    if not (penalty.is_smooth and has_a_ridge):
         return False
     # A traced basis takes QR, and so costs more. But under a traced strength a `vmap` or a derivative shares that cost.
     n_rows, few_rows = rows.shape[0], _FEW_ROWS if is_traced(penalty.l2) else _FEW_ROWS // 2
@@ -74,11 +78,9 @@ def in_a_traced_span(task: Task, l2: Array) -> tuple[Task, Span]:
     The rows stay centred on their median: in float32, an outlier in their mean would cost the others their digits.
     """
     rows = as_rows(task.problem.data)
-    X, units = rows.whole().X.to_array(), np.ones(1, rows.dtype)
+    X, units = rows.whole().X.to_array(), xp.sqrt(l2) if np.ndim(l2) else np.ones(1, rows.dtype)
     if rows.weight is not None:  # a row of padding may hold anything
         X = X * (rows.weight[:, None] != 0)
-    if np.ndim(l2):  # a traced strength may be zero, and then one that is far below rounding stands in for it
-        units = xp.sqrt(l2 + task.problem.eps**3 * nonzero((X**2).sum(0)))
     span = Span(*basis_of_rows(X / units, rank=len(X)), units, bounded=np.zeros(units.shape, bool))
     return _restricted(task, span, replace(rows, X=Dense(span.coordinates), centre=None)), span
 

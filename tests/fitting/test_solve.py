@@ -18,6 +18,28 @@ def test_each_member_has_its_own_status():
     assert_allclose(found.params.coef[:2, 0], [LN9, LN9 / 2], rtol=1e-4)
 
 
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_known_ridge_compiles_one_hessian_and_no_search_for_lost_rank(reduction):
+    X, y = logistic()
+
+    def factorisations(l2):
+        program = jax.jit(lambda X, y: jlr.solve(X, y, l2=l2, reduction=reduction)).trace(X, y)
+        return str(program.jaxpr).count(" cholesky ")
+
+    assert (factorisations(1.0), factorisations(0.0)) == (1, 2)
+
+
+@pytest.mark.parametrize("max_steps", [0, 2])
+def test_a_compiled_fit_takes_the_steps_of_one_in_numpy(max_steps):
+    X, y = logistic()
+    found = jax.jit(lambda X, y: jlr.solve(X, y, l2=1.0, max_steps=max_steps, history=True))(X, y)
+    with pytest.warns(jlr.FitWarning):
+        model = jlr.fit(X, y, l2=1.0, max_steps=max_steps, history=True)
+    assert (found.status, found.steps) == (jlr.Status.MAX_STEPS, max_steps)
+    assert_allclose(found.history, model.history, rtol=1e-6)
+    assert_allclose(found.params.coef, model.coef, atol=1e-5)
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_derivatives_of_the_optimum_equal_finite_differences(classes):
     X, y = logistic(60, classes=classes)

@@ -71,6 +71,22 @@ def test_the_optimum_of_a_mean_of_a_decayed_rule_and_of_a_group_lasso():
     assert_exact(grouped, {"X": X, "strength": 2.0})
 
 
+@pytest.mark.parametrize("classes", [2, 3])
+def test_collinear_columns_do_not_change_the_derivative_of_a_prediction(classes):
+    X, y = logistic(200, classes=classes)
+    levels = np.eye(3)[np.arange(200) % 3]
+
+    @jax.jit
+    @jax.grad
+    def influence(weight, X):
+        found = jlr.solve(X[:150], y[:150], sample_weight=weight, n_classes=classes)
+        return jlr.loss(found.params, X[150:], y[150:])
+
+    with jax.enable_x64(True):
+        expected = influence(np.ones(150), np.c_[X, levels[:, 1:]])
+        assert_allclose(influence(np.ones(150), np.c_[X, X[:, 0], levels]), expected, atol=1e-9)
+
+
 @pytest.mark.parametrize(
     "function",
     [

@@ -7,23 +7,23 @@ from numpy.testing import assert_allclose
 from scipy.special import softmax
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers import wide as span
+from jaxlogreg.solvers import wide
 from jaxlogreg.solvers.methods import newton_cg, proximal
 from tests.cases import activations, optimum
 from tests.work import calls_of, cells_read
 
 
-def wide(n_rows=30, n_columns=70, n_classes=3):
+def few_rows(n_rows=30, n_columns=70, n_classes=3):
     return np.random.default_rng(0).normal(1, size=(n_rows, n_columns)), np.arange(n_rows) % n_classes
 
 
 @pytest.mark.parametrize("solver", ["auto", "newton", "lbfgs"])
 @pytest.mark.parametrize("intercept", [True, False])
 def test_weights_and_offsets(solver, intercept):
-    (X, y), rng = wide(), np.random.default_rng(1)
+    (X, y), rng = few_rows(), np.random.default_rng(1)
     weight, offset = rng.integers(0, 4, len(y)), rng.normal(size=(len(y), 3))
     keywords = {"sample_weight": weight, "offset": offset, "fit_intercept": intercept, "solver": solver}
-    with calls_of(span, "_span_of") as spans:
+    with calls_of(wide, "_span_of") as spans:
         model = jlr.fit(X, y, l2=0.5, tol=1e-14, **keywords)
     expected = optimum(X, y, 0.5, weight, offset, intercept)
     assert spans.call_count == 1 and model.converged
@@ -32,7 +32,7 @@ def test_weights_and_offsets(solver, intercept):
 
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray])
 def test_two_classes_with_repeated_rows_and_a_huge_column(place):
-    X, y = wide(90, 120, 2)
+    X, y = few_rows(90, 120, 2)
     X[1], X[:, 0] = X[0], 1e9 * X[:, 0]
     X = X.astype(np.float32)
     model = jlr.fit(place(X), y, l2=0.1, tol=1e-14)
@@ -55,9 +55,9 @@ def test_a_narrow_float_with_massive_dimensions_reaches_its_optimum(dtype):
 
 @pytest.mark.filterwarnings("ignore:The best setting is on the edge")
 def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
-    X, y = wide(30, 3000)
+    X, y = few_rows(30, 3000)
     strengths, folds, found = [30.0, 10.0, 3.0, 1.0], np.arange(30) // 15, []
-    with calls_of(span, "_span_of") as spans:
+    with calls_of(wide, "_span_of") as spans:
         cells = cells_read(
             lambda: found.append(jlr.sweep(X, y, {"l2": strengths}, cv=folds, max_members=2, refit=False))
         )
@@ -67,8 +67,8 @@ def test_a_path_finds_one_basis_and_never_passes_over_all_the_columns():
 
 @pytest.mark.parametrize("bounds", [None, (np.r_[0, -9, 0, np.full(67, -9)], np.full(70, 9))])
 def test_a_strength_for_each_column(bounds):
-    (X, y), factor = wide(), np.geomspace(0.1, 10, 70)
-    with calls_of(span, "_span_of") as spans:
+    (X, y), factor = few_rows(), np.geomspace(0.1, 10, 70)
+    with calls_of(wide, "_span_of") as spans:
         keywords = {"penalty_factor": factor, "bounds": bounds, "max_members": 1, "tol": 1e-14}
         path = jlr.sweep(X, y, {"l2": [3.0, 0.7]}, refit=False, **keywords)
     assert spans.call_count == 1
@@ -76,14 +76,14 @@ def test_a_strength_for_each_column(bounds):
 
 
 def test_the_history_is_of_all_the_columns():
-    X, y = wide()
+    X, y = few_rows()
     model = jlr.fit(X, y, l2=0.5, validation=(X + 1, y))
     assert_allclose(model.history[-1], model.objective)
     assert_allclose(model.validation_history["log_loss"][-1], -np.log(model.predict_proba(X + 1)[range(30), y]).mean())
 
 
 def test_a_longer_step_saves_steps(monkeypatch):
-    X, y = wide(40, 200, 5)
+    X, y = few_rows(40, 200, 5)
     steps = jlr.fit(X, y, l2=1e-3).steps
     monkeypatch.setattr(newton_cg, "_FAR", np.inf)
     assert steps < 0.7 * jlr.fit(X, y, l2=1e-3).steps
@@ -95,7 +95,7 @@ def test_a_longer_step_saves_steps(monkeypatch):
     ids=["never met", "two signs", "met by a few", "away from zero"],
 )
 def test_a_few_bounds_need_no_proximal_descent(low, high):
-    X, y = wide()
+    X, y = few_rows()
     bounds = np.broadcast_to(low, 70), np.broadcast_to(high, 70)
     with calls_of(proximal, "minimise_model") as proximal_steps:
         model = jlr.fit(X, y, l2=0.5, bounds=bounds, tol=1e-14)
@@ -106,7 +106,7 @@ def test_a_few_bounds_need_no_proximal_descent(low, high):
 
 @pytest.mark.parametrize("low", [-100, 0])
 def test_a_bound_on_a_tall_fit_needs_no_proximal_descent(low):
-    X, y = wide(300, 140, 8)
+    X, y = few_rows(300, 140, 8)
     bounds = np.r_[low, np.full(139, -100)], np.full(140, 100)
     with calls_of(proximal, "by_descent") as descents:
         model = jlr.fit(X, y, l2=10.0, bounds=bounds, tol=1e-13)
@@ -116,7 +116,7 @@ def test_a_bound_on_a_tall_fit_needs_no_proximal_descent(low):
 
 @pytest.mark.parametrize("l1", [0.0, 0.1])
 def test_folds_that_train_on_few_rows_read_only_those(l1):
-    X, y = wide(6000, 100)
+    X, y = few_rows(6000, 100)
     folds, found = [(np.arange(first, first + 30), np.arange(5000, 5050)) for first in (0, 100, 200)], []
     keywords = {"cv": folds, "l1": l1, "refit": False, "tol": 1e-13}
     cells = cells_read(lambda: found.append(jlr.sweep(X, y, {"l2": [2.0, 1.0]}, **keywords)))

@@ -69,17 +69,21 @@ class _Iterate(NamedTuple):
     iterations: Array
 
 
-def solve_linear(model: Quadratic, force: Array, reduction: Array) -> tuple[Array, Array, Array]:
-    """Return (d, B d, whether it got there) for B d = force, once the residual's size is down by `reduction`."""
-    search = model.precondition(force)
-    size = dot(force, search)
-    no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
-    first, enough = _Iterate(no_step, force, search, size, np.int32(0)), reduction * size
+def solve_linear(
+    model: Quadratic, force: Array, reduction: Array, most: int = _MOST_ITERATIONS, diagonal: Array | None = None
+) -> tuple[Array, Array, Array]:
+    """Return (d, B d, whether it got there) for B d = force, once the squared residual is down by `reduction`.
+
+    The residual is measured by the preconditioner, or by B's `diagonal` if that is given.
+    """
+
+    def error(at: _Iterate) -> Array:
+        return at.size if diagonal is None else dot(at.residual, at.residual / diagonal)
 
     def advance(at: _Iterate) -> _Iterate:
         product = model.times(at.search)
         curvature = dot(at.search, product)
-        going = (at.size > enough) & (curvature > 0)
+        going = (error(at) > enough) & (curvature > 0)
         length = xp.where(going, at.size / curvature, 0)
         residual = at.residual - length * product
         preconditioned = model.precondition(residual)
@@ -87,5 +91,13 @@ def solve_linear(model: Quadratic, force: Array, reduction: Array) -> tuple[Arra
         search = preconditioned + xp.where(going, size / at.size, 0) * at.search
         return _Iterate(at.step + length * at.search, residual, search, size, at.iterations + 1)
 
-    last = while_any(lambda at: (at.size > enough) & (at.iterations < _MOST_ITERATIONS), first, advance)
-    return last.step, force - last.residual, ~(last.size > enough)
+    def unfinished(at: _Iterate) -> Array:
+        return (at.size > 0) & (error(at) > enough)
+
+    search = model.precondition(force)
+    size = dot(force, search)
+    no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
+    first = _Iterate(no_step, force, search, size, np.int32(0))
+    enough = reduction * error(first)
+    last = while_any(lambda at: unfinished(at) & (at.iterations < most), first, advance)
+    return last.step, force - last.residual, ~unfinished(last)

@@ -13,8 +13,7 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.data.one_block import OneBlock
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import dot, total
-from jaxlogreg.objective.hessian_product import HessianProduct
-from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.hessian_product import HessianProduct, inverse_of
 from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.newton import Newton
@@ -40,12 +39,13 @@ class NewtonCG(Newton):
         block = cast(Rows | OneBlock, problem.data).with_design
         z = block.log_odds(point.theta)
         hessian = HessianProduct.at(block, problem.likelihood, z, penalty.l2)
-        diagonal, bounded = hessian.diagonal(), penalty.has_corners
+        diagonal = hessian.diagonal()
+        between_classes = inverse_of(diagonal)
 
         def precondition(residual: Array) -> Array:
             """Only a bound gives a reason to move all the classes alike."""
-            scaled = residual / diagonal
-            return sum_to_zero(scaled) if penalty.is_smooth else np.where(bounded, scaled, sum_to_zero(scaled))
+            step = between_classes(residual)
+            return step if penalty.is_smooth else np.where(penalty.has_corners, residual / diagonal, step)
 
         slope = penalty.least_slope(point.theta, point.gradient)
         rough = dot(slope, slope / diagonal) / point.value
