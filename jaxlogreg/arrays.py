@@ -200,11 +200,13 @@ def put(array: Array, index: Array, value: Array) -> Array:
 def inverse_root(matrices: Array) -> Array:
     """Return L⁻ᵀ for each of (M, Q, Q) matrices L Lᵀ, or NaN for one that is not positive definite."""
     if in_jax(matrices):
-        identity = as_diagonal(jnp.ones_like(matrices[:, :1]))
-        lower = jax.lax.linalg.cholesky_p.bind(matrices)  # `cholesky` adds kernels for the half that is never read
+        # A copy into or out of LAPACK's layout is slow to compile, unless XLA can merge it with other work. So the
+        # identity is not written as a constant, and the result passes through `where`.
+        diagonal = diagonal_of(matrices)
+        identity = as_diagonal(1 + 0 * diagonal)
+        lower = jax.lax.linalg.cholesky_p.bind(matrices)  # `cholesky` would also clear the half that is never read
         root = jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, transpose_a=True)
-        # The result leaves LAPACK's layout within this `where`. A copy of its own would be slow to compile.
-        return jnp.where(diagonal_of(matrices).mT > 0, root, np.nan)
+        return jnp.where(diagonal.mT > 0, root, np.nan)
     inverses = np.empty_like(matrices)
     for matrix, inverse in zip(matrices, inverses, strict=True):
         lower, failed = lapack.dpotrf(matrix.T, lower=True)

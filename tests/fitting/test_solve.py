@@ -22,11 +22,11 @@ def test_each_member_has_its_own_status():
 def test_a_known_ridge_compiles_one_hessian_and_no_search_for_lost_rank(reduction):
     X, y = logistic()
 
-    def factorisations(l2):
-        program = jax.jit(lambda X, y: jlr.solve(X, y, l2=l2, reduction=reduction)).trace(X, y)
-        return str(program.jaxpr).count(" cholesky ")
+    def decompositions(l2):
+        program = jax.jit(lambda X, y: jlr.solve(X, y, l2=l2, reduction=reduction)).lower(X, y)
+        return program.as_text().count("call @eigh")
 
-    assert (factorisations(1.0), factorisations(0.0)) == (1, 2)
+    assert 0 < 2 * decompositions(1.0) == decompositions(0.0)
 
 
 @pytest.mark.parametrize("max_steps", [0, 2])

@@ -66,6 +66,7 @@ class _Iterate(NamedTuple):
     residual: Array
     search: Array  # the direction of the next move
     size: Array  # of the residual r: rᵀ precondition(r)
+    error: Array  # on which it stops
     iterations: Array
 
 
@@ -77,27 +78,23 @@ def solve_linear(
     The residual is measured by the preconditioner, or by B's `diagonal` if that is given.
     """
 
-    def error(at: _Iterate) -> Array:
-        return at.size if diagonal is None else dot(at.residual, at.residual / diagonal)
+    def measured(residual: Array) -> tuple[Array, Array, Array]:
+        preconditioned = model.precondition(residual)
+        size = dot(residual, preconditioned)
+        return preconditioned, size, size if diagonal is None else dot(residual, residual / diagonal)
 
     def advance(at: _Iterate) -> _Iterate:
         product = model.times(at.search)
         curvature = dot(at.search, product)
-        going = (error(at) > enough) & (curvature > 0)
+        going = (at.error > enough) & (curvature > 0)
         length = xp.where(going, at.size / curvature, 0)
-        residual = at.residual - length * product
-        preconditioned = model.precondition(residual)
-        size = going * dot(residual, preconditioned)
+        step, residual = at.step + length * at.search, at.residual - length * product
+        preconditioned, size, error = measured(residual)
         search = preconditioned + xp.where(going, size / at.size, 0) * at.search
-        return _Iterate(at.step + length * at.search, residual, search, size, at.iterations + 1)
+        return _Iterate(step, residual, search, size, going * error, at.iterations + 1)
 
-    def unfinished(at: _Iterate) -> Array:
-        return (at.size > 0) & (error(at) > enough)
-
-    search = model.precondition(force)
-    size = dot(force, search)
+    search, size, error = measured(force)
     no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
-    first = _Iterate(no_step, force, search, size, np.int32(0))
-    enough = reduction * error(first)
-    last = while_any(lambda at: unfinished(at) & (at.iterations < most), first, advance)
-    return last.step, force - last.residual, ~unfinished(last)
+    first, enough = _Iterate(no_step, force, search, size, error, np.int32(0)), reduction * error
+    last = while_any(lambda at: (at.error > enough) & (at.iterations < most), first, advance)
+    return last.step, force - last.residual, ~(last.error > enough)

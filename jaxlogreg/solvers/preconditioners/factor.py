@@ -53,6 +53,8 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
         nan_if_overflowed = 0 * total(diagonal + diagonal_of(whitened))
         return with_root(matmul(basis.mT, vectors / xp.sqrt(xp.where(null, 1, values) + nan_if_overflowed)), null)
 
+    if error == 0:
+        return in_a_whitened_basis()
     quick = with_root(inverse_root(hessian), np.zeros(diagonal.shape, bool))
     return when(~(quick.inflation < error / eps), in_a_whitened_basis, quick)
 
