@@ -3,4 +3,4 @@
 from jaxlogreg.api import *  # noqa: F403
 from jaxlogreg.api import __all__ as __all__
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
