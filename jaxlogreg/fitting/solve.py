@@ -124,6 +124,7 @@ def _read_init(init: Any, rows: Rows) -> Params | None:
 
 
 def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+    """Return the solution of an exact solver, with the derivatives of an optimum."""
     task, dtype = make_task(rows, n_classes, penalty, request), rows.dtype
     causes = _traced_floats(task, request.init)
     every = int(request.history) or 1
@@ -139,6 +140,7 @@ def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_en
 
 
 def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+    """Return the end of a training run. It has the derivatives of its steps, or those of an optimum if it found one."""
     training = TrainingSet(rows, n_classes, Totals.of(rows, likelihood_for(n_classes)))
     given = in_dtype(TracedRun.of(training, request, penalty, request.init, n_entries), rows.dtype)
     if request.every_step and is_traced(given) and not is_traced(request.max_steps):
@@ -166,9 +168,11 @@ def _with_an_optimums_derivatives(task: Task, end: End, causes: list[Array]) -> 
     """Return the last theta and value. Their derivatives are NaN where it is not at an optimum."""
     guide = end.span or end.preconditioner
     found = as_optimum(*in_dtype((task.on(None), end.theta, end.value, guide), task.problem.dtype))
-    near_one = (end.status == Status.STALLED) & ~(task.stopping.may_separate | end.misled)
-    return [without_derivative(part, (end.status != Status.CONVERGED) & ~near_one, causes) for part in found]
+    near_an_optimum = (end.status == Status.STALLED) & ~(task.stopping.may_separate | end.misled)
+    unknown = (end.status != Status.CONVERGED) & ~near_an_optimum
+    return [without_derivative(part, unknown, causes) for part in found]
 
 
 def _traced_floats(*trees: Any) -> list[Array]:
+    """Return the inputs with respect to which a derivative might be taken."""
     return [leaf for leaf in jax.tree.leaves(trees) if is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)]

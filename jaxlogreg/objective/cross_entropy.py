@@ -43,7 +43,7 @@ def softmax_cross_entropy(z: Array, t: Array, axis: int) -> RowTerms:
     z = _relative_to_the_largest(z, axis)
     surplus = xp.exp(z) - t
     total_surplus = surplus.sum(axis, keepdims=True)
-    target_logits = xp.where(t, z, 0) if t.dtype == bool else t * z  # a class may be masked by a logit of -inf
+    target_logits = xp.where(t, z, 0) if t.dtype == bool else t * z  # `where` allows another logit to be -inf
     loss = xp.log1p(total_surplus) - target_logits.sum(axis, keepdims=True)
     return RowTerms(loss, (surplus - t * total_surplus) / (1 + total_surplus))
 
@@ -93,5 +93,5 @@ def _relative_to_the_largest(z: Array, axis: int) -> Array:
     if not is_traced(z):
         return shifted
     # This subtracts zero. It makes autodiff find the largest logit's slope as minus the sum of the other slopes,
-    # and not as y - 1, which rounds to 0.
+    # and not as y - 1, which rounds to 0. Ties do no harm, since no shift that all the logits share changes a softmax.
     return shifted - xp.where(shifted == 0, shifted, 0).sum(axis, keepdims=True)

@@ -1,4 +1,7 @@
-"""Products with the Hessian H = Σ weight · curvature · x xᵀ + l2, which is never formed."""
+"""Products with the Hessian H = Σ weight · curvature · x xᵀ + l2, which is never formed.
+
+A step is (M, K, P), for M fits side by side, K outputs and P = D + 1 parameters. There are n rows.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -47,12 +47,12 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
     hessian = _hessian_at(problem, theta, guide)
 
     def with_the_held_in_place(problem: Problem) -> tuple[Array, Array, Array]:
-        """A coefficient that a corner holds moves only with the corner."""
+        """A coefficient that is held at zero by L1, or at a bound, moves only if the bound does."""
         held = problem.penalty.project(theta)
         return held, *_objective_and_gradient(problem, held)
 
-    def gauged(step: Array) -> Array:
-        """A softmax's parameters sum to zero over classes, except where the penalty decides."""
+    def identified(step: Array) -> Array:
+        """Return the part of a step that is free, and that sums to zero over classes unless the penalty decides."""
         if penalty.is_smooth:
             return sum_to_zero(step)
         return free * jnp.where(penalty.has_corners, step, sum_to_zero(step))
@@ -73,8 +73,8 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         return _solve(Quadratic(times, lambda residual: residual / diagonal), force)
 
     held_change, value_change, push = _changes(with_the_held_in_place, problem, tangents[0])
-    change = jax.lax.custom_linear_solve(hessian_times, -gauged(push), solve, symmetric=True)
-    return (theta, value), (gauged(change) + held_change, value_change)
+    change = jax.lax.custom_linear_solve(hessian_times, -identified(push), solve, symmetric=True)
+    return (theta, value), (identified(change) + held_change, value_change)
 
 
 @jax.custom_jvp
@@ -123,7 +123,8 @@ def _solve_in_the_span(span: Span, hessian: HessianProduct, force: Array) -> Arr
     narrow = hessian._replace(block=block, l2=span.ridge(hessian.l2))
     model = Quadratic(narrow.times, inverse_of(narrow.diagonal()))
     inside, outside = span.split_gradient(force)
-    return span.widened(_solve(model, _between_classes(inside)), outside / narrow.l2[..., :1])
+    strength = narrow.l2[..., :1]  # with none, the objective is flat outside the span, and the fit stays in it
+    return span.widened(_solve(model, _between_classes(inside)), jnp.where(strength > 0, outside / strength, 0))
 
 
 def _solve(model: Quadratic, force: Array, diagonal: Array | None = None) -> Array:

@@ -1,4 +1,8 @@
-"""The exact fit that `solve` makes: one compiled loop if anything is traced, and otherwise Python's loop."""
+"""The exact fit that `solve` makes.
+
+It is one compiled loop if anything is traced, if it keeps a history, or if it is large and on an accelerator. Otherwise
+it is a loop in Python.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -55,7 +59,7 @@ def minimise_purely(task: Task, stated: Penalty, init: Params | None, n_entries:
 
 
 def _from_python(task: Task, init: Params | None) -> End:
-    """All but the rows go to NumPy."""
+    """Return the end of a fit whose loop is in Python. The rows stay on their device, and all else goes to NumPy."""
     bare = fetch(replace(task, problem=replace(task.problem, data=None)))  # type: ignore[arg-type]
     task = replace(bare, problem=replace(bare.problem, data=task.problem.data))
     start = find_start(task, init)[0]
@@ -88,7 +92,8 @@ def _checked_on_all_the_columns(task: Task, end: End) -> End:
     """Return the end with STALLED in place of a verdict that the rounding of the basis may have caused.
 
     That happens where rows or huge columns depend on each other, and the ridge is too weak to hide the rounding. The
-    objective and the gradient on all the columns then show it. Partial separation can be mimicked with no such sign.
+    objective and the gradient on all the columns then show it. Rounding can also imitate a few separated rows without
+    showing there. So SEPARATED stands only if the loss is near zero, or if a class has no rows.
     """
     stopping, n_features = task.stopping, task.problem.data.shape[1]
     tol = n_features * stopping.tol + 100 * task.problem.eps  # a diagonal may overstate a gap, and sums are rounded

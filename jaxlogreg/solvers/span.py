@@ -15,7 +15,7 @@ from jaxlogreg.arrays import Array, eigh, is_traced, matmul, matmul_transposed, 
 from jaxlogreg.objective.params import shift_gradient, shift_origin
 
 _LEAST_EIGENVALUE = 1e-9  # of the largest, at which a Gram matrix in float64 gives a basis that is right to 7 digits
-_PROJECTIONS = 4  # each gains float32's seven digits, and a huge column needs twice as many as its size has
+_PROJECTIONS = 4  # each gains 7 digits in float32, and a column that is 1e12 times the others needs 24 of them
 
 
 class Span(NamedTuple):
@@ -63,7 +63,8 @@ class Span(NamedTuple):
 def basis_of_rows(X: Array, rank: int) -> tuple[Array, Array]:
     """Return (V, X Vᵀ) for rows of at most this rank. The columns of X Vᵀ are orthogonal too, or nearly so."""
     values, vectors = eigh(-matmul_transposed(X, X))  # negated, so that the longest direction is the first
-    if not is_traced(X) and (values := -values[0, :rank])[-1] > _LEAST_EIGENVALUE * values[0]:
+    values = -values[0, :rank]
+    if not is_traced(X) and values[-1] > _LEAST_EIGENVALUE * values[0]:
         lengths, vectors = np.sqrt(values), vectors[:, :rank]
         return (vectors / lengths).T @ X, vectors * lengths
 

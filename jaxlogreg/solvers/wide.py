@@ -1,7 +1,7 @@
 """Fits with more columns than rows, which are solved in the span of the rows. See `span.py`.
 
-Called from Python, so small a problem is solved in NumPy and in float64, whatever X is in. Inside a traced program it
-is solved on the device, in X's dtype.
+A loop in Python solves so small a problem in NumPy and in float64, whatever X is in. A fit that is compiled whole
+solves it on the device, in the dtype of X.
 """
 
 import math
@@ -41,7 +41,7 @@ _ROUNDING = 1e-12  # strengths that differ by less are taken to be the same
 
 
 def suits_the_span(task: Task) -> bool:
-    """Return whether the task has a ridge and more columns than rows, and is the quicker to solve from Python there."""
+    """Return whether the task has a ridge and more columns than rows, and NumPy will solve it quicker in their span."""
     problem, rows, penalty = task.problem, task.problem.data, task.problem.penalty
     if not (type(problem) is Problem and isinstance(rows, Rows) and rows.is_dense and rows.choice is None):
         return False
@@ -59,7 +59,7 @@ def suits_the_span(task: Task) -> bool:
 
 
 def suits_a_traced_span(rows: Rows, penalty: Penalty) -> bool:
-    """Return the same for a fit that is compiled whole, given the penalty as its user stated it.
+    """Return whether a fit that is compiled whole should be solved in the span. `penalty` is as its user stated it.
 
     Traced strengths for each column will not do, since some may be zero, and the span has no place for such a column.
     """
@@ -79,7 +79,7 @@ def in_a_traced_span(task: Task, l2: Array) -> tuple[Task, Span]:
     """
     rows = as_rows(task.problem.data)
     X, units = rows.whole().X.to_array(), xp.sqrt(l2) if np.ndim(l2) else np.ones(1, rows.dtype)
-    if rows.weight is not None:  # a row of padding may hold anything
+    if rows.weight is not None:  # a row of padding may hold any finite number
         X = X * (rows.weight[:, None] != 0)
     span = Span(*basis_of_rows(X / units, rank=len(X)), units, bounded=np.zeros(units.shape, bool))
     return _restricted(task, span, replace(rows, X=Dense(span.coordinates), centre=None)), span
@@ -120,6 +120,7 @@ def _is_quicker_in_numpy(task: Task, n_bounded: int) -> bool:
 
 
 def _most_directions(rows: Rows, outputs: int, for_one_output: int) -> float:
+    """Return the limit on the size of a basis. It rises slowly with the outputs, which share the cost of finding it."""
     return float(min(rows.shape[1], for_one_output * outputs ** (1 / 3), _MOST_ROWS))
 
 

@@ -143,6 +143,14 @@ def test_a_fit_that_rounding_could_mislead_is_at_its_optimum_or_has_stalled(trou
     assert (abs(found.objective - np.array(reference))[converged] < 0.002).all()
 
 
+def test_with_no_ridge_a_fit_interpolates_proportions_and_has_their_derivative():
+    def first_logit(y, l2):
+        return jlr.logits(jlr.solve(X, y, l2=l2).params, X[0])
+
+    y = 0.2 + 0.3 * Y
+    assert_allclose(jax.jit(jax.grad(first_logit))(y, 0.0), np.eye(24)[0] / (0.2 * 0.8), atol=1e-3)
+
+
 def test_the_sum_of_a_softmaxs_coefficients_has_no_derivative():
     slope = jax.jit(jax.grad(lambda X: jnp.sum(0.1 * fit(X, 0.01, None).params.coef)))(X)
     assert_allclose(slope, 0, atol=1e-6)

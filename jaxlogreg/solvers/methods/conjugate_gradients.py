@@ -65,7 +65,7 @@ class _Iterate(NamedTuple):
     step: Array
     residual: Array
     search: Array  # the direction of the next move
-    size: Array  # of the residual r: rᵀ precondition(r)
+    size: Array  # of the residual r: rᵀ precondition(r), or zero once the member has stopped
     error: Array  # on which it stops
     iterations: Array
 
@@ -83,18 +83,21 @@ def solve_linear(
         size = dot(residual, preconditioned)
         return preconditioned, size, size if diagonal is None else dot(residual, residual / diagonal)
 
+    def can_go_on(at: _Iterate) -> Array:
+        return (at.error > enough) & (at.size > 0)
+
     def advance(at: _Iterate) -> _Iterate:
         product = model.times(at.search)
         curvature = dot(at.search, product)
-        going = (at.error > enough) & (curvature > 0)
+        going = can_go_on(at) & (curvature > 0)
         length = xp.where(going, at.size / curvature, 0)
         step, residual = at.step + length * at.search, at.residual - length * product
         preconditioned, size, error = measured(residual)
         search = preconditioned + xp.where(going, size / at.size, 0) * at.search
-        return _Iterate(step, residual, search, size, going * error, at.iterations + 1)
+        return _Iterate(step, residual, search, going * size, error, at.iterations + 1)
 
     search, size, error = measured(force)
     no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
     first, enough = _Iterate(no_step, force, search, size, error, np.int32(0)), reduction * error
-    last = while_any(lambda at: (at.error > enough) & (at.iterations < most), first, advance)
+    last = while_any(lambda at: can_go_on(at) & (at.iterations < most), first, advance)
     return last.step, force - last.residual, ~(last.error > enough)

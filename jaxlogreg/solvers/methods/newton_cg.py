@@ -65,4 +65,5 @@ def _best_length(problem: Problem, block: Block, z: Array, point: Point, directi
     along = z[:, None] + lengths * block.times(direction)[:, None]
     losses = total(block.weight[:, None] * problem.likelihood.of_rows(along, block.y[:, None]))
     values = losses + lengths * (dot(pull, point.theta)[:, None] + lengths * dot(pull, direction)[:, None] / 2)
-    return xp.where(values == values.min(1, keepdims=True), lengths, 0.5).max(1)
+    shortest = lengths[:, :1]  # which is chosen if the values are NaN
+    return xp.where(values == values.min(1, keepdims=True), lengths, shortest).max(1)
