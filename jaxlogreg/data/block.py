@@ -84,7 +84,7 @@ class WithDesign(Block):
         return small_product(by_row, self.columns, axis=-1)
 
     def log_odds(self, theta: Array) -> Array:
-        return self.offset_by(self.times(theta))
+        return self.offset_by(small_product(theta, self.columns, axis=-2))
 
     def gram(self, h: Array) -> Array:
         return weighted_gram(self.columns.T, h)

@@ -5,7 +5,7 @@ import numpy as np
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.model.predictor import Predictor
-from jaxlogreg.objective.cross_entropy import binary_cross_entropy
+from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.text import unknown
 
 KINDS = ("deviance", "pearson", "response")
@@ -17,7 +17,7 @@ def residuals(model: Predictor, rows: Observations, kind: str) -> np.ndarray:
     if len(model.classes) > 2:
         raise ValueError(f"a residual has a sign only for two classes, and there are {len(model.classes)}")
     z, t, weight = model._by_slices(rows.X, rows.offset), rows.y.astype(float), rows.weights()
-    loss, error = binary_cross_entropy(z, t)
+    loss, error = Bernoulli().loss_and_residual(z, t)
     if kind == "deviance":
         return -np.sign(error) * np.sqrt(2 * weight * np.maximum(loss - entropy(t), 0))
     if kind == "response":

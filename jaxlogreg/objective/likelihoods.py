@@ -11,7 +11,13 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, nonzero, pytree, static, xp
 from jaxlogreg.data.block import rows_last
-from jaxlogreg.objective.cross_entropy import RowTerms, cross_entropy, log_probabilities, probabilities
+from jaxlogreg.objective.cross_entropy import (
+    RowTerms,
+    binary_cross_entropy,
+    log_probabilities,
+    probabilities,
+    softmax_cross_entropy,
+)
 
 # A row that is wrong by more than this, in log odds, keeps the curvature that it has there. Without
 # that, a badly fitted row has a slope and no curvature, and Newton's step is infinite.
@@ -50,7 +56,7 @@ class Bernoulli:
 
     def loss_and_residual(self, z: Array, t: Array) -> RowTerms:
         """Return each row's loss, and its derivative in z."""
-        return cross_entropy(z, self.targets(t, z.dtype), axis=-2)
+        return binary_cross_entropy(z, self.targets(t, z.dtype))
 
     def error(self, z: Array, t: Array) -> Array:
         """Return y - t, quickly and only to absolute precision."""
@@ -130,7 +136,7 @@ class Softmax:
         return self.loss_and_residual(z, t).loss
 
     def loss_and_residual(self, z: Array, t: Array) -> RowTerms:
-        return cross_entropy(z, self.targets(t, z.dtype), axis=-2)
+        return softmax_cross_entropy(z, self.targets(t, z.dtype), axis=-2)
 
     def error(self, z: Array, t: Array) -> Array:
         return self.probabilities(z) - self.indicators(t)

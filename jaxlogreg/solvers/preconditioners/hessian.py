@@ -84,7 +84,8 @@ class Hessian:
         return of_rows.reshape(-1, *steps.shape[1:]) + self.l2[:, None] * steps
 
     def solve(self, gradient: Array) -> Array:
-        step = small_product(self.whitened(gradient), self.factor.root, axis=-1)
+        root = self.factor.root
+        step = small_product(small_product(flat(gradient), root, axis=-2), root, axis=-1)
         return sum_to_zero(step.reshape(-1, *gradient.shape[1:]))
 
     def whitened(self, gradient: Array) -> Array:

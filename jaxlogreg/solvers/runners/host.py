@@ -13,7 +13,7 @@ from jaxlogreg.solvers.rounds import (
     begin,
     better_preconditioner,
     going_on_with,
-    step,
+    paused_if_done,
     stopped,
     wants_class_blocks,
 )
@@ -53,7 +53,7 @@ def descend(task: Task, state: State, observe: Observer | None = None) -> State:
                 return whole
             members, (task, state) = members[going], take_members((task, state), going)
             taken, present = state, np.isin(np.arange(len(present)), members)
-        state = _observed(members, step(task, state), observe)
+        state = _observed(members, paused_if_done(task, task.method.step(task, state)), observe)
 
 
 def _observed(members: np.ndarray, state: State, observe: Observer | None) -> State:
