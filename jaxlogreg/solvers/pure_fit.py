@@ -111,6 +111,7 @@ def _error_on_all_the_columns(problem: Problem, end: End) -> Array:
     """
     block, penalty = as_rows(problem.data).whole(), problem.penalty
     _, value, gradient = penalised(penalty, end.theta, *loss_and_gradient(block, problem.likelihood, end.theta))
-    mean_squares = block.squared().transposed_times(block.weight / block.weight.sum())
+    shares = block.weight[0].T / block.weight.sum()
+    mean_squares = (shares * block.to_array() ** 2).sum(0)
     curvatures = nonzero(end.intercept_curvature * mean_squares + penalty.l2)
     return abs(value - end.value) + dot(gradient, gradient / curvatures) / 2

@@ -33,7 +33,7 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
     met = tolerance_met(task, state)
     judged = running & ~xp.isinf(state.gap)
     in_trouble = judged & (~met | state.verdict.doubt)
-    measured = in_trouble | (judged & (task.plan.always_confirm | stopping.may_separate))
+    measured = judged if task.plan.always_confirm else in_trouble | (judged & stopping.may_separate)
     redrawn = in_trouble & (state.steps < stopping.max_steps)
     if unmeasured is not None:
         measured, redrawn = measured | unmeasured, redrawn & ~unmeasured
@@ -47,7 +47,11 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
     state = state._replace(paused=xp.where(measured, xp.isnan(state.gap), state.paused))
 
     near, neither = judged & (met | (state.gap / stopping.null_loss <= NEAR)), xp.zeros_like(running)
-    moving, stale, escaping = for_members(near, moving_stale_or_escaping, (task, state), (~near, neither, ~near))
+    unchecked = ~near, neither, ~near
+    if task.method.measures_hessian and is_traced(near):  # beside its steps, this pass costs less than a branch
+        moving, stale, escaping = select(near, moving_stale_or_escaping(task, state), unchecked)
+    else:
+        moving, stale, escaping = for_members(near, moving_stale_or_escaping, (task, state), unchecked)
     lost_rank = faded = neither
     has_a_rank = isinstance(state.preconditioner, Hessian | Kronecker)
     if has_a_rank and not task.plan.confined and may_hold(suspect := near & stopping.may_separate):
@@ -55,7 +59,8 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
         flat = (last.nullity > 0) | any_of(too_flat(last, task.problem.eps))
         compared = task, state.point, last
         lost_rank, faded = for_members(suspect & flat, lost_rank_or_faded, compared, (neither, neither))
-    found = Findings(met, redrawn | (state.sample is None), moving, escaping, stale & ~measured, lost_rank, faded)
+    fresh = np.True_ if state.sample is None else redrawn
+    found = Findings(met, fresh, moving, escaping, stale & ~measured, lost_rank, faded)
     verdict = select(running, next_verdict(task, state, found), state.verdict)
     return state._replace(verdict=verdict, paused=state.paused | (verdict.status != RUNNING))
 
