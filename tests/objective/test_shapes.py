@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -21,7 +22,7 @@ models = pytest.mark.parametrize(("params", "y"), [(BINARY, TWO), (MANY, np.aran
 
 
 def by_optax(params, X, y):
-    z = X @ params.coef.T + params.intercept
+    z = jnp.asarray(X) @ params.coef.T + params.intercept
     if params.coef.ndim == 1:
         return optax.sigmoid_binary_cross_entropy(z, y)
     return optax.softmax_cross_entropy_with_integer_labels(z, y)
