@@ -22,6 +22,7 @@ _NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
 _NARROW_PRODUCT = 64  # columns; up to here a row's product with a vector costs less than its loss
+_SUMS_ARE_QUICK = jax.__version_info__ >= (0, 11)  # before it, a sum of products is 100 times slower on a CPU
 NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
@@ -145,7 +146,7 @@ def small_product(a: Array, b: Array, axis: int) -> Array:
     product = matmul if axis == -2 else matmul_transposed
     if not in_jax(a, b) or a.size > a.shape[-1]:
         return product(a, b)
-    if min(b.shape[-2:]) > _NARROW_PRODUCT:
+    if min(b.shape[-2:]) > _NARROW_PRODUCT or not _SUMS_ARE_QUICK:
         return in_full_precision(product, a, b)
     return ((a.mT if axis == -2 else a) * b).sum(axis)[:, None]
 

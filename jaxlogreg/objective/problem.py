@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, matmul, pytree, xp
+from jaxlogreg.arrays import Array, matmul, pytree, small_product, xp
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import dot, total
@@ -92,4 +92,4 @@ def _totals(block: Block, likelihood: Likelihood) -> Totals:
     weight, shares = block.weight, likelihood.indicators(block.y).astype(block.weight.dtype)
     checked = xp.where(likelihood.is_label(block.y) & (weight >= 0), weight, np.nan)
     offsets = xp.zeros_like(weight[..., :1]) if block.offset is None else matmul(weight, block.offset.mT).mT
-    return Totals((checked * shares).sum(-1, keepdims=True), dot(weight, weight), offsets)
+    return Totals(small_product(checked, shares, axis=-1).mT, dot(weight, weight), offsets)

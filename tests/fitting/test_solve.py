@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +31,17 @@ def test_a_known_ridge_compiles_one_hessian_and_no_search_for_lost_rank(reductio
         return program.as_text().count("call @eigh")
 
     assert 0 < 2 * decompositions(1.0) == decompositions(0.0)
+
+
+def test_many_fits_of_many_classes_do_not_deadlock():
+    """It takes a process of its own, with one device, and so with only as many threads as there are cores."""
+    script = (
+        "import jax, numpy as np, jaxlogreg as jlr; X = np.random.default_rng(0).normal(size=(32, 600, 100)); "
+        "fit = jax.vmap(lambda X: jlr.solve(X, np.arange(600) % 20, l2=0.1, n_classes=20, max_steps=2).steps); "
+        "assert jax.jit(fit)(X).min() == 2"
+    )
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1", "XLA_FLAGS": ""}
+    subprocess.run([sys.executable, "-c", script], env=environment, timeout=120, check=True)
 
 
 @pytest.mark.parametrize("max_steps", [0, 2])

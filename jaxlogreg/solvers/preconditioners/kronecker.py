@@ -42,9 +42,10 @@ class Kronecker:
             of_rows = problem.data.total(_features_along, problem.likelihood, theta, basis, gram=width)
             return of_rows + matmul_transposed(basis * added, basis)
 
-        factor = factorise(features + as_diagonal(added), in_basis, problem.eps, error)
         classes = classes * (n_classes - 1) / total(diagonal_of(classes))
         class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
+        # Adding zero puts the factorisations in order. Under `vmap`, two at once can deadlock JAX 0.10 on two cores.
+        factor = factorise(features + as_diagonal(added) + 0 * total(class_values), in_basis, problem.eps, error)
         penalty_share, rotation = eigh(matmul(factor.root.mT * added, factor.root))
         penalty_share = xp.clip(penalty_share, 0, 1)
         spectrum = xp.maximum(class_values.mT, _LEAST_CLASS_CURVATURE) * (1 - penalty_share) + penalty_share
