@@ -22,7 +22,7 @@ models = pytest.mark.parametrize(("params", "y"), [(BINARY, TWO), (MANY, np.aran
 
 
 def by_optax(params, X, y):
-    z = jnp.asarray(X) @ params.coef.T + params.intercept
+    z = jnp.matmul(X, params.coef.T, precision="highest") + params.intercept  # a GPU would round it to TF32
     if params.coef.ndim == 1:
         return optax.sigmoid_binary_cross_entropy(z, y)
     return optax.softmax_cross_entropy_with_integer_labels(z, y)
