@@ -114,6 +114,7 @@ def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     blocking = rows.placement.blocking(work, together)
     size = blocking.rows if rows.choice is not None else rows.X.block_rows(blocking.rows)
     cells = work.rows * (work.width + work.members * work.outputs)
+    # Blocks keep X in cache. A minibatch is small anyway, and a pass over the labels alone reads no X.
     if together and (rows.choice is not None or not work.width) and cells <= _MINIBATCH:
         size = work.rows
     return blocking._replace(rows=min(size, -(-work.rows // blocking.threads) if blocking.in_numpy else work.rows))

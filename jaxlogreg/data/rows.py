@@ -36,6 +36,7 @@ _COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, 
 _NARROW = 16  # columns; NumPy is slow along shorter rows
 _ONE_BLOCK = 1 << 19  # cells; for host rows so few, cutting them up would cost more than a pass
 _FEW_TO_SORT = 1000  # rows; under `vmap`, the usual median of so few would cost as much as several passes
+_SORTED_OF_FEW = 15  # rows, whose median is taken in that case
 _IMPORTANCE_FLOOR = 0.5  # of the mean: a leverage is estimated from a few probes, and may be far too small
 
 
@@ -90,7 +91,7 @@ class Rows:
             weighted = np.flatnonzero(self.weight)  # the others may hold anything, such as a code for a gap
             X = X.take(weighted[:: len(weighted) // 64 + 1])
         if self.placement.traced and X.shape[0] < _FEW_TO_SORT:
-            X = X.take(np.linspace(0, X.shape[0] - 1, min(X.shape[0], 15), dtype=int))
+            X = X.take(np.linspace(0, X.shape[0] - 1, min(X.shape[0], _SORTED_OF_FEW), dtype=int))
         return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
     def about(self, centre: Array | None) -> "Rows":

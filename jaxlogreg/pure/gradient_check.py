@@ -41,8 +41,8 @@ def check_gradient(
 
     cpu = jax.local_devices(backend="cpu")[0]  # a TPU has no float64
     with jax.enable_x64(True), jax.default_device(cpu):
-        X, y, *parts = jax.device_put((as_matrix(X).astype(float), *map(np.asarray, (y, *params))), cpu)
-        params = Params(*(part.astype(float) for part in parts))
+        rows, y, *parts = jax.device_put((as_matrix(X), *map(np.asarray, (y, *params))), cpu)
+        X, params = rows.astype(float), Params(*(part.astype(float) for part in parts))
         autodiff = jax.grad(loss_fn)(params, X, y, **keywords)
         by_hand = Params(*gradient_fn(params, X, y, **keywords))
         chex.assert_tree_all_finite(autodiff)
