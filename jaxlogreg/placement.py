@@ -15,7 +15,7 @@ from jax._src import xla_bridge
 from jaxlogreg import hardware
 from jaxlogreg.arrays import NARROW_GRAM
 from jaxlogreg.hardware import HOST, Hardware
-from jaxlogreg.programs import outside_any_mesh
+from jaxlogreg.scopes import Scope
 from jaxlogreg.threads import cpu_cores, quiet_blas
 
 HOST_BUDGET = 1 << 30  # bytes beside X
@@ -141,15 +141,12 @@ class Placement:
     @contextmanager
     def _entered(self) -> Iterator[None]:
         outer, _scope.placement = getattr(_scope, "placement", None), self
+        device = Scope.current().default_device if self.on_host else self.device
+        scope = Scope(
+            self.dtype == np.float64, device, mesh=None, rank_promotion="allow", float_errors={"all": "ignore"}
+        )
         try:
-            with (
-                outside_any_mesh(),
-                jax.enable_x64(self.dtype == np.float64),
-                nullcontext() if self.on_host else jax.default_device(self.device),
-                jax.numpy_rank_promotion("allow"),
-                quiet_blas(),
-                np.errstate(all="ignore"),
-            ):
+            with scope.applied(), quiet_blas():
                 yield
         finally:
             _scope.placement = outer

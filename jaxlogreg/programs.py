@@ -3,39 +3,28 @@
 import functools
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 
 from jaxlogreg import hardware
 from jaxlogreg.arrays import Array, in_jax, is_traced
+from jaxlogreg.scopes import inside_a_trace, under_mesh
 from jaxlogreg.timing import count_as_compiling
 
 T = TypeVar("T")
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
 
-with jax.core.eval_context():
-    _NO_TRACE = get_opaque_trace_state()
-
 
 def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
     """Start `function(*fixed, *args)`, compiled for the values in `fixed`, and return its result without waiting."""
-    if _inside_a_trace():  # even with no traced argument, as where X is closed over: a nested `jit` takes no options
+    if inside_a_trace():  # even with no traced argument, as where X is closed over: a nested `jit` takes no options
         return cast(T, _part_of_a_trace(function, len(fixed))(*fixed, *args))
     leaves, structure = jax.tree.flatten(args)
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
-    with outside_any_mesh():
+    with under_mesh(None):  # rows have devices, and a mesh, of their own
         return cast(T, _program(function, fixed, structure, shapes)(*leaves))
-
-
-def outside_any_mesh() -> AbstractContextManager[Any]:
-    """Return a scope that sets aside the caller's `jax.set_mesh`. Rows have devices, and a mesh, of their own."""
-    # `set_mesh` raises inside a trace, where the caller's program decides the devices anyway.
-    in_a_mesh = not jax.sharding.get_abstract_mesh().empty and not _inside_a_trace()
-    return jax.set_mesh(None) if in_a_mesh else nullcontext()
 
 
 def fetch(tree: T) -> T:
@@ -46,11 +35,6 @@ def fetch(tree: T) -> T:
             return tree
         leaves = jax.device_get(leaves)
     return cast(T, jax.tree.unflatten(structure, map(_widened, leaves)))
-
-
-def _inside_a_trace() -> bool:
-    """Return whether the caller is under `jit`, `vmap`, `grad` or any other of JAX's transformations."""
-    return bool(get_opaque_trace_state() != _NO_TRACE)
 
 
 def _widened(value: Array) -> Array:

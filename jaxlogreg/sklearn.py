@@ -244,13 +244,14 @@ class LogisticRegressionCV(_Classifier):
                 f"no fold has a score by {self.scoring!r} that can be trusted, so no setting can be chosen: "
                 "see that each fold trains on, and holds out, every class"
             )
+        strengths = list(map(tuple, pairs))  # which settle a tie
         if self.refit:
-            self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status)].tolist()
+            self.alpha_, self.l1_ratio_ = pairs[choose(losses, result.status, strengths)[0]].tolist()
             self.model_: Model = self._named(fit(X, y, **self._strengths(self.alpha_, self.l1_ratio_), **keywords))
             params = self.model_.params
         else:  # the mean of each fold's best
             scored = np.flatnonzero(~np.isnan(losses[0]))
-            best = losses[:, scored].argmin(0), scored
+            best = [choose(losses[:, [fold]], result.status, strengths)[0] for fold in scored], scored
             self.alpha_, self.l1_ratio_ = pairs[best[0]].mean(0).tolist()
             params = Params(result.coef[best].mean(0), result.intercept[best].mean(0))
         self.C_ = 1 / self.alpha_ if self.alpha_ else np.inf

@@ -11,9 +11,10 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-import jax
 import scipy.linalg  # noqa: F401 (it brings a BLAS of its own)
 from threadpoolctl import ThreadpoolController
+
+from jaxlogreg.scopes import Scope
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,7 +30,7 @@ def cpu_cores() -> int:
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Return `map(function, items)`, on threads that have the caller's context and its float64 setting.
+    """Return `map(function, items)`, on threads that have the caller's context and its JAX settings.
 
     The caller's thread takes items too, so a call from within another never waits for a free thread.
     """
@@ -43,8 +44,9 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int)
             results[place] = function(items[place])
 
     token = _abandoned.set(abandoned)
-    helpers = [_pool().submit(_as_the_caller(work), None) for _ in range(min(workers, len(items)) - 1)]
+    helpers: list[Future[None]] = []
     try:
+        helpers += (_start(work, None) for _ in range(min(workers, len(items)) - 1))
         work(None)
         for helper in helpers:
             if not helper.cancel():
@@ -74,25 +76,25 @@ def stop_if_abandoned() -> None:
 
 def map_overlapping(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
     """`map(function, items)`. The caller's thread goes on to the next item while `workers` others are in hand."""
-    run = _as_the_caller(function)
-    with ThreadPoolExecutor(workers) as pool:
-        begun: deque[Future[R]] = deque()
+    begun: deque[Future[R]] = deque()
+    try:
         for item in items:
             if len(begun) == workers:
                 yield begun.popleft().result()
-            begun.append(pool.submit(run, item))
+            begun.append(_start(function, item))
         yield from (future.result() for future in begun)
+    finally:
+        wait(begun)
 
 
-def _as_the_caller(function: Callable[[T], R]) -> Callable[[T], R]:
-    """Python keeps context variables by thread, and JAX its float64 setting."""
-    context, x64 = contextvars.copy_context(), jax.config.jax_enable_x64  # type: ignore[attr-defined]
-
-    def run(item: T) -> R:
-        with jax.enable_x64(x64), jax.numpy_rank_promotion("allow"):
-            return context.copy().run(function, item)
-
-    return run
+def _start(function: Callable[[T], R], item: T) -> Future[R]:
+    """Start `function(item)` in another thread, which is given the caller's context variables and JAX settings."""
+    try:
+        return _pool().submit(contextvars.copy_context().run, Scope.current().bind(function), item)
+    except RuntimeError:  # once the main thread has ended, Python gives no more work to other threads
+        done: Future[R] = Future()
+        done.set_result(function(item))
+        return done
 
 
 @contextmanager

@@ -17,9 +17,9 @@ from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "types", "timing", "arrays", "threads", "members", "control", "hardware", "programs", "placement", "text",
+    "types", "timing", "arrays", "scopes", "threads", "members", "control", "hardware", "programs", "placement", "text",
     "progress", "warning", "matrix", "data", "objective", "pure", "scores", "solvers", "training", "inputs",
-    "inference", "model", "fitting", "sweeps",
+    "inference", "model", "checkpoints", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]

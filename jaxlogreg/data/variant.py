@@ -29,6 +29,9 @@ class Variant:
         return cls(np.asarray(index, np.int32).reshape(-1, 1, 1), factors=factors, **tables)
 
     def pooled(self) -> "Variant":
+        """Return the variant that stands for all the members: all the rows, unless they have only one variant."""
+        if len(self.index) == 1:
+            return self
         return Variant(self.index[:1], factors=None if self.factors is None else self.factors.mean(0, keepdims=True))
 
     def window(self, start: Array, size: int) -> "Variant":

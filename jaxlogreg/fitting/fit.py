@@ -1,17 +1,19 @@
 """`fit` and `fit_gaussian`."""
 
+import functools
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
+from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints.identity import DataIdentity, record_of_rows
+from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.hosts import alone, among_processes, check_agreement
 from jaxlogreg.data.observations import row_shards
-from jaxlogreg.fitting.checkpoint import Checkpoint
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import device_names, finish, null_deviance
-from jaxlogreg.fitting.identity import identity_of_rows
 from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.fitting.single import fit_placed
 from jaxlogreg.fitting.uncertainty import Uncertainty
@@ -72,12 +74,12 @@ def fit(
         max_steps: 1,000 by default, or 5,000 for an exact fit under `l1`, `penalty` or `bounds`.
         epochs: In its place, for a first-order solver. An epoch is N // batch_size steps.
         checkpoint: A file that a first-order run keeps up to date, and from which it resumes exactly.
-        init: `Params` or a `Model` to start from.
+        init: `Params` to start from, or a `Model`, which is matched to a frame by the names of its features.
         batch_size, seed: Minibatches, for a first-order solver. A JAX key is a seed too.
         lazy: For minibatches of a sparse X with no penalty: the optimiser sees only the batch's columns.
         average: Score and return the mean of the iterates, with weights `average ** age`.
         history: Keep the objective at every step, at every k-th, or at each "epoch".
-        callback: A function that is given each `Entry` of the history as the fit goes. A true result stops the fit.
+        callback: A function that is given each `Entry` of the history as the fit goes. It returns True to stop the fit.
         goal: Such as {"log_loss": 0.3}: stop at the first entry whose held-out scores, or "objective", are as good.
         validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
         scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
@@ -117,7 +119,8 @@ def fit(
                 raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
             checkpoint = None
             if request.checkpoint is not None:
-                identity = identity_of_rows(observations, validation, request, dataset, gather)
+                given = dataset, validation, request, gather
+                identity = DataIdentity(record_of_rows(*given), functools.partial(earlier.of_rows, *given))
                 checkpoint = Checkpoint(request.checkpoint, identity, gather)
 
         with spec.placement.arithmetic():

@@ -16,20 +16,23 @@ from jaxlogreg.timing import running_seconds
 
 
 class Recorder:
-    """An `Observer`. Its clock starts when it is made, and stands still while it scores and calls back."""
+    """An `Observer`, which continues the histories that it is given.
+
+    Its clock starts when it is made, and stands still while it scores and calls back.
+    """
 
     def __init__(self, task: Task, histories: Sequence[History], held_out: HeldOut | None) -> None:
         self._task, self._histories = task, histories
         self._held_out = held_out and (
             replace(held_out, rows=held_out.rows.centred(task.centre)) if task.centre.any() else held_out
         )
-        self._passes, self._seconds = np.zeros(len(histories)), np.zeros(len(histories))
+        self._passes, self._seconds = np.array([history.cost_beyond_steps() for history in histories]).T
         self._ended = np.zeros((len(histories), 1, 1), bool)  # and stays so, if the solver begins again for the others
         self._clock = running_seconds()
 
-    def charge(self, passes: Array, seconds: Array = 0.0) -> None:
+    def charge(self, passes: Array) -> None:
         """Add what each member's warm start has cost."""
-        self._passes, self._seconds = self._passes + np.ravel(passes), self._seconds + np.ravel(seconds)
+        self._passes = self._passes + np.ravel(passes)
 
     def __call__(self, members: np.ndarray, point: Point, steps: np.ndarray) -> np.ndarray:
         self._seconds[members] += max(running_seconds() - self._clock, 0) / len(members)

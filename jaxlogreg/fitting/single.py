@@ -1,15 +1,25 @@
 """One fit to rows that have been placed: in memory, on a mesh, in a stream, or left there by a sweep."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints.identity import (
+    KIND,
+    Fields,
+    by_key,
+    record_of_fit,
+    record_of_scores,
+    record_of_training,
+    run_key,
+)
+from jaxlogreg.checkpoints.saved_runs import SavedRuns
+from jaxlogreg.checkpoints.store import Checkpoint, Saved
 from jaxlogreg.data.block import Data
-from jaxlogreg.fitting.checkpoint import Checkpoint, Record
-from jaxlogreg.fitting.identity import identity_of_runs
 from jaxlogreg.fitting.outcome import Outcome, as_params
 from jaxlogreg.fitting.recorder import Recorder
-from jaxlogreg.fitting.saved_runs import SavedRuns
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
@@ -29,8 +39,18 @@ from jaxlogreg.solvers.state import Observer
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.training.loop import train
-from jaxlogreg.training.member import new_member
+from jaxlogreg.training.member import Member, new_member
 from jaxlogreg.training.training_set import TrainingSet
+
+_EXACT_FIT: Fields = {KIND: "exact"}  # its parameters are a start for any other setting
+
+
+class SoFar(NamedTuple):
+    """Where an exact fit stands."""
+
+    params: Params | None  # None before its start
+    steps: int
+    history: History | None
 
 
 def fit_placed(
@@ -41,29 +61,44 @@ def fit_placed(
     dataset: Dataset,
     checkpoint: Checkpoint | None = None,
 ) -> Outcome:
-    """Return how the fit ended. An exact fit that float32 is too coarse for goes on, or is made again, in float64."""
+    """Return how the fit ended, by a training run or by an exact solver."""
+    init = read_init(request.init, dataset.classes.labels, dataset.encoding)
+    if request.first_order:
+        with data.placement.arithmetic():
+            return _trained(data, held_out, penalty, request, dataset, init, checkpoint)
+    if checkpoint and (saved := checkpoint.saved(_open(checkpoint, _EXACT_FIT, None))):
+        init = split(saved[0].arrays["theta"])
+    so_far = SoFar(init, 0, history_of(request, held_out))
+    return solve_placed(data, held_out, penalty, request, dataset, so_far, checkpoint)
+
+
+def solve_placed(
+    data: Data,
+    held_out: HeldOut | None,
+    penalty: Penalty,
+    request: Request,
+    dataset: Dataset,
+    so_far: SoFar,
+    checkpoint: Checkpoint | None = None,
+) -> Outcome:
+    """Return how an exact fit ended. One that float32 is too coarse for goes on in float64."""
+    history = so_far.history
     with data.placement.arithmetic():
-        scaled = standardised(penalty, spread_of(data)) if request.standardize else penalty
-        if request.first_order:
-            return _trained(data, held_out, scaled, request, dataset, checkpoint)
-        n_classes, history = len(dataset.classes.labels), history_of(request, held_out)
-        task = make_task(data, n_classes, scaled, request, dataset.totals)
+        n_classes = len(dataset.classes.labels)
+        task = make_task(data, n_classes, _scaled(penalty, request, data), request, dataset.totals)
         recorder = Recorder(task, [history], held_out) if history else None
-        start, passes = find_start(task, _first_params(request, dataset, data.shape[1], checkpoint))
+        start, passes = find_start(task, so_far.params)
         if recorder:
             recorder.charge(passes)
-        ending = minimise(task, start, _saving(task, checkpoint, recorder) if checkpoint else recorder)
+        observer = _saving(task, checkpoint, recorder) if checkpoint else recorder
+        ending = minimise(task, start._replace(steps=np.int32(so_far.steps)), observer)
         outcome = Outcome.solved(task, ending, history)
     flat = data.placement != data.placement.widest() and too_flat(ending.curvature, task.problem.eps).any()
     if outcome.status == Status.STOPPED_EARLY or not (flat or float64_would_go_further(task, ending)):
         return outcome
-    data, held_out = data.widened(), held_out and replace(held_out, rows=held_out.rows.widened())
-    taken = 0
-    if not (flat or request.history):  # so that float64 has only to finish, and no curve is cut short
-        taken = outcome.steps
-        request = replace(request, init=outcome.params, max_steps=int(task.stopping.max_steps) - taken)
-    outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
-    return replace(outcome, steps=taken + outcome.steps)
+    held_out = held_out and replace(held_out, rows=held_out.rows.widened())
+    so_far = SoFar(outcome.params, outcome.steps, history)
+    return solve_placed(data.widened(), held_out, penalty, request, dataset, so_far, checkpoint)
 
 
 def history_of(request: Request, held_out: HeldOut | None) -> History | None:
@@ -72,37 +107,48 @@ def history_of(request: Request, held_out: HeldOut | None) -> History | None:
     return History(int(request.history), names, request.goal, request.callback) if request.history else None
 
 
+def _scaled(penalty: Penalty, request: Request, data: Data) -> Penalty:
+    return standardised(penalty, spread_of(data)) if request.standardize else penalty
+
+
 def _trained(
     data: Data,
     held_out: HeldOut | None,
     penalty: Penalty,
     request: Request,
     dataset: Dataset,
+    init: Params | None,
     checkpoint: Checkpoint | None,
 ) -> Outcome:
     n_classes = len(dataset.classes.labels)
     training = TrainingSet(data, n_classes, dataset.totals or Totals.of(data, likelihood_for(n_classes)), held_out)
-    init = read_init(request.init, dataset.classes.labels, data.shape[1])
-    member = new_member(training, request, training.recipe(request, penalty), init)
+    member = new_member(training, request, training.recipe(request, _scaled(penalty, request, data)), init)
     member.history = history_of(request, held_out)
     if checkpoint:
-        checkpoint.check(identity_of_runs([request], [member.recipe], training))
+        record = (
+            record_of_fit(request, penalty, init) | record_of_scores(training) | record_of_training(request, training)
+        )
+        member.key = _open(checkpoint, record, member)
     with showing(f"{request.most_steps:,} steps", 1) as progress, progress.part(1):
         train([member], SavedRuns(checkpoint, [member]) if checkpoint else None)
     return Outcome.trained(member)
 
 
-def _first_params(request: Request, dataset: Dataset, n_features: int, checkpoint: Checkpoint | None) -> Params | None:
-    init = request.init
-    if checkpoint:  # which keeps only the parameters: they are a sound start whatever the settings
-        checkpoint.check({"kind of solver": "exact"})
-        init = split(saved.arrays["theta"]) if (saved := checkpoint.saved(0)) else init
-    return read_init(init, dataset.classes.labels, n_features)
+def _open(checkpoint: Checkpoint, record: Fields, member: Member | None) -> str:
+    """Open the checkpoint for one fit, and return that fit's key."""
+    for file in checkpoint.open_for(by_key([record])):
+        earlier.take_up_fit(checkpoint, file, _key_of(record), member)
+    return _key_of(record)
+
+
+def _key_of(record: Fields) -> str:
+    (setting_key,) = by_key([record])
+    return run_key(setting_key, 0)
 
 
 def _saving(task: Task, checkpoint: Checkpoint, recorder: Recorder | None) -> Observer:
     def observe(members: np.ndarray, point: Point, steps: np.ndarray) -> np.ndarray:
-        checkpoint.put(0, Record({"theta": joined(as_params(task, point.theta))}, {}))
+        checkpoint.put(Saved([_key_of(_EXACT_FIT)], {"theta": joined(as_params(task, point.theta))}, {"progress": []}))
         if not task.problem.data.in_memory or checkpoint.is_due():  # a stream's pass costs far more than a write
             checkpoint.write()
         return recorder(members, point, steps) if recorder else np.zeros(steps.shape, bool)

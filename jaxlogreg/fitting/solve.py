@@ -36,8 +36,6 @@ from jaxlogreg.training.traced import TracedRun, run_to_the_end
 from jaxlogreg.training.training_set import TrainingSet
 from jaxlogreg.types import ArrayLike, Numbers, SolveKeywords
 
-MOST_ENTRIES = 10**8  # in a traced history, for which there must be room from the start
-
 
 class Solution(NamedTuple):
     params: Params
@@ -84,15 +82,12 @@ def solve(
     request = replace(request, tol=fetch(stop_gradient(request.tol)), init=_read_init(request.init, rows))
     if request.history and is_traced(request.max_steps):
         raise ValueError("history needs a max_steps that is not traced, because that sets its length")
-    n_entries = request.most_steps // int(request.history) + 1 if request.history else 0
-    if n_entries > MOST_ENTRIES:
-        raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: lower max_steps, or pass history=k")
 
     nonsmooth = nonsmooth_of(request.penalty, np.arange(rows.shape[1]))
     penalty = with_bounds(
         penalty_of(request.l2, request.l1, request.prior_std, nonsmooth), request.bounds, rows.shape[1]
     )
-    return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, n_entries)
+    return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, request.n_entries)
 
 
 def _read_rows(X: Any, y: Any, n_classes: int, request: Request) -> tuple[Rows, int]:

@@ -1,17 +1,19 @@
 """`fit_stream`: the same fit, on data larger than memory."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, Unpack
 
+from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints.identity import DataIdentity, record_of_stream
+from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data import piles
 from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.streamed import Streamed
-from jaxlogreg.fitting.checkpoint import Checkpoint
 from jaxlogreg.fitting.finish import finish
-from jaxlogreg.fitting.identity import identity_of_stream
 from jaxlogreg.fitting.single import fit_placed
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.dataset import Dataset
@@ -59,9 +61,10 @@ def fit_stream(
         validation, request = read_validation(request, dataset)[0], with_curves(request).on(source.n_rows)
         uncertainty, kept = Uncertainty.of(request, dataset, penalty), None
         if checkpoint is not None:
-            identity = identity_of_stream(source, validation, request, dataset)
+            given = source, dataset, validation, request
             # An exact fit keeps only its parameters, which are a sound start for the same rows whatever else differs.
-            identity = identity if request.first_order else {name: identity[name] for name in ("data", "rows")}
+            record = record_of_stream(*given) if request.first_order else {"data": source.fingerprint}
+            identity = DataIdentity(record, functools.partial(earlier.of_stream, *given))
             kept = stack.enter_context(Checkpoint(checkpoint, identity))
         with spec.placement.arithmetic():
             data = stack.enter_context(with_piles(streamed(source, dataset, spec), [request], request.seed))

@@ -128,15 +128,17 @@ def are_whole(weight: np.ndarray | None) -> bool:
     return weight is None or bool(np.allclose(weight, np.round(weight), rtol=1e-12, atol=0))
 
 
-def read_init(init: Any, classes: np.ndarray, n_features: int) -> Params | None:
-    """From `Params`, or a `Model`, whose classes may be in another order."""
-    class_axis = classes.shape if len(classes) > 2 else ()
+def read_init(init: Any, classes: np.ndarray, encoding: Encoding) -> Params | None:
+    """Return the start, from `Params`, or from a `Model` whose classes and named columns may be in another order."""
+    class_axis, n_features = classes.shape if len(classes) > 2 else (), encoding.n_features
     if init is None:
         return None
     if not (hasattr(init, "coef") and hasattr(init, "intercept")):
         raise ValueError(f"init must be a Params(coef, intercept) or a Model, but is {type(init).__name__}")
     coef, intercept = finite_numbers(init.coef, "init.coef"), finite_numbers(init.intercept, "init.intercept")
     coef, intercept = without_a_single_output_axis(Params(coef, intercept))
+    if _has_names(encoding) and _has_names(getattr(init, "_encoding", None)):
+        coef = coef[..., _places_of(encoding.feature_names, init.feature_names)]
     if coef.shape != (*class_axis, n_features) or intercept.shape not in ((), class_axis):
         wanted = f"{(*class_axis, n_features)} and {class_axis}"
         raise ValueError(
@@ -151,6 +153,21 @@ def read_init(init: Any, classes: np.ndarray, n_features: int) -> Params | None:
         return Params(coef, intercept)
     order = list(map(theirs.index, ours))
     return Params(coef[order], intercept[order]) if class_axis else Params(-coef, -intercept)
+
+
+def _has_names(encoding: Encoding | None) -> bool:
+    return encoding is not None and encoding.columns is not None and not encoding.by_position
+
+
+def _places_of(ours: list[str], theirs: list[str]) -> list[int]:
+    """Return the place of each of X's features among those of the model that was given as `init`."""
+    if differing := sorted(set(ours) ^ set(theirs)):
+        raise ValueError(
+            f"init is matched to X by the names of its features, and only one of them has {some_of(differing)}: "
+            "give both the same columns and levels, or pass init=model.params to match them by position"
+        )
+    places = {name: place for place, name in enumerate(theirs)}
+    return [places[name] for name in ours]
 
 
 def position(at: Sequence[int] | np.ndarray) -> str:

@@ -12,12 +12,14 @@ from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
 from jaxlogreg.inputs.solver import asks_to_be_told, check_solver
 from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
+from jaxlogreg.scopes import Scope
 from jaxlogreg.text import unknown
 from jaxlogreg.training.gradient_descent import GradientDescent
 from jaxlogreg.training.options import LOSSES, RunOptions
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+MOST_ENTRIES = 10**8  # in a history
 _MANY = ["bootstrap", "fit_many"]
 _NOT_PURE = ["solve"], "it needs the data on the host: use fit"
 _SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
@@ -86,6 +88,8 @@ class Request(RunOptions):
             if why := _FIELDS[name].metadata.get(caller):
                 raise KeywordError(f"{caller} takes no {name}: {why}")
         given = {**keywords, **named}
+        if callable(given.get("callback")):
+            given["callback"] = Scope.current().bind(given["callback"])
         return cls(**given | {"seed": as_seed(given.get("seed", 0))})
 
     def on(self, n_rows: int) -> Self:
@@ -101,7 +105,14 @@ class Request(RunOptions):
             facts = {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": request.most_steps}
             request = replace(request, solver=self.solver(**{name: facts[name] for name in told}))
         request.check()
+        if request.history and not is_traced(request.max_steps) and request.n_entries > MOST_ENTRIES:
+            raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k")
         return request
+
+    @property
+    def n_entries(self) -> int:
+        """The most entries that its history can have."""
+        return self.most_steps // int(self.history) + 1 if self.history else 0
 
     def with_its_tol(self) -> Self:
         """Return it with tol=0, unless that is given, for a run that is to do as it is told and seek no optimum."""

@@ -1,5 +1,6 @@
 """A user's source of chunks: checked as it is read, and held to giving the same rows each time."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from jaxlogreg.inputs.reservoir import Reservoir
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.progress import Progress
+from jaxlogreg.scopes import Scope
 
 _CELLS_IN_SLICE = 1 << 22
 
@@ -46,9 +48,9 @@ class Source:
             self._counts = Counts.of(y, request.trials, sample_weight)
             y, sample_weight = self._counts.proportions, self._counts.weight
         if hasattr(chunks, "shape") and y is not None:
-            self._open = lambda: _slices(chunks, y, sample_weight)
+            self._open = functools.partial(_slices, chunks, y, sample_weight)
         elif callable(chunks) and y is None and sample_weight is None:
-            self._open = chunks
+            self._open = functools.partial(Scope.current().iterate, chunks)
         else:
             raise ValueError(
                 "a stream is read several times, and an iterator can be read only once: pass a function that returns "

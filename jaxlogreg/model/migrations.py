@@ -1,4 +1,7 @@
-"""What earlier releases stored, brought up to the present format. No other code knows of the earlier ones."""
+"""What earlier releases stored, brought up to the present format.
+
+Only `checkpoints/earlier.py` knows more of the earlier formats: how they identified a call.
+"""
 
 import re
 from collections.abc import Iterable

@@ -41,6 +41,11 @@ def meets(score: str, values: np.ndarray, goal: float) -> np.ndarray:
     return values >= goal if score != "objective" and higher_is_better(score) else values <= goal
 
 
+def asks_to_stop(returned: Any) -> bool:
+    """Return whether a callback has returned True, of Python or of an array library. Loggers return other things."""
+    return (returned.item() if getattr(returned, "shape", None) == () else returned) is True
+
+
 class History:
     """The entries of one fit. It holds only those that there have been."""
 
@@ -53,6 +58,7 @@ class History:
     ) -> None:
         self.every, self.names, self.goal, self.callback = every, list(names), goal, callback
         self._parts, self._length = [np.empty((0, OBJECTIVE + 1 + len(names)))], 0
+        self.called_off = False  # the callback has ended the fit
 
     @property
     def table(self) -> np.ndarray:
@@ -79,11 +85,23 @@ class History:
             self.append(entries if end is None else entries[: end + 1])
             return end
         for index, entry in enumerate(entries):
-            objective, *values = entry[OBJECTIVE:].tolist()
-            scores = dict(zip(self.names, values, strict=True))
             # The entry is added only once it has been heard, so that a run which is interrupted here repeats it.
-            stop = self.callback(Entry(self._length * self.every, objective, scores, params_at(index)))
+            stop = self.call_back(self._length * self.every, entry, params_at(index))
             self.append(entries[index : index + 1])
             if stop or reached[index]:
+                self.called_off = not reached[index]
                 return index
         return None
+
+    def call_back(self, step: int, entry: np.ndarray, params: Params) -> bool:
+        """Give an entry to any callback, and return whether that asks to stop."""
+        objective, *values = entry[OBJECTIVE:].tolist()
+        scores = dict(zip(self.names, values, strict=True))
+        return self.callback is not None and asks_to_stop(self.callback(Entry(step, objective, scores, params)))
+
+    def cost_beyond_steps(self) -> tuple[float, float]:
+        """Return the passes that were not steps, and the seconds, up to the last entry."""
+        if not self._length:
+            return 0.0, 0.0
+        last = self.table[-1]
+        return last[PASSES] - (self._length - 1) * self.every, last[SECONDS]

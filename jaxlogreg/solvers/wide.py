@@ -151,10 +151,12 @@ def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | N
 
 def _counted(rows: Rows) -> np.ndarray:
     """Return whether each row has weight for any member."""
-    weight = rows.weight if rows.variant is None or rows.variant.counts is None else rows.variant.counts
-    if weight is None:
-        return np.ones(rows.shape[0], bool)
-    return np.asarray(fetch(weight).reshape(-1, rows.shape[0]).any(0))
+    variant = fetch(rows.variant)
+    weight = rows.weight if variant is None or variant.counts is None else variant.counts
+    counted = np.ones(rows.shape[0], bool) if weight is None else fetch(weight).reshape(-1, rows.shape[0]).any(0)
+    if variant is not None and variant.folds is not None:
+        counted = counted & (variant.folds != variant.index[:, 0]).any(0)
+    return np.asarray(counted)
 
 
 def _features(flags: np.ndarray) -> np.ndarray:

@@ -1,16 +1,16 @@
 """A batch: the rows that many fits share, placed once, and the splits of them that its members see."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from jaxlogreg.checkpoints.store import BatchCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec, row_shards
 from jaxlogreg.data.variant import Variant
-from jaxlogreg.fitting.checkpoint import BatchCheckpoint
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
@@ -37,13 +37,12 @@ class Batch:
     totals: Totals | None  # of `rows`
     init: Params | None
     spread: np.ndarray | None  # of each column in all the rows, under `standardize`
-    alike: bool = True  # the splits' fits lie near the fit to `rows`, so that they can start there
     evidence: bool = False
     scores: Scores | None = None  # that are taken as the members go,
     held_rows: Callable[[np.ndarray], Data] | None = None  # on these rows of some consecutive splits
     held_apart: bool = False  # each split has held-out rows of its own, and so is solved apart
     checkpoint: BatchCheckpoint | None = None
-    traced: dict[int, Any] = field(default_factory=dict)  # see `TrainingSet`
+    traced: dict[Hashable, Any] = field(default_factory=dict)  # see `TrainingSet`
 
     @classmethod
     def of(cls, request: Request, dataset: Dataset, data: Data, splits: Splits) -> "Batch":
@@ -57,7 +56,7 @@ class Batch:
             len(dataset.classes.labels),
             replace(splits, balanced=isinstance(request.class_weight, str) and data.in_memory),
             dataset.totals,
-            read_init(request.init, dataset.classes.labels, dataset.encoding.n_features),
+            read_init(request.init, dataset.classes.labels, dataset.encoding),
             spread_of(data) if request.standardize else None,
         )
 
@@ -101,10 +100,6 @@ class Batch:
         if self.request.score_class_weights and training.variant and training.variant.factors is not None:
             held = replace(held, variant=replace(held.variant or Variant.of(), factors=training.variant.factors))
         return HeldOut(held, self.scores)
-
-    def key(self, setting: Setting, split: int) -> int:
-        """Return the number by which a checkpoint knows a member."""
-        return setting.place * self.splits.count + int(split)
 
 
 def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Dataset:

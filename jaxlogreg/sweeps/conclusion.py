@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.fitting.checkpoint import Checkpoint
 from jaxlogreg.fitting.finish import device_names, finish
 from jaxlogreg.fitting.outcome import Outcome
-from jaxlogreg.fitting.single import fit_placed
+from jaxlogreg.fitting.single import SoFar, fit_placed, history_of, solve_placed
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta
-from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.scores.curves import OBJECTIVE
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.axes import as_columns, first_replicates, over_replicates
-from jaxlogreg.sweeps.leave_one_out import score_left_out
+from jaxlogreg.sweeps.axes import as_columns, first_replicates
+from jaxlogreg.sweeps.leave_one_out import Shifts, score_left_out, shifts_of
 from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, marks_of
-from jaxlogreg.sweeps.selection import NEEDS_HELD_OUT, choose, needs_held_out, score_members
+from jaxlogreg.sweeps.selection import NEEDS_HELD_OUT, best_setting, needs_held_out, score_members
 from jaxlogreg.sweeps.settings import Results, Setting
 from jaxlogreg.sweeps.solving import solve_batch, warn_of_failures
 from jaxlogreg.sweeps.study import Study
@@ -32,7 +33,7 @@ _WEIGHTED = "The scores carry the class weights."
 class Scored(NamedTuple):
     results: Results
     scores: dict[str, np.ndarray]  # (S, F)
-    shifts: np.ndarray | None  # of leave-one-out
+    shifts: Shifts | None  # of leave-one-out
     runs: dict[int, Member]  # that trained on all the rows, by their setting's place
 
 
@@ -45,17 +46,18 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
     first = first_replicates(columns)
     cannot_choose, index, best = not study.holds_out and needs_held_out(columns, study.select), None, None
     if not cannot_choose:
-        strengths = [setting.strengths for setting in study.settings] if rule == "one_se" else None
-        losses = over_replicates(found[study.select], first) * (-1 if higher_is_better(study.select) else 1)
-        index = choose(losses, results.status, strengths, study.folds_of(study.settings[0]).held_weights)
+        weights = study.folds_of(study.settings[0]).held_weights
+        index = best_setting(study.settings, first, results.status, found, study.select, weights, rule)
         if index is None:
             warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
-    if index is not None and refit:  # a training run that had all the rows is not made again
+    if index is not None and refit:
         setting, replicates = study.settings[index], Results(*(field[first == index] for field in results))
-        run = None if study.cross_validated else runs.get(index)
-        outcome = Outcome.trained(run) if run else _refit(study, setting, replicates)
+        outcome = _on_all_the_rows(study, setting, replicates, runs.get(index))
         best = finish(outcome, dataset, Uncertainty.of(setting.options, dataset, setting.penalty))
 
+    if shifts is not None and index is not None and shifts.setting != index:  # by a tie, or by the mean over seeds
+        with study.batch.rows.placement.arithmetic():
+            shifts = shifts_of(index, results, study.batch, study.settings, study.scores)
     held_by = study.folds_of(study.settings[index or 0]).held_by
     held_by = np.zeros((1, len(dataset.observations)), np.int8) if study.loo else held_by
     knows_its_rows = held_by is not None and not isinstance(study.batch.data, Sharded)
@@ -79,7 +81,7 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
         _history_every=np.array([int(setting.options.history) or 1 for setting in study.settings]),
         _seconds=results.seconds,
         _held_by=_by_given_row(study, held_by, filler=-1),
-        _shifts=_by_given_row(study, shifts, filler=0),
+        _shifts=_by_given_row(study, shifts and shifts.by_row, filler=0),
         _marks=marks_of(dataset.observations.X, held_by) if knows_its_rows else None,  # type: ignore[arg-type]
     )
 
@@ -103,24 +105,46 @@ def solve_and_score(study: Study) -> Scored:
     return Scored(Results.in_order(parts, places), by_name, shifts, runs)
 
 
-def _refit(study: Study, setting: Setting, members: Results) -> Outcome:
-    """Return the setting's fit to all the rows. Where its `members` stopped early, it takes their mean steps."""
+def _on_all_the_rows(study: Study, setting: Setting, members: Results, run: Member | None) -> Outcome:
+    """Return the setting's fit to all the rows, given its `members`, and any training `run` on a single split.
+
+    Without `cv` a member has had all the rows, and is returned as it ended unless it is at an optimum.
+    """
     batch, request = study.batch, replace(setting.options, callback=None, goal=None, patience=None)
-    if counted := bool(setting.options.patience or (members.status == Status.STOPPED_EARLY).any()):
-        request = replace(request, max_steps=round(members.best_step.mean()))
+    held_out = study.batch_for(study.folds_of(setting)).held_out([0], batch.data) if study.validation else None
+    stopped_early = bool(setting.options.patience or (members.status == Status.STOPPED_EARLY).any())
+    if not batch.splits.are_folds:
+        if run:
+            return Outcome.trained(run)
+        if members.status[0, 0] in (Status.STOPPED_EARLY, Status.MAX_STEPS):
+            return _as_it_ended(study, setting._replace(options=request), members, held_out)
     if not batch.data.in_memory:  # whose passes are dear, and its member has made this very fit
         request = replace(request, init=from_theta(members.theta[0, 0]))
-    held_out = study.batch_for(study.folds_of(setting)).held_out([0], batch.data) if study.validation else None
-    checkpoint = None
-    if batch.checkpoint:
-        path = batch.checkpoint.path / f"refit-{setting.place}-{request.most_steps}.safetensors"
-        checkpoint = Checkpoint(path, batch.checkpoint.identity_of_rows, study.gather) if request.first_order else None
+    if not request.first_order:  # whose steps from another start, on other rows, say nothing of its own
+        return fit_placed(batch.data, held_out, setting.penalty, request, study.dataset)
+
+    if stopped_early:
+        request = replace(request, max_steps=round(members.best_step.mean()))
+    checkpoint = batch.checkpoint and Checkpoint(
+        batch.checkpoint.file_of_refit(setting.key, request.most_steps), batch.checkpoint.data, study.gather
+    )
     with checkpoint or nullcontext():
         outcome = fit_placed(batch.data, held_out, setting.penalty, request, study.dataset, checkpoint)
-    if not counted:
+    if not stopped_early:
         return outcome
     status = Status.STOPPED_EARLY if outcome.status == Status.MAX_STEPS else outcome.status
     return replace(outcome, status=status, best_step=outcome.steps if setting.options.patience else None)
+
+
+def _as_it_ended(study: Study, setting: Setting, members: Results, held_out: HeldOut | None) -> Outcome:
+    """Return the outcome of an exact member that stopped short. The solver takes no step, and only describes it."""
+    steps, history = int(members.steps[0, 0]), history_of(setting.options, held_out)
+    if history:
+        entries = members.history[0, 0]
+        history.append(entries[~np.isnan(entries[:, OBJECTIVE])])
+    so_far, request = SoFar(from_theta(members.theta[0, 0]), steps, history), replace(setting.options, max_steps=steps)
+    outcome = solve_placed(study.batch.data, held_out, setting.penalty, request, study.dataset, so_far)
+    return replace(outcome, status=Status(members.status[0, 0]))
 
 
 def _by_given_row(study: Study, by_row: np.ndarray | None, filler: int) -> np.ndarray | None:

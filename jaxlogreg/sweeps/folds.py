@@ -1,6 +1,8 @@
 """The folds of a cross-validation."""
 
 import functools
+import inspect
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -128,7 +130,7 @@ class Folds:
             trials = outcomes.sum(-2)
             return Variant.of(index, counts=trials * counts.repeats, labels=outcomes[..., 0, :] / np.maximum(trials, 1))
 
-        training = Splits(n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
+        training = Splits("cv", n_folds, lambda run: as_variant(outcomes - held[run], np.arange(len(run))), 16)
         weights = (outcomes - held).sum(1) * counts.repeats
         return cls(
             training,
@@ -143,7 +145,7 @@ class Folds:
     def _of_ids(cls, ids: np.ndarray, weight: np.ndarray) -> "Folds":
         count = int(ids.max()) + 1
         ids = ids.astype(np.int8 if count < 128 else np.int32)
-        training = Splits(count, lambda run: Variant.of(run, folds=ids))
+        training = Splits("cv", count, lambda run: Variant.of(run, folds=ids))
         rows, weights = (part.sum() - np.bincount(ids, part, count) for part in (weight > 0, weight))
         return cls(training, ids[None], rows, weights, np.bincount(ids, weight, count))
 
@@ -175,7 +177,7 @@ class Folds:
         repeats = np.arange(len(order)) - np.searchsorted(indices[order], indices[order])
         held_by = np.full((repeats.max() + 1, n_rows), -1, np.int32)
         held_by[repeats, indices[order]] = folds[order]
-        return cls(Splits(len(pairs), training, row_bytes=16), held_by, rows, weights, held)
+        return cls(Splits("cv", len(pairs), training, row_bytes=16), held_by, rows, weights, held)
 
 
 def read_cv(cv: Any, X: Any, y: Any, dataset: Dataset) -> Any:
@@ -187,13 +189,18 @@ def read_cv(cv: Any, X: Any, y: Any, dataset: Dataset) -> Any:
     plain = y is not None and dataset.counts is None and dataset.observations.y.dtype.kind != "f"
     if plain and dataset.dropped and complete_rows(y=y).all():  # so that the dropped rows have their own labels
         labels = Labels.of(y).codes
-    if "Group" in type(cv).__name__:
-        if dataset.clusters is None:
-            raise ValueError(
-                f"{type(cv).__name__} needs the groups: pass clusters=, or cv=splitter.split(X, y, groups)"
-            )
+    if dataset.clusters is not None and "groups" in inspect.signature(cv.split).parameters:
         groups = {"groups": dataset.clusters[nearest_kept]}
-    return list(cv.split(X, labels, **groups))
+    try:
+        with warnings.catch_warnings():  # folds that ignore the groups are refused only if they split one
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")
+            return list(cv.split(X, labels, **groups))
+    except (TypeError, ValueError) as error:
+        if groups or "groups" not in str(error):
+            raise
+        raise ValueError(
+            f"{type(cv).__name__} needs the groups: pass clusters=, or cv=splitter.split(X, y, groups)"
+        ) from error
 
 
 def _in_turn(strata: np.ndarray, present: np.ndarray, count: int, seed: int) -> np.ndarray:

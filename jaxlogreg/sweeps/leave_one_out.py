@@ -37,6 +37,13 @@ _FLAT = 0.1  # where the first fit has 1: a direction with less curvature is all
 _NEAR = 0.1  # the mean square difference in log odds within which fits share a Hessian's eigenvectors
 
 
+class Shifts(NamedTuple):
+    """How far each row's log odds move when it is left out of one setting's fit."""
+
+    setting: int
+    by_row: np.ndarray  # (N,) or (K, N)
+
+
 def check_leave_one_out(settings: list[Setting], n_parameters: int) -> None:
     for penalty, options, *_ in settings:
         if options.firth or options.loss != "cross_entropy" or not isinstance(penalty.nonsmooth, Lasso | None):
@@ -60,8 +67,8 @@ def without_rankings(scores: Scores, request: Request, select: Any) -> Scores:
 
 def score_left_out(
     results: Results, batch: Batch, settings: list[Setting], scores: Scores, select: str
-) -> tuple[dict[str, np.ndarray], np.ndarray | None]:
-    """Return (name -> (S, 1) scores, how far each row's log odds move at the best setting).
+) -> tuple[dict[str, np.ndarray], Shifts | None]:
+    """Return (name -> (S, 1) scores, the shifts of a setting that has the best score).
 
     A fit has no scores if it is not at an optimum, or if some row's leverage is too high for one step to leave it out.
     """
@@ -91,7 +98,14 @@ def score_left_out(
             f"{unscored:,} of {len(settings):,} settings have no scores, since a row has a leverage near 1, where "
             "approximate leave-one-out fails. To compare them too, use folds, as in cv=10."
         )
-    return found, None if shifts is None else rows_first(fetch(shifts)[None]).T
+    return found, None if shifts is None else Shifts(best[1], rows_first(fetch(shifts)[None]).T)
+
+
+def shifts_of(index: int, results: Results, batch: Batch, settings: list[Setting], scores: Scores) -> Shifts | None:
+    """Return the shifts of one setting."""
+    alone = Results(*(field[[index]] for field in results))
+    shifts = score_left_out(alone, batch, [settings[index]], scores, "log_loss")[1]
+    return shifts and shifts._replace(setting=index)
 
 
 def _alone_in_class(y: np.ndarray, weight: np.ndarray, n_classes: int) -> tuple[np.ndarray, np.ndarray]:

@@ -7,11 +7,12 @@ from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
+from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints.identity import DataIdentity, record_of_rows
+from jaxlogreg.checkpoints.store import BatchCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import alone, check_mesh
 from jaxlogreg.data.observations import Observations
-from jaxlogreg.fitting.checkpoint import BatchCheckpoint
-from jaxlogreg.fitting.identity import digest, identity_of_rows
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset, few_clusters
@@ -22,8 +23,9 @@ from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation,
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch, placed, read_rows
+from jaxlogreg.sweeps.identity import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.settings import Results, Setting
-from jaxlogreg.sweeps.solving import check_checkpoint, solve_batch, warn_of_failures
+from jaxlogreg.sweeps.solving import solve_batch, warn_of_failures
 from jaxlogreg.sweeps.splits import Splits, resamples, resamples_of_clusters
 from jaxlogreg.sweeps.targets import as_proportions, read_targets, stand_in, target_variant
 from jaxlogreg.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
@@ -90,7 +92,7 @@ def bootstrap(
         draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, request.seed)
         for note in few_clusters(dataset.clusters, dataset.observations.weight):
             warn(note)
-    return _solve(Resamples, request, dataset, Splits(n_resamples, draw, row_bytes=16))
+    return _solve(Resamples, request, dataset, Splits("resamples", n_resamples, draw, row_bytes=16))
 
 
 @takes_a_request
@@ -114,7 +116,9 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
         request = replace(request, validation=(held_X, stand_in(held_targets), *rest))
     row_bytes = 16 if targets.dtype.kind == "f" else 1
-    splits = Splits(targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes)
+    splits = Splits(
+        "targets", targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes
+    )
     return _solve(Fits, request, dataset, splits, targets, held_targets)
 
 
@@ -140,16 +144,18 @@ def _solve(
     setting, spec = Setting(read_penalty(request, dataset.encoding), request), dataset.spec(request, splits.count)
     checkpoint = None
     if request.checkpoint is not None:
-        identity = identity_of_rows(dataset.weighted(), validation, request, dataset, alone)
-        identity |= {"targets": digest((targets, held_targets)), "clusters": digest(dataset.clusters)}
+        given = dataset, validation, request, alone
+        splitting: dict[str, Any] = {"targets": (targets, held_targets), "clusters": dataset.clusters}
+        identity = DataIdentity(record_of_rows(*given), functools.partial(earlier.of_rows, *given, **splitting))
         checkpoint = BatchCheckpoint(request.checkpoint, identity)
     with spec.placement.arithmetic():
         data = placed(dataset, spec, request.mesh, padded=not request.first_order)
-        batch = replace(Batch.of(request, dataset, data, splits), alike=targets is None, checkpoint=checkpoint)
+        batch = replace(Batch.of(request, dataset, data, splits), checkpoint=checkpoint)
         if validation is not None:
             held_rows = functools.partial(_held_out, validation.beside(data, spec, alone), validation, held_targets)
             batch = replace(batch, scores=curve_scores(request, dataset), held_rows=held_rows)
-    check_checkpoint(batch, [setting])
+    if checkpoint:
+        (setting,) = open_checkpoint(checkpoint, batch, [setting], [record_of_splits(batch, held_targets, checkpoint)])
     with checkpoint or nullcontext():
         results = solve_batch(batch, [setting])[0]
     warn_of_failures(results, [setting])

@@ -1,9 +1,5 @@
-"""A batch of exact fits. Settings are walked in order, a stage at a time, and each starts where the last one ended.
+"""A batch of exact fits. Settings are walked in order, a stage at a time, and each starts where the last one ended."""
 
-A stage solves a few settings on some splits, all at once, with a member for each pair.
-"""
-
-import functools
 import itertools
 import queue
 from collections.abc import Iterator, Sequence
@@ -16,33 +12,30 @@ from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.outcome import reported
-from jaxlogreg.fitting.recorder import Recorder
-from jaxlogreg.inference.covariance import log_evidence
-from jaxlogreg.members import count_members, for_each_member, stack_members, take_members
+from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.objective.problem import Point, penalised
 from jaxlogreg.progress import Progress
-from jaxlogreg.scores.curves import History
-from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import float64_would_go_further
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
-from jaxlogreg.solvers.planning import make_task
-from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.start import initial_theta, with_preconditioner
+from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import Ending, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.wide import suits_the_span
 from jaxlogreg.sweeps.batch import Batch, in_runs
-from jaxlogreg.sweeps.few_rows import only_the_rows_in_use, trains_on_few_rows
+from jaxlogreg.sweeps.few_rows import trains_on_few_rows
+from jaxlogreg.sweeps.isolation import must_be_apart, with_failures_solved_alone
 from jaxlogreg.sweeps.saved_stage import SavedStage
-from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
-from jaxlogreg.sweeps.stages import stage_shape
+from jaxlogreg.sweeps.settings import Results, Setting
+from jaxlogreg.sweeps.stage import SplitRows, solve_stage
+from jaxlogreg.sweeps.stage_shape import stage_shape
 from jaxlogreg.threads import map_in_threads
-from jaxlogreg.timing import running_seconds
 
 Stage = Sequence[Setting]
-_ROUGH = {"tol": 1e-5, "max_steps": 30}  # closer than any split is to it
+_ROUGH_STEPS = 30
+_NEARER_THAN_A_RESAMPLE = 1e-5  # the tolerance of a rough fit to all the rows,
+_NEARER_THAN_A_SETTING = 1e-3  # and of one to a fold, from which only other strengths start
+_WORTH_A_ROUGH_FIT = 4  # settings in a stage; with fewer, the rough fit to a fold costs as many passes as it saves
 
 
 def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> Results:
@@ -56,33 +49,32 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         else []
     )
     n_workers = len(copies) or 1
-    apart = trains_on_few_rows(batch.splits, template.problem)
-    width, at_once = stage_shape(
-        template, len(settings), n_splits, n_workers, batch.request.max_members, 1 if apart else batch.most_splits
-    )
-    # A fit to all the rows would cost more than it saves splits that have few, or that are solved in their span.
-    batch = replace(batch, alike=batch.alike and not apart and not suits_the_span(template))
+    few_rows, shows_its_way = trains_on_few_rows(batch.splits, template.problem), settings[0].shows_its_way
+    most_splits = 1 if few_rows or must_be_apart(batch, template, settings) else batch.most_splits
+    width, at_once = stage_shape(template, len(settings), n_splits, n_workers, batch.request.max_members, most_splits)
     runs, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
     paths_for_a_run = -(-n_workers // len(runs))  # so that every worker has one to walk
     paths = in_runs(stages, -(-len(stages) // paths_for_a_run))
-    starts = [
-        (None, 0.0) if not data.in_memory or _has_begun(batch, first, runs) else _first_theta(batch, template, first)
-        for first, *_ in paths
-    ]
+    # A rough fit would cost more than it saves splits that have few rows, or that are solved in their span.
+    fits_roughly = data.in_memory and not (shows_its_way or few_rows or suits_the_span(template))
+    shared_starts = [_fit_to_all_rows(batch, template, first, runs) if fits_roughly else None for first, *_ in paths]
     idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
     for worker in range(n_workers):
         idle.put(copies[worker] if copies else data)
 
     def walk(job: tuple[int, Sequence[int]]) -> Results:
-        (path, splits), rows, found = job, idle.get(), []
+        (path, splits), worker_rows, found = job, idle.get(), []
         try:
-            with rows.placement.arithmetic():
-                walking = _walk(batch, template, rows, splits, paths[path], starts[path])
+            with worker_rows.placement.arithmetic():
+                rows, theta = SplitRows.of(batch, worker_rows, template.totals, splits), shared_starts[path]
+                if fits_roughly and batch.splits.are_folds:
+                    theta = _fits_to_each_fold(rows, paths[path][0])
+                walking = _walk(rows, paths[path], theta)
                 for stage in paths[path]:
                     with progress.part(len(stage) * len(splits)):
                         found.append(next(walking))
         finally:
-            idle.put(rows)
+            idle.put(worker_rows)
         return Results.joined(found, axis=0)
 
     found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), runs)), n_workers))
@@ -92,79 +84,41 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
     return results._replace(theta=np.stack(thetas), seconds=results.seconds / n_workers)
 
 
-def _walk(
-    batch: Batch,
-    template: Task,
-    rows: Data,
-    splits: Sequence[int],
-    stages: Sequence[Stage],
-    first_theta: tuple[Array | None, Array],
-) -> Iterator[Results]:
-    """Yield each stage's results. The first starts from `first_theta`, or else from each member's own base rates."""
-    own, totals, spread = batch.split(rows, splits)
-    held_out = batch.held_out(splits, own)
-    if held_out and isinstance(held_out.rows, Rows):
-        held_out = replace(held_out, rows=held_out.rows.copied_to(rows.placement.device))
-    few = only_the_rows_in_use(own)
-    own, pooled_totals = (own, template.totals) if few is None else (few, totals)
+def _walk(rows: SplitRows, stages: Sequence[Stage], rough: Array | None) -> Iterator[Results]:
+    """Yield each stage's results. The first starts from any `rough` theta: one for each split, or one for all."""
+    batch, splits = rows.batch, rows.splits
     ends: list[Point] = []  # of the last two settings, for each split, with the loss of the rows alone
     ending, passes = None, np.zeros(len(splits))  # that have led up to the last of them
     for settings in stages:
-        shape, began = (len(settings), len(splits)), running_seconds()
-        of_setting, of_split = np.divmod(np.arange(shape[0] * shape[1]), shape[1])
-        saved = SavedStage(batch.checkpoint, [batch.key(setting, split) for setting in settings for split in splits])
-        if saved.finished is None:
-            penalty = stack_members([batch.on_theta(setting.penalty) for setting in settings], of_setting)
-            data, own_totals, own_spread = take_members((own, totals, spread), of_split)
-            penalty = penalty if own_spread is None else penalty.scaled(own_spread**2, own_spread)
-            task = make_task(data, batch.n_classes, penalty, settings[0].options, own_totals, in_batch=True)
-            task = replace(task, pooled_totals=pooled_totals)
-            with own.placement.arithmetic():
-                if not data.in_memory:
+        shape, of_split = (len(settings), len(splits)), rows.split_of_each_member(settings)
+        saved = _saved(batch, settings, splits)
+        if (finished := saved.finished()) is None:
+            spent: Array = 0.0
+            with rows.data.placement.arithmetic():
+                task = rows.task(settings)
+                if not rows.data.in_memory:
                     task, start, spent = _on_a_stream(batch, task)
                 elif ends:
-                    start, spent = _after(task, take_members(ends, of_split), ending), 0.0
+                    start = _after(task, take_members(ends, of_split), ending)
                 else:
-                    theta, spent = first_theta
-                    start = WarmStart(task.cold_start() if theta is None else theta)
-            spent, start = np.ravel(spent) + passes[of_split], saved.resumed(start)
-            attempt = functools.partial(_solved, batch, settings, splits, take_members(held_out, of_split), saved)
-            ending, histories = attempt(task, start, spent)
-            if float64_would_go_further(task, ending):  # and so it would in the stages to come
-                own = own.widened()
-                task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
-                # A history is of one run, so a stage that keeps them begins again.
-                again = WarmStart(start.theta) if any(histories) else WarmStart(ending.point.theta, steps=ending.steps)
-                ending, histories = attempt(task, again, spent)
-            with task.problem.data.placement.arithmetic():
-                results = _results(task, ending, batch.evidence, running_seconds() - began)
-            results = results._replace(history=stacked_histories(histories, len(batch.score_names)))
-            saved.finish(results, _without_the_penalty(task, ending), spent + results.steps)
-        assert saved.finished is not None
-        results, points, spent = saved.finished
-        yield Results(*(_by_setting(part, shape) for part in results))
-        ends = [*ends, *map(Point, *(_by_setting(part, shape)[-2:] for part in points))][-2:]
-        passes = _by_setting(spent, shape)[-1]
+                    start = rows.own_start(task) if rough is None else WarmStart(take_members(rough, of_split))
+            spent, saving = np.ravel(spent) + passes[of_split], None
+            if not settings[0].shows_its_way:  # or else a stage that was interrupted begins again
+                start, saving = saved.resumed(start), saved.observer(task)
+            solved = solve_stage(rows, settings, task, start, spent, saving)
+            finished, ending = solved.finished, solved.ending
+            finished = finished._replace(results=with_failures_solved_alone(rows, settings, finished.results))
+            if solved.widened:  # and so would the stages to come be
+                rows = replace(rows, data=rows.data.widened())
+            if not solved.called_off:  # another call may have another callback
+                saved.finish(finished)
+        yield Results(*(_by_setting(part, shape) for part in finished.results))
+        ends = [*ends, *map(Point, *(_by_setting(part, shape)[-2:] for part in finished.ends))][-2:]
+        passes = _by_setting(finished.passes, shape)[-1]
 
 
-def _solved(
-    batch: Batch,
-    settings: Stage,
-    splits: Sequence[int],
-    held_out: HeldOut | None,
-    saved: SavedStage,
-    task: Task,
-    start: WarmStart,
-    spent: np.ndarray,
-) -> tuple[Ending, list[History | None]]:
-    """Return a stage's ending and its members' histories, which count from the passes that were `spent` before."""
-    histories = [setting.history(batch.score_names, split) for setting in settings for split in splits]
-    kept = [history for history in histories if history]
-    recorder = Recorder(task, kept, held_out) if kept else None
-    if recorder:
-        recorder.charge(spent)
-    with task.problem.data.placement.arithmetic():
-        return minimise(task, start, saved.observer(task, recorder)), histories
+def _saved(batch: Batch, settings: Stage, splits: Sequence[int]) -> SavedStage:
+    return SavedStage(batch.checkpoint, [setting.run_key(split) for setting in settings for split in splits])
 
 
 def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
@@ -177,30 +131,37 @@ def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
     return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
 
 
-def _has_begun(batch: Batch, stage: Stage, runs: list[Sequence[int]]) -> bool:
-    """Return whether a checkpoint holds the stage, for all the splits."""
-    checkpoint = batch.checkpoint
-    return checkpoint is not None and all(checkpoint.saved(batch.key(stage[0], splits[0])) for splits in runs)
-
-
-def _first_theta(batch: Batch, template: Task, stage: Stage) -> tuple[Array | None, Array]:
-    """Return the start of a first stage, and its passes. One rough fit to all the rows serves, if that saves work."""
+def _fit_to_all_rows(batch: Batch, template: Task, stage: Stage, runs: list[Sequence[int]]) -> Array | None:
+    """Return a rough fit to all the rows, for a first stage that is of those rows or of their resamples."""
     middle = stage[len(stage) // 2]
-    passes: Array = 0.0
     from_zero = middle.penalty.selects and batch.splits.count == 1 and len(stage) > 1  # as a path begins
-    if batch.alike and not from_zero:
-        solver = (
-            middle.options.solver if template.plan.runner.compiles else "lbfgs"
-        )  # so that the refit's programs serve
-        task = batch.task(middle._replace(options=replace(middle.options, solver=solver, **_ROUGH)))  # type: ignore[arg-type]
-        task = replace(task, plan=replace(task.plan, class_blocks=False))
-        start, passes = find_start(task, batch.init)
-        ending = minimise(task, start)
-        passes = passes + ending.steps + 1
-        on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
-        if on_its_way or ending.status == Status.CONVERGED:
-            return ending.point.theta, passes
-    return None if batch.init is None else initial_theta(template, batch.init)[0], passes
+    if not batch.splits.near_all_rows or from_zero or all(_saved(batch, stage, splits).has_begun for splits in runs):
+        return None
+    solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"  # so that the refit's programs serve
+    options = replace(middle.options, solver=solver, tol=_NEARER_THAN_A_RESAMPLE, max_steps=_ROUGH_STEPS)
+    task = batch.task(middle._replace(options=options))
+    theta, usable = _fitted_roughly(task, find_start(task, batch.init)[0])
+    return theta if usable else None
+
+
+def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
+    """Return a rough fit of a first stage's middle setting to each fold, if enough settings share it to repay it."""
+    middle = stage[len(stage) // 2]
+    compiles = not rows.data.placement.on_host  # a program for each number of members
+    if len(stage) < _WORTH_A_ROUGH_FIT or compiles or _saved(rows.batch, stage, rows.splits).has_begun:
+        return None
+    options = replace(middle.options, tol=_NEARER_THAN_A_SETTING, max_steps=_ROUGH_STEPS)
+    task = rows.task([middle._replace(options=options)])
+    start = rows.own_start(task)
+    theta, usable = _fitted_roughly(task, start)
+    return select(usable, theta, start.theta)
+
+
+def _fitted_roughly(task: Task, start: WarmStart) -> tuple[Array, Array]:
+    """Return (theta, whether it is at an optimum or on its way to one)."""
+    ending = minimise(replace(task, plan=replace(task.plan, class_blocks=False)), start)
+    on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
+    return ending.point.theta, on_its_way | (ending.status == Status.CONVERGED)
 
 
 def _after(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
@@ -225,33 +186,6 @@ def _at_the_last_end(task: Task, ends: list[Point]) -> WarmStart:
     return WarmStart(point.theta, point, (step, last.gradient - ends[0].gradient + problem.penalty.l2 * step))
 
 
-def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Results:
-    """Return what a stage's members found, along one axis. They share its `seconds` by the passes that each took."""
-    point, status, steps = ending.point, ending.status, ending.steps
-    log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta)) if evidence else np.nan
-    numbers = (
-        status,
-        steps,
-        steps,
-        point.value / task.divisor,
-        task.totals.weight / task.divisor,
-        (ending.curvature.nullity > 0) & ~(task.problem.penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
-        np.zeros(1, bool),
-        np.where(status == Status.CONVERGED, log_p, np.nan),
-        seconds * (steps + 1) / (steps + 1).sum(),
-    )
-    lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
-    return Results(point.theta, None, lacking[..., 0], *map(np.ravel, numbers))
-
-
 def _by_setting(array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the members' rows, or the one that they share, as (settings, splits, ...)."""
-    count = shape[0] * shape[1]
-    return (array if len(array) == count else array.repeat(count, 0)).reshape(*shape, *array.shape[1:])
-
-
-def _without_the_penalty(task: Task, ending: Ending) -> Point:
-    """Return the point from which any setting's, at the same theta, costs no pass. A member that failed has NaN."""
-    (theta, value, gradient), penalty = ending.point, task.problem.penalty
-    loss = np.where(ending.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
-    return Point(theta, loss, gradient - penalty.l2 * theta)
+    """Return the members' entries as (settings, splits, ...)."""
+    return array.reshape(*shape, *array.shape[1:])

@@ -170,7 +170,7 @@ class SweepResult:
             ]
         worst = np.zeros(len(first), int)
         np.maximum.at(worst, first, _GRAVITY[self.status].max(1))
-        columns["status"] = [_BY_GRAVITY[each].name for each in worst[shown]]
+        columns["status"] = [_BY_GRAVITY[each].name for each in worst[first[shown]]]
 
         n_folds, hidden, notes = self.status.shape[1], len(distinct) - len(shown), self._statistics[0].notes
         seeds = f" x {n_seeds:,} seeds" if n_seeds > 1 else ""

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxlogreg.fitting.identity import identity_of_runs
-from jaxlogreg.fitting.saved_runs import SavedRuns
+from jaxlogreg.checkpoints.saved_runs import SavedRuns
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.inputs.strengths import standardised
 from jaxlogreg.members import take_members
@@ -23,7 +22,7 @@ def train_all(batch: Batch, settings: list[Setting], progress: Progress) -> tupl
     """Return the results of every setting on every split, and the members of the last splits, setting by setting."""
     parts = []
     for splits in in_runs(range(batch.splits.count), batch.most_splits):
-        members = _members(batch, settings, splits)
+        members = members_of(batch, settings, splits)
         keeper = SavedRuns(batch.checkpoint, members) if batch.checkpoint else None
         with progress.part(len(members)):
             train(members, keeper, batch.devices, batch.request.max_members)
@@ -32,16 +31,15 @@ def train_all(batch: Batch, settings: list[Setting], progress: Progress) -> tupl
     return Results.joined(parts, axis=1), members
 
 
-def identity_of(batch: Batch, settings: list[Setting]) -> dict[str, object]:
-    """Return what a checkpoint knows the runs by."""
-    members = _members(batch, settings, [0])
-    requests = [setting.options for setting in settings]
-    return identity_of_runs(requests, [member.recipe for member in members], members[0].training)
-
-
-def _members(batch: Batch, settings: list[Setting], splits: Sequence[int]) -> list[Member]:
+def training_set_of(batch: Batch, splits: Sequence[int]) -> tuple[TrainingSet, np.ndarray | None]:
+    """Return the rows of some consecutive splits, and under `standardize` the spread of their columns."""
     data, totals, spread = batch.split(batch.data, splits)
-    training, members = TrainingSet(data, batch.n_classes, totals, batch.held_out(splits, data), batch.traced), []
+    return TrainingSet(data, batch.n_classes, totals, batch.held_out(splits, data), batch.traced), spread
+
+
+def members_of(batch: Batch, settings: list[Setting], splits: Sequence[int]) -> list[Member]:
+    """Return a new run of each setting on each of some consecutive splits."""
+    (training, spread), members = training_set_of(batch, splits), []
     for setting in settings:
         for place, split in enumerate(splits):
             penalty = (
@@ -50,7 +48,7 @@ def _members(batch: Batch, settings: list[Setting], splits: Sequence[int]) -> li
             member = new_member(
                 training, setting.options, training.recipe(setting.options, penalty, place), batch.init, place
             )
-            member.history, member.key = setting.history(batch.score_names, split), batch.key(setting, split)
+            member.history, member.key = setting.history(batch.score_names, split), setting.run_key(split)
             members.append(member)
     return members
 

@@ -13,9 +13,9 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import read_scores
+from jaxlogreg.scores.registry import higher_is_better, read_scores
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.axes import levels
+from jaxlogreg.sweeps.axes import describe_value, levels, over_replicates
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.folds import Folds
 from jaxlogreg.sweeps.settings import Results, Setting
@@ -26,6 +26,7 @@ from jaxlogreg.warning import warn
 RULES = ("best", "one_se")
 NEEDS_HELD_OUT = "The training rows always favour the weakest penalty, so none is chosen: pass cv or validation."
 _PENALTIES = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength", "weight_decay", "label_smoothing")
+_ROUNDING = 1e-12  # of a score
 _IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
@@ -107,25 +108,60 @@ def trusted_losses(losses: np.ndarray, status: np.ndarray) -> np.ndarray | None:
     return np.where(scored, np.where(eligible[:, None], losses, np.inf), np.nan) if eligible.any() else None
 
 
-def choose(
-    losses: np.ndarray, status: np.ndarray, strengths: Sequence[Any] | None = None, weights: Any = 1.0
+def best_setting(
+    settings: Sequence[Setting],
+    first: np.ndarray,
+    status: np.ndarray,
+    scores: Mapping[str, np.ndarray],
+    select: str,
+    weights: Any,
+    rule: str,
 ) -> int | None:
-    """Return the index of the setting with the least mean of its (S, F) losses, or None if none can be trusted.
+    """Return the index of the best setting's first seed, or None if no setting can be trusted.
 
-    Given the settings' `strengths`, it is the strongest whose mean is within one standard error of the least.
-    As in `cv.glmnet`, each fold counts by the `weights` of its held-out rows.
+    `first` has that index for every setting. A setting is judged by its mean over the seeds, and needs all of them.
+    """
+    unusable = over_replicates(np.isin(status, UNUSABLE).astype(float), first) > 0
+    losses = over_replicates(scores[select], first) * (-1 if higher_is_better(select) else 1)
+    strengths = [setting.strengths for setting in settings]
+    tied = choose(losses, np.where(unusable, Status.DIVERGED, status), strengths, weights, rule)
+    if not tied.size:
+        return None
+    log_losses = np.nan_to_num(over_replicates(scores["log_loss"], first)[tied]).mean(1)
+    tied = tied[_is_least(log_losses)]
+
+    def description(index: int) -> list[tuple[str, str]]:
+        point = settings[index].point or {}
+        return sorted((name, describe_value(value)) for name, value in point.items() if name != "seed")
+
+    return int(first[min(tied, key=description)])
+
+
+def choose(
+    losses: np.ndarray, status: np.ndarray, strengths: Sequence[Any], weights: Any = 1.0, rule: str = "best"
+) -> np.ndarray:
+    """Return the indices of the settings that tie as the best, by the mean of their (S, F) losses.
+
+    They have the strongest penalty among those with the least mean, or under "one_se" within a standard error of it.
+    As in `cv.glmnet`, each fold counts by the `weights` of its held-out rows. There are none if none can be trusted.
     """
     if (trusted := trusted_losses(losses, status)) is None:
-        return None
+        return np.arange(0)
     scored = ~np.isnan(trusted[0])
     losses, weights = trusted[:, scored], np.broadcast_to(weights, scored.shape)[scored]
     means = np.average(losses, 1, weights)
-    best = int(means.argmin())
-    if strengths is None or losses.shape[1] < 2:
-        return best
-    error = np.sqrt(np.average((losses[best] - means[best]) ** 2, weights=weights) / (losses.shape[1] - 1))
-    near = np.flatnonzero(means <= means[best] + error)
-    return int(max(near, key=lambda index: (strengths[int(index)], -means[index])))
+    near = _is_least(means)
+    if rule == "one_se" and losses.shape[1] > 1:
+        variances = np.average((losses[near] - means[near, None]) ** 2, 1, weights) / (losses.shape[1] - 1)
+        near |= means <= means.min() + np.sqrt(variances.min())
+    strongest = max(strengths[index] for index in np.flatnonzero(near).tolist())
+    near &= [own == strongest for own in strengths]
+    return np.flatnonzero(near)[_is_least(means[near])]
+
+
+def _is_least(values: np.ndarray) -> np.ndarray:
+    """Return whether each value is the least, but for the rounding of a mean."""
+    return np.asarray(values <= values.min() + _ROUNDING * abs(values.min()))
 
 
 def warn_if_on_edge(best: dict[str, Any], points: list[dict[str, Any]]) -> None:

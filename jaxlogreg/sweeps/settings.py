@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array
+from jaxlogreg.checkpoints.identity import run_key
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.curves import OBJECTIVE, Curves, Entry, History
+from jaxlogreg.solvers.options import DEFAULT_MAX_STEPS
+
+_TIGHT = 1e-6  # a tolerance; where a fit stops within it, its start moves a log loss by about a millionth
 
 
 class Setting(NamedTuple):
@@ -17,6 +21,17 @@ class Setting(NamedTuple):
     options: Request
     point: dict[str, Any] | None = None  # of the grid,
     place: int = 0  # and its place there
+    key: str = ""  # by which any checkpoint knows it
+
+    def run_key(self, split: int) -> str:
+        return run_key(self.key, int(split))
+
+    @property
+    def shows_its_way(self) -> bool:
+        """Whether an exact fit has a history, or may stop well short of the optimum. Its start then matters."""
+        options = self.options
+        loose = options.tol is not None and options.tol > _TIGHT
+        return bool(options.history or loose or options.most_steps < DEFAULT_MAX_STEPS)
 
     @property
     def strengths(self) -> tuple[float, float]:

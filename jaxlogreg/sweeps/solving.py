@@ -2,23 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
 
 from jaxlogreg.fitting.diagnosis import REMEDIES, remedy
-from jaxlogreg.fitting.identity import digest, identity_of_requests
 from jaxlogreg.progress import showing
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.path import solve_exactly
-from jaxlogreg.sweeps.runs import identity_of, train_all
+from jaxlogreg.sweeps.runs import train_all
 from jaxlogreg.sweeps.settings import Results, Setting, walking_order
 from jaxlogreg.training.member import Member
 from jaxlogreg.warning import warn
-
-_OF_EXACT_FITS = ("solver", "max_steps", "seed", "reduction", "label_smoothing", "firth", "history", "goal")
 
 
 def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dict[int, Member]]:
@@ -36,31 +32,9 @@ def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dic
         if trained := [index for index, setting in enumerate(settings) if setting.options.first_order]:
             results, members = train_all(batch, [settings[index] for index in trained], progress)
             parts, places = [*parts, results], [*places, trained]
-            runs = {member.key: member for member in members if batch.splits.count == 1}
+            if batch.splits.count == 1:
+                runs = {settings[index].place: member for index, member in zip(trained, members, strict=True)}
     return Results.in_order(parts, places), runs
-
-
-def check_checkpoint(batch: Batch, settings: Sequence[Setting]) -> None:
-    """Refuse, before any work, a checkpoint of other settings. Only a training run's length may differ."""
-    if batch.checkpoint is None:
-        return
-    exact = [setting.options for setting in settings if not setting.options.first_order]
-    trained = [setting for setting in settings if setting.options.first_order]
-    request = batch.request
-    identity: dict[str, Any] = {
-        "number of settings": [setting.options.first_order for setting in settings],
-        "number of splits": batch.splits.count,
-        "penalties": digest([setting.penalty for setting in settings]),
-        "scores": batch.score_names,
-        "select": batch.evidence,
-        "fit_intercept": batch.rows.intercept,
-        "standardize": bool(request.standardize),
-        "init": digest(batch.init),
-    } | identity_of_requests([setting.options for setting in settings], ["tol"])
-    with batch.rows.placement.arithmetic():
-        of_runs = identity_of(batch, trained) if trained else {}
-    of_exact = identity_of_requests(exact, _OF_EXACT_FITS) if exact else {}
-    batch.checkpoint.check(identity | {name: [of_exact.get(name), of_runs.get(name)] for name in of_exact | of_runs})
 
 
 def warn_of_failures(results: Results, settings: Sequence[Setting]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,10 +16,20 @@ from jaxlogreg.objective.problem import Totals
 
 @dataclass(frozen=True)
 class Splits:
+    kind: Literal["rows", "cv", "resamples", "targets"] = "rows"  # the first is the rows as they are
     count: int = 1
-    make: Callable[[np.ndarray], Variant] | None = None  # for consecutive indices; None is the rows as they are
+    make: Callable[[np.ndarray], Variant] | None = None  # for consecutive indices
     row_bytes: int = 0  # in the tables that it makes, for each split
     balanced: bool = False  # class weights, which each split works out from the rows that it fits
+
+    @property
+    def are_folds(self) -> bool:
+        return self.kind == "cv"
+
+    @property
+    def near_all_rows(self) -> bool:
+        """Whether their fits lie near the fit to all the rows, and may start there. Those of folds may not."""
+        return self.kind in ("rows", "resamples")
 
     def most_at_once(self, rows: Data) -> int:
         return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))

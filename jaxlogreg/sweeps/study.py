@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints.identity import DataIdentity, Fields, record_of_rows, record_of_stream
+from jaxlogreg.checkpoints.store import BatchCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
+from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.streamed import Streamed
-from jaxlogreg.fitting.checkpoint import BatchCheckpoint
-from jaxlogreg.fitting.identity import digest, identity_of_rows, identity_of_stream
 from jaxlogreg.fitting.stream import streamed, with_piles
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.arrival import check_indexes
@@ -29,10 +31,10 @@ from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.sweeps.batch import Batch, placed, read_rows
 from jaxlogreg.sweeps.folds import Folds, read_cv
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of
+from jaxlogreg.sweeps.identity import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.leave_one_out import check_leave_one_out, without_rankings
 from jaxlogreg.sweeps.selection import check_rule
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.solving import check_checkpoint
 from jaxlogreg.training.training_set import check_run
 
 
@@ -83,12 +85,7 @@ class Study:
             check_rule(rule, first.count, axes)
             spec = dataset.spec(hardest, sum(map(count_settings, grids)) * first.count)
             if request.checkpoint is not None:
-                identity = (
-                    identity_of_stream(source, validation, request, dataset)
-                    if source
-                    else identity_of_rows(dataset.weighted(), validation, request, dataset, gather)
-                )
-                identity["cv"] = gather(digest([(each.held_by, each.rows, each.weights) for each in folds.values()]))
+                identity = _identity(source, dataset, validation, request, list(folds.values()), gather)
                 checkpoint = stack.enter_context(BatchCheckpoint(request.checkpoint, identity, gather))
 
         with spec.placement.arithmetic():
@@ -99,7 +96,9 @@ class Study:
             held = None if validation is None else validation.beside(data, spec, gather, first.padded)
             batch = Batch.of(hardest, dataset, data, first.training)
             points = points_of(grids, request, batch, dataset.encoding)
-            requests = as_requests(request, points, data.shape[0] if source else sum(gather(len(dataset.observations))))
+        n_rows = data.shape[0] if source else sum(gather(len(dataset.observations)))
+        requests = as_requests(request, points, n_rows)  # which calls the user's functions, and so under their settings
+        with spec.placement.arithmetic():
             settings = [
                 Setting(read_penalty(own, dataset.encoding), own, point, place)
                 for place, (own, point) in enumerate(zip(requests, points, strict=True))
@@ -114,8 +113,17 @@ class Study:
                 theta = np.zeros((1, max(spec.class_axis, default=1), data.shape[1] + 1))
                 scores.on(first.scored_rows(0, held or batch.rows), theta)
         study = cls(dataset, settings, batch, folds, held, scores, name_of(select), loo, cv is not None, gather)
-        check_checkpoint(study.batch_for(first), settings)
-        return study
+        return study._with_keys(checkpoint) if checkpoint else study
+
+    def _with_keys(self, checkpoint: BatchCheckpoint) -> "Study":
+        """Return the study with its settings' keys in the checkpoint, which is refused if it holds other runs."""
+        by_folds = {
+            id(folds): record_of_splits(self.batch_for(folds), folds.held_by, checkpoint)
+            for folds in self.folds.values()
+        }
+        splits = [by_folds[id(self.folds_of(setting))] for setting in self.settings]
+        batch = self.batch_for(next(iter(self.folds.values())))
+        return replace(self, settings=open_checkpoint(checkpoint, batch, self.settings, splits))
 
     @property
     def holds_out(self) -> bool:
@@ -133,6 +141,25 @@ class Study:
 
         splits = replace(folds.training, balanced=batch.splits.balanced)
         return replace(batch, splits=splits, held_rows=held_rows, held_apart=bool(batch.scores) and validation is None)
+
+
+def _identity(
+    source: Source | None,
+    dataset: Dataset,
+    validation: Observations | None,
+    request: Request,
+    folds: list[Folds],
+    gather: Gather,
+) -> DataIdentity:
+    rows = dataset, validation, request
+
+    def in_earlier_formats() -> Fields:
+        cv = gather(earlier.checksum([(each.held_by, each.rows, each.weights) for each in folds]))
+        return (earlier.of_stream(source, *rows) if source else earlier.of_rows(*rows, gather)) | {"cv": cv}
+
+    return DataIdentity(
+        record_of_stream(source, *rows) if source else record_of_rows(*rows, gather), in_earlier_formats
+    )
 
 
 def _check_held_out(request: Request, cv: Any, loo: bool, is_stream: bool) -> None:

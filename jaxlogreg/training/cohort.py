@@ -16,10 +16,10 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import take_members
 from jaxlogreg.programs import in_xla
 from jaxlogreg.training.layout import Layout
+from jaxlogreg.training.lazy import for_columns
 from jaxlogreg.training.member import Member
-from jaxlogreg.training.optax_rule import OptaxRule
 from jaxlogreg.training.program import Moved, Schedule, advance
-from jaxlogreg.training.recipe import Recipe, Run, layer_like
+from jaxlogreg.training.recipe import Recipe, Run
 from jaxlogreg.training.sampler import Sampler, sampling_of
 
 
@@ -206,14 +206,6 @@ class Cohort:
 
 def _for_columns(member: Member, n_columns: int) -> Recipe:
     """Return the recipe of a lazy step, whose optimiser is shown only so many rows of the kernel."""
-    recipe, (outputs, width) = member.recipe, member.start.shape
-    recipe = replace(recipe, penalty=replace(recipe.penalty, l2=0.0))
-    if not isinstance(recipe.rule, OptaxRule):
-        return recipe
-    rule = OptaxRule.of(member.options.solver, layer_like(n_columns, outputs, member.start.dtype))
-    for whole, part in zip(*map(jax.tree.leaves, (recipe.rule.state_shapes, rule.state_shapes)), strict=True):
-        if part.shape != ((n_columns, outputs) if whole.shape == (width - 1, outputs) else whole.shape):
-            raise ValueError(
-                "lazy=True needs an optimiser whose state has an entry for each coefficient, as Adam's has"
-            )
-    return replace(recipe, rule=rule)
+    recipe, like = member.recipe, member.training.layer
+    rule = for_columns(recipe.rule, member.options.solver, like, n_columns)
+    return replace(recipe, rule=rule, penalty=replace(recipe.penalty, l2=0.0))

@@ -23,10 +23,6 @@ class _Program:
     jaxpr: Any = field(compare=False)
     constants: list[Array] = field(compare=False)
 
-    def __repr__(self) -> str:
-        """A checkpoint knows its optimiser by this, and by the lifted numbers."""
-        return f"{self.shapes} {self.jaxpr} {[_fingerprint(constant) for constant in self.constants]}"
-
 
 @pytree
 class Lifted:
@@ -53,7 +49,7 @@ class Lifted:
         inputs = [*literals, *bound, *fixed, *jaxpr.invars]  # all plain inputs, whatever JAX makes of constants
         jaxpr = jaxpr.replace(constvars=[], invars=inputs, eqns=equations, outvars=results)
         constants = list(fixed.values())
-        program = _Program(_fingerprint([jaxpr, constants, jax.tree.structure(outputs)]), outputs, jaxpr, constants)
+        program = _Program(fingerprint([jaxpr, constants, jax.tree.structure(outputs)]), outputs, jaxpr, constants)
         arrays = tuple(array if is_traced(array) else np.asarray(array) for array in bound.values())
         return cls(np.array(list(literals.values())), arrays, program)
 
@@ -72,7 +68,7 @@ class Lifted:
 
     def identity(self) -> Hashable:
         """Return a value that only functions which compute the same, with the same numbers, can share."""
-        return self.program, _fingerprint([self.literals, self.bound])
+        return self.program, fingerprint([self.literals, self.bound])
 
     def __call__(self, *args: Any) -> Any:
         jaxpr = self.program.jaxpr
@@ -86,12 +82,12 @@ def _is_float(atom: Any) -> bool:
     return jnp.issubdtype(atom.aval.dtype, jnp.floating)
 
 
-def _fingerprint(part: Any) -> Hashable:
+def fingerprint(part: Any) -> Hashable:
     """Return a value that only parts which compute the same can share. What is opaque is known by its identity."""
     if isinstance(part, Jaxpr | ClosedJaxpr):
-        return _of_jaxpr(getattr(part, "jaxpr", part)), _fingerprint(getattr(part, "consts", ()))
+        return _of_jaxpr(getattr(part, "jaxpr", part)), fingerprint(getattr(part, "consts", ()))
     if isinstance(part, tuple | list):
-        return tuple(map(_fingerprint, part))
+        return tuple(map(fingerprint, part))
     if is_traced(part):
         return id(part)
     if isinstance(part, jax.Array | np.ndarray | np.generic):
@@ -108,14 +104,14 @@ def _of_jaxpr(jaxpr: Any) -> Hashable:
         return tuple(
             (
                 atom.aval,
-                (_fingerprint(atom.val),) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers)),
+                (fingerprint(atom.val),) if isinstance(atom, Literal) else numbers.setdefault(atom, len(numbers)),
             )
             for atom in variables
         )
 
     inputs = atoms([*jaxpr.constvars, *jaxpr.invars])
     equations = tuple(
-        (each.primitive, atoms(each.invars), atoms(each.outvars), _fingerprint(sorted(each.params.items())))
+        (each.primitive, atoms(each.invars), atoms(each.outvars), fingerprint(sorted(each.params.items())))
         for each in jaxpr.eqns
     )
     return inputs, equations, atoms(jaxpr.outvars)

@@ -14,7 +14,7 @@ from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.problem import Point, Problem, penalised
 from jaxlogreg.scores.curves import History
-from jaxlogreg.solvers.convergence.gauge import first_with_a_verdict
+from jaxlogreg.solvers.convergence.gauge import Reviewed, first_with_a_verdict
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.planning import make_gauge
 from jaxlogreg.solvers.preconditioners import Summary
@@ -85,7 +85,7 @@ class Member:
     recipe: Recipe
     start: np.ndarray  # (K, P)
     history: History | None = None
-    key: int = 0  # by which a checkpoint knows it
+    key: str = ""  # by which a checkpoint knows it
 
     step: int = 0  # that `run` is at,
     run: Run | None = None  # in NumPy, while it is in no group
@@ -98,6 +98,7 @@ class Member:
     collinear: bool = False
     stepping: float = 0.0  # its share of the seconds spent on steps,
     evaluating: float = 0.0  # and on looks
+    reviewed: Reviewed | None = None  # where tol > 0
     _gauged: tuple[Task, State] | None = None
 
     @property
@@ -155,7 +156,7 @@ class Member:
 
     def release(self) -> None:
         """Let go of all that a finished run does not need."""
-        self.run = self._gauged = None
+        self.run = self._gauged = self.reviewed = None
         self.last, self.best = (look and look._replace(theta=look.theta.copy()) for look in (self.last, self.best))
 
     def result(self) -> Result:
@@ -199,17 +200,20 @@ class Member:
         thetas = np.asarray(looks.thetas[first:end], float)
         if self._gauged is None:
             task = gauge_of(self.training, self.recipe, self.options, self.place)
-            self._gauged = task, begin(task, WarmStart(thetas[:1]))
+            self._gauged = task, self.reviewed.state(task) if self.reviewed else begin(task, WarmStart(thetas[:1]))
         task, state = self._gauged
         thetas = task.problem.penalty.snapped(thetas, task.problem.eps)  # float32 leaves them just off a bound
         points: Point = state.point
         if looks.sums is not None:
             points = penalised(task.problem.penalty, thetas, *(part[first:end] for part in looks.sums))
-        state, index = first_with_a_verdict(task, state, points, looks.steps[first:end, None, None])
-        self._gauged = task, state
-        if index is None or (status := Status(state.verdict.status.item())) == Status.MAX_STEPS:
+        state, found = first_with_a_verdict(task, state, points, looks.steps[first:end, None, None])
+        self._gauged, self.reviewed = (task, state), Reviewed(state.point.theta, state.verdict)
+        if found is None:
             return None
-        self.collinear = bool(state.preconditioner.nullity.any()) and not np.all(task.problem.penalty.l2[..., :-1] > 0)
+        index, last = found
+        if (status := Status(last.verdict.status.item())) == Status.MAX_STEPS:
+            return None
+        self.collinear = bool(last.preconditioner.nullity.any()) and not np.all(task.problem.penalty.l2[..., :-1] > 0)
         return first + index, status
 
     def _by_patience(self, looks: Looks, first: int, end: int) -> tuple[int, Status] | None:

@@ -1,5 +1,6 @@
 """Any optax optimiser as an update rule."""
 
+import functools
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -98,12 +99,21 @@ class OptaxRule:
     def evaluated_at(self, params: Params, state: Any) -> Params:
         import optax  # slow to load, and whoever has an optimiser has loaded it
 
-        def is_masked(part: Any) -> bool:
-            return isinstance(part, optax.MaskedNode)
+        def filled_in(stored: Params) -> Params:
+            """An optimiser under a mask stores only the parameters that are its own."""
 
+            def is_masked(part: Any) -> bool:
+                return isinstance(part, optax.MaskedNode)
+
+            return jax.tree.map(lambda part, own: own if is_masked(part) else part, stored, params, is_leaf=is_masked)
+
+        for part in _parts_named(state, "SAMState"):
+            if part.cache is not None:  # between two outer updates, the parameters are the adversary's
+                params = jax.tree.map(
+                    functools.partial(jnp.where, part.steps_since_sync > 0), filled_in(part.cache), params
+                )
         for part in _parts_named(state, "ScheduleFreeState"):
-            base = jax.tree.map(lambda z, own: own if is_masked(z) else z, part.z, params, is_leaf=is_masked)
-            params = Params(*optax.contrib.schedule_free_eval_params(part._replace(z=base), params))
+            params = Params(*optax.contrib.schedule_free_eval_params(part._replace(z=filled_in(part.z)), params))
         return params
 
 
@@ -158,7 +168,13 @@ def _traced(make: Callable[..., Any], extras: tuple[str, ...], like: Params, *nu
 
 def _raw(leaf: Array, first: jax.ShapeDtypeStruct) -> Array:
     """Return a leaf of a state as a plain array, in the dtype that it began with."""
-    return jax.random.key_data(leaf) if _is_key(first) else jnp.asarray(leaf, first.dtype)
+    if _is_key(first):
+        return jax.random.key_data(leaf)
+    if jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and not jnp.issubdtype(first.dtype, jnp.floating):
+        raise NotImplementedError(
+            "a part of the optimiser's state begins as a whole number and becomes a float: begin it as a float"
+        )
+    return jnp.asarray(leaf, first.dtype)
 
 
 def _with_keys(leaf: Array, first: jax.ShapeDtypeStruct) -> Array:

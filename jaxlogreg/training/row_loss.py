@@ -1,13 +1,24 @@
-"""A loss of the user's own, as a function of (logits, y) that gives a loss for each row."""
+"""A loss of the user's own, as a function of (logits, y) that gives a loss for each row.
+
+Losses differ in the labels that they expect, and most compute something from any labels. So a loss is given the first
+coding of the labels under which it pulls each class towards itself.
+"""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree
+from jaxlogreg.arrays import Array, is_traced, pytree
+from jaxlogreg.programs import in_xla
 from jaxlogreg.training.lifted import Lifted
+
+LossFunction = Callable[[Array, Array], Array]
+
+_CLASSES_TRIED = 64  # of many; each costs a row of logits
+_NUDGE = 0.25  # in log odds: near zero, but with a difference in the loss that is far above rounding
 
 
 @pytree
@@ -17,10 +28,21 @@ class RowLoss:
     of_one_row: Lifted
 
     @classmethod
-    def of(cls, function: Callable[[Array, Array], Array], outputs: int, labels: Array, dtype: np.dtype) -> "RowLoss":
+    def of(cls, function: LossFunction, outputs: int, labels: Array, dtype: np.dtype) -> "RowLoss":
         """Return the loss for rows whose labels are like `labels`: class indices, proportions or soft labels."""
         logits = jax.ShapeDtypeStruct((1, outputs) if outputs > 1 else (1,), dtype)
         y = jax.ShapeDtypeStruct((1, *labels.shape[1:]), dtype if labels.dtype.kind == "f" else np.int32)
+        candidates = [function] if labels.dtype.kind == "f" else [function, _with_other_labels(function, outputs)]
+        refusals = []
+        for candidate in candidates:
+            try:
+                return cls._checked(candidate, logits, y)
+            except ValueError as refusal:
+                refusals.append(refusal)
+        raise refusals[0]
+
+    @classmethod
+    def _checked(cls, function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> "RowLoss":
         wanted = "loss must take logits and y, of shapes (n, ...), and give a loss for each row."
         wanted += f" For {logits.shape} and {y.shape}"
         try:
@@ -29,7 +51,23 @@ class RowLoss:
             raise ValueError(f"{wanted}, under jit, it raised {type(error).__name__}: {error}") from error
         if getattr(lifted.shapes, "shape", None) != (1,):
             raise ValueError(f"{wanted} it gave {jax.tree.map(jnp.shape, lifted.shapes)}")
+
+        with nullcontext() if is_traced(lifted) else jax.core.eval_context():  # to have an answer under `jit` too
+            pulls = in_xla(_pulls_each_class, (), lifted, *_examples(logits, y))
+        if is_traced(pulls):  # it closes over a tracer, so only the run's status can tell of a fault
+            return cls(Lifted.of(lambda logits, y: jnp.where(pulls, function(logits, y), np.nan), logits, y))
+        if not pulls:
+            raise ValueError(
+                "loss must fall as a row's logits move from zero towards its own class, and for some class it does "
+                "not. It is given y as 0 and 1, as class indices, or as the proportions or soft labels that you "
+                "passed: convert y inside the loss, or check its sign"
+            )
         return cls(lifted)
+
+    def gradient_of_one_row(self) -> Lifted:
+        """Return the gradient in the logits, traced as the loss is."""
+        *_, logits, y = (variable.aval for variable in self.of_one_row.program.jaxpr.invars)
+        return Lifted.of(jax.grad(lambda logits, y: self.of_one_row(logits, y).sum()), logits, y)
 
     def of_rows(self, z: Array, t: Array) -> Array:
         def of_row(logits: Array, y: Array) -> Array:
@@ -40,3 +78,25 @@ class RowLoss:
     def loss_and_residual(self, z: Array, t: Array) -> tuple[Array, Array]:
         losses, pull_back = jax.vjp(lambda z: self.of_rows(z, t), z)
         return losses, pull_back(jnp.ones_like(losses))[0]
+
+
+def _with_other_labels(function: LossFunction, outputs: int) -> LossFunction:
+    """Return a loss of class indices that gives `function` -1 and 1 for two classes, and one-hot labels for more."""
+    if outputs == 1:
+        return lambda logits, y: function(logits, 2 * y - 1)
+    return lambda logits, y: function(logits, jax.nn.one_hot(y, outputs, dtype=logits.dtype))
+
+
+def _examples(logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> tuple[np.ndarray, np.ndarray]:
+    """Return a row of each class, as (logits that lean towards that class, its label)."""
+    if logits.ndim == 1:
+        leaning, labels = np.array([[-1], [1]]), np.array([[0], [1]])
+    else:
+        leaning = np.eye(min(logits.shape[1], _CLASSES_TRIED), logits.shape[1])[:, None]
+        labels = leaning if y.ndim == 2 else leaning.argmax(-1)
+    return (_NUDGE * leaning).astype(logits.dtype), labels.astype(y.dtype)
+
+
+def _pulls_each_class(loss: Lifted, leaning: Array, labels: Array) -> Array:
+    """Return whether each row's loss is lower where its logits lean towards its class than where they lean away."""
+    return (jax.vmap(loss)(leaning, labels) < jax.vmap(loss)(-leaning, labels)).all()

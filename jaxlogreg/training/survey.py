@@ -75,7 +75,7 @@ def survey_the_start(cohort: Cohort) -> None:
         return
     training, evaluator, start = cohort.training, evaluator_of(cohort), members[0].start
     places, owners = np.unique([member.place for member in members], return_inverse=True)
-    at_zero, own_loss = not start.any(), callable(cohort.options.loss)
+    at_zero = not start.any()
 
     def for_each_place(evaluate: functools.partial[np.ndarray], theta: np.ndarray) -> np.ndarray:
         parts = np.split(places, range(evaluator.size, len(places), evaluator.size))
@@ -88,11 +88,11 @@ def survey_the_start(cohort: Cohort) -> None:
         return np.mean([evaluator.sums(piles.rows(index), thetas, places)[0] for index in range(piles.count)], axis=0)
 
     divisors, losses_at = np.array([member.recipe.divisor for member in members]), functools.partial(loss_of)
-    null_values = np.array([member.null_value for member in members])
-    known = at_zero and cohort.options.loss == "cross_entropy" and training.some_rows.offset is None
-    values = null_values if known else for_each_place(losses_at, start)[:, 0] / divisors
-    if own_loss:
-        null_values = values if at_zero else for_each_place(losses_at, np.zeros_like(start))[:, 0] / divisors
+    if training.loss_at_zero_is_known(cohort.options):
+        null_values = np.array([member.null_value for member in members])
+    else:
+        null_values = for_each_place(losses_at, np.zeros_like(start))[:, 0] / divisors
+    values = null_values if at_zero else for_each_place(losses_at, start)[:, 0] / divisors
     scores = np.empty((len(members), 0))
     if training.held_out:
         scores = for_each_place(functools.partial(evaluator.scores, training.held_out), start)

@@ -24,7 +24,6 @@ from jaxlogreg.training.looks import loss_of_block
 from jaxlogreg.training.member import first_theta, gauge_of, has_risen, is_sound
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.recipe import Recipe, Run, as_layer
-from jaxlogreg.training.row_loss import RowLoss
 from jaxlogreg.training.sampler import sampling_of
 from jaxlogreg.training.step import stretch
 from jaxlogreg.training.training_set import TrainingSet
@@ -45,6 +44,7 @@ class TracedRun:
     sampling: Sampling = static()
     stride: int | None = static()  # steps between looks; None for one at the end
     n_entries: int = static()  # of the history
+    null_value_is_exact: bool = static()  # it is not for another loss, or with offsets
     fixed_steps: int | None = static(default=None)  # `max_steps`, for a loop of known length that autodiff can follow
 
     @classmethod
@@ -65,6 +65,7 @@ class TracedRun:
             sampling_of(training, options),
             options.stride(rows.shape[0]),
             n_entries,
+            training.loss_at_zero_is_known(options),
         )
 
 
@@ -121,11 +122,9 @@ def run_to_the_end(given: TracedRun) -> Traced:
         return select(at.status == RUNNING, like(at, look(at._replace(run=run, steps=stop))), at)
 
     first = value_at(given.theta)
-    at_zero = (
-        value_at(jnp.zeros_like(given.theta)) + 0 * given.null_value
-        if isinstance(recipe.loss, RowLoss)
-        else given.null_value
-    )
+    at_zero = given.null_value
+    if not given.null_value_is_exact:
+        at_zero = value_at(jnp.zeros_like(given.theta)) + 0 * given.null_value
     ceiling = stop_gradient(jnp.maximum(first, at_zero))
     gauged = jax.tree.map(jnp.asarray, begin(gauge, WarmStart(given.theta[None]))) if gauge else None
     history = jnp.full(max(given.n_entries, 1), np.nan, rows.dtype).at[0].set(first)

@@ -1,6 +1,6 @@
 """The rows that some runs share, and the recipe that each makes of them and of its keywords."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,10 +14,12 @@ from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.members import take_members
 from jaxlogreg.objective.likelihoods import Squared, likelihood_for, smoothed
+from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.training.gradient_descent import GradientDescent, HandWrittenRule, steepness
+from jaxlogreg.training.lazy import check_lazy
 from jaxlogreg.training.optax_rule import AtRate, OptaxRule
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.recipe import Loss, Recipe, Rule, layer_like
@@ -32,14 +34,17 @@ class TrainingSet:
     n_classes: int
     totals: Totals
     held_out: HeldOut | None = None
-    traced: dict[int, Any] = field(
-        default_factory=dict
-    )  # each optimiser and loss, by its `id`, so that none is traced twice
+    traced: dict[Hashable, Any] = field(default_factory=dict)  # optimisers and losses, so that none is traced twice
     _steepness: dict[int | None, Array] = field(default_factory=dict)  # by the size of a batch
 
     @property
     def outputs(self) -> int:
         return self.n_classes if self.n_classes > 2 else 1
+
+    @property
+    def layer(self) -> Params:
+        """The shapes of a run's parameters."""
+        return layer_like(self.data.shape[1], self.outputs, self.data.placement.dtype)
 
     @property
     def some_rows(self) -> Rows:
@@ -54,13 +59,19 @@ class TrainingSet:
             raise ValueError("lazy=True needs a sparse X, and a batch_size under its number of rows")
         variant, weight = take_members((self.data.variant, self.totals.weight), [place])
         divisor = weight.squeeze() if options.reduction == "mean" else np.float64(1)
-        loss = self._loss(options)
+        loss = self.loss(options)
         rule = self._rule(options, loss, penalty, divisor, place)
+        if options.lazy:
+            self._once(("lazy", id(options.solver)), lambda: check_lazy(rule, options.solver, self.layer))
         own = variant and Variant(variant.index, factors=variant.factors)
         decay = None if options.average is None else 1.0 * options.average
         return Recipe(rule, loss, replace(penalty, l2=1.0 * penalty.l2), divisor, decay, own, self.data.intercept)
 
-    def _loss(self, options: RunOptions) -> Loss:
+    def loss_at_zero_is_known(self, options: RunOptions) -> bool:
+        """Return whether each row's loss is ln K when all the parameters are zero."""
+        return options.loss == "cross_entropy" and self.some_rows.offset is None
+
+    def loss(self, options: RunOptions) -> Loss:
         if not callable(options.loss):
             likelihood = Squared() if options.loss == "squared" else likelihood_for(self.n_classes)
             return smoothed(likelihood, options.label_smoothing)
@@ -68,15 +79,19 @@ class TrainingSet:
         labels = self.some_rows.y if variant is None or variant.labels is None else variant.labels.ravel()[:1]
         return self._once(id(options.loss), lambda: RowLoss.of(options.loss, self.outputs, labels, dtype))
 
+    def rule_of(self, optimiser: Any) -> OptaxRule:
+        """Return the rule of an optax optimiser, traced by itself."""
+        rule: OptaxRule = self._once(id(optimiser), lambda: OptaxRule.of(optimiser, self.layer))
+        return rule
+
     def _rule(self, options: RunOptions, loss: Any, penalty: Penalty, divisor: Array, place: int) -> Rule:
         solver, data = options.solver, self.data
         if not isinstance(solver, GradientDescent):
-            like = layer_like(data.shape[1], self.outputs, data.placement.dtype)
             if isinstance(solver, AtRate):
-                of_any_rate = self._once(id(solver.family), lambda: OptaxRule.of_any_rate(solver.family, like))
+                of_any_rate = self._once(id(solver.family), lambda: OptaxRule.of_any_rate(solver.family, self.layer))
                 if of_any_rate is not None:
-                    return self._once(id(solver), lambda: of_any_rate.at(solver.rate))
-            return self._once(id(solver), lambda: OptaxRule.of(solver, like))
+                    return self._once(("at its rate", id(solver)), lambda: of_any_rate.at(solver.rate))
+            return self.rule_of(solver)
         if solver.learning_rate is not None:
             return self._once(id(solver), lambda: HandWrittenRule.of(solver.learning_rate, solver.weight_decay))
         size, at_hand = options.minibatch(data.shape[0]), data if data.in_memory else self.some_rows
@@ -87,7 +102,7 @@ class TrainingSet:
         rate = 1 / (loss.curvature_bound * steepest / divisor + xp.max(penalty.l2))
         return HandWrittenRule.of(rate, solver.weight_decay)
 
-    def _once(self, key: int, make: Callable[[], Any]) -> Any:
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         if key not in self.traced:
             self.traced[key] = make()
         return self.traced[key]

@@ -71,7 +71,7 @@ def test_the_step_between_stages_is_the_first_pair():
 
 
 def test_resamples_start_from_one_fit_to_all_the_rows():
-    cold = mock.patch.object(path, "_first_theta", lambda *_: (None, 0.0))
+    cold = mock.patch.object(path, "_fit_to_all_rows", lambda *_: None)
     assert share_of_the_work(lambda: jlr.bootstrap(X, Y, 40, l2=1.0, tol=1e-6), cold) < 0.7
 
 

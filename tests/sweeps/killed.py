@@ -8,7 +8,7 @@ from unittest import mock
 import optax
 
 import jaxlogreg as jlr
-from jaxlogreg.fitting.checkpoint import Checkpoint
+from jaxlogreg.checkpoints.store import Checkpoint
 from tests.cases import logistic
 
 

@@ -51,7 +51,7 @@ def test_exact_fits_that_have_finished_are_kept_and_other_calls_are_refused(batc
     assert_array_equal(found[0].coef, found[1].coef)
     with pytest.raises(ValueError, match="differs in its data"):
         batch(2 * X, checkpoint=tmp_path)
-    with pytest.raises(ValueError, match="differs in its penalties"):
+    with pytest.raises(ValueError, match="differs in its penalty"):
         batch(X, l2=3.0, checkpoint=tmp_path)
 
 

@@ -103,7 +103,8 @@ def test_the_one_standard_error_rule():
     losses = np.array([[0.40, 0.60], [0.45, 0.65], [0.70, 0.70], [0.1, 0.1]])
     status = np.zeros((4, 2), int)
     status[3, 0] = jlr.Status.DIVERGED
-    assert [choose(losses, status), choose(losses, status, [1.0, 10.0, 100.0, 0.1])] == [0, 1]
+    strengths = [1.0, 10.0, 100.0, 0.1]
+    assert [choose(losses, status, strengths, rule=rule).tolist() for rule in ("best", "one_se")] == [[0], [1]]
 
 
 def test_roc_auc_with_ties():

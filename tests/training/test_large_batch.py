@@ -76,7 +76,7 @@ def test_a_checkpoint_resumes_exactly_and_refuses_another_run(tmp_path):
         jlr.fit(X[::-1], Y[::-1], max_steps=50, **run)
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_a_stored_checkpoint_resumes(version, tmp_path):
     """It is of the first 10 steps."""
     path = shutil.copy(STORED / f"checkpoint-{version}.safetensors", tmp_path)

@@ -43,9 +43,30 @@ def test_a_long_row_costs_only_its_own_entries():
 
 def test_a_lazy_step_leaves_the_columns_that_its_batch_lacks():
     X, y = text_with_a_long_row(2)
-    run = RUN | {"solver": optax.adamw(0.1, weight_decay=0.5), "init": jlr.Params(np.ones(400), 0.0)}
-    assert jlr.fit(sparse.csr_array(X), y, lazy=True, **run).coef[-1] == 1
-    assert jlr.fit(sparse.csr_array(X), y, **run).coef[-1] == pytest.approx(0.95**30)
+    once = sparse.csr_array(np.c_[X, np.arange(len(y)) == 0])  # a column that one batch in each epoch has
+    kept = []
+    run = RUN | {"solver": optax.sgd(0.1, momentum=0.9), "history": 1}
+    jlr.fit(once, y, lazy=True, callback=lambda entry: kept.append(entry.params.coef[-1]), **run)
+    assert 0 < np.count_nonzero(np.diff(kept)) <= RUN["epochs"]
+
+
+@pytest.mark.parametrize(
+    ("solver", "cause"),
+    [
+        (optax.adamw(optax.linear_schedule(0.0, 0.01, 100)), "weight decay"),
+        (jlr.GradientDescent(0.1, weight_decay=0.01), "weight decay"),
+        (optax.MultiSteps(optax.sgd(0.1), 2), "later step"),
+        (optax.chain(optax.sgd(0.1), optax.apply_every(50)), "later step"),
+        (optax.lamb(0.1), "all the coefficients"),
+        (optax.contrib.prodigy(), "all the coefficients"),
+        (optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.01)), "true parameters"),
+        (optax.sm3(0.1), "an entry for each coefficient"),
+    ],
+)
+def test_lazy_refuses_an_optimiser_that_needs_the_other_columns(solver, cause):
+    X, y = text_with_a_long_row(2)
+    with pytest.raises(ValueError, match=f"lazy.*{cause}"):
+        jlr.fit(sparse.csr_array(X), y, solver=solver, lazy=True, **RUN)
 
 
 @pytest.mark.parametrize(("layout", "l2", "cause"), [(np.asarray, 0.0, "sparse"), (sparse.csr_array, 1.0, "penalty")])

@@ -1,6 +1,6 @@
 """How far from the optimum a point is that no exact method has chosen, with the guards that theirs pass."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -9,8 +9,8 @@ from jaxlogreg.members import dot, take_members
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.methods.newton import Newton
-from jaxlogreg.solvers.rounds import paused_if_done
-from jaxlogreg.solvers.state import State
+from jaxlogreg.solvers.rounds import begin, paused_if_done
+from jaxlogreg.solvers.state import State, Verdict, WarmStart
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task
 
@@ -34,16 +34,28 @@ def moved_to(task: Task, state: State, point: Point, steps: Array) -> State:
     return paused_if_done(task, state)
 
 
-def first_with_a_verdict(task: Task, state: State, points: Point, steps: np.ndarray) -> tuple[State, int | None]:
-    """Return the state of one member after a series of its points, and the index of any at which it got a verdict.
+class Reviewed(NamedTuple):
+    """A run's last review that sent it on, or its start. The gauge remembers no more, so a checkpoint can hold it."""
+
+    theta: np.ndarray
+    verdict: Verdict
+
+    def state(self, task: Task) -> State:
+        return begin(task, WarmStart(self.theta))._replace(verdict=self.verdict)
+
+
+def first_with_a_verdict(
+    task: Task, state: State, points: Point, steps: np.ndarray
+) -> tuple[State, tuple[int, State] | None]:
+    """Return the gauge's state after a series of one member's points, and the index and state of any verdict.
 
     The points lie along the member axis, so that one product estimates all their gaps.
     """
     first = 0
     while (due := np.flatnonzero(moved_to(task, state, points, steps).paused.ravel()[first:])).size:
         index = first + int(due[0])
-        state = review(task, moved_to(task, state, *take_members((points, steps), [index])))
-        if state.verdict.status != RUNNING:
-            return state, index
-        first = index + 1
+        reviewed = review(task, moved_to(task, state, *take_members((points, steps), [index])))
+        if reviewed.verdict.status != RUNNING:
+            return state, (index, reviewed)
+        state, first = Reviewed(reviewed.point.theta, reviewed.verdict).state(task), index + 1
     return state, None

@@ -1,0 +1,1 @@
+"""Checkpoints: what identifies a call, the files, and the runs that they hold."""

@@ -1,0 +1,193 @@
+"""What a checkpoint knows a call by: one record of named fields for the data, and one for each setting.
+
+A run is one setting on one split of the rows. A refusal names the fields that differ, so they are named for users.
+"""
+
+import collections
+import importlib.metadata
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from jaxlogreg.checkpoints.digests import digest, digest_of_arrays, outline_of, wiring_of
+from jaxlogreg.data.hosts import Gather
+from jaxlogreg.data.observations import Observations, row_shards
+from jaxlogreg.data.sharded import Sharded
+from jaxlogreg.data.streamed import Streamed
+from jaxlogreg.inputs.dataset import Dataset
+from jaxlogreg.inputs.request import Request
+from jaxlogreg.inputs.source import Source
+from jaxlogreg.matrix.host import Codes, HostMatrix, slices
+from jaxlogreg.objective.params import Params
+from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.training.gradient_descent import GradientDescent
+from jaxlogreg.training.lifted import Lifted
+from jaxlogreg.training.row_loss import RowLoss
+from jaxlogreg.training.training_set import TrainingSet
+
+Fields = dict[str, Any]  # of JSON's values
+
+KIND = "kind of solver"
+_WIRING = "wiring"  # the one field that is compared only under the same versions of JAX and optax
+_OF_EVERY_FIT = ("reduction", "label_smoothing", "fit_intercept", "standardize", "history", "goal")
+_OF_EXACT_FITS = ("solver", "max_steps", "firth")
+_OF_TRAINING_RUNS = ("batch_size", "seed", "patience", "average", "lazy")
+
+
+class DataIdentity(NamedTuple):
+    record: Fields
+    earlier: Callable[[], Fields]  # returns what an earlier format would have stored: see `earlier.py`
+
+
+def record_of_rows(dataset: Dataset, validation: Observations | None, request: Request, gather: Gather) -> Fields:
+    """Return the record of the rows in memory of all the processes. Their order counts, as it does for a shuffle."""
+    record = _of_observations("data", dataset.observations) | _beside_the_rows(dataset, validation, request)
+    everyone = gather(record)
+    return {name: [own[name] for own in everyone] for name in record}
+
+
+def record_of_stream(source: Source, dataset: Dataset, validation: Observations | None, request: Request) -> Fields:
+    """Return the record of a stream, in whatever order its rows come."""
+    classes = list(map(str, dataset.classes.labels))
+    return {"data": source.fingerprint, "event": classes} | _beside_the_rows(dataset, validation, request)
+
+
+def record_of_fit(request: Request, penalty: Penalty, init: Params | None) -> Fields:
+    """Return what decides the course of any fit, but for its rows, its solver and its scores."""
+    nonsmooth = penalty.nonsmooth
+    return _keywords(request, _OF_EVERY_FIT) | {
+        "penalty (l2)": _of_numbers(penalty.l2),
+        "penalty (l1, bounds or groups)": nonsmooth and [nonsmooth.name, _of_numbers(nonsmooth)],
+        "init": _of_numbers(init),
+        "precision": str(request.precision),
+    }
+
+
+def record_of_scores(training: TrainingSet) -> Fields:
+    """Return the names of the curves' scores. A user's function is also known by its value for some coefficients."""
+    held_out = training.held_out
+    if held_out is None or not held_out.scores.any_users:
+        return {"scores": held_out and list(held_out.scores.names)}
+    scores, rows = held_out.scores, held_out.rows
+    theta = np.random.default_rng(0).normal(size=(1, training.outputs, rows.shape[1] + 1)) / np.sqrt(rows.shape[1] + 1)
+    values = zip(scores.each, scores.on(rows, theta)[0, 0], strict=True)
+    return {"scores": [[score.name, f"{value:.4g}" if score.users else None] for score, value in values]}
+
+
+def record_of_exact_solver(request: Request) -> Fields:
+    return {KIND: "exact"} | _keywords(request, _OF_EXACT_FITS)
+
+
+def record_of_training(request: Request, training: TrainingSet) -> Fields:
+    """Return what decides the steps of a training run. Its length and its `tol` only decide where it stops."""
+    data, solver = training.data, request.solver
+    functions = {"solver": _functions_of_solver(solver, training), "loss": _functions_of_loss(request, training)}
+    numbers = []
+    if isinstance(solver, GradientDescent):
+        numbers = [None if callable(solver.learning_rate) else solver.learning_rate, solver.weight_decay]
+    return _keywords(request, _OF_TRAINING_RUNS) | {
+        KIND: "training",
+        "solver": [_plain(numbers), outline_of(functions["solver"])],
+        "loss": outline_of(functions["loss"][:1]) if callable(request.loss) else request.loss,
+        "mesh": data.mesh.size if isinstance(data, Sharded) else None,
+        "shuffle of the stream": data.piles.count if isinstance(data, Streamed) and data.piles else None,
+        _WIRING: {
+            "versions": versions(),
+            **{name: wiring_of(own) for name, own in functions.items()},
+        },
+    }
+
+
+def versions() -> list[str]:
+    return [importlib.metadata.version(name) for name in ("jax", "optax")]
+
+
+def by_key(records: Sequence[Fields]) -> dict[str, Fields]:
+    """Return the settings' records, in order, under keys that do not depend on the rest of the grid.
+
+    Settings with the same record, such as those that differ only in their length, are told apart by their order.
+    """
+    keyed, repeats = {}, collections.Counter[str]()
+    for record in records:
+        name = digest({name: value for name, value in record.items() if name != _WIRING})
+        keyed[f"{name}:{repeats[name]}"] = record
+        repeats[name] += 1
+    return keyed
+
+
+def run_key(setting_key: str, split: int) -> str:
+    return f"{setting_key}/{split}"
+
+
+def setting_key_of(run: str) -> str:
+    return run.partition("/")[0]
+
+
+def differences(stored: Fields, current: Fields) -> list[str]:
+    """Return the names of the fields that differ. A field that one record lacks is among them."""
+    names = [name for name in current | stored if name != _WIRING]
+    differing = [name for name in names if (name in stored, stored.get(name)) != (name in current, current.get(name))]
+    before, now = stored.get(_WIRING), current.get(_WIRING)
+    if before and now and before["versions"] == now["versions"]:
+        differing += [name for name in now if before[name] != now[name] and name not in differing]
+    return differing
+
+
+def _of_observations(name: str, rows: Observations | None) -> Fields:
+    return {
+        f"{name} (X)": rows and _of_matrix(rows.X),
+        f"{name} (y or event)": rows and digest_of_arrays(rows.y),
+        f"{name} (sample_weight)": rows and digest_of_arrays(rows.weight),
+        f"{name} (offset)": rows and digest_of_arrays(rows.offset),
+    }
+
+
+def _beside_the_rows(dataset: Dataset, validation: Observations | None, request: Request) -> Fields:
+    factors = dataset.classes.factors
+    return _of_observations("validation", validation) | {
+        "class_weight": factors is not None and [isinstance(request.class_weight, str), factors.round(12).tolist()],
+        "score_class_weights": factors is not None and bool(request.score_class_weights),
+    }
+
+
+def _of_matrix(X: HostMatrix) -> str:
+    """It is read in slices, since it may be mapped from a file, or be on a device."""
+    digests = []
+    for shard in [shard.data for shard in row_shards(X)] or [X]:
+        for _, part in slices(shard):
+            if scipy.sparse.issparse(part):
+                part = (part.data, part.indices.astype(np.int32), part.indptr.astype(np.int64))
+            digests.append(digest_of_arrays((part.numbers, part.codes) if isinstance(part, Codes) else part))
+    return digest([X.shape, digests])
+
+
+def _of_numbers(tree: Any) -> str | None:
+    return digest_of_arrays(jax.tree.map(lambda leaf: np.asarray(leaf, float), tree))
+
+
+def _functions_of_solver(solver: Any, training: TrainingSet) -> list[Lifted]:
+    """The optimiser is traced by itself, so that its record is the same in a grid as it is alone."""
+    if isinstance(solver, GradientDescent):
+        schedule = solver.learning_rate
+        return [Lifted.of(schedule, np.int32(0))] if callable(schedule) else []
+    rule = training.rule_of(solver)
+    return [rule.start, rule.step]
+
+
+def _functions_of_loss(request: Request, training: TrainingSet) -> list[Lifted]:
+    """Return a user's loss, and its gradient, which may have a rule of its own."""
+    loss = training.loss(request)
+    return [loss.of_one_row, loss.gradient_of_one_row()] if isinstance(loss, RowLoss) else []
+
+
+def _keywords(request: Request, names: Sequence[str]) -> Fields:
+    return {name: _plain(getattr(request, name)) for name in names}
+
+
+def _plain(value: Any) -> Any:
+    """Return a keyword's value in JSON's types, with all numbers as floats, so that True, 1 and 1.0 are the same."""
+    value = dict(value) if hasattr(value, "items") else value
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, str) else float(leaf), value)

@@ -1,0 +1,139 @@
+"""One stage of an exact batch: a few settings on some splits, solved at once, with a member for each pair."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array
+from jaxlogreg.data.block import Data
+from jaxlogreg.data.rows import Rows
+from jaxlogreg.fitting.recorder import Recorder
+from jaxlogreg.inference.covariance import log_evidence
+from jaxlogreg.members import stack_members, take_members
+from jaxlogreg.objective.problem import Point, Totals
+from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.solvers.convergence.precision import float64_would_go_further
+from jaxlogreg.solvers.dispatch import minimise
+from jaxlogreg.solvers.planning import make_task
+from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.start import initial_theta
+from jaxlogreg.solvers.state import Ending, Observer, WarmStart
+from jaxlogreg.solvers.status import Status
+from jaxlogreg.solvers.task import Task
+from jaxlogreg.sweeps.batch import Batch
+from jaxlogreg.sweeps.few_rows import only_the_rows_in_use
+from jaxlogreg.sweeps.saved_stage import Finished
+from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
+from jaxlogreg.timing import running_seconds
+
+
+@dataclass(frozen=True)
+class SplitRows:
+    """The rows of some consecutive splits of a batch. The arrays have a member for each split."""
+
+    batch: Batch
+    splits: Sequence[int]
+    data: Data
+    totals: Totals
+    pooled_totals: Totals  # of the rows on which the splits measure the first preconditioner that they share
+    spread: np.ndarray | None
+    held_out: HeldOut | None
+
+    @classmethod
+    def of(cls, batch: Batch, rows: Data, all_totals: Totals, splits: Sequence[int]) -> "SplitRows":
+        """Return the splits of `rows`, which are a worker's copy of the batch's, and whose totals are `all_totals`."""
+        data, totals, spread = batch.split(rows, splits)
+        held_out = batch.held_out(splits, data)
+        if held_out and isinstance(held_out.rows, Rows):
+            held_out = replace(held_out, rows=held_out.rows.copied_to(rows.placement.device))
+        data = only_the_rows_in_use(data) or data
+        return cls(batch, splits, data, totals, all_totals if len(splits) > 1 else totals, spread, held_out)
+
+    def only(self, place: int) -> "SplitRows":
+        """Return the split at one place among these."""
+        data, totals, spread, held_out = take_members((self.data, self.totals, self.spread, self.held_out), [place])
+        return SplitRows(self.batch, [self.splits[place]], data, totals, totals, spread, held_out)
+
+    def split_of_each_member(self, settings: Sequence[Setting]) -> np.ndarray:
+        """Return their places among these splits, which change faster than the settings do."""
+        return np.tile(np.arange(len(self.splits)), len(settings))
+
+    def task(self, settings: Sequence[Setting]) -> Task:
+        """Return the task of a stage."""
+        of_setting = np.arange(len(settings)).repeat(len(self.splits))
+        penalty = stack_members([self.batch.on_theta(setting.penalty) for setting in settings], of_setting)
+        data, totals, spread = take_members((self.data, self.totals, self.spread), self.split_of_each_member(settings))
+        penalty = penalty if spread is None else penalty.scaled(spread**2, spread)
+        task = make_task(data, self.batch.n_classes, penalty, settings[0].options, totals, in_batch=True)
+        return replace(task, pooled_totals=self.pooled_totals)
+
+    def own_start(self, task: Task) -> WarmStart:
+        """Return a stage's start at `init`, for the members that it suits, and otherwise at their own base rates."""
+        return WarmStart(initial_theta(task, self.batch.init)[0])
+
+
+@dataclass(frozen=True)
+class Solved:
+    finished: Finished
+    ending: Ending
+    widened: bool  # it went on in float64
+    called_off: bool  # a callback stopped one of its members
+
+
+def solve_stage(
+    rows: SplitRows,
+    settings: Sequence[Setting],
+    task: Task,
+    start: WarmStart,
+    spent: np.ndarray,
+    saving: Observer | None = None,
+) -> Solved:
+    """Return the stage once each member has a verdict. Their histories count from the passes `spent` on the start."""
+    batch, began = rows.batch, running_seconds()
+    histories = [setting.history(batch.score_names, split) for setting in settings for split in rows.splits]
+    observer, kept = saving, [history for history in histories if history]
+    if kept:
+        observer = Recorder(task, kept, take_members(rows.held_out, rows.split_of_each_member(settings)))
+        observer.charge(spent)
+    with task.problem.data.placement.arithmetic():
+        ending = minimise(task, start, observer)
+    if widened := float64_would_go_further(task, ending):
+        task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
+    with task.problem.data.placement.arithmetic():
+        if widened:
+            ending = minimise(task, WarmStart(ending.point.theta, steps=ending.steps), observer)
+        results = _results(task, ending, batch.evidence, running_seconds() - began)
+    results = results._replace(history=stacked_histories(histories, len(batch.score_names)))
+    finished = Finished(results, _without_the_penalty(task, ending), spent + results.steps)
+    finished = jax.tree.map(lambda part: part if len(part) > 1 else part.repeat(len(histories), 0), finished)
+    return Solved(finished, ending, widened, any(history.called_off for history in kept))
+
+
+def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Results:
+    """Return what a stage's members found, along one axis. They share its `seconds` by the passes that each took."""
+    point, status, steps = ending.point, ending.status, ending.steps
+    log_p: Array = np.nan
+    if evidence:
+        log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta))
+    numbers = (
+        status,
+        steps,
+        steps,
+        point.value / task.divisor,
+        task.totals.weight / task.divisor,
+        (ending.curvature.nullity > 0) & ~(task.problem.penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
+        np.zeros(1, bool),
+        np.where(status == Status.CONVERGED, log_p, np.nan),
+        seconds * (steps + 1) / (steps + 1).sum(),
+    )
+    lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
+    return Results(point.theta, None, lacking[..., 0], *map(np.ravel, numbers))
+
+
+def _without_the_penalty(task: Task, ending: Ending) -> Point:
+    """Return the point from which any setting's, at the same theta, costs no pass. A member that failed has NaN."""
+    (theta, value, gradient), penalty = ending.point, task.problem.penalty
+    loss = np.where(ending.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
+    return Point(theta, loss, gradient - penalty.l2 * theta)
