@@ -1,7 +1,7 @@
 """Labels of any sortable kind, as class indices, proportions or soft labels."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from numbers import Real
 from typing import Any
@@ -25,6 +25,7 @@ _MOST_ON_A_DEVICE = 1 << 16  # classes that are counted there; a wider range of 
 class Labels:
     values: np.ndarray  # distinct, and sorted
     codes: np.ndarray  # each row's place among them; its proportion of the second of two; or (N, K) shares
+    columns: list[Any] | None = None  # their names, if the labels came as a frame
 
     @classmethod
     def of(cls, y: Any, name: str = "y") -> "Labels":
@@ -32,8 +33,8 @@ class Labels:
         if array.dtype.kind == "U" and not isinstance(y, np.ndarray):  # NumPy would spell a NaN among words "nan"
             array = np.asarray(y, dtype=object)
         if array.ndim == 2 and array.shape[1] == 1:
-            array = array[:, 0]
-        if array.ndim == 2 and name == "y" and array.dtype.kind in "biufV" and array.shape[1]:
+            return replace(cls.of(array[:, 0], name), columns=_column_names(y))
+        if array.ndim == 2 and name == "y" and array.shape[1] and _may_be_numbers(array):
             return cls._of_shares(finite_numbers(array, name, negative_allowed=False), _column_names(y))
         if array.ndim != 1:
             raise ValueError(f"{name} must hold one label a row, but has shape {array.shape}")
@@ -68,7 +69,7 @@ class Labels:
                 "give one label a row, or soft labels that sum to 1; for counts pass the successes and trials=, "
                 "and for several targets use fit_many"
             )
-        return cls(values, shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None])
+        return cls(values, shares[:, 1] / sums if shares.shape[1] == 2 else shares / sums[:, None], names)
 
     @classmethod
     def _of_objects(cls, labels: list[Any], name: str) -> "Labels":
@@ -120,18 +121,37 @@ class Labels:
 
         If `unseen_allowed`, a class that the fit lacked is -1, unless it is another spelling of one it had.
         """
-        codes, known = self.encode(classes)
-        present = class_totals(self.codes, weight, len(self.values)) > 0
-        if not (unseen := self.values[present & ~known].tolist()):
+        labels = self._with_columns_for(classes)
+        codes, known = labels.encode(classes)
+        present = class_totals(labels.codes, weight, len(labels.values)) > 0
+        if not (unseen := labels.values[present & ~known].tolist()):
             return codes
+        if labels.codes.ndim == 2 and (labels.codes.max(1) == 1).all():  # one-hot, so each row has one class
+            return Labels(labels.values, labels.codes.argmax(1)).encode_known(classes, weight, unseen_allowed)
         respelled = set(map(spelling_of, unseen)) & set(map(spelling_of, classes.tolist()))
-        if not unseen_allowed or self.are_proportions or respelled or not (present & known).any():
+        if not unseen_allowed or labels.are_proportions or respelled or not (present & known).any():
             raise ValueError(
                 f"y has the label {some_of(unseen)}, and the classes are {some_of(classes.tolist())}: "
                 "correct it, or give its rows a weight of 0"
             )
         warn(f"The fit never saw the class {some_of(unseen)}. Its rows count as wrong, and log_loss leaves them out.")
-        return np.where(known[self.codes], codes, -1).astype(codes.dtype)
+        return np.where(known[labels.codes], codes, -1).astype(codes.dtype)
+
+    def _with_columns_for(self, classes: np.ndarray) -> "Labels":
+        """Return a frame of dummies or soft labels with a column of zeros for each class that its rows lack."""
+        names, wanted = self.values.tolist(), classes.tolist()
+        if self.columns is None or not set(self.columns) & set(wanted):
+            return self
+        if len(self.columns) == 1:  # the dummies of a single class, unless its cells are themselves a class
+            is_dummy = names == [1] and level_name(names[0]) not in map(level_name, wanted)
+            return Labels(sort_labels(self.columns), self.codes) if is_dummy else self
+        if set(wanted) <= set(names):
+            return self
+        values = sort_labels({*names, *wanted})
+        shares = np.zeros((len(self.codes), len(values)))
+        own = self.codes if self.codes.ndim == 2 else np.column_stack([1 - self.codes, self.codes])
+        shares[:, list(map(values.tolist().index, names))] = own
+        return Labels(values, shares)
 
     def _shares_among(self, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By name; or by position, if the columns are only numbered and are as many as the classes."""
@@ -242,8 +262,18 @@ def sort_labels(labels: Iterable[Any]) -> np.ndarray:
 
 
 def _column_names(y: Any) -> list[Any] | None:
+    """Return None for an array, and for a pandas frame whose columns have only their default numbers."""
     names = getattr(y, "column_names", getattr(y, "columns", None))
-    return None if names is None else [name.item() if isinstance(name, np.generic) else name for name in names]
+    if names is None or (getattr(names, "start", None), getattr(names, "step", None)) == (0, 1):
+        return None
+    return [name.item() if isinstance(name, np.generic) else name for name in names]
+
+
+def _may_be_numbers(array: np.ndarray) -> bool:
+    """A frame of nullable or of differing types gives its numbers as objects."""
+    if array.dtype.kind == "O":
+        return not any(isinstance(cell, str) for cell in array[:1].flat)
+    return array.dtype.kind in "biufV"
 
 
 def _distinct(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

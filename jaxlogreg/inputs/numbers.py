@@ -105,6 +105,8 @@ def to_numbers(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must hold real numbers, but holds {array.dtype}")
     if array.dtype.kind in "biu" or jnp.issubdtype(array.dtype, jnp.floating):
         return array if array.dtype.isnative and array.dtype.itemsize <= 8 else array.astype(float)
+    if array.dtype.kind == "O" and (pandas := sys.modules.get("pandas")):  # whose NA has no float
+        array = np.where(pandas.isna(array), np.nan, array)
     try:
         return array.astype(float)
     except (TypeError, ValueError) as error:
