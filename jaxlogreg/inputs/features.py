@@ -96,10 +96,23 @@ def _from_a_dict(X: Mapping[Any, Any], encoding: Encoding) -> Any:
     """A dict of single values is one row, and one of lists is as many."""
     import pyarrow
 
-    wanted = [column.name for column in encoding.inputs or ()]
-    used = {str(name): value for name, value in X.items() if str(name) in wanted} or X
-    cells = {str(name): list(value) if np.ndim(value) else [value] for name, value in used.items()}
-    return pyarrow.table({name: [None if is_missing(cell) else cell for cell in own] for name, own in cells.items()})
+    from jaxlogreg.inputs.vectors import columns_of
+
+    given = {str(name): value for name, value in X.items()}
+    wanted = {column.name for column in encoding.inputs or ()}
+    vectors = set(columns_of(wanted, given)) - wanted
+    used = {name: value for name, value in given.items() if name in wanted or name in vectors} or given
+    return pyarrow.table({name: (_vectors if name in vectors else _cells)(value) for name, value in used.items()})
+
+
+def _cells(value: Any) -> list[Any]:
+    return [None if is_missing(cell) else cell for cell in (value if np.ndim(value) else [value])]
+
+
+def _vectors(value: Any) -> list[np.ndarray | None]:
+    """Return the rows of a value that is one vector, or is a list of vectors."""
+    rows = value if np.iterable(value) and any(map(np.iterable, value)) else [value]
+    return [np.asarray(row, float) if np.iterable(row) else None for row in rows]
 
 
 def with_single_entries(X: HostMatrix) -> HostMatrix:

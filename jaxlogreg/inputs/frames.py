@@ -1,6 +1,7 @@
 """Data frames: pandas, Polars, Arrow and whatever else narwhals knows. Loaded only when one is given."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Variable, indicator_of, level_name
 from jaxlogreg.inputs.numbers import ABOUT_GAPS, ABOUT_LEVELS, finite_numbers, in_narwhals, is_frame, is_pandas, some_of
+from jaxlogreg.inputs.vectors import columns_of, elements, holds_vectors, incomplete_cells
 from jaxlogreg.matrix.host import Codes, HostMatrix
 
 MOST_LEVELS = 1_000_000
@@ -43,6 +45,7 @@ class Frame:
             raise ValueError(f"a formula needs a data frame, and was given {type(native).__name__}")
         self._frame = native if is_pandas(native) and native.columns.is_unique else in_narwhals(native)
         self._keys = {str(key): key for key in self._frame.columns}
+        self._as_given: dict[str, Any] = {}  # the columns that have been read, and the elements of their vectors
         self._arrays: dict[tuple[str, bool], Any] = {}
         self.fills, self.unseen, self._missing = fills or {}, unseen, missing
         self._indicators = {indicator_of(name): name for name in self.fills}
@@ -53,8 +56,10 @@ class Frame:
         named = references(categorical)
         if unknown := [name for name in named if name not in self._keys]:
             raise ValueError(f"categorical names {some_of(unknown)}, and the columns are {some_of(self.names)}")
+        categories = {name: self._levels(name) for name in named}
         survey = {
-            name: self._levels(name) if name in named or not self._is_numeric(name) else None for name in self.names
+            name: categories[name] if name in named else None if self._is_numeric(name) else self._levels(name)
+            for name in self._names_with_elements()
         }
         for name, levels in survey.items():
             if levels and name not in named and not pa.types.is_dictionary(self._array(name).type):
@@ -65,16 +70,18 @@ class Frame:
         """Return name -> (gaps, cells of text, Σ weight, Σ weight · x), with the sums over the values that it has."""
         weight = finite_numbers(weight, "sample_weight") if np.shape(weight) == (self.n_rows,) else np.ones(self.n_rows)
         tolerant, tallies = Frame(self.selected(self.names), missing="nan"), {}
-        for name in self.names:
-            present = ~np.asarray(_gaps(self._in_arrow(name)))
-            x = tolerant._numbers(name) if _is_number(self._in_arrow(name).type) else None
+        for name in tolerant._names_with_elements():
+            array = tolerant._in_arrow(name)
+            present = ~np.asarray(_gaps(array))
+            x = tolerant._numbers(name) if _is_number(array.type) else None
             sums = [present.sum(), weight @ present, 0] if x is None else [0, weight @ present, weight @ x]
             tallies[name] = np.array([self.n_rows - present.sum(), *sums], float).tolist()
         return tallies
 
     def matrix(self, encoding: Encoding) -> HostMatrix:
         """X, with the columns matched by name. Categories stay codes."""
-        columns = encoding.columns or [Column(name) for name in self.names]
+        columns = encoding.columns or [Column(name) for name in self._names_with_elements()]
+        self._read_elements([column.name for column in columns])
         self.require([column.name for column in columns])
         numbers, number_columns, codes, place = [], [], [], 0
         for column in columns:
@@ -92,7 +99,8 @@ class Frame:
         return Codes(by_column, np.array(number_columns, np.int32), np.array(codes).T, place) if codes else by_column
 
     def require(self, names: list[str]) -> None:
-        if missing := [name for name in names if self._indicators.get(name, name) not in self._keys]:
+        available = self._keys.keys() | self._as_given.keys()
+        if missing := [name for name in names if self._indicators.get(name, name) not in available]:
             raise ValueError(f"X lacks the column {some_of(missing)}; it has {some_of(self.names)}")
 
     def selected(self, names: list[str]) -> Any:
@@ -193,10 +201,33 @@ class Frame:
         """Whether each row lacks a value."""
         gaps = np.zeros(self.n_rows, bool)
         for name in self.names:
-            gaps |= np.asarray(_gaps(self._in_arrow(name)))
+            gaps |= incomplete_cells(self._in_arrow(name))
         return gaps
 
+    def _names_with_elements(self) -> list[str]:
+        """Return the columns' names, with each column of vectors replaced by its elements."""
+        names = []
+        for name in self.names:
+            own = elements(name, array) if holds_vectors((array := self._in_arrow(name)).type) else {}
+            if taken := [element for element in own if element in self._keys]:
+                raise ValueError(f"an element of the vectors in {name!r} would be named {taken[0]!r}, as a column is")
+            self._as_given |= own
+            names += list(own) or [name]
+        return names
+
+    def _read_elements(self, features: list[str]) -> None:
+        """Read those of a fit's features that this frame holds as the elements of vectors."""
+        absent = [name for name in features if name not in self._keys and name not in self._as_given]
+        for name, length in Counter(columns_of(absent, self._keys)).items():
+            if name in self._keys:
+                self._as_given |= elements(name, self._in_arrow(name), length)
+
     def _in_arrow(self, name: str) -> Any:
+        if name not in self._as_given:
+            self._as_given[name] = self._read(name)
+        return self._as_given[name]
+
+    def _read(self, name: str) -> Any:
         if name in self._indicators:
             return _gaps(self._in_arrow(self._indicators[name]))
         try:
