@@ -74,9 +74,8 @@ def run(
         if result.best:
             devices.add(result.best.statistics.device)
             writers["sweep-best.safetensors"] = result.best.save
-    for name, content in (("results", results), ("config", config), ("environment", _environment())):
-        writers[f"{name}.json"] = partial(Path.write_text, data=writing.to_json(content) + "\n", encoding="utf-8")
-    folder.publish({name: write for name, write in writers.items() if can_plot or not name.endswith(".png")})
+    writers = {name: write for name, write in writers.items() if can_plot or not name.endswith(".png")}
+    folder.publish(results, writers, _environment())
     ran_on = f"Ran on {' and '.join(sorted(devices))}. " if devices else ""
     print(f"\n{ran_on}The results are in {printable(folder.path)}")
     return 0

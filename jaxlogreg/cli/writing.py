@@ -58,6 +58,10 @@ def to_json(value: Any) -> str:
     return json.dumps(_plain(value), indent=2, allow_nan=False)
 
 
+def save_json(value: Any, path: Path) -> None:
+    path.write_text(to_json(value) + "\n", encoding="utf-8")
+
+
 def write_csv(columns: Mapping[str, Any], file: TextIO) -> None:
     """Text that a spreadsheet would run as a formula is marked as text, with a leading apostrophe."""
 

@@ -39,9 +39,20 @@ def upgrade(kind: str, version: int, arrays: Arrays, fields: Fields) -> None:
                 statistics["notes"][:1] = [f"{_LEFT_OUT}.", "Under a strong penalty its roc_auc is far too low."]
 
 
-def second_copies(version: str, stems: Iterable[str]) -> list[str]:
-    """Return the files in which a release's `jaxlogreg run` saved its fits once more, under their numbers."""
-    return [f"{stem}.safetensors" for stem in stems if version == "0.1.0"]
+def files_of_unlisted_run(version: str, results: Fields, stems: Iterable[str], models: Iterable[str]) -> set[str]:
+    """Return the files that a `jaxlogreg run` before 0.3.0, which did not list them, wrote beside its `results`."""
+    suffixes = [".csv", ".png", ".safetensors"] if version == "0.1.0" else [".csv", ".png"]
+    files = {"results.json", *models, *(stem + suffix for stem in stems for suffix in suffixes)}
+    for fit in results.get("fits", {}).values():
+        if fit.get("history") is not None:
+            files.add("loss_curves.png")
+        if fit.get("validation_history"):
+            files.add("learning_curves.png")
+    if sweep := results.get("sweep"):
+        files |= {"sweep.csv", "sweep.png", "sweep.safetensors"}
+        if sweep["best"]:
+            files.add("sweep-best.safetensors")
+    return files
 
 
 def run_of_version_3(

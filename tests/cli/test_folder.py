@@ -25,7 +25,7 @@ def run(text, *flags):
 
 
 def contents():
-    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    return {path.name: path.read_bytes() for path in Path("out").iterdir() if path.is_file()}
 
 
 def test_only_overwrite_replaces_another_configs_results_and_it_spares_other_files():
@@ -72,9 +72,77 @@ def test_a_checkpoint_stays_for_a_longer_run():
         run(text, "--overwrite")
 
 
-def test_the_second_copies_of_the_last_release_are_replaced_too():
+def as_of_release(version):
+    """Make the folder one that a release wrote before runs listed their files."""
+    Path("out/environment.json").write_text(json.dumps({"versions": {"jaxlogreg": version}}))
+
+
+@pytest.mark.parametrize("release", [None, "0.2.0"])
+def test_files_that_other_configs_write_are_the_users(release):
+    text = DATA + SWEEP + "refit = false\n[fits.a]\nhistory = false"
+    run(text)
+    if release:
+        as_of_release(release)
+    own = dict.fromkeys(["sweep-best.safetensors", "learning_curves.png", "loss_curves.png"], b"mine")
+    for name, content in own.items():
+        Path("out", name).write_bytes(content)
+    with pytest.raises(ValueError, match="which no run wrote"):
+        run(text)
+    run(text, "--overwrite")
+    with pytest.raises(ValueError, match=r"sweep-best\.safetensors is no run's result"):
+        run(DATA + SWEEP, "--overwrite")
+    assert own.items() <= contents().items()
+    assert json.loads(contents()["environment.json"])["files"].keys() == contents().keys() - {
+        *own,
+        "environment.json",
+        "config.json",
+    }
+
+
+def test_a_result_that_the_user_has_changed_is_kept():
+    run(DATA + "[fits.a]")
+    Path("out/1-a.csv").write_text("with my remarks")
+    with pytest.raises(ValueError, match=r"1-a\.csv .* has been changed"):
+        run(DATA + "[fits.a]", "--overwrite")
+    run(DATA + "[fits.b]", "--overwrite")
+    assert contents()["1-a.csv"] == b"with my remarks" and "a.safetensors" not in contents()
+
+
+def test_a_file_that_arrives_during_the_run_costs_no_results(monkeypatch):
+    def arriving(name):
+        monkeypatch.setattr(
+            writing, "save_csv", lambda table, path: (path.touch(), Path("out", name).write_text("mine"))
+        )
+
+    arriving("notes.txt")
+    run(DATA + "[fits.a]")
+    assert {"notes.txt", "a.safetensors"} <= contents().keys()
+    before = contents()
+    arriving("b.safetensors")
+    with pytest.raises(ValueError, match=r"b\.safetensors is no run's result"):
+        run(DATA + "[fits.b]", "--overwrite")
+    assert contents() == before | {"b.safetensors": b"mine"}
+    [kept] = Path("out").glob(".jaxlogreg-unpublished-*")
+    run(DATA + "[fits.c]", "--overwrite")
+    assert jlr.load(kept / "b.safetensors").converged
+
+
+def test_a_plot_that_fails_costs_no_model(monkeypatch):
+    monkeypatch.setattr(writing, "save_plot", lambda path, draw: path.with_name("absent").read_text())
+    with pytest.raises(OSError):
+        run(DATA + SWEEP + "[fits.a]")
+    [kept] = Path("out").glob(".jaxlogreg-unpublished-*")
+    assert {"a.safetensors", "sweep-best.safetensors", "results.json"} <= {path.name for path in kept.iterdir()}
+
+
+def test_the_files_of_a_release_that_listed_none_are_set_aside():
     run(DATA + "[fits.b]")
     jlr.load("out/b.safetensors").save("out/1-b.safetensors")
-    Path("out/environment.json").write_text(json.dumps({"versions": {"jaxlogreg": "0.1.0"}}))
-    run(DATA + "[fits.b]")
-    assert "1-b.safetensors" not in contents()
+    Path("out/1-b.csv").write_text("with my remarks")
+    as_of_release("0.1.0")
+    before = contents()
+    for _ in range(2):
+        run(DATA + "[fits.b]")
+    assert contents().keys() == before.keys() - {"1-b.safetensors"}
+    [aside] = Path("out").glob(".jaxlogreg-replaced-*")
+    assert {path.name: path.read_bytes() for path in aside.iterdir()} == before
