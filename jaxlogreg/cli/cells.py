@@ -10,9 +10,13 @@ import pyarrow.compute as pc
 
 from jaxlogreg.inputs.encoding import level_name, spelling_of
 
-_MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", r"\n", "?", ".", "-", "--", "–", "—"]
+_DASHES = ["-", "--", "–", "—"]
+_MISSING = ["", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "nan", "null", r"\n", "?", ".", *_DASHES]
 _MISSING += ["#null!", "#value!", "#div/0!", "#ref!", "#name?", "#num!", "#spill!", "#calc!"]  # a spreadsheet's errors
 _MISSING_NUMBER = ["none", "missing", "nil", "unknown"]  # among words these may be real levels
+_POSITIVE = ["+", "++", "+++", "1+", "±", "+-", "+/-"]  # beside one of these, a dash means negative
+_CODE = r"^0\d|^\d{16}"  # as a number it would lose a leading zero, or its last digits
+_AS_CATEGORY = "name the column in --categorical, or in a formula as C(name)"
 _DRESSING = r"[\s\x{a0}\x{202f}'%$€£¥(),.]|^(USD|EUR|GBP)|(USD|EUR|GBP)$"
 
 
@@ -34,7 +38,7 @@ def _evident_decimal_mark(column: Any) -> str | None:
 
 
 def trimmed(column: Any) -> Any:
-    return pc.utf8_trim(column, ' \t"\xa0')
+    return pc.utf8_trim(column, ' \t"\xa0\ufeff')
 
 
 @dataclass
@@ -57,13 +61,32 @@ class CellReader:
             return text
         return self._numbers(name, numeric) if numeric.null_count < len(numeric) else text
 
+    def read_labels(self, name: str, column: Any) -> Any:
+        """Return a target as `read` does, except that codes such as 011 stay as they are written."""
+        labels = self.read(name, column)
+        if pa.types.is_string(labels.type) or not _has_codes(text := trimmed(column)):
+            return labels
+        return pc.if_else(pc.is_null(labels, nan_is_null=True), None, text)
+
+    def read_feature(self, name: str, column: Any) -> Any:
+        """Return a feature as `read` does, but refuse codes such as 011 and 11, which would become one number."""
+        feature = self.read(name, column)
+        if pa.types.is_integer(feature.type) and _has_codes(text := trimmed(column)):
+            spellings: dict[int, str] = {}
+            for cell in filter(str.isdecimal, pc.unique(text).to_pylist()):
+                if (first := spellings.setdefault(int(cell), cell)) != cell:
+                    raise ValueError(
+                        f"{self._cell(name, text, pc.equal(text, cell))} and {first!r} are one number: "
+                        f"write them alike, or if they are codes {_AS_CATEGORY}"
+                    )
+        return as_truth_values(feature)
+
     def read_levels(self, name: str, column: Any, known: Collection[str]) -> Any:
         """A category's levels. They are numbers, and so sort as numbers, only where that loses nothing."""
         text = self._text(column, keep=known)
         numeric, is_number = self._numeric(text)
         as_known = known and pc.all(pc.is_in(text.drop_null(), pa.array(list(known)))).as_py()
-        are_codes = pc.any(pc.match_substring_regex(text, r"^0\d|^\d{16}")).as_py()
-        if as_known or are_codes or numeric.null_count > text.null_count or not pc.all(is_number).as_py():
+        if as_known or _has_codes(text) or numeric.null_count > text.null_count or not pc.all(is_number).as_py():
             return text
         numbers = self._numbers(name, numeric)
         return numbers if known or pc.count_distinct(numbers) == pc.count_distinct(text) else text
@@ -92,8 +115,12 @@ class CellReader:
         return plain
 
     def _text(self, column: Any, keep: Collection[str] = ()) -> Any:
-        spellings = _MISSING if self.missing is None else ["", *(str(cell).lower() for cell in self.missing)]
-        return _without(trimmed(column), spellings, keep)
+        """Return the cells with nulls for what is missing. `keep` are a fit's levels, which never are."""
+        text = trimmed(column)
+        if self.missing is not None:
+            return _without(text, ["", *(str(cell).lower() for cell in self.missing)], keep)
+        are_signs = not keep and pc.any(pc.is_in(text, pa.array(_POSITIVE))).as_py()
+        return _without(text, _MISSING, _DASHES if are_signs else keep)
 
     def _numeric(self, text: Any) -> tuple[Any, Any]:
         """(the cells without thousands marks, whether each is then a number)"""
@@ -125,15 +152,13 @@ class CellReader:
         if pc.all(bare).as_py():
             advice = "is not a plain number: remove units and spaces, or give --decimal if it groups thousands"
             raise ValueError(
-                f"{self._cell(name, text, pc.invert(is_number))} {advice}; if it is a category, give --categorical"
+                f"{self._cell(name, text, pc.invert(is_number))} {advice}; if it is a category, {_AS_CATEGORY}"
             )
         if numbers:
             odd, kinds = (
                 (pc.invert(is_number), "text among numbers") if numbers >= words else (is_number, "a number among text")
             )
-            raise ValueError(
-                f"{self._cell(name, text, odd)} is {kinds}: correct it, or name the column in --categorical"
-            )
+            raise ValueError(f"{self._cell(name, text, odd)} is {kinds}: correct it, or {_AS_CATEGORY}")
 
     def _cell(self, name: str, column: Any, flags: Any) -> str:
         row = pc.index(flags, True).as_py()
@@ -162,6 +187,10 @@ def composed(column: Any) -> Any:
     distinct = pc.unique(column)
     texts = pa.array([cell and level_name(cell) for cell in distinct.to_pylist()], column.type)
     return texts.take(pc.index_in(column, distinct))
+
+
+def _has_codes(text: Any) -> bool:
+    return bool(pc.any(pc.match_substring_regex(text, _CODE)).as_py())
 
 
 def _without(text: Any, spellings: list[str], keep: Collection[str] = ()) -> Any:

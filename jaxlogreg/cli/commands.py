@@ -160,7 +160,7 @@ def _fit_stream(selection: Selection, given: Given, keywords: Given) -> tuple[ap
 def _keywords(given: Given, function: str, selection: Selection) -> Given:
     """Return the options that are named as its keywords. Incomplete rows are dropped as the file is read."""
     keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _OF_THE_FILE}
-    keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categorical or None}
+    keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categories}
     keywords |= {"missing": selection.missing.replace("drop", "error")}
     history, (score, _, value) = given["history"], (given["goal"] or "").partition("=")
     keywords |= {"history": int(history) if history.isdecimal() else history, "loss": loss_from(given["loss"])}

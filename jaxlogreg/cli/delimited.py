@@ -17,7 +17,10 @@ import pyarrow.csv
 from jaxlogreg.inputs.numbers import some_of
 
 SEPARATORS = ",;\t|"
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+# With Big5 or Thai among the candidates, chardet takes much Western text for them.
+_CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257"]
+_CODE_PAGES += ["cp932", "cp949", "gb18030"]
 _HEAD_LINES = 200  # the header must be among these
 _NUMBER = r"[+-]?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?"
 _PADDING = ' \t\r\n"\xa0\ufeff'
@@ -68,20 +71,17 @@ class Delimited:
         padded = f'{mark} "' in text or (mark == " " and bool(re.search(r"  |^ | $", text, re.MULTILINE)))
         if not header:
             return cls(path, encoding, mark, -1, list(map(str, range(len(names)))), padded)
-        if _is_data(names, [_cells(line, mark) for line in head[:header_line]]):
+        rows = [_cells(line, mark) for line in head[header_line + 1 :] if line.strip(_PADDING)]
+        before = [_cells(line, mark) for line in head[:header_line]]
+        if _is_data(names, before) and not _names_columns(names, in_any_form, rows):
             raise ValueError(
                 f"line {header_line + 1} of {path} looks like data, and no header: "
                 "if there is none give --no-header, and number the columns from 0"
             )
-        rows = [_cells(line, mark) for line in head[header_line + 1 :] if line.strip(_PADDING)]
         if rows and head[header_line].startswith("#") and names[0] not in as_given:
             names = _without_comment_mark(names, rows[0], in_any_form)
-        if (
-            rows
-            and all(len(row) == len(names) + 1 and row[-1] for row in rows)
-            and _are_row_names(head[header_line + 1], rows)
-        ):
-            names = ["", *names]
+        if len(set(map(len, rows))) == 1:
+            names = _for_each_cell(names, rows, head[header_line + 1])
         return cls(path, encoding, mark, header_line, names, padded)
 
     @property
@@ -161,6 +161,20 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
+def is_number(cell: str) -> bool:
+    return bool(re.fullmatch(_NUMBER, cell.replace(",", ".", 1)))
+
+
+def _for_each_cell(names: list[str], rows: list[list[str]], first_line: str) -> list[str]:
+    """Return a name for each cell of some even rows, which may have row names or end otherwise than the header."""
+    width = len(rows[0])
+    if width <= len(names):  # the header may end in separators
+        return names if any(names[width:]) else names[:width]
+    if width == len(names) + 1 and _are_row_names(first_line, rows):
+        return ["", *names] if all(row[-1] for row in rows) else names
+    return names if any(any(row[len(names) :]) for row in rows) else names + [""] * (width - len(names))
+
+
 def _are_row_names(first_line: str, rows: list[list[str]]) -> bool:
     """R writes them first, with no heading: distinct, and quoted unless they count the rows."""
     names = [row[0] for row in rows]
@@ -175,12 +189,29 @@ def _is_data(cells: list[str], before: list[list[str]]) -> bool:
     return len(numbers) > len(cells) / 2 and not (a_run and all(sum(map(bool, line)) < len(cells) for line in before))
 
 
+def _names_columns(cells: list[str], wanted: set[str], rows: list[list[str]]) -> bool:
+    """Return whether a line has names that were asked for, and that cannot be labels or the columns' numbers."""
+    found = {place: cell for place, cell in enumerate(cells) if folded(cell) in wanted}
+    values = {row[place] for row in rows if row != cells for place in found if place < len(row)}
+    names = set(found.values()) - values - set(map(str, range(len(cells))))
+    return len(names) > 1 or not all(map(is_number, names))
+
+
 def _encoding_of(path: Path) -> str:
+    """Return a form of Unicode, or Windows-1252. A guess at another code page is too unsure to act on."""
     import chardet
 
     content = path.read_bytes()
-    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)
-    return found["encoding"] or "utf-8"  # it names none for text with control characters
+    found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_UNICODE + _CODE_PAGES)
+    guess = found["encoding"] or "utf-8"  # it names none for text with control characters
+    if codecs.lookup(guess).name in _UNICODE:
+        return guess
+    if content.decode(guess, "replace") != content.decode("cp1252", "replace"):
+        raise ValueError(
+            f"{path} is not Unicode text, and its code page may be {guess}: give --encoding {guess} if so, "
+            "--encoding cp1252 for a Western European language, or save it as UTF-8"
+        )
+    return "Windows-1252"
 
 
 def _head_of(path: Path, encoding: str) -> list[str]:
@@ -219,7 +250,7 @@ def _likeliest(marks: list[str], lines: list[str]) -> str:
 
     def merit(mark: str) -> tuple[bool, float]:
         rows = [_cells(line, mark) for line in lines if line.strip(_PADDING)]
-        numbers = [bool(re.fullmatch(_NUMBER, cell.replace(",", ".", 1))) for row in rows for cell in row]
+        numbers = [is_number(cell) for row in rows for cell in row]
         return len(set(map(len, rows))) == 1, sum(numbers) / len(numbers)
 
     merits = {mark: merit(mark) for mark in marks}

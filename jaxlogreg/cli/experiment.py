@@ -146,10 +146,7 @@ def _data(config: Config) -> tuple[Config, Loaded | None]:
         validation = load_validation(config["validation"], selection, loaded)
         event = {} if config["event"] is None else {"event": config["event"]}
         event |= {"missing": "indicator"} if config["missing"] == "indicator" else {}
-        return loaded.arguments | event | {
-            "categorical": config["categorical"] or None,
-            "validation": validation,
-        }, loaded
+        return loaded.arguments | event | {"categorical": selection.categories, "validation": validation}, loaded
     X, y = (datasets.generate if "generator" in config else datasets.bundled)(**config)
     return {"X": X, "y": y}, None
 

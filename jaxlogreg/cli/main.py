@@ -57,7 +57,7 @@ Decimal = Annotated[
     Literal[".", ","] | None, Option(help="The decimal mark. Once it is given, the other mark may group thousands.")
 ]
 Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="Of the text, if it is not UTF-8, UTF-16 or Windows-1252.")
+    str | None, Option(metavar="NAME", help="Of text that is not UTF-8 or UTF-16, such as cp1250 or cp1252.")
 ]
 Header = Annotated[bool, Option("--header/--no-header", help="Without one, the columns are numbered from 0.")]
 ExactLevels = Annotated[

@@ -1,27 +1,38 @@
-"""Parquet: one file or a folder of parts, whose columns may hold vectors."""
+"""Parquet: one file, or a folder of parts whose columns and types may differ."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from jaxlogreg.inputs.vectors import holds_vectors
 
 _SUFFIXES = (".parquet", ".pq")
 _CELLS_IN_BATCH = 1 << 22
 _LEAST_BATCH = 1024  # rows
+_TRAINING, _HELD_OUT = "train|training", "test|testing|val|valid|validation|dev|eval|holdout"
 
 
 def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in _SUFFIXES or path.is_dir()
+    """Return whether a path is a folder, is named as Parquet, or under any other name is a file that Arrow opens."""
+    import pyarrow.parquet
+
+    if path.suffix.lower() in _SUFFIXES or path.is_dir():
+        return True
+    try:
+        pyarrow.parquet.read_metadata(path)
+    except (pa.ArrowInvalid, OSError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)
 class Parquet:
-    dataset: Any
+    dataset: Any  # whose own schema is the first part's, with the columns that subfolders give
+    schemas: dict[str, pa.Schema]  # a part's path -> its schema
 
     @classmethod
     def open(cls, path: Path) -> "Parquet":
@@ -30,31 +41,41 @@ class Parquet:
 
         try:
             dataset = pyarrow.dataset.dataset(path, format="parquet", partitioning="hive" if path.is_dir() else None)
+            schemas = {part.path: part.physical_schema for part in dataset.get_fragments()}
         except pa.ArrowInvalid as error:
             raise ValueError(f"{path} is not Parquet, or was cut short: {error}") from error
+        except pa.ArrowTypeError as error:
+            raise ValueError(f"the subfolders of {path} and their parts disagree about a column: {error}") from error
         if not dataset.files:
             raise ValueError(f"{path} is a folder with no Parquet files")
-        return cls(dataset)
+        _refuse_splits(path, dataset.files)
+        return cls(dataset, schemas)
 
     @property
     def names(self) -> list[str]:
-        return list(self.dataset.schema.names)
+        """The columns that any part has."""
+        in_order = (*self.schemas.values(), self.dataset.schema)
+        return list(dict.fromkeys(name for schema in in_order for name in schema.names))
 
     @property
     def index(self) -> list[Any]:
         """The columns that were a pandas frame's index."""
-        return list((self.dataset.schema.pandas_metadata or {}).get("index_columns", []))
+        records = (schema.pandas_metadata or {} for schema in self.schemas.values())
+        return [name for record in records for name in record.get("index_columns", [])]
 
     def read(self, columns: list[str]) -> pa.Table:
-        return self.dataset.to_table(columns=columns)
+        import pyarrow.dataset
+
+        parts = list(self.dataset.get_fragments())
+        return pyarrow.dataset.FileSystemDataset(parts, self._schema(columns), self.dataset.format).to_table()
 
     def batches(self, columns: list[str]) -> Iterator[pa.Table]:
         """Yield the rows a few at a time. A dataset's own scanner would read far ahead, and fill the memory."""
         import pyarrow.dataset
         import pyarrow.parquet
 
-        schema = pa.schema(map(self.dataset.schema.field, columns))
-        vectors = any(map(_holds_vectors, schema.types))  # whose length only the rows tell
+        schema = self._schema(columns)
+        vectors = any(map(holds_vectors, schema.types))  # whose length only the rows tell
         size = _LEAST_BATCH if vectors else max(_LEAST_BATCH, _CELLS_IN_BATCH // len(columns))
         for part in self.dataset.get_fragments():
             of_folder = pyarrow.dataset.get_partition_keys(part.partition_expression)
@@ -64,34 +85,37 @@ class Parquet:
                 absent = {name: pa.repeat(of_folder.get(name), len(batch)) for name in columns if name not in own}
                 yield pa.table(own | absent).select(columns).cast(schema)
 
-
-def as_columns(features: Sequence[str], names: Sequence[str]) -> list[str]:
-    """Return the columns, among `names`, that hold some features. "v[3]" is an element of the vectors in "v"."""
-    known, stems = set(names), {name: re.sub(r"\[[0-9]+\]$", "", name) for name in features}
-    return list(dict.fromkeys(stem if stem in known and name not in known else name for name, stem in stems.items()))
-
-
-def with_elements(table: pa.Table, features: list[str]) -> tuple[pa.Table, list[str]]:
-    """Return (the table, its features), with a column for each element of a feature that holds vectors of numbers."""
-    columns, parts = dict(zip(table.column_names, table.columns, strict=True)), {}
-    for name in filter(lambda name: _holds_vectors(columns[name].type), features):
-        parts[name] = _elements(name, columns.pop(name).combine_chunks())
-        columns |= parts[name]
-    return pa.table(columns), [part for name in features for part in parts.get(name, [name])]
+    def _schema(self, columns: list[str]) -> pa.Schema:
+        """Return types that hold every part's values. The parts may disagree about columns that are not read."""
+        types: dict[str, dict[Any, str]] = {name: {} for name in columns}  # each type -> the first part that has it
+        for path, schema in self.schemas.items():
+            for name, kind in zip(schema.names, schema.types, strict=True):
+                if name in types:
+                    types[name].setdefault(kind, path)
+        return pa.schema(_unified(name, own) if own else self.dataset.schema.field(name) for name, own in types.items())
 
 
-def _holds_vectors(kind: Any) -> bool:
-    kind = getattr(kind, "storage_type", kind)  # of a tensor
-    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-    return bool(is_list and (pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)))
+def _unified(name: str, parts: dict[Any, str]) -> pa.Field:
+    """Return a column's field, from each of its types -> a part that has that type."""
+    types = list(parts)
+    if not all(pa.types.is_dictionary(kind) or pa.types.is_null(kind) for kind in types):
+        types = [kind.value_type if pa.types.is_dictionary(kind) else kind for kind in types]
+    try:
+        return pa.unify_schemas([pa.schema({name: kind}) for kind in types], promote_options="permissive").field(0)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        found = " and ".join(f"{kind} in {path}" for kind, path in parts.items())
+        raise ValueError(f"column {name!r} holds {found}: save it as one type, or leave it out") from error
 
 
-def _elements(name: str, vectors: Any) -> dict[str, Any]:
-    vectors = getattr(vectors, "storage", vectors)
-    lengths = sorted(pc.unique(pc.list_value_length(vectors)).drop_null().to_pylist())
-    if len(lengths) != 1 or not lengths[0]:
-        raise ValueError(f"column {name!r} must hold vectors of one length, and their lengths are {lengths[:8]}")
-    values = vectors.flatten().to_numpy(zero_copy_only=False).reshape(-1, lengths[0])
-    by_element = np.full((lengths[0], len(vectors)), np.nan, np.result_type(values, np.float32))
-    by_element[:, np.asarray(vectors.is_valid())] = values.T
-    return {f"{name}[{place}]": pa.array(element) for place, element in enumerate(by_element)}
+def _refuse_splits(folder: Path, files: list[str]) -> None:
+    """Refuse a folder such as a dataset hub's, with train-0.parquet beside test-0.parquet, or train/ beside test/."""
+    names = [Path(file).relative_to(folder).as_posix() for file in files]
+    training, held_out = (
+        {name for name in names if re.search(rf"(?<![a-z=])({words})(?![a-z=])", name, re.IGNORECASE)}
+        for words in (_TRAINING, _HELD_OUT)
+    )
+    if training - held_out and held_out - training:
+        raise ValueError(
+            f"{folder} holds both training and held-out parts, such as {min(training - held_out)!r} and "
+            f"{min(held_out - training)!r}: give one file, or a folder that holds the parts of one split"
+        )

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +18,14 @@ import pyarrow.compute as pc
 from jaxlogreg.cli.arrays import ARRAY_SUFFIXES, Arrays, read_arrays
 from jaxlogreg.cli.cells import CellReader, as_truth_values, composed, refuse_look_alikes, trimmed
 from jaxlogreg.cli.delimited import Delimited, folded
-from jaxlogreg.cli.parquet import Parquet, as_columns, is_parquet, with_elements
+from jaxlogreg.cli.parquet import Parquet, is_parquet
+from jaxlogreg.cli.stray_rows import refuse_repeated_header, refuse_second_header, refuse_totals
 from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import categories_named, columns_used, names_in, sides
+from jaxlogreg.inputs.vectors import columns_of, incomplete_cells
 from jaxlogreg.model.model import Model
 from jaxlogreg.text import printable, unknown
 from jaxlogreg.threads import cpu_cores, map_in_threads
@@ -55,6 +56,7 @@ class Selection:
     exact_levels: bool = False  # those that differ only in case or spacing are different
     known: Encoding | None = None  # of the model that is to predict
     keep: Sequence[str] = ()  # columns to carry along as they are
+    levels: Mapping[str, Collection[str]] = field(default_factory=dict)  # of the training file's columns of text
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "formula", self.formula and unicodedata.normalize("NFC", self.formula))
@@ -64,6 +66,11 @@ class Selection:
         """keyword of `fit` -> column"""
         columns = {"y": self.target, "sample_weight": self.weight, "offset": self.offset, "clusters": self.clusters}
         return {role: name for role, name in (columns | {"trials": self.trials}).items() if name is not None}
+
+    @property
+    def categories(self) -> dict[str, Any] | None:
+        """`fit`'s keyword `categorical`, which names only features."""
+        return {name: level for name, level in self.categorical.items() if name != self.target} or None
 
     @property
     def columns(self) -> list[str]:
@@ -133,8 +140,6 @@ def note(message: str) -> None:
 def load(selection: Selection) -> Loaded:
     path, suffix = selection.file, selection.file.suffix.lower()
     path.stat()  # for Python's own account of a file that is not there
-    if suffix in _UNREADABLE:
-        raise ValueError(f"{path} is a workbook or an archive: save or unpack it as CSV or Parquet")
     if suffix in ARRAY_SUFFIXES:
         found = read_arrays(path, selection.target, selection.known)
         if isinstance(found, Arrays):
@@ -144,7 +149,9 @@ def load(selection: Selection) -> Loaded:
         loaded = _complete_rows(found, features, selection, _by_row(0))
     elif is_parquet(path):
         file, features, columns = _open_parquet(selection)
-        loaded = _of_parquet(file.read(list(columns)).rename_columns(columns), features, selection, 0)
+        loaded = _complete_rows(file.read(list(columns)).rename_columns(columns), features, selection, _by_row(0))
+    elif suffix in _UNREADABLE:
+        raise ValueError(f"{path} is a workbook or an archive: save or unpack it as CSV or Parquet")
     else:
         loaded = _read_text(selection)
     if not loaded.kept.any():
@@ -163,7 +170,11 @@ def load_validation(path: Any, selection: Selection, training: Loaded | None = N
     if training and training.names:  # a LIBSVM file shows only as many columns as it uses
         selection = replace(selection, known=Encoding.of(list(map(Column, training.names))))
     elif training:
-        selection = replace(selection, features=getattr(training.arguments["X"], "column_names", None))
+        levels = {
+            name: [level for level in pc.unique(column).to_pylist() if isinstance(level, str)]
+            for name, column in training.text.items()
+        }
+        selection = replace(selection, features=getattr(training.arguments["X"], "column_names", None), levels=levels)
     try:
         arguments = load(selection).arguments
     except ValueError as error:
@@ -193,7 +204,7 @@ def parquet_batches(selection: Selection) -> Callable[[], Iterator[Loaded]]:
         first = 0
         spellings: dict[str, dict[str, str]] = defaultdict(dict)
         for batch in file.batches(list(columns)):
-            loaded = _of_parquet(batch.rename_columns(columns), features, selection, first)
+            loaded = _complete_rows(batch.rename_columns(columns), features, selection, _by_row(first))
             _check_spellings(loaded, selection, spellings)
             yield loaded
             first += len(batch)
@@ -216,16 +227,17 @@ def _read_text(selection: Selection) -> Loaded:
     text = replace(text, names=selection.respelled(text.names))
     features = _choose(text.names, selection)
     table = _without_blank_rows(whole := text.read())
-    _refuse_totals(table, text)
+    needed = _needed(features, selection)
+    refuse_repeated_header(table, text)
+    if not selection.known:  # a prediction has no labels to go by, and refuses a level that it does not know
+        refuse_second_header(table, text, needed)
+    refuse_totals(table, text)
     if selection.known and (blank := len(whole) - len(table)):
         note(f"Skipped {blank:,} empty row{'s' * (blank > 1)}, for which there is no prediction.")
-    cells, needed = (
-        CellReader(text.separator, selection.decimal, text.where, selection.na),
-        _needed(features, selection),
-    )
-    left, right = sides(selection.formula or "")
-    named = [*selection.categorical, selection.clusters or "", *categories_named(right)]
-    levels: dict[str, Collection[str] | None] = dict.fromkeys(named, ())
+    cells = CellReader(text.separator, selection.decimal, text.where, selection.na)
+    response = selection.target or sides(selection.formula or "")[0].strip("`")
+    named = [*selection.categorical, selection.clusters or "", *categories_named(selection.formula or "")]
+    levels: dict[str, Collection[str] | None] = {**dict.fromkeys(named, ()), **selection.levels}
     if selection.known:
         levels |= {column.name: column.levels for column in selection.known.columns or ()}
 
@@ -233,12 +245,12 @@ def _read_text(selection: Selection) -> Loaded:
         name, column = text.names[place], table[place]
         if name in needed and (known := levels.get(name)) is not None:
             column = cells.read_levels(name, column, known)
+        elif name == response and not selection.trials:
+            column = cells.read_labels(name, column)
+        elif name in features and not selection.known:
+            column = cells.read_feature(name, column)
         elif name in needed:
-            column = (
-                as_truth_values(cells.read(name, column))
-                if name in features and name != left
-                else cells.read(name, column)
-            )
+            column = as_truth_values(cells.read(name, column)) if name in features else cells.read(name, column)
         if pa.types.is_string(column.type) and pc.any(pc.match_substring_regex(column, "[\r\n]")).as_py():
             text.refuse_broken_row()
         return column
@@ -262,16 +274,6 @@ def _check_spellings(loaded: Loaded, selection: Selection, seen: dict[str, dict[
         refuse_look_alikes(name, column, seen[name])
 
 
-def _refuse_totals(table: pa.Table, text: Delimited) -> None:
-    """A last row that is called a total, and is the only one."""
-    for column in table.columns if len(table) > 2 else ():
-        word = column[-1].as_py()
-        if re.fullmatch(r"\W*(grand )?(totals?|sum)\W*", word, re.I) and pc.sum(pc.equal(column, word)).as_py() == 1:
-            raise ValueError(
-                f"{text.where(len(table) - 1)} is a row of totals ({word.strip()!r}), and no data: remove it"
-            )
-
-
 def _without_blank_rows(table: pa.Table) -> pa.Table:
     blank = pc.equal(trimmed(table[0]), "")
     for column in table.columns[1:]:
@@ -284,20 +286,11 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
 def _open_parquet(selection: Selection) -> tuple[Parquet, list[str], dict[str, str]]:
     """Return (the file, the columns with features, each needed column's name in the file -> in the selection)."""
     file = Parquet.open(selection.file)
-    selection = replace(selection, features=selection.features and as_columns(selection.features, file.names))
+    if selection.known and selection.features:  # a model's, which may be the elements of vectors
+        selection = replace(selection, features=list(dict.fromkeys(columns_of(selection.features, file.names))))
     names = selection.respelled(file.names)
     features, in_file = _choose(names, selection, file.index), dict(zip(names, file.names, strict=True))
     return file, features, {in_file[name]: name for name in (*_needed(features, selection), *selection.keep)}
-
-
-def _of_parquet(table: pa.Table, columns: list[str], selection: Selection, first_row: int) -> Loaded:
-    with_vectors, features = (table, columns) if selection.formula else with_elements(table, columns)
-    if elements := set(selection.features or ()) - set(table.column_names):  # as a model's or the training file's
-        for name in elements ^ (set(features) - set(columns)):
-            raise ValueError(
-                f"the vectors in column {as_columns([name], columns)[0]!r} are of another length than the fit's"
-            )
-    return _complete_rows(with_vectors, features, selection, _by_row(first_row), table)
 
 
 def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -> list[str]:
@@ -306,6 +299,8 @@ def _choose(names: list[str], selection: Selection, index: Sequence[Any] = ()) -
         raise ValueError("the formula names the target and the categories: leave out --target and --categorical")
     if selection.target is None and selection.known is None and not selection.formula:
         raise ValueError(f"--target is needed: the column to predict, among {some_of(names, 30)}")
+    if selection.categorical.get(selection.target or "") is not None:
+        raise ValueError("the target has no reference level in --categorical: name the class to model in --event")
     for name in selection.columns:
         if name not in names:
             hint = " If the columns ran together, give --separator." * (len(names) == 1)
@@ -342,26 +337,28 @@ def _complete_rows(
     table: pa.Table, features: list[str], selection: Selection, where: Callable[[int], str], as_written: Any = None
 ) -> Loaded:
     carried = {name: (as_written or table)[name] for name in selection.keep}
-    table, gaps = table.select(_needed(features, selection)), []
-    gaps_allowed = {"indicator": features, "nan": table.column_names}.get(selection.missing, [])
+    table, kept = table.select(_needed(features, selection)), np.ones(len(table), bool)
+    gaps_allowed = set(columns_of(selection.known.fills if selection.known else (), features))
+    gaps_allowed.update({"indicator": features, "nan": table.column_names}.get(selection.missing, []))
     for name, column in zip(table.column_names, table.columns, strict=True):
         if pa.types.is_floating(column.type) and pc.all(pc.is_finite(column)).as_py() and not column.null_count:
             continue
         if pa.types.is_floating(column.type) and (row := pc.index(pc.is_inf(column), True).as_py()) >= 0:
             raise ValueError(f"{where(row)}, column {name!r}: the value is infinite")
-        if name in gaps_allowed or (selection.known and name in selection.known.fills):
+        if name in gaps_allowed:
             continue
-        gaps.append(pc.is_null(column, nan_is_null=True))
-        if selection.missing != "drop" and (row := pc.index(gaps[-1], True).as_py()) >= 0:
+        kept &= ~incomplete_cells(column)
+        if selection.missing != "drop" and not kept.all():
             raise ValueError(
-                f"{where(row)}, column {name!r}: the value is missing; fill it in, or give --missing drop "
-                f"or --missing {'nan' if selection.known else 'indicator'}. "
+                f"{where(int(kept.argmin()))}, column {name!r}: the value is missing; fill it in, "
+                f"or give --missing drop or --missing {'nan' if selection.known else 'indicator'}. "
                 "If a cell such as NA or - is a real value, list those that are not in --na"
             )
-    kept = ~np.asarray(reduce(pc.or_, gaps), bool) if gaps else np.ones(len(table), bool)
     table = table if kept.all() else table.filter(kept)
     left = sides(selection.formula or "")[0]
     for place, each in enumerate(table.schema):
+        if each.name == selection.target and each.name in selection.categorical and pa.types.is_floating(each.type):
+            table = table.set_column(place, each.name, table[place].cast(pa.string()))  # or they would be proportions
         if each.name in (selection.target, left, *names_in(left)) and each.type in _TEXT:
             table = table.set_column(place, each.name, composed(table[place]))
     roles = {role: np.asarray(table[name]) for role, name in selection.roles.items()}

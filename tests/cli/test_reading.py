@@ -1,11 +1,14 @@
 """Files as people save them give the clean file's table, or a message that names the cause."""
 
+import json
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
 
-from jaxlogreg.cli.reading import Selection, load, load_validation, parquet_batches
+from jaxlogreg.cli.reading import Selection, load, load_validation
+from tests.cases import command
 
 CLEAN = "age,town,dose,sick\n41,Besançon,0.5,1\n37,Orléans,12.25,0\n1200,Besançon,-3,0\n"
 TABLE = {"age": [41, 37, 1200], "town": ["Besançon", "Orléans", "Besançon"], "dose": [0.5, 12.25, -3]}
@@ -32,6 +35,8 @@ def read(tmp_path, content, name="in.csv", **options):
         CLEAN.replace("\n", "\n\n") + ",,,\n,\n",
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("sick", "sick,,"),
+        CLEAN.replace("\n", ",\n").replace("sick,", "sick"),
         CLEAN.replace("12.25", "+1.225E1").replace("-3", "−3").rstrip(),
         pd.DataFrame(TABLE | {"sick": [1, 0, 0]}).to_csv(quoting=1),
     ],
@@ -158,19 +163,97 @@ def test_a_name_may_begin_with_a_number_sign(name, tmp_path):
     assert read(tmp_path, f"{name},sick\n3,1\n4,0\n").arguments["X"].to_pydict() == {name: [3, 4]}
 
 
-def test_a_folder_of_parquet_parts_with_vectors(tmp_path):
-    frame = pd.DataFrame({"v": [[1.0, 2], None, [3, 4]], "site": list("aab"), "sick": [1, 1, 0]})
-    frame.to_parquet(tmp_path / "parts", partition_cols=["site"])
-    (tmp_path / "parts" / "_SUCCESS").touch()
-    selection = Selection(tmp_path / "parts", "sick", missing="drop")
-    loaded = load(selection)
-    assert loaded.arguments["X"].to_pydict() == {"v[0]": [1, 3], "v[1]": [2, 4], "site": ["a", "b"]}
-    assert [batch.arguments["X"]["v[1]"].to_pylist() for batch in parquet_batches(selection)()] == [[2], [4]]
-    assert load_validation(tmp_path / "parts", selection, loaded)[0] == loaded.arguments["X"]
-    for vectors, cause in [([[1.0, 2, 3]] * 3, "another length"), ([[1.0], [2], [3, 4]], "one length")]:
-        frame.assign(v=vectors).to_parquet(tmp_path / "held.parquet")
-        with pytest.raises(ValueError, match=f"'v'.*{cause}"):
-            load_validation(tmp_path / "held.parquet", selection, loaded)
+@pytest.mark.parametrize(
+    ("encoding", "labels"),
+    [
+        ("cp1250", ["zemřel", "přežil"]),
+        ("cp1251", ["да", "нет"]),
+        ("cp1253", ["ναι", "όχι"]),
+        ("cp1254", ["evet", "hayır"]),
+        ("cp932", ["男性", "女性"]),
+        ("gb18030", ["是", "否"]),
+    ],
+)
+def test_another_code_page_must_be_named(encoding, labels, tmp_path):
+    content = ("age,sick\n" + "".join(f"{age},{labels[age % 2]}\n" for age in range(40))).encode(encoding)
+    with pytest.raises(ValueError, match=r"not Unicode.*--encoding"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, encoding=encoding).arguments["y"].tolist() == labels * 20
+
+
+WORDS = "town,sick\n" + "Bath,yes\nYork,no\nBath,no\n" * 4
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN * 2, "line 5 repeats the header"),
+        (WORDS * 3, "line 14 repeats the header"),
+        (WORDS + '\ufeff"Sick","Town"\nyes,Bath\n', "line 14 repeats the header"),
+        (CLEAN + CLEAN.replace("age", "years"), "line 5 repeats the header"),
+        (WORDS.replace("\n", "\nWhere do you live?,Were you sick?\n", 1), "line 2 .* second header"),
+        (WORDS.replace("\n", "\nResponse,Response\n", 1), "line 2 .* second header"),
+    ],
+)
+def test_a_header_among_the_rows_is_refused(content, cause, tmp_path):
+    with pytest.raises(ValueError, match=cause):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "smoker,sick\n" + "smoker,sick\nsmoker,well\nnever,sick\nnever,well\n" * 2,
+        "0,1,sick\n0,1,1\n1,1,0\n0,0,1\n1,0,0\n",
+        WORDS.replace("\n", "\nHull,yes\n", 1),
+    ],
+)
+def test_rows_that_resemble_a_header_are_data(content, tmp_path):
+    assert len(read(tmp_path, content).arguments["y"]) == content.count("\n") - 1
+
+
+def test_a_line_of_numbers_is_the_header_if_it_names_what_is_asked_for(tmp_path):
+    rows = "0.5,1.5,2.5,no\n0.1,0.7,0.2,yes\n0.3,0.4,0.9,no\n"
+    assert read(tmp_path, "900,850,700,sick\n" + rows).arguments["X"].column_names == ["900", "850", "700"]
+    assert len(read(tmp_path, "900,850,700,4\n" + rows, target="4", features=["900", "700"]).kept) == 3
+    with pytest.raises(ValueError, match="--no-header"):
+        read(tmp_path, "0.9,0.2,0.4,no\n" + rows, target="no")
+
+
+def test_a_dash_is_negative_beside_a_plus_and_otherwise_missing(tmp_path):
+    loaded = read(tmp_path, "test,town,sick\n++,Bath,+\n-,York,-\n-,-,+\n?,York,-\n", missing="drop")
+    assert (loaded.arguments["X"]["test"].to_pylist(), loaded.arguments["y"].tolist()) == (["++", "-"], ["+", "-"])
+
+
+@pytest.mark.parametrize("labels", [["07", "7", "70"], ["-", "+"], ["12345678901234567", "12345678901234568"]])
+def test_labels_stay_as_written_in_the_validation_file_too(labels, tmp_path):
+    content = "age,sick\n" + "".join(f"30,{label}\n" for label in [*labels, "NA"])
+    training, held = read(tmp_path, content, missing="drop"), tmp_path / "held.csv"
+    assert training.arguments["y"].tolist() == labels
+    for label in labels:
+        held.write_text(f"age,sick\n30,{label}\n")
+        assert load_validation(held, Selection(held, "sick"), training)[1].tolist() == [label]
+
+
+def test_padded_numbers_are_numbers_unless_two_codes_would_merge(tmp_path):
+    arguments = read(tmp_path, "month,n,sick\n01,09,03\n12,10,10\n", trials="n").arguments
+    assert (arguments["X"]["month"].to_pylist(), arguments["y"].tolist()) == ([1, 12], [3, 10])
+    with pytest.raises(ValueError, match=r"line 3, column 'ward': '7' and '07' are one number.*--categorical"):
+        read(tmp_path, "ward,sick\n07,1\n7,0\n")
+
+
+@pytest.mark.parametrize("labels", [["1", "2", "3+"], ["0.25", "0.5", "0.75"]])
+def test_the_target_may_be_named_as_a_category(labels, tmp_path):
+    (path := tmp_path / "in.csv").write_text("age,sick\n" + "".join(f"{n},{labels[n % 3]}\n" for n in range(30)))
+    assert json.loads(command("fit", path, "--target", "sick", "--categorical", "sick", "--json"))["classes"] == labels
+    with pytest.raises(ValueError, match="--event"):
+        command("fit", path, "--target", "sick", "--categorical", f"sick={labels[0]}")
+
+
+@pytest.mark.parametrize(("left", "labels"), [("C(sick)", ["1", "2", "3+"]), ("sick", ["07", "7", "70"])])
+def test_a_formulas_labels_stay_as_written(left, labels, tmp_path):
+    (path := tmp_path / "in.csv").write_text("age,sick\n" + "".join(f"{n},{labels[n % 3]}\n" for n in range(30)))
+    assert json.loads(command("fit", path, "--formula", f"{left} ~ age", "--json"))["classes"] == labels
 
 
 def test_a_libsvm_index_that_training_never_used_is_left_out(tmp_path):
