@@ -77,6 +77,11 @@ def name_columns(flags: np.ndarray, encoding: Encoding) -> str:
 
 
 def _unfinished(status: Status, task: Task, ending: Ending) -> str:
+    if status == Status.STALLED and task.stopping.may_separate and not task.plan.preconditioner.is_hessian:
+        return (
+            "The fit stalled before it could be shown to have an optimum: "
+            "some rows may be separated, or columns nearly alike. Add a penalty (l2)."
+        )
     if status == Status.STALLED:
         return (
             "The fit stalled before it could be shown to converge: "

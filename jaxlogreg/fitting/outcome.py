@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxlogreg.arrays import Array, xp
+from jaxlogreg.arrays import Array
 from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Data
-from jaxlogreg.objective.params import Params, from_theta, shift_origin, sum_to_zero
+from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.curves import History
 from jaxlogreg.solvers.state import Ending
@@ -82,8 +82,7 @@ class Outcome:
 def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
     """Return an exact fit's theta for the rows as given. Over classes it sums to zero, unless the penalty decides."""
     theta = shift_origin(theta, -centre) if may_hold(centre != 0) else theta
-    theta = penalty.project(theta)  # a fit in float32 has only kept to rounded bounds
-    return theta if theta.shape[-2] == 1 else xp.where(penalty.has_corners, theta, sum_to_zero(theta))
+    return penalty.centred(penalty.project(theta))  # a fit in float32 has only kept to rounded bounds
 
 
 def as_params(task: Task, theta: np.ndarray) -> Params:

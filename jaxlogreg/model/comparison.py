@@ -6,7 +6,7 @@ from scipy.special import chdtrc
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.model.hypotheses import ChiSquared
 from jaxlogreg.model.model import Model
-from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, posterior_if_any
+from jaxlogreg.model.predictor import MAXIMUM_LIKELIHOOD, free_parameters, posterior_if_any
 
 
 def lr_test(smaller: Model, larger: Model, *, nested: bool = False) -> ChiSquared:
@@ -25,11 +25,15 @@ def lr_test(smaller: Model, larger: Model, *, nested: bool = False) -> ChiSquare
             f"the models were fitted to different rows, labels or weights ({small.rows:,} and {large.rows:,} rows): "
             "fit both to the rows that are complete for the larger, in the same order"
         )
-    statistic, df = small.deviance - large.deviance, large.n_parameters - small.n_parameters
-    if df <= 0:
+    n_small, n_large = free_parameters(smaller), free_parameters(larger)
+    if n_small is None or n_large is None:
         raise ValueError(
-            f"the larger model comes second, and these have {small.n_parameters} and {large.n_parameters} parameters"
+            "the degrees of freedom are not known, since a fit of so many parameters does not look for collinear "
+            "columns: fit with covariance='laplace', which does, or compare the models on held-out rows"
         )
+    statistic, df = small.deviance - large.deviance, n_large - n_small
+    if df <= 0:
+        raise ValueError(f"the larger model comes second, and these have {n_small} and {n_large} parameters")
     if statistic < -1e-6 * large.weight:
         raise ValueError("the larger model fits worse, so the smaller is not a special case of it")
     if (error := small.deviance_error + large.deviance_error) > max(0.05, 0.01 * statistic):

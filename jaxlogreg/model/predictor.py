@@ -26,6 +26,7 @@ from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.placement import Placement
 from jaxlogreg.programs import fetch
 from jaxlogreg.scores.registry import Score
+from jaxlogreg.solvers.planning import finds_collinear_columns
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import unknown
 from jaxlogreg.timing import Timing
@@ -220,6 +221,16 @@ class Predictor:
             results.append(of_log_odds(rows, z if offset is None else z + offset[start : start + len(z)]))
         found = np.concatenate(results)
         return np.where(unusable, np.nan, found.T).T if np.any(unusable) else found
+
+
+def free_parameters(model: Predictor) -> int | None:
+    """Return the number of parameters, less any of collinear columns, or None if the fit could not have found those."""
+    statistics, coef = model.statistics, np.atleast_2d(model.coef)
+    if statistics.estimate != MAXIMUM_LIKELIHOOD or finds_collinear_columns(len(coef), coef.shape[1] + 1):
+        return statistics.n_parameters
+    if (posterior := posterior_if_any(model)) is None:
+        return None
+    return (len(model.classes) - 1) * (coef.shape[1] - int(posterior.aliased.sum()) + statistics.intercept)
 
 
 def posterior_if_any(model: Predictor) -> Posterior | None:

@@ -10,7 +10,7 @@ from scipy.special import ndtr, ndtri
 from jaxlogreg.inference.posterior import Posterior, check_level
 from jaxlogreg.inputs.labels import place_among
 from jaxlogreg.inputs.numbers import some_of
-from jaxlogreg.model.predictor import NOT_ASKED, Predictor, posterior_if_any
+from jaxlogreg.model.predictor import NOT_ASKED, Predictor, free_parameters, posterior_if_any
 from jaxlogreg.objective.params import joined
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.text import aligned, printable
@@ -107,7 +107,8 @@ def summarise(
         "",
     ]
     misfit = stats.deviance if stats.log_likelihood is None else -2 * stats.log_likelihood
-    aic = None if misfit is None else misfit + 2 * stats.n_parameters
+    n_parameters = free_parameters(model)
+    aic = None if misfit is None or n_parameters is None else misfit + 2 * n_parameters
     figures = {
         "Deviance": stats.deviance,
         "Null deviance": stats.null_deviance,

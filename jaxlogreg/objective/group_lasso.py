@@ -16,6 +16,7 @@ from jaxlogreg.objective.likelihoods import over_classes
 from jaxlogreg.objective.penalty import Nonsmooth
 
 _MOST_NEWTON_STEPS = 100
+_SOLVED, _NEARLY_SOLVED = 1e-11, 1e-5  # the error in a group's slope, as a share of its strength
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,20 +140,19 @@ class _AsRidges(NamedTuple):
 
     def step(self) -> np.ndarray:
         variances = np.sqrt(self.in_group @ self.w**2) / self.strength
-        at = self._at(variances)
+        at, error, last_error = self._at(variances), np.inf, np.inf
         for _ in range(_MOST_NEWTON_STEPS):
             ratios = np.sqrt(self.in_group @ at.slope**2) / self.strength
-            if (np.where(variances > 0, abs(ratios - 1), ratios - 1) <= 1e-11).all():
-                return at.step
+            error = np.where(variances > 0, abs(ratios - 1), ratios - 1).max(initial=0)
+            if error <= _SOLVED or last_error / 2 <= error <= _NEARLY_SOLVED:  # then only rounding is left
+                break
             for target in self._targets(variances, ratios, at):
                 if (found := self._at(target)).value <= at.value + 1e-14 * at.size:
                     break
             else:
                 break
-            if np.allclose(target, variances, rtol=1e-10, atol=0):
-                return found.step if abs(ratios[variances > 0] - 1).max(initial=0) < 1e-4 else found.step + np.nan
-            variances, at = target, found
-        return at.step + np.nan
+            variances, at, last_error = target, found, error
+        return at.step if error <= _NEARLY_SOLVED else at.step + np.nan
 
     def _at(self, variances: np.ndarray) -> "_Ridge":
         variance, penalised = variances @ self.in_group, self.in_group.any(0)
@@ -162,10 +162,15 @@ class _AsRidges(NamedTuple):
         system = self.matrix[np.ix_(free, free)] + np.diag(precision[free])
         step[free] = -solve_damped(system, (self.slope + self.matrix @ step + precision * self.w)[free])
         product = self.matrix @ step
-        terms = np.array(
-            [step @ (self.slope + product / 2), precision @ (self.w + step) ** 2 / 2, self.strength**2 @ variances / 2]
-        )
-        return _Ridge(step, self.slope + product, terms.sum(), abs(terms).sum(), free, system)
+        terms = [
+            step @ (self.slope + product / 2),
+            precision @ (self.w + step) ** 2 / 2,
+            self.strength**2 @ variances / 2,
+        ]
+        size = np.abs(terms).sum() + abs(step) @ abs(self.matrix) @ abs(step) / 10
+        # The ridge balances the slope of a free group, and gives it without the cancellation that alike columns cause.
+        slope = np.where(precision > 0, -precision * (self.w + step), self.slope + product)
+        return _Ridge(step, slope, sum(terms), size, precision, free, system)
 
     def _targets(self, variances: np.ndarray, ratios: np.ndarray, at: "_Ridge") -> Iterator[np.ndarray]:
         """Yield Newton's step on 1 / entry ratio, nearly linear in a variance; then on the value, ever shorter."""
@@ -174,8 +179,13 @@ class _AsRidges(NamedTuple):
         moving = np.flatnonzero((variances > 0) | (ratios > 1))
         slopes = self.in_group[moving] * at.slope
         product = slopes @ self.matrix
-        hessian = product @ slopes.T - product[:, at.free] @ solve_damped(at.system, product[:, at.free].T)
-        units = np.sqrt(np.maximum(hessian.diagonal(), 1e-14 * (product * slopes).sum(1)) + np.finfo(float).tiny)
+        responses = solve_damped(at.system, product[:, at.free].T)
+        hessian = product @ slopes.T - product[:, at.free] @ responses
+        is_free = variances[moving] > 0
+        hessian[is_free] = (slopes * at.precision)[is_free][:, at.free] @ responses  # the same, with no difference
+        hessian[:, is_free] = hessian[is_free].T
+        least = 1e-14 * (product * slopes).sum(1) * ~is_free
+        units = np.sqrt(np.maximum(hessian.diagonal(), least) + np.finfo(float).tiny)
         values, vectors = np.linalg.eigh(np.nan_to_num(hessian / units / units[:, None], posinf=0, neginf=0))
         root = np.sqrt(np.maximum(values, 1e-12))[:, None] * vectors.T
         ratio, squared = ratios[moving], self.strength[moving] ** 2
@@ -191,5 +201,6 @@ class _Ridge(NamedTuple):
     slope: np.ndarray  # of the quadratic, after the step
     value: float
     size: float  # of the value's terms
+    precision: np.ndarray  # the ridge on each entry
     free: np.ndarray  # the entries that were solved for,
     system: np.ndarray  # and their matrix

@@ -11,7 +11,7 @@ _MOST_SOLVES = 200  # from a warm start it takes a few, so beyond this it is cyc
 _LEAST_ENTERING = 8  # at once; with more free coefficients, as many may enter as there are
 _LENGTHS = 0.5 ** np.arange(12)  # of a move; to stop at each corner in turn could take hundreds of solves
 _NONE = np.arange(0)
-_DAMPINGS = (1e-12, 1e-9, 1e-6, 1e-4)  # of the diagonal, tried in turn
+_DAMPINGS = (0, 1e-12, 1e-9, 1e-6, 1e-4)  # of the diagonal, tried in turn
 
 
 @pytree

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, xp
 from jaxlogreg.members import dot
+from jaxlogreg.objective.params import sum_to_zero
 
 
 @pytree
@@ -173,6 +174,10 @@ class Penalty:
 
     def project(self, w: Array) -> Array:
         return w if self.nonsmooth is None else self.nonsmooth.project(w)
+
+    def centred(self, w: Array) -> Array:
+        """Return w less its mean over the classes, which changes no probability, in the columns without corners."""
+        return w if w.shape[-2] == 1 else xp.where(self.has_corners, w, sum_to_zero(w))
 
     def snapped(self, w: Array, eps: float) -> Array:
         """Return w with each coefficient exactly on the edge of what is allowed, if only rounding has kept it off."""

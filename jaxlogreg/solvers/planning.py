@@ -23,7 +23,7 @@ from jaxlogreg.solvers.methods.stretched_newton import StretchedNewton
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.preconditioners.hessian import CHEAP_HESSIAN, USEFUL_HESSIAN, Hessian
 from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from jaxlogreg.solvers.runners.host import Host
 from jaxlogreg.solvers.runners.resident import Resident
@@ -32,8 +32,6 @@ from jaxlogreg.solvers.task import Method, Plan, StoppingRule, Task
 MOST_CLASSES = 5000  # a preconditioner factorises a matrix of this order
 MOST_HESSIAN_PARAMETERS = 5000  # for Newton, Firth and the covariance: a few such matrices take 1 GB
 _MOST_PROXIMAL_STEPS = 5000  # by default: under a diagonal they are cheap, and alike columns take thousands
-_CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pass
-_USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
 _WORTH_SAMPLING = 2.5  # times the sample's rows; with fewer, its error costs more steps than it saves work
 _WORTH_ROUNDING = 1e6  # multiplications in a Hessian; with fewer, a float32 copy of X costs more than it saves
 _WORTH_RESIDING = 1e7  # multiplications in a pass or a step; with fewer, NumPy's algebra costs less than compiling
@@ -121,7 +119,7 @@ def _plan_for_the_host(problem: Problem, options: Options, in_batch: bool) -> tu
         runner=Host(),
         preconditioner=kind,
         sample_size=size if sampled else None,
-        always_confirm=kind is Hessian and n_parameters <= _CHEAP_HESSIAN and data.is_dense and not in_batch,
+        always_confirm=kind is Hessian and n_parameters <= CHEAP_HESSIAN and data.is_dense and not in_batch,
         pilot=sampled and size >= _PILOT_ROWS * n_features,
         class_blocks=kind is Kronecker and _class_blocks_fit(problem),
         in_batch=in_batch,
@@ -155,7 +153,7 @@ def _newton(problem: Problem, options: Options) -> Method:
 def _lbfgs(problem: Problem, in_batch: bool) -> Method:
     n_parameters = math.prod(problem.theta_shape)
     n_pairs = 4 if in_batch and n_parameters <= 32 else 10  # for thousands of tiny members, the pairs are the work
-    cheap = n_parameters <= _CHEAP_HESSIAN and not isinstance(problem, FirthProblem)
+    cheap = n_parameters <= CHEAP_HESSIAN and not isinstance(problem, FirthProblem)
     window = (3 if cheap else 10) * (2 if in_batch else 1)  # the dearer a preconditioner, the longer it is kept
     return (LBFGS if problem.penalty.is_smooth else ProximalLBFGS)(n_pairs, window)
 
@@ -210,14 +208,17 @@ def _stopping_rule(problem: Problem, options: Options, totals: Totals) -> Stoppi
 def _preconditioner(problem: Problem) -> type[Preconditioner]:
     (outputs, width), penalty, dense = problem.theta_shape, problem.penalty, problem.data.is_dense
     # Only the Hessian tells separation for certain, and only it serves L1 well where each class keeps other features.
-    needed = may_hold(penalty.unconfined) or (
-        dense and not penalty.is_smooth and outputs * width <= _USEFUL_HESSIAN / 2
-    )
-    if outputs * width <= (_USEFUL_HESSIAN if needed else _CHEAP_HESSIAN):
+    needed = may_hold(penalty.unconfined) or (dense and not penalty.is_smooth and outputs * width <= USEFUL_HESSIAN / 2)
+    if outputs * width <= (USEFUL_HESSIAN if needed else CHEAP_HESSIAN):
         return Hessian
-    if width > (_USEFUL_HESSIAN if dense else _CHEAP_HESSIAN):
+    if width > (USEFUL_HESSIAN if dense else CHEAP_HESSIAN):
         return Diagonal
     return Kronecker if outputs > 1 else Hessian
+
+
+def finds_collinear_columns(outputs: int, width: int) -> bool:
+    """Return whether an unpenalised fit of this shape has a preconditioner with a rank, whatever the layout of X."""
+    return outputs * width <= USEFUL_HESSIAN or width <= CHEAP_HESSIAN
 
 
 def _class_blocks_fit(problem: Problem) -> bool:

@@ -20,6 +20,7 @@ from jaxlogreg.objective.problem import Problem, penalised
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.stopping import ALL_BUT_FITTED, PROMISE
+from jaxlogreg.solvers.convergence.wide_separation import checked_status, with_separation_found
 from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.methods.newton_cg import NewtonCG
 from jaxlogreg.solvers.preconditioners import Preconditioner
@@ -64,7 +65,9 @@ def _from_python(task: Task, init: Params | None) -> End:
     task = replace(bare, problem=replace(bare.problem, data=task.problem.data))
     start = find_start(task, init)[0]
     wide = task.problem.penalty.is_smooth and suits_the_span(task)
-    ending = (wide and minimise_in_the_span(task, start, None)) or Host().minimise(task, start)
+    ending = (wide and minimise_in_the_span(task, start, None)) or with_separation_found(
+        task, Host().minimise(task, start)
+    )
     assert ending.preconditioner is not None
     return End(ending.point.theta, ending.point.value, ending.status, ending.steps, ending.preconditioner, ending.span)
 
@@ -76,7 +79,10 @@ def _in_one_loop(n_entries: int, every: int, task: Task, init: Params | None) ->
     state, values = traced_to_the_end(task, find_start(task, init)[0], n_entries, every)
     history = None if values is None else (values / task.divisor).ravel()
     value = jnp.where(state.verdict.status == Status.INVALID_INPUT, jnp.nan, state.point.value)
-    return End(state.point.theta, value, state.verdict.status, state.steps, state.preconditioner, None, history)
+    status = state.verdict.status
+    if not isinstance(task.method, NewtonCG):  # whose steps show separation by themselves
+        status = checked_status(task, state.point.theta, status, state.steps)[0]
+    return End(state.point.theta, value, status, state.steps, state.preconditioner, None, history)
 
 
 def _in_the_span(n_entries: int, every: int, task: Task, init: Params | None, l2: Array) -> End:

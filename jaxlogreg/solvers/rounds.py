@@ -4,6 +4,7 @@ A fit is a series of rounds. In each, the method steps until it seems to have ar
 A review then gives a verdict, or sends it on with a fresh preconditioner.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.stopping import gap_floor, is_valid_start, tolerance_met
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.preconditioners.hessian import USEFUL_HESSIAN, Hessian
 from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import State, Verdict, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
@@ -110,8 +111,13 @@ def better_preconditioner(task: Task, state: State) -> type[Preconditioner] | No
         return Diagonal
     if task.plan.hessian_to_finish:
         near = state.gap <= _SETTLED * abs(state.point.value)
-        if may_hold(running & (near | tolerance_met(task, state) | (state.steps > _PATIENCE))):
+        if may_hold(running & (near | tolerance_met(task, state))):
             return Hessian
+    problem = task.problem
+    could_have_one = problem.data.in_memory and math.prod(problem.theta_shape) <= USEFUL_HESSIAN
+    rough = task.method.proximal and not task.plan.preconditioner.is_hessian
+    if rough and could_have_one and may_hold(running & (state.steps > _PATIENCE)):  # as on alike columns
+        return Hessian
     return None
 
 

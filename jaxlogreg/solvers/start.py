@@ -11,7 +11,7 @@ from jaxlogreg.arrays import Array, xp
 from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
 from jaxlogreg.members import count_members, shared_if_equal
-from jaxlogreg.objective.params import Params, shift_origin, sum_to_zero, to_theta
+from jaxlogreg.objective.params import Params, shift_origin, to_theta
 from jaxlogreg.solvers.convergence.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
@@ -28,7 +28,7 @@ def initial_theta(task: Task, init: Params | None) -> tuple[Array, Array]:
         return cold, np.True_
     data, penalty = task.problem.data, task.problem.penalty
     theta = shift_origin(to_theta(init), task.centre) * (np.arange(cold.shape[-1]) < data.shape[1] + data.intercept)
-    theta = sum_to_zero(theta) if penalty.is_smooth else penalty.project(theta)
+    theta = penalty.centred(penalty.project(theta))
     problem = task.on(data.preview(task.plan.sample_size) if task.plan.sample_size else None)
     wild = problem.evaluate(theta).value > _WILD * problem.evaluate(cold).value
     return select(wild, cold, theta), wild

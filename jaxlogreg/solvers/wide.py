@@ -15,7 +15,6 @@ from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import count_members
-from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.placement import Placement
@@ -140,7 +139,7 @@ def _minimise_in(span: Span, task: Task, start: WarmStart, observe: Observer | N
     in_numpy = Placement(np.dtype(float))
     rows = Rows(Dense(span.coordinates), y, weight, offset, in_numpy, whole.intercept, whole.outputs, variant=variant)
     narrow, theta = _restricted(task, span, rows), span.narrowed(np.asarray(start.theta, float))
-    theta = np.where(narrow.problem.penalty.has_corners, theta, sum_to_zero(theta))
+    theta = narrow.problem.penalty.centred(theta)
     shown = observe and (lambda members, point, steps: observe(members, _widened(point, span), steps))
     if isinstance(narrow.method, NewtonCG):  # which measures its own
         start = start._replace(preconditioner=Diagonal.of_centred_columns(np.ones_like(theta)))

@@ -16,6 +16,7 @@ from jaxlogreg.objective.problem import Point, Problem, penalised
 from jaxlogreg.scores.curves import History
 from jaxlogreg.solvers.convergence.gauge import Reviewed, first_with_a_verdict
 from jaxlogreg.solvers.convergence.review import review
+from jaxlogreg.solvers.convergence.wide_separation import checked_status
 from jaxlogreg.solvers.planning import make_gauge
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.rounds import begin
@@ -211,7 +212,8 @@ class Member:
         if found is None:
             return None
         index, last = found
-        if (status := Status(last.verdict.status.item())) == Status.MAX_STEPS:
+        status = Status(checked_status(task, last.point.theta, last.verdict.status, last.steps)[0].item())
+        if status == Status.MAX_STEPS:
             return None
         self.collinear = bool(last.preconditioner.nullity.any()) and not np.all(task.problem.penalty.l2[..., :-1] > 0)
         return first + index, status

@@ -15,6 +15,7 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.convergence.gauge import moved_to
 from jaxlogreg.solvers.convergence.review import review
+from jaxlogreg.solvers.convergence.wide_separation import checked_status
 from jaxlogreg.solvers.rounds import begin
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
@@ -133,6 +134,10 @@ def run_to_the_end(given: TracedRun) -> Traced:
     )
     status = jnp.where(given.max_steps > 0, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
     at = at._replace(status=jnp.where(jnp.isfinite(ceiling), status, np.int32(Status.INVALID_INPUT)))
-    if given.fixed_steps is None:
-        return while_any(lambda at: at.status == RUNNING, at, to_the_next_look)
-    return repeat(math.ceil(given.fixed_steps / (stride or 1)), to_the_next_look, at)
+    if given.fixed_steps is not None:
+        return repeat(math.ceil(given.fixed_steps / (stride or 1)), to_the_next_look, at)
+    at = while_any(lambda at: at.status == RUNNING, at, to_the_next_look)
+    if gauge is None:
+        return at
+    checked, _ = checked_status(gauge, at.theta[None], at.status.reshape(1, 1, 1), at.steps)
+    return at._replace(status=jnp.squeeze(checked))

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from jaxlogreg.solvers.convergence.stopping import FINEST_TOLERANCE, gap_if_alike, promised_gap
+from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
-
-_FINEST_ASKED = 1e-10  # gap / L; a smaller tolerance asks a fit only to go as far as its own dtype allows
 
 
 def float64_would_go_further(task: Task, ending: Ending) -> bool:
@@ -18,6 +18,11 @@ def float64_would_go_further(task: Task, ending: Ending) -> bool:
     if ending.span is not None or placement.dtype == np.float64 or placement == placement.widest():
         return False
     of_gradient = task.problem.eps**2 * stopping.typical_weight * ending.curvature.inflation
-    asked = np.maximum(stopping.tol, _FINEST_ASKED) * abs(ending.point.value)
-    on_the_floor = (ending.status == Status.CONVERGED) & (np.maximum(ending.gap, of_gradient) > asked)
+    asked = np.maximum(stopping.tol, FINEST_TOLERANCE) * abs(ending.point.value)
+    unresolved = np.maximum(ending.gap, of_gradient) > asked
+    if task.method.proximal or task.plan.preconditioner is Diagonal:  # whose gaps do not show alike columns
+        penalty = task.problem.penalty
+        hidden = gap_if_alike(penalty, ending.point, penalty.l2 + penalty.strength > 0)
+        unresolved = unresolved | (hidden > promised_gap(task, ending.point))
+    on_the_floor = (ending.status == Status.CONVERGED) & unresolved
     return bool((on_the_floor | (ending.status == Status.STALLED)).any())

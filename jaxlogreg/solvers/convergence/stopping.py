@@ -7,7 +7,9 @@ import numpy as np
 from jaxlogreg.arrays import Array, nonzero, xp
 from jaxlogreg.control import may_hold
 from jaxlogreg.members import any_of, dot, total
+from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.preconditioners import has_alike_columns
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State, Verdict
 from jaxlogreg.solvers.status import Status
@@ -23,7 +25,8 @@ _BLURRED = 1e-10  # a rounding error in the log odds that costs this much keeps 
 
 _MOST_IDLE_ROUNDS = 6  # after so many reviews without progress, rounding is coarser than was foreseen
 _LEAST_CURVATURE = 1e-16  # of a column's own: columns that agree to eight digits are one
-_WORST_OVER_ASKED = 1e4  # the worst gap that alike columns could hide is seldom near the true one
+FINEST_TOLERANCE = 1e-10  # a smaller one asks a fit only to go as far as its own dtype allows
+_PROMISED = 3  # times the tolerance: the true gap of a fit that has converged
 
 
 def objective_noise(task: Task, state: State) -> Array:
@@ -75,7 +78,21 @@ def _alike_columns_hide_little(task: Task, state: State) -> Array:
     slope = penalty.least_slope(state.point.theta, state.point.gradient)
     beyond_rounding = xp.maximum(slope**2 / 2 - diagonal * gap_floor(task, state), 0)
     worst_gap = total((beyond_rounding / nonzero(least_curvature))[..., :-1])
-    return worst_gap <= xp.maximum(PROMISE, _WORST_OVER_ASKED * task.stopping.tol * abs(state.point.value))
+    return worst_gap <= promised_gap(task, state.point)
+
+
+def promised_gap(task: Task, point: Point) -> Array:
+    """Return the most by which the objective of a fit that has converged is above its minimum."""
+    return _PROMISED * xp.maximum(task.stopping.tol, FINEST_TOLERANCE) * abs(point.value)
+
+
+def gap_if_alike(penalty: Penalty, point: Point, columns: Array) -> Array:
+    """Return the gap in some penalised `columns`, were they so alike that only the penalty told them apart.
+
+    It makes no allowance for rounding. So where it is large at the end of a fit, rounding may be hiding a true slope.
+    """
+    slope = penalty.least_slope(point.theta, point.gradient)
+    return total((columns * slope**2 / 2 / nonzero(penalty.l2 + penalty.strength**2))[..., :-1])
 
 
 def is_valid_start(task: Task, point: Point) -> Array:
@@ -112,6 +129,10 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     believed = settled & ~(found.moving | found.stale | found.lost_rank)  # and the guards find no fault with it
     allowed = xp.where(xp.isinf(stopping.ceiling), xp.maximum(PROMISE, stopping.tol * abs(value)), PROMISE)
     resolved = ~found.faded & (floor <= allowed)  # rounding leaves room to tell
+    penalty = task.problem.penalty
+    if penalty.selects and task.problem.dtype == np.float32:  # the floor is too low: see `penalty_curvature`
+        hides_much = gap_if_alike(penalty, state.point, penalty.strength > 0) > allowed
+        resolved = resolved & ~(hides_much & has_alike_columns(state.preconditioner))
 
     # Whatever the tolerance: beyond a negligible gap, rounding could balance the slope and pass for an optimum.
     runaway = found.escaping & ((settled & stuck) | (gap <= floor) | negligible_gap(task, state))

@@ -13,6 +13,7 @@ from jaxlogreg.members import dot
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.convergence.stopping import negligible_gap, tolerance_met
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
+from jaxlogreg.solvers.preconditioners import has_alike_columns
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.task import Task
@@ -74,8 +75,11 @@ class Newton:
         return None if may_hold(~arrived) else state
 
     def _precise_enough(self, problem: Problem, state: State) -> Problem:
-        """Return the problem on which to sum H. Float32 takes half the time, and will do if H is well conditioned."""
-        if self.may_round:
+        """Return the problem on which to sum H. Float32 takes half the time, and will do if H is well conditioned.
+
+        Under L1 the factor is given some extra curvature, so its inflation does not show how alike two columns are.
+        """
+        if self.may_round and not (problem.penalty.selects and has_alike_columns(state.preconditioner)):
             last, (least, most) = state.preconditioner, _FLOAT32_RANGE
             if last.inflation.max() < _WELL_CONDITIONED and least < last.diagonal.min() and last.diagonal.max() < most:
                 return replace(problem, data=as_rows(problem.data).in_float32)

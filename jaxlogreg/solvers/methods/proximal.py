@@ -28,6 +28,8 @@ from jaxlogreg.solvers.task import Task
 
 _SMALL_MODEL = 64  # parameters, whose exact step costs mostly the calls of Python
 _WORTH_DESCENT = 1000  # members x √parameters, beyond which one descent for them all is the quicker
+_DAMPING = 10  # units of rounding on the diagonal, which keep the Hessian of alike columns positive
+_DAMPING_WITHOUT_A_RIDGE = 1e-12  # of the diagonal, or rounding would send a step far along a flat direction
 _FEW_BOUNDS = 32  # coefficients that are on one, or would cross one
 _WORTH_ITERATING = 300  # parameters; with fewer, the exact step's factorisations cost less
 _WITHIN_BOUNDS = 1e-4  # of its first size, at which the squared residual of conjugate gradients is small enough
@@ -84,7 +86,16 @@ def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
 
 
 def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
-    """Return (the direction, the gap). In NumPy an exact step is tried first, where B is an array or a diagonal.
+    """Return (the direction, the gap).
+
+    A rough B may move all the classes alike, which gains nothing and costs a ridge. The direction leaves that out.
+    """
+    direction, gap = _model_minimum(task, state, curvature)
+    return task.problem.penalty.centred(direction), gap
+
+
+def _model_minimum(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
+    """Return (the step, the model's fall). In NumPy an exact step is tried first, where B is an array or a diagonal.
 
     Descent serves every preconditioner and can be compiled. It takes all the members at once, which is also the
     quicker way for hundreds of small ones.
@@ -97,7 +108,7 @@ def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Arra
     if many_and_small or in_jax(point, penalty, curvature):
         return descend()
     if isinstance(curvature.preconditioner, Hessian):
-        step = each_member(_exactly, point, penalty, curvature)
+        step = each_member(functools.partial(_exactly, eps), point, penalty, curvature)
     elif isinstance(curvature.preconditioner, Diagonal):
         step = under_a_diagonal(point, penalty, curvature, eps)
     else:
@@ -106,10 +117,12 @@ def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Arra
     return when(np.isnan(gap) & np.isfinite(point.value), descend, (step, gap))
 
 
-def _exactly(point: Point, penalty: Nonsmooth, curvature: Curvature) -> Array:
+def _exactly(eps: float, point: Point, penalty: Nonsmooth, curvature: Curvature) -> Array:
     hessian, (scale, rows, signs) = cast(Hessian, curvature.preconditioner), curvature[1:]
     matrix = hessian.gram[0] / scale[0]
     matrix.flat[:: len(matrix) + 1] += np.broadcast_to(hessian.l2 / scale, point.theta.shape).ravel()
     if rows is not None:
         matrix += (rows[0].T * signs) @ rows[0]
+    damping = np.maximum(_DAMPING * eps, _DAMPING_WITHOUT_A_RIDGE * (hessian.l2 == 0))
+    matrix.flat[:: len(matrix) + 1] *= 1 + np.broadcast_to(damping, point.theta.shape).ravel()
     return penalty.exact_step(point.theta.astype(float), point.gradient, matrix).reshape(point.theta.shape)

@@ -9,7 +9,10 @@ from typing import Any, ClassVar, Protocol, Self
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static
+from jaxlogreg.members import any_of
 from jaxlogreg.objective.problem import Problem
+
+_ALIKE = 100  # a column's variance inflation; the curvature that L1 is given holds that of twins to 500
 
 
 class Preconditioner(Protocol):
@@ -74,6 +77,11 @@ class Summary:
     def of_a_ridge(cls) -> "Summary":
         """Return that of a fit in float64 which is penalised in every direction, so that there is nothing to report."""
         return cls(np.zeros((1, 1, 1), np.int32), np.zeros((1, 1, 1)), is_hessian=False)
+
+
+def has_alike_columns(preconditioner: Preconditioner) -> Array:
+    """Return whether some column is nearly a combination of the others."""
+    return any_of(preconditioner.diagonal * preconditioner.variances() > _ALIKE)
 
 
 @functools.lru_cache(4)
