@@ -53,16 +53,21 @@ def run(
         note("There will be no plots, which need matplotlib: the `plot` extra has it.")
 
     results: dict[str, Any] = {}
-    writers: Writers = {}
     if config["check_gradient"]:
         _check_gradient(data)
         results["gradient_check"] = "passed"
         print("The analytic gradient agrees with autodiff.\n")
-    if fits:
-        results["fits"], writers = _run_fits(fits, loaded)
+    models: dict[str, api.Model] = {}
+    try:
+        if fits:
+            results["fits"] = _run_fits(fits, loaded, models)
+        result = api.sweep(**sweep) if sweep else None
+    except BaseException:
+        folder.set_aside({file: models[name].save for name, file in model_files_of(fits).items() if name in models})
+        raise
+    writers = _files_of(models)
     devices = {record["device"] for record in results.get("fits", {}).values()}
-    if sweep:
-        result = api.sweep(**sweep)
+    if result:
         if loaded and result._encoding:
             best = result.best and loaded.described(result.best)
             result = replace(result, best=best, _encoding=loaded.encoding(result._encoding))
@@ -81,9 +86,9 @@ def run(
     return 0
 
 
-def _run_fits(fits: dict[str, Config], loaded: Loaded | None) -> tuple[dict[str, Any], Writers]:
-    """Return (each fit's record, their files), and print a line for each."""
-    models, seconds = {}, {}
+def _run_fits(fits: dict[str, Config], loaded: Loaded | None, models: dict[str, api.Model]) -> dict[str, Any]:
+    """Return each fit's record, and print a line for each. Each model is added to `models` as soon as it is fitted."""
+    seconds = {}
     for index, (name, keywords) in enumerate(fits.items(), 1):
         start = time.perf_counter()
         with showing(f"fit {index} of {len(fits)}"):
@@ -101,11 +106,10 @@ def _run_fits(fits: dict[str, Config], loaded: Loaded | None) -> tuple[dict[str,
     if any(model.validation_history for model in models.values()):
         columns["held-out log loss"] = [f"{_held_out_loss(model):.5f}" for model in models.values()]
     print("\n".join(aligned(columns, left=2)))
-    records = {
+    return {
         name: writing.model_record(model) | {"seconds": seconds[name], "history": model.history}
         for name, model in models.items()
     }
-    return records, _files_of(models)
 
 
 def _files_of(models: dict[str, api.Model]) -> Writers:

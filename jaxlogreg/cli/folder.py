@@ -86,6 +86,14 @@ class Folder:
         shutil.rmtree(stage)
         shutil.rmtree(self.path / _SWEEP_IN_HAND, ignore_errors=True)
 
+    def set_aside(self, writers: Writers) -> None:
+        """Write what a failed run had finished in a hidden folder, and leave any earlier results as they are."""
+        if writers:
+            stage = self._new_folder("unpublished")
+            for name, write in writers.items():
+                write(stage / name)
+            note(f"The fits that had finished are kept in {stage}.")
+
     def _check_may_replace(self, earlier: _Earlier, names: Collection[str]) -> None:
         """Refuse to put files of these `names` in the place of the earlier run's, if anything else would be lost."""
         for name in sorted(set(names) - earlier.files):

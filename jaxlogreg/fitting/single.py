@@ -31,12 +31,10 @@ from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.progress import showing
 from jaxlogreg.scores.curves import History
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.guards import too_flat
-from jaxlogreg.solvers.convergence.precision import float64_would_go_further
+from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
-from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.training.loop import train
 from jaxlogreg.training.member import Member, new_member
@@ -60,28 +58,13 @@ def fit_placed(
     request: Request,
     dataset: Dataset,
     checkpoint: Checkpoint | None = None,
+    so_far: SoFar | None = None,
 ) -> Outcome:
-    """Return how the fit ended, by a training run or by an exact solver."""
-    init = read_init(request.init, dataset.classes.labels, dataset.encoding)
+    """Return how the fit ended. An exact fit goes on from `so_far`, and in float64 if float32 is too coarse for it."""
     if request.first_order:
         with data.placement.arithmetic():
-            return _trained(data, held_out, penalty, request, dataset, init, checkpoint)
-    if checkpoint and (saved := checkpoint.saved(_open(checkpoint, _EXACT_FIT, None))):
-        init = split(saved[0].arrays["theta"])
-    so_far = SoFar(init, 0, history_of(request, held_out))
-    return solve_placed(data, held_out, penalty, request, dataset, so_far, checkpoint)
-
-
-def solve_placed(
-    data: Data,
-    held_out: HeldOut | None,
-    penalty: Penalty,
-    request: Request,
-    dataset: Dataset,
-    so_far: SoFar,
-    checkpoint: Checkpoint | None = None,
-) -> Outcome:
-    """Return how an exact fit ended. One that float32 is too coarse for goes on in float64."""
+            return _trained(data, held_out, penalty, request, dataset, checkpoint)
+    so_far = so_far or SoFar(_first_params(request, dataset, checkpoint), 0, history_of(request, held_out))
     history = so_far.history
     with data.placement.arithmetic():
         n_classes = len(dataset.classes.labels)
@@ -91,20 +74,25 @@ def solve_placed(
         if recorder:
             recorder.charge(passes)
         observer = _saving(task, checkpoint, recorder) if checkpoint else recorder
-        ending = minimise(task, start._replace(steps=np.int32(so_far.steps)), observer)
+        ending = minimise(leaving_steps_for_float64(task), start._replace(steps=np.int32(so_far.steps)), observer)
         outcome = Outcome.solved(task, ending, history)
-    flat = data.placement != data.placement.widest() and too_flat(ending.curvature, task.problem.eps).any()
-    if outcome.status == Status.STOPPED_EARLY or not (flat or float64_would_go_further(task, ending)):
+    if not float64_would_go_further(task, ending):
         return outcome
     held_out = held_out and replace(held_out, rows=held_out.rows.widened())
     so_far = SoFar(outcome.params, outcome.steps, history)
-    return solve_placed(data.widened(), held_out, penalty, request, dataset, so_far, checkpoint)
+    return fit_placed(data.widened(), held_out, penalty, request, dataset, checkpoint, so_far)
 
 
 def history_of(request: Request, held_out: HeldOut | None) -> History | None:
     """Return an empty history, if the request keeps one."""
     names = held_out.scores.names if held_out else []
     return History(int(request.history), names, request.goal, request.callback) if request.history else None
+
+
+def _first_params(request: Request, dataset: Dataset, checkpoint: Checkpoint | None) -> Params | None:
+    init = read_init(request.init, dataset.classes.labels, dataset.encoding)
+    saved = checkpoint and checkpoint.saved(_open(checkpoint, _EXACT_FIT, None))
+    return split(saved[0].arrays["theta"]) if saved else init
 
 
 def _scaled(penalty: Penalty, request: Request, data: Data) -> Penalty:
@@ -117,10 +105,9 @@ def _trained(
     penalty: Penalty,
     request: Request,
     dataset: Dataset,
-    init: Params | None,
     checkpoint: Checkpoint | None,
 ) -> Outcome:
-    n_classes = len(dataset.classes.labels)
+    n_classes, init = len(dataset.classes.labels), read_init(request.init, dataset.classes.labels, dataset.encoding)
     training = TrainingSet(data, n_classes, dataset.totals or Totals.of(data, likelihood_for(n_classes)), held_out)
     member = new_member(training, request, training.recipe(request, _scaled(penalty, request, data)), init)
     member.history = history_of(request, held_out)

@@ -10,7 +10,7 @@ from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.finish import device_names, finish
 from jaxlogreg.fitting.outcome import Outcome
-from jaxlogreg.fitting.single import SoFar, fit_placed, history_of, solve_placed
+from jaxlogreg.fitting.single import SoFar, fit_placed, history_of
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta
@@ -143,7 +143,7 @@ def _as_it_ended(study: Study, setting: Setting, members: Results, held_out: Hel
         entries = members.history[0, 0]
         history.append(entries[~np.isnan(entries[:, OBJECTIVE])])
     so_far, request = SoFar(from_theta(members.theta[0, 0]), steps, history), replace(setting.options, max_steps=steps)
-    outcome = solve_placed(study.batch.data, held_out, setting.penalty, request, study.dataset, so_far)
+    outcome = fit_placed(study.batch.data, held_out, setting.penalty, request, study.dataset, so_far=so_far)
     return replace(outcome, status=Status(members.status[0, 0]))
 
 

@@ -14,7 +14,7 @@ from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.members import stack_members, take_members
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import float64_would_go_further
+from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64
 from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
@@ -98,7 +98,7 @@ def solve_stage(
         observer = Recorder(task, kept, take_members(rows.held_out, rows.split_of_each_member(settings)))
         observer.charge(spent)
     with task.problem.data.placement.arithmetic():
-        ending = minimise(task, start, observer)
+        ending = minimise(leaving_steps_for_float64(task), start, observer)
     if widened := float64_would_go_further(task, ending):
         task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
     with task.problem.data.placement.arithmetic():

@@ -51,6 +51,13 @@ def test_a_failed_run_changes_nothing(failing, monkeypatch):
     assert contents() == before
 
 
+def test_a_fit_that_fails_does_not_cost_the_finished_ones():
+    with pytest.raises(ValueError, match="covariance"):
+        run(DATA + "[fits.b]\nl2 = 7.0\n[fits.c]\nl1 = 1.0\ncovariance = 'laplace'")
+    (kept,) = Path("out").glob(".jaxlogreg-unpublished-*/*")
+    assert jlr.load(kept).statistics.estimate.endswith("l2 = 7")
+
+
 def test_the_input_is_never_overwritten():
     Path("out").mkdir()
     Path("out/sweep.csv").write_text("x,y\n" + "1,0\n2,1\n3,0\n4,1\n" * 3)

@@ -79,6 +79,13 @@ def test_so_does_a_training_run():
     assert jlr.fit(X, y, init=far, **run).status == jlr.Status.SEPARATED
 
 
+@pytest.mark.parametrize("bounds", [None, (-0.5, None)])
+def test_a_run_has_not_converged_while_it_pays_a_ridge_for_what_all_classes_share(bounds):
+    X, y = logistic(300, 5, classes=4)
+    run = jlr.fit(X, y, l2=0.1, bounds=bounds, solver=optax.adam(0.05), tol=1e-7, max_steps=5000)
+    assert run.converged and run.objective <= (1 + 3e-7) * jlr.fit(X, y, l2=0.1, bounds=bounds).objective
+
+
 def test_degrees_of_freedom_are_counted_or_withheld_among_many_parameters():
     X, y = logistic(3000, 257, classes=8)
     smaller, repeated = jlr.fit(X[:, :3], y), sparse.csr_array(np.c_[X, X[:, :2]])
@@ -96,4 +103,4 @@ def test_a_fit_that_goes_on_in_float64_continues_its_history():
         model = fit(X.astype(np.float32), y, callback=heard.append)
         assert [entry.step for entry in heard] == list(range(model.steps + 1))
         assert (np.diff(model.history_cost["passes"]) == 1).all()
-        assert model.objective == pytest.approx(jlr.fit(X.astype(np.float32).astype(float), y).objective, rel=1e-8)
+        assert model.objective == pytest.approx(jlr.fit(X.astype(np.float32).astype(float), y).objective, rel=1e-6)

@@ -5,7 +5,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree
-from jaxlogreg.members import dot, take_members
+from jaxlogreg.members import dot, take_members, total
+from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.methods.newton import Newton
@@ -25,7 +27,19 @@ class Gauge(Newton):
         """Return d = -B⁻¹g and the gap gᵀB⁻¹g / 2, where g is the smallest subgradient."""
         slope = task.problem.penalty.least_slope(state.point.theta, state.point.gradient)
         direction = -state.preconditioner.solve(slope)
-        return direction, abs(dot(slope, direction)) / 2
+        return direction, abs(dot(slope, direction)) / 2 + _ridge_on_the_mean(task.problem.penalty, state.point.theta)
+
+
+def _ridge_on_the_mean(penalty: Penalty, theta: Array) -> Array:
+    """Return the part of the ridge that is paid for theta's mean over the classes, in the columns that could drop it.
+
+    That mean changes no probability, and so preconditioners leave it out. But optimisers such as Adam move along it.
+    """
+    if theta.shape[1] == 1:
+        return 0
+    centred = sum_to_zero(theta)
+    is_allowed = (penalty.project(centred) == centred).all(1, keepdims=True)
+    return total(is_allowed * penalty.l2 * (theta - centred) ** 2) / 2
 
 
 def moved_to(task: Task, state: State, point: Point, steps: Array) -> State:

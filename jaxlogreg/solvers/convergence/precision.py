@@ -1,28 +1,52 @@
 """Whether a fit in float32 has ended where it was asked to, or only where rounding made it."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from jaxlogreg.members import any_of
+from jaxlogreg.solvers.convergence.guards import too_flat
 from jaxlogreg.solvers.convergence.stopping import FINEST_TOLERANCE, gap_if_alike, promised_gap
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
+_MOST_STEPS_IN_FLOAT32 = 100  # under the Hessian; a fit that needs more is creeping along a direction that it blurs
+
+
+def leaving_steps_for_float64(task: Task) -> Task:
+    """Return the task with few enough steps that float32 cannot use up those which float64 would need."""
+    if not (_could_widen(task) and task.plan.preconditioner.is_hessian):
+        return task
+    max_steps = np.minimum(task.stopping.max_steps, np.int32(_MOST_STEPS_IN_FLOAT32))
+    return replace(task, stopping=replace(task.stopping, max_steps=max_steps))
+
 
 def float64_would_go_further(task: Task, ending: Ending) -> bool:
-    """Return whether any member has stalled, or has converged only to a rounding floor that is above its tolerance.
+    """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor."""
+    status, curvature = ending.status, ending.curvature
+    cut_short = (status == Status.MAX_STEPS) & (ending.steps < task.stopping.max_steps)
+    if not _could_widen(task) or ending.span is not None:  # a span is solved in float64
+        return bool(cut_short.any())
+    # A batch keeps only the rank of its curvature.
+    flat = curvature.nullity > 0 if curvature.diagonal is None else any_of(too_flat(curvature, task.problem.eps))
+    unsure = (flat & (status != Status.STOPPED_EARLY)) | ((status == Status.CONVERGED) & _is_unresolved(task, ending))
+    return bool((cut_short | unsure | (status == Status.STALLED)).any())
 
-    The gap is no evidence where the rounding of the gradient alone could be as large.
-    """
-    placement, stopping = task.problem.data.placement, task.stopping
-    if ending.span is not None or placement.dtype == np.float64 or placement == placement.widest():
-        return False
+
+def _could_widen(task: Task) -> bool:
+    placement = task.problem.data.placement
+    return placement.dtype != np.float64 and placement != placement.widest()
+
+
+def _is_unresolved(task: Task, ending: Ending) -> np.ndarray:
+    """Return whether the gap is above the tolerance, or is no evidence, since rounding alone could be as large."""
+    stopping, penalty = task.stopping, task.problem.penalty
     of_gradient = task.problem.eps**2 * stopping.typical_weight * ending.curvature.inflation
     asked = np.maximum(stopping.tol, FINEST_TOLERANCE) * abs(ending.point.value)
     unresolved = np.maximum(ending.gap, of_gradient) > asked
     if task.method.proximal or task.plan.preconditioner is Diagonal:  # whose gaps do not show alike columns
-        penalty = task.problem.penalty
         hidden = gap_if_alike(penalty, ending.point, penalty.l2 + penalty.strength > 0)
         unresolved = unresolved | (hidden > promised_gap(task, ending.point))
-    on_the_floor = (ending.status == Status.CONVERGED) & unresolved
-    return bool((on_the_floor | (ending.status == Status.STALLED)).any())
+    return np.asarray(unresolved)
