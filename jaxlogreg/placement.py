@@ -122,6 +122,11 @@ class Placement:
         return replace(self, dtype=np.dtype(np.float64 if self.hardware.float64 else np.float32))
 
     @property
+    def can_widen(self) -> bool:
+        """Whether a fit could go on in a wider dtype. That of a pure call is for JAX's own setting to decide."""
+        return not self.traced and self.dtype != self.widest().dtype
+
+    @property
     def accelerated(self) -> bool:
         return self.hardware.platform != "cpu"
 

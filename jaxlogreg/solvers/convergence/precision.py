@@ -17,7 +17,7 @@ _MOST_STEPS_IN_FLOAT32 = 100  # under the Hessian; a fit that needs more is cree
 
 def leaving_steps_for_float64(task: Task) -> Task:
     """Return the task with few enough steps that float32 cannot use up those which float64 would need."""
-    if not (_could_widen(task) and task.plan.preconditioner.is_hessian):
+    if not (task.problem.data.placement.can_widen and task.plan.preconditioner.is_hessian):
         return task
     max_steps = np.minimum(task.stopping.max_steps, np.int32(_MOST_STEPS_IN_FLOAT32))
     return replace(task, stopping=replace(task.stopping, max_steps=max_steps))
@@ -27,17 +27,12 @@ def float64_would_go_further(task: Task, ending: Ending) -> bool:
     """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor."""
     status, curvature = ending.status, ending.curvature
     cut_short = (status == Status.MAX_STEPS) & (ending.steps < task.stopping.max_steps)
-    if not _could_widen(task) or ending.span is not None:  # a span is solved in float64
+    if not task.problem.data.placement.can_widen or ending.span is not None:  # a span is solved in float64
         return bool(cut_short.any())
     # A batch keeps only the rank of its curvature.
     flat = curvature.nullity > 0 if curvature.diagonal is None else any_of(too_flat(curvature, task.problem.eps))
     unsure = (flat & (status != Status.STOPPED_EARLY)) | ((status == Status.CONVERGED) & _is_unresolved(task, ending))
     return bool((cut_short | unsure | (status == Status.STALLED)).any())
-
-
-def _could_widen(task: Task) -> bool:
-    placement = task.problem.data.placement
-    return placement.dtype != np.float64 and placement != placement.widest()
 
 
 def _is_unresolved(task: Task, ending: Ending) -> np.ndarray:
@@ -46,7 +41,7 @@ def _is_unresolved(task: Task, ending: Ending) -> np.ndarray:
     of_gradient = task.problem.eps**2 * stopping.typical_weight * ending.curvature.inflation
     asked = np.maximum(stopping.tol, FINEST_TOLERANCE) * abs(ending.point.value)
     unresolved = np.maximum(ending.gap, of_gradient) > asked
-    if task.method.proximal or task.plan.preconditioner is Diagonal:  # whose gaps do not show alike columns
+    if task.plan.preconditioner is Diagonal:  # whose gap does not show alike columns
         hidden = gap_if_alike(penalty, ending.point, penalty.l2 + penalty.strength > 0)
         unresolved = unresolved | (hidden > promised_gap(task, ending.point))
     return np.asarray(unresolved)

@@ -78,7 +78,10 @@ def _alike_columns_hide_little(task: Task, state: State) -> Array:
     slope = penalty.least_slope(state.point.theta, state.point.gradient)
     beyond_rounding = xp.maximum(slope**2 / 2 - diagonal * gap_floor(task, state), 0)
     worst_gap = total((beyond_rounding / nonzero(least_curvature))[..., :-1])
-    return worst_gap <= promised_gap(task, state.point)
+    hide_little = worst_gap <= promised_gap(task, state.point)
+    if isinstance(state.preconditioner, Diagonal) or not may_hold(~hide_little):
+        return hide_little
+    return hide_little | ~has_alike_columns(state.preconditioner)  # which any other preconditioner can see
 
 
 def promised_gap(task: Task, point: Point) -> Array:
@@ -131,7 +134,8 @@ def next_verdict(task: Task, state: State, found: Findings) -> Verdict:
     resolved = ~found.faded & (floor <= allowed)  # rounding leaves room to tell
     penalty = task.problem.penalty
     if penalty.selects and task.problem.dtype == np.float32:  # the floor is too low: see `penalty_curvature`
-        hides_much = gap_if_alike(penalty, state.point, penalty.strength > 0) > allowed
+        most = promised_gap(task, state.point) if task.problem.data.placement.can_widen else allowed
+        hides_much = gap_if_alike(penalty, state.point, penalty.strength > 0) > most
         resolved = resolved & ~(hides_much & has_alike_columns(state.preconditioner))
 
     # Whatever the tolerance: beyond a negligible gap, rounding could balance the slope and pass for an optimum.
