@@ -45,6 +45,10 @@ class Bounds(Lasso):
         low, high = xp.where(self.low > -np.inf, w, -np.inf), xp.where(self.high < np.inf, w, np.inf)
         return type(self)(self.strength, low, high, self.with_l1)
 
+    def needless_shift(self, w: Array, mean: Array, l2: Array) -> Array:
+        allowed = xp.clip(mean, (w - self.high).max(-2, keepdims=True), (w - self.low).min(-2, keepdims=True))
+        return xp.where((self.strength == 0) & (l2 > 0), allowed, super().needless_shift(w, mean, l2))
+
     def on_the_intercept(self) -> Self:
         return type(self)(0, -np.inf, np.inf, self.with_l1)
 

@@ -99,6 +99,10 @@ class _Groups(Nonsmooth):
         shrunk = step - (w + step) * self.strength / (length * curvature + strength)
         return xp.where(moves | (self.strength == 0), shrunk, -w)
 
+    def needless_shift(self, w: Array, mean: Array, l2: Array) -> Array:
+        """A group spans the classes, and is shortest when it sums to zero over them."""
+        return mean
+
     def entry_ratio(self, slope: Array) -> Array:
         return self._length(slope) / self.strength
 

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, xp
 from jaxlogreg.members import dot
-from jaxlogreg.objective.params import sum_to_zero
 
 
 @pytree
@@ -87,6 +86,10 @@ class Nonsmooth(ABC):
     def without_room(self, w: Array) -> Self:
         """Return it with each finite bound moved in to `w`."""
         return self
+
+    def needless_shift(self, w: Array, mean: Array, l2: Array) -> Array:
+        """Return as much of w's `mean` over the classes as is sure not to be needed, beside the ridge `l2`."""
+        return xp.where(self.has_corners, 0, mean)
 
     def on_the_intercept(self) -> Self:
         """Return the fields of a column that it leaves alone."""
@@ -175,9 +178,14 @@ class Penalty:
     def project(self, w: Array) -> Array:
         return w if self.nonsmooth is None else self.nonsmooth.project(w)
 
+    def needless_shift(self, w: Array) -> Array:
+        """Return what can be taken from every class alike, (M, 1, P). It changes no probability, and has a cost."""
+        mean = w.mean(-2, keepdims=True)
+        return mean if self.nonsmooth is None else self.nonsmooth.needless_shift(w, mean, self.l2)
+
     def centred(self, w: Array) -> Array:
-        """Return w less its mean over the classes, which changes no probability, in the columns without corners."""
-        return w if w.shape[-2] == 1 else xp.where(self.has_corners, w, sum_to_zero(w))
+        """Return w less its `needless_shift`. Under a smooth penalty it then sums to zero over the classes."""
+        return w if w.shape[-2] == 1 else self.project(w - self.needless_shift(w))
 
     def snapped(self, w: Array, eps: float) -> Array:
         """Return w with each coefficient exactly on the edge of what is allowed, if only rounding has kept it off."""

@@ -55,7 +55,7 @@ def _differentiate(primals: Any, tangents: Any) -> Any:
         """Return the part of a step that is free, and that sums to zero over classes unless the penalty decides."""
         if penalty.is_smooth:
             return sum_to_zero(step)
-        return free * penalty.centred(step)
+        return free * jnp.where(penalty.has_corners, step, sum_to_zero(step))
 
     def hessian_times(step: Array) -> Array:
         if penalty.nonsmooth is None:

@@ -5,8 +5,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree
-from jaxlogreg.members import dot, take_members, total
-from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.members import dot, take_members
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.convergence.review import review
@@ -27,19 +26,18 @@ class Gauge(Newton):
         """Return d = -B⁻¹g and the gap gᵀB⁻¹g / 2, where g is the smallest subgradient."""
         slope = task.problem.penalty.least_slope(state.point.theta, state.point.gradient)
         direction = -state.preconditioner.solve(slope)
-        return direction, abs(dot(slope, direction)) / 2 + _ridge_on_the_mean(task.problem.penalty, state.point.theta)
+        return direction, abs(dot(slope, direction)) / 2 + _paid_for_a_shift(task.problem.penalty, state.point.theta)
 
 
-def _ridge_on_the_mean(penalty: Penalty, theta: Array) -> Array:
-    """Return the part of the ridge that is paid for theta's mean over the classes, in the columns that could drop it.
+def _paid_for_a_shift(penalty: Penalty, theta: Array) -> Array:
+    """Return the part of the ridge that is paid for a needless shift of all the classes alike.
 
-    That mean changes no probability, and so preconditioners leave it out. But optimisers such as Adam move along it.
+    That shift changes no probability, and so preconditioners leave it out. But optimisers such as Adam move along it.
     """
     if theta.shape[1] == 1:
         return 0
-    centred = sum_to_zero(theta)
-    is_allowed = (penalty.project(centred) == centred).all(1, keepdims=True)
-    return total(is_allowed * penalty.l2 * (theta - centred) ** 2) / 2
+    shift = penalty.needless_shift(theta)
+    return dot(penalty.l2 * shift, theta - shift / 2)
 
 
 def moved_to(task: Task, state: State, point: Point, steps: Array) -> State:

@@ -41,7 +41,8 @@ def _is_unresolved(task: Task, ending: Ending) -> np.ndarray:
     of_gradient = task.problem.eps**2 * stopping.typical_weight * ending.curvature.inflation
     asked = np.maximum(stopping.tol, FINEST_TOLERANCE) * abs(ending.point.value)
     unresolved = np.maximum(ending.gap, of_gradient) > asked
-    if task.plan.preconditioner is Diagonal:  # whose gap does not show alike columns
+    may_have_had_the_diagonal = task.plan.preconditioner is Diagonal or task.method.proximal
+    if may_have_had_the_diagonal and not ending.curvature.is_hessian:  # whose gap does not show alike columns
         hidden = gap_if_alike(penalty, ending.point, penalty.l2 + penalty.strength > 0)
         unresolved = unresolved | (hidden > promised_gap(task, ending.point))
     return np.asarray(unresolved)

@@ -88,10 +88,12 @@ def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
 def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
     """Return (the direction, the gap).
 
-    A rough B may move all the classes alike, which gains nothing and costs a ridge. The direction leaves that out.
+    Only the penalty decides what all the classes share, and a damped or rough B can hide that. So it is set here.
     """
     direction, gap = _model_minimum(task, state, curvature)
-    return task.problem.penalty.centred(direction), gap
+    if direction.shape[1] > 1:
+        direction = direction - task.problem.penalty.needless_shift(state.point.theta + direction)
+    return direction, gap
 
 
 def _model_minimum(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
