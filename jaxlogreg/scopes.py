@@ -1,6 +1,6 @@
 """The settings of JAX and NumPy that a fit changes for its own arithmetic, and puts back for the user's code."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
@@ -60,13 +60,18 @@ class Scope(NamedTuple):
         """Yield the items of `make_iterable()`, each of which is computed under these settings."""
         with self.applied():
             items, settings = iter(make_iterable()), Scope.current()
-        while True:
-            with settings.applied():
-                item = next(items, _END)
-                settings = Scope.current()  # a generator may yield from inside a `with` block of its own
-            if item is _END:
-                return
-            yield item
+        try:
+            while True:
+                with settings.applied():
+                    item = next(items, _END)
+                    settings = Scope.current()  # a generator may yield from inside a `with` block of its own
+                if item is _END:
+                    return
+                yield item
+        finally:
+            if isinstance(items, Generator):  # and it leaves that block when it is closed
+                with settings.applied():
+                    items.close()
 
 
 def under_mesh(mesh: Any) -> AbstractContextManager[Any]:

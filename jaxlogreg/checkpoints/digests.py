@@ -20,6 +20,7 @@ _ARITHMETIC = (
     "mul", "neg", "pow", "reduce_max", "reduce_min", "reduce_sum", "rsqrt", "sign", "sin", "sqrt", "square",
     "sub", "tanh",
 )  # fmt: skip
+_COPIES = ("convert_element_type", "broadcast_in_dim")  # of a constant, which are that constant
 _JAXS_OWN_NUMBERS = (0, 1, -1, np.inf, -np.inf)
 
 
@@ -46,12 +47,13 @@ def outline_of(functions: Sequence[Lifted]) -> str:
     """Return a digest that does not depend on the version of JAX: of the numbers, and of how much arithmetic is done.
 
     It takes in the numbers of nested calls and of closed-over arrays, in the order in which they are first used.
+    Each arithmetic operation is counted together with its constant operands.
     """
     numbers: dict[str | None, None] = {}  # a set that keeps its order
     counts = collections.Counter[str]()
     for name, operands, parameters, dtypes in _operations(functions):
         if name in _ARITHMETIC and jnp.issubdtype(dtypes[0], jnp.floating):
-            counts[name] += 1
+            counts[digest([name, [digest_of_arrays(each) for each in operands if isinstance(each, np.ndarray)]])] += 1
         exponents = [np.array(parameters, float)] if name == "integer_pow" else []
         for value in (*operands, *exponents):
             if isinstance(value, np.ndarray) and not (np.isin(value, _JAXS_OWN_NUMBERS) | np.isnan(value)).all():
@@ -87,16 +89,19 @@ def _operations_in(jaxpr: Any, constants: dict[Any, Any]) -> Iterator[_Operation
 
     for equation in jaxpr.eqns:
         parameters = jax.tree.leaves(equation.params)
-        yield _Operation(
-            equation.primitive.name,
-            list(map(operand, equation.invars)),
-            [parameter for parameter in parameters if isinstance(parameter, int | float)],
-            [variable.aval.dtype for variable in equation.outvars],
-        )
+        name, operands = equation.primitive.name, list(map(operand, equation.invars))
+        numbers = [parameter for parameter in parameters if isinstance(parameter, int | float)]
+        yield _Operation(name, operands, numbers, [variable.aval.dtype for variable in equation.outvars])
+        if name in _COPIES and isinstance(operands[0], np.ndarray):
+            constants[equation.outvars[0]] = operands[0]
         for body in parameters:
             if isinstance(body, Jaxpr | ClosedJaxpr):
                 inner = getattr(body, "jaxpr", body)
-                yield from _operations_in(inner, dict(zip(inner.constvars, getattr(body, "consts", ()), strict=True)))
+                known = dict(zip(inner.constvars, getattr(body, "consts", ()), strict=True))
+                if name == "jit":
+                    arguments = zip(inner.invars, operands, strict=True)
+                    known |= {variable: value for variable, value in arguments if isinstance(value, np.ndarray)}
+                yield from _operations_in(inner, known)
     yield _Operation("return", list(map(operand, jaxpr.outvars)), [], [])
 
 

@@ -105,17 +105,18 @@ def versions() -> list[str]:
     return [importlib.metadata.version(name) for name in ("jax", "optax")]
 
 
-def by_key(records: Sequence[Fields]) -> dict[str, Fields]:
+def by_key(records: Sequence[Fields], lengths: Sequence[int] = (0,)) -> dict[str, Fields]:
     """Return the settings' records, in order, under keys that do not depend on the rest of the grid.
 
-    Settings with the same record, such as those that differ only in their length, are told apart by their order.
+    Settings that differ only in their `lengths` have the same record, and are numbered from the longest. So in a grid
+    with more lengths, each stored run goes to a setting that is at least as long.
     """
-    keyed, repeats = {}, collections.Counter[str]()
-    for record in records:
-        name = digest({name: value for name, value in record.items() if name != _WIRING})
-        keyed[f"{name}:{repeats[name]}"] = record
+    keys, repeats = dict[int, str](), collections.Counter[str]()
+    for index in np.argsort(np.negative(lengths), kind="stable").tolist():
+        name = digest({field: value for field, value in records[index].items() if field != _WIRING})
+        keys[index] = f"{name}:{repeats[name]}"
         repeats[name] += 1
-    return keyed
+    return {keys[index]: record for index, record in enumerate(records)}
 
 
 def run_key(setting_key: str, split: int) -> str:

@@ -18,7 +18,7 @@ _BY_TOLERANCE = (Status.CONVERGED, Status.STALLED, Status.SEPARATED)
 
 
 class SavedRuns:
-    """A `Keeper`. It begins by restoring the members that the checkpoint holds."""
+    """The training loop's checkpoint. It begins by restoring the members that the checkpoint holds."""
 
     def __init__(self, checkpoint: Checkpoint, members: Sequence[Member]) -> None:
         self._checkpoint = checkpoint
@@ -60,6 +60,12 @@ class SavedRuns:
         return Saved([member.key], arrays, fields)
 
     def _restore(self, member: Member, saved: Saved) -> None:
+        """Put a member where the saved run was. A run that had stopped is opened again in these cases.
+
+        - A callback stopped it, and this call's callback does not. Without its optimiser's state, it begins again.
+        - It met its tolerance, or took its last step, and this call may have another `tol` or more steps. Its last
+          evaluation is then made again, so that it stops where an unbroken run would.
+        """
         _, arrays, fields = saved
         like, structure = jax.tree.flatten(member.before_the_start())
         if "version 3" in fields:
@@ -74,15 +80,13 @@ class SavedRuns:
         stored = [arrays[name] for name in sorted(arrays) if name.startswith("run")]
         can_go_on = bool(stored) and fields["step"] == last.step
 
-        # A callback cannot be compared with another, so this call's is asked about the entry at which the run stopped.
         if fields.get("by_callback") and not _stops_again(member, arrays["history"], last):
             if not can_go_on:
-                return  # it begins again
+                return
             verdict = None
         has_a_new_end = verdict is None and fields.get("ended") and last.step < member.options.most_steps
         if can_go_on and last.step > 0 and (verdict in _BY_TOLERANCE or has_a_new_end):
-            # `tol` or the length may have changed, so the last evaluation is made again.
-            verdict, last = None, last._replace(step=last.step - 1)
+            verdict, last = None, last._replace(step=last.step - 1)  # a member is shown only later steps than its last
 
         for name in _NUMBERS:
             setattr(member, name, fields[name])

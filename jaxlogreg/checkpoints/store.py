@@ -24,11 +24,15 @@ _BYTES_A_SECOND = 1e8  # that a write is taken to manage, until one has been tim
 
 
 class Saved(NamedTuple):
-    """The state of one training run, or of exact fits that were solved together."""
+    """The state of one training run, or of exact fits that were solved together.
+
+    Its field "progress" is a list: whether it has finished, and for a training run its steps. Where two states hold one
+    run, that with the greater list counts.
+    """
 
     runs: list[str]  # their keys
     arrays: dict[str, np.ndarray]
-    fields: Fields  # of two states of one run, that with the greater "progress" counts
+    fields: Fields
 
 
 class StoredFile(NamedTuple):

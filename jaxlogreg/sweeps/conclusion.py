@@ -118,9 +118,9 @@ def _on_all_the_rows(study: Study, setting: Setting, members: Results, run: Memb
             return Outcome.trained(run)
         if members.status[0, 0] in (Status.STOPPED_EARLY, Status.MAX_STEPS):
             return _as_it_ended(study, setting._replace(options=request), members, held_out)
-    if not batch.data.in_memory:  # whose passes are dear, and its member has made this very fit
+    if not batch.data.in_memory:  # a stream's passes are expensive, and its member has made this very fit
         request = replace(request, init=from_theta(members.theta[0, 0]))
-    if not request.first_order:  # whose steps from another start, on other rows, say nothing of its own
+    if not request.first_order:  # an exact solver's steps on the folds say nothing of those that it needs here
         return fit_placed(batch.data, held_out, setting.penalty, request, study.dataset)
 
     if stopped_early:

@@ -30,15 +30,14 @@ def open_checkpoint(
     """
     with batch.rows.placement.arithmetic():
         training = training_set_of(batch, [0])[0]
-        scores = record_of_scores(training)
         records = []
         for setting, own_splits in zip(settings, splits, strict=True):
             request = setting.options
             solver = record_of_training(request, training) if request.first_order else record_of_exact_solver(request)
             # A run that has met its tolerance keeps no optimiser's state, and so could not go on to another.
             own = {"tol": None if request.tol is None else float(request.tol), "select": batch.evidence}
-            records.append(record_of_fit(request, setting.penalty, batch.init) | scores | solver | own | own_splits)
-        keyed = by_key(records)
+            records.append(record_of_fit(request, setting.penalty, batch.init) | solver | own | own_splits)
+        keyed = by_key(records, [setting.options.most_steps for setting in settings])
         if files := checkpoint.open_for(keyed):
             identity = functools.partial(_in_earlier_formats, batch, settings)
             earlier.take_up_batch(checkpoint, files, identity, list(keyed), batch.splits.count, batch.splits.are_folds)
@@ -46,10 +45,12 @@ def open_checkpoint(
 
 
 def record_of_splits(batch: Batch, held_out: object, checkpoint: BatchCheckpoint) -> Fields:
-    """Return a field, named for the kind of split, that stands for each split's training rows and `held_out` arrays."""
+    """Return the fields of a batch's splits: each one's training rows and `held_out` arrays, and their scores."""
+    with batch.rows.placement.arithmetic():
+        scores = record_of_scores(training_set_of(batch, [0])[0])
     splits = batch.splits
     each = [digest_of_arrays(splits.make(np.array([index]))) for index in range(splits.count)] if splits.make else []
-    return {splits.kind: checkpoint.gather(digest([each, digest_of_arrays(held_out)]))}
+    return {splits.kind: checkpoint.gather(digest([each, digest_of_arrays(held_out)]))} | scores
 
 
 def _in_earlier_formats(batch: Batch, settings: Sequence[Setting], colour: bool) -> Fields:

@@ -28,7 +28,7 @@ def must_be_apart(batch: Batch, template: Task, settings: Sequence[Setting]) -> 
     """Return whether the splits are folds that must be solved one at a time."""
     if not batch.splits.are_folds:
         return False
-    if settings[0].shows_its_way:
+    if settings[0].depends_on_its_start:
         return True
     has_a_ridge = all(np.all(setting.penalty.l2 > 0) for setting in settings)
     return not (has_a_ridge or _the_rows_decide_the_optimum(batch, template, settings[0]))

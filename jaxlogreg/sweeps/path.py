@@ -49,15 +49,20 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         else []
     )
     n_workers = len(copies) or 1
-    few_rows, shows_its_way = trains_on_few_rows(batch.splits, template.problem), settings[0].shows_its_way
+    few_rows, depends_on_its_start = (
+        trains_on_few_rows(batch.splits, template.problem),
+        settings[0].depends_on_its_start,
+    )
     most_splits = 1 if few_rows or must_be_apart(batch, template, settings) else batch.most_splits
     width, at_once = stage_shape(template, len(settings), n_splits, n_workers, batch.request.max_members, most_splits)
-    runs, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
-    paths_for_a_run = -(-n_workers // len(runs))  # so that every worker has one to walk
-    paths = in_runs(stages, -(-len(stages) // paths_for_a_run))
+    split_groups, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
+    paths_for_a_group = -(-n_workers // len(split_groups))  # so that every worker has one to walk
+    paths = in_runs(stages, -(-len(stages) // paths_for_a_group))
     # A rough fit would cost more than it saves splits that have few rows, or that are solved in their span.
-    fits_roughly = data.in_memory and not (shows_its_way or few_rows or suits_the_span(template))
-    shared_starts = [_fit_to_all_rows(batch, template, first, runs) if fits_roughly else None for first, *_ in paths]
+    fits_roughly = data.in_memory and not (depends_on_its_start or few_rows or suits_the_span(template))
+    shared_starts = [
+        _fit_to_all_rows(batch, template, first, split_groups) if fits_roughly else None for first, *_ in paths
+    ]
     idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
     for worker in range(n_workers):
         idle.put(copies[worker] if copies else data)
@@ -77,8 +82,8 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
             idle.put(worker_rows)
         return Results.joined(found, axis=0)
 
-    found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), runs)), n_workers))
-    results = Results.joined([Results.joined(parts, axis=1) for parts in in_runs(found, len(runs))], axis=0)
+    found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), split_groups)), n_workers))
+    results = Results.joined([Results.joined(parts, axis=1) for parts in in_runs(found, len(split_groups))], axis=0)
     centre, by_setting = np.asarray(template.centre, float), zip(results.theta, settings, strict=True)
     thetas = [reported(theta, centre, batch.on_theta(setting.penalty)) for theta, setting in by_setting]
     return results._replace(theta=np.stack(thetas), seconds=results.seconds / n_workers)
@@ -103,12 +108,12 @@ def _walk(rows: SplitRows, stages: Sequence[Stage], rough: Array | None) -> Iter
                 else:
                     start = rows.own_start(task) if rough is None else WarmStart(take_members(rough, of_split))
             spent, saving = np.ravel(spent) + passes[of_split], None
-            if not settings[0].shows_its_way:  # or else a stage that was interrupted begins again
+            if not settings[0].depends_on_its_start:  # any other stage begins again if it was interrupted
                 start, saving = saved.resumed(start), saved.observer(task)
             solved = solve_stage(rows, settings, task, start, spent, saving)
             finished, ending = solved.finished, solved.ending
             finished = finished._replace(results=with_failures_solved_alone(rows, settings, finished.results))
-            if solved.widened:  # and so would the stages to come be
+            if solved.widened:  # the later stages would need float64 too
                 rows = replace(rows, data=rows.data.widened())
             if not solved.called_off:  # another call may have another callback
                 saved.finish(finished)
@@ -131,11 +136,15 @@ def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
     return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
 
 
-def _fit_to_all_rows(batch: Batch, template: Task, stage: Stage, runs: list[Sequence[int]]) -> Array | None:
+def _fit_to_all_rows(batch: Batch, template: Task, stage: Stage, split_groups: list[Sequence[int]]) -> Array | None:
     """Return a rough fit to all the rows, for a first stage that is of those rows or of their resamples."""
     middle = stage[len(stage) // 2]
     from_zero = middle.penalty.selects and batch.splits.count == 1 and len(stage) > 1  # as a path begins
-    if not batch.splits.near_all_rows or from_zero or all(_saved(batch, stage, splits).has_begun for splits in runs):
+    if (
+        not batch.splits.near_all_rows
+        or from_zero
+        or all(_saved(batch, stage, splits).has_begun for splits in split_groups)
+    ):
         return None
     solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"  # so that the refit's programs serve
     options = replace(middle.options, solver=solver, tol=_NEARER_THAN_A_RESAMPLE, max_steps=_ROUGH_STEPS)

@@ -33,7 +33,7 @@ class SavedStage:
 
     def finished(self) -> Finished | None:
         """Return the stage, if each of its members has finished. They need not have been solved together."""
-        if not all(stored and "passes" in stored[0].arrays for stored in self._stored):
+        if not all(stored and stored[0].fields["progress"] == [True] for stored in self._stored):
             return None
         members = list(map(_own_arrays, filter(None, self._stored)))
         parts = [Results(*(arrays[name][None] for name in Results._fields)) for arrays in members]

@@ -27,7 +27,7 @@ class Setting(NamedTuple):
         return run_key(self.key, int(split))
 
     @property
-    def shows_its_way(self) -> bool:
+    def depends_on_its_start(self) -> bool:
         """Whether an exact fit has a history, or may stop well short of the optimum. Its start then matters."""
         options = self.options
         loose = options.tol is not None and options.tol > _TIGHT

@@ -19,7 +19,7 @@ from jaxlogreg.warning import warn
 
 def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dict[int, Member]]:
     """Return every setting's fit to every split. With one split, also each training run, by its setting's `place`."""
-    kinds, count, parts = defaultdict(list), len(settings) * batch.splits.count, []
+    kinds, count = defaultdict(list), len(settings) * batch.splits.count
     for index in walking_order(settings):
         penalty, options = settings[index][:2]
         if not options.first_order:  # those that differ in more than numbers are solved apart

@@ -117,19 +117,20 @@ def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Resu
     log_p: Array = np.nan
     if evidence:
         log_p = log_evidence(task.problem, point, exact_hessian(task.problem, point.theta))
-    numbers = (
-        status,
-        steps,
-        steps,
-        point.value / task.divisor,
-        task.totals.weight / task.divisor,
-        (ending.curvature.nullity > 0) & ~(task.problem.penalty.l2[..., :-1] > 0).all(-1, keepdims=True),
-        np.zeros(1, bool),
-        np.where(status == Status.CONVERGED, log_p, np.nan),
-        seconds * (steps + 1) / (steps + 1).sum(),
-    )
+    has_a_ridge = (task.problem.penalty.l2[..., :-1] > 0).all(-1, keepdims=True)
+    numbers = {
+        "status": status,
+        "steps": steps,
+        "best_step": steps,
+        "objective": point.value / task.divisor,
+        "weight": task.totals.weight / task.divisor,
+        "collinear": (ending.curvature.nullity > 0) & ~has_a_ridge,
+        "blown_up": np.zeros(1, bool),
+        "log_evidence": np.where(status == Status.CONVERGED, log_p, np.nan),
+        "seconds": seconds * (steps + 1) / (steps + 1).sum(),
+    }
     lacking = (task.totals.class_weights == 0) & task.stopping.lacks_a_class
-    return Results(point.theta, None, lacking[..., 0], *map(np.ravel, numbers))
+    return Results(point.theta, None, lacking[..., 0], **{name: np.ravel(part) for name, part in numbers.items()})
 
 
 def _without_the_penalty(task: Task, ending: Ending) -> Point:

@@ -1,7 +1,8 @@
 """A loss of the user's own, as a function of (logits, y) that gives a loss for each row.
 
-Losses differ in the labels that they expect, and most compute something from any labels. So a loss is given the first
-coding of the labels under which it pulls each class towards itself.
+Losses differ in the labels that they expect, and most compute something from any labels. So each is tried on a few
+rows, where it must pull each class towards itself. A loss of the margin is given -1 and 1, and one of many classes
+may be given one-hot labels.
 """
 
 from collections.abc import Callable
@@ -32,35 +33,27 @@ class RowLoss:
         """Return the loss for rows whose labels are like `labels`: class indices, proportions or soft labels."""
         logits = jax.ShapeDtypeStruct((1, outputs) if outputs > 1 else (1,), dtype)
         y = jax.ShapeDtypeStruct((1, *labels.shape[1:]), dtype if labels.dtype.kind == "f" else np.int32)
-        candidates = [function] if labels.dtype.kind == "f" else [function, _with_other_labels(function, outputs)]
-        refusals = []
-        for candidate in candidates:
+        try:
+            return cls._checked(function, logits, y)
+        except ValueError as refusal:
+            if labels.dtype.kind == "f":
+                raise
             try:
-                return cls._checked(candidate, logits, y)
-            except ValueError as refusal:
-                refusals.append(refusal)
-        raise refusals[0]
+                return cls._checked(_with_other_labels(function, logits, y), logits, y)
+            except ValueError:
+                raise refusal from refusal.__cause__
 
     @classmethod
     def _checked(cls, function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> "RowLoss":
-        wanted = "loss must take logits and y, of shapes (n, ...), and give a loss for each row."
-        wanted += f" For {logits.shape} and {y.shape}"
-        try:
-            lifted = Lifted.of(function, logits, y)
-        except Exception as error:  # of any kind, from code that is not ours
-            raise ValueError(f"{wanted}, under jit, it raised {type(error).__name__}: {error}") from error
-        if getattr(lifted.shapes, "shape", None) != (1,):
-            raise ValueError(f"{wanted} it gave {jax.tree.map(jnp.shape, lifted.shapes)}")
-
-        with nullcontext() if is_traced(lifted) else jax.core.eval_context():  # to have an answer under `jit` too
-            pulls = in_xla(_pulls_each_class, (), lifted, *_examples(logits, y))
+        lifted = _traced(function, logits, y)
+        pulls = _evaluate(_pulls_each_class, lifted, *_examples(logits, y))
         if is_traced(pulls):  # it closes over a tracer, so only the run's status can tell of a fault
             return cls(Lifted.of(lambda logits, y: jnp.where(pulls, function(logits, y), np.nan), logits, y))
         if not pulls:
             raise ValueError(
                 "loss must fall as a row's logits move from zero towards its own class, and for some class it does "
                 "not. It is given y as 0 and 1, as class indices, or as the proportions or soft labels that you "
-                "passed: convert y inside the loss, or check its sign"
+                "passed: convert y inside the loss, or check its sign. To ignore a class, use class_weight"
             )
         return cls(lifted)
 
@@ -80,11 +73,33 @@ class RowLoss:
         return losses, pull_back(jnp.ones_like(losses))[0]
 
 
-def _with_other_labels(function: LossFunction, outputs: int) -> LossFunction:
-    """Return a loss of class indices that gives `function` -1 and 1 for two classes, and one-hot labels for more."""
-    if outputs == 1:
-        return lambda logits, y: function(logits, 2 * y - 1)
-    return lambda logits, y: function(logits, jax.nn.one_hot(y, outputs, dtype=logits.dtype))
+def _traced(function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> Lifted:
+    wanted = "loss must take logits and y, of shapes (n, ...), and give a loss for each row."
+    wanted += f" For {logits.shape} and {y.shape}"
+    try:
+        lifted = Lifted.of(function, logits, y)
+    except Exception as error:  # of any kind, from code that is not ours
+        raise ValueError(f"{wanted}, under jit, it raised {type(error).__name__}: {error}") from error
+    if getattr(lifted.shapes, "shape", None) != (1,):
+        raise ValueError(f"{wanted} it gave {jax.tree.map(jnp.shape, lifted.shapes)}")
+    return lifted
+
+
+def _evaluate(check: Callable[..., Array], loss: Lifted, *examples: np.ndarray) -> Array:
+    """Return the result of a check now, even under `jit`, unless the loss closes over a tracer."""
+    with nullcontext() if is_traced(loss) else jax.core.eval_context():
+        return in_xla(check, (), loss, *examples)
+
+
+def _with_other_labels(function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> LossFunction:
+    """Return a loss of class indices that gives `function` one-hot labels, or for two classes -1 and 1."""
+    if logits.ndim == 2:
+        return lambda logits, y: function(logits, jax.nn.one_hot(y, logits.shape[1], dtype=logits.dtype))
+    z, signs = np.meshgrid([-_NUDGE, _NUDGE], [-1, 0, 1])
+    examples = z.reshape(-1, 1).astype(logits.dtype), signs.reshape(-1, 1).astype(y.dtype)
+    if not _evaluate(_is_of_the_margin, _traced(function, logits, y), *examples):
+        raise ValueError("only a loss of the margin is given -1 and 1")
+    return lambda logits, y: function(logits, 2 * y - 1)
 
 
 def _examples(logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> tuple[np.ndarray, np.ndarray]:
@@ -100,3 +115,8 @@ def _examples(logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> tuple[np
 def _pulls_each_class(loss: Lifted, leaning: Array, labels: Array) -> Array:
     """Return whether each row's loss is lower where its logits lean towards its class than where they lean away."""
     return (jax.vmap(loss)(leaning, labels) < jax.vmap(loss)(-leaning, labels)).all()
+
+
+def _is_of_the_margin(loss: Lifted, z: Array, signs: Array) -> Array:
+    """Return whether the loss depends on a logit and a label only through their product, as the hinge loss does."""
+    return jnp.allclose(jax.vmap(loss)(z, signs), jax.vmap(loss)(z * signs, jnp.ones_like(signs)))

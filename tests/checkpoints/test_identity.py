@@ -79,7 +79,7 @@ def test_other_versions_are_no_reason_to_refuse_or_to_accept(tmp_path, monkeypat
     run = RUN | {"checkpoint": tmp_path / "run"}
     jlr.fit(X, Y, **run)
     monkeypatch.setattr("importlib.metadata.version", lambda name: "99")
-    for other in (optax.adam(0.06), optax.nadam(0.05), optax.adam(0.05, eps=1e-7)):
+    for other in (optax.adam(0.06), optax.nadam(0.05), optax.adam(0.05, eps=1e-7), optax.adam(0.05, eps_root=1e-8)):
         with pytest.raises(ValueError, match="differs in its solver"):
             jlr.fit(X, Y, **run | {"solver": other})
     assert_array_equal(flat(jlr.fit(X, Y, **run | {"epochs": 2})), flat(jlr.fit(X, Y, **RUN | {"epochs": 2})))
@@ -94,6 +94,14 @@ def test_a_run_is_known_by_its_own_record_and_not_by_its_place(tmp_path):
     assert_allclose(found.history, jlr.sweep(X, Y, grid, **run).history)
     with pytest.raises(ValueError, match="differs in its solver"):
         jlr.sweep(X, Y, {"learning_rate": [0.1, 0.2]}, checkpoint=tmp_path, **run)
+
+
+def test_a_grid_may_gain_lengths_and_seeds(tmp_path):
+    run = {"solver": optax.adam(0.05), "batch_size": 50, "cv": 2, "history": 6, "refit": False}
+    run["scores"] = margin(1.0)["scores"]
+    jlr.sweep(X, Y, {"epochs": [2, 4], "seed": [1]}, checkpoint=tmp_path, **run)
+    grid = {"epochs": [4, 1, 3, 2], "seed": [0, 1]}
+    assert_allclose(jlr.sweep(X, Y, grid, checkpoint=tmp_path, **run).coef, jlr.sweep(X, Y, grid, **run).coef)
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,20 @@ def test_a_stream_keeps_a_setting_of_its_own_between_chunks():
     assert jlr.fit_stream(chunks).converged and seen == {True} and not jax.config.jax_enable_x64
 
 
+def test_a_stream_that_is_abandoned_leaves_the_settings_as_they_were():
+    def chunks():
+        with jax.numpy_rank_promotion("warn"):
+            yield from [(X, Y), (X[:, :2], Y), (X, Y)]
+
+    with pytest.raises(ValueError, match="columns"):
+        jlr.fit_stream(chunks)
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    try:
+        assert jax.config.jax_numpy_rank_promotion == "raise"
+    finally:
+        jax.config.update("jax_numpy_rank_promotion", "allow")
+
+
 def test_a_fit_goes_on_after_the_main_thread_has_ended():
     code = """if True:
         import threading, jaxlogreg as jlr
@@ -88,7 +102,13 @@ def test_a_loss_is_given_the_labels_that_it_expects(rows, loss, spelled_out):
 
 
 @pytest.mark.parametrize(
-    ("y", "loss"), [(0.2 + 0.6 * Y, optax.hinge_loss), (Y, lambda z, y: optax.sigmoid_binary_cross_entropy(-z, y))]
+    ("y", "loss"),
+    [
+        (0.2 + 0.6 * Y, optax.hinge_loss),
+        (Y, lambda z, y: optax.sigmoid_binary_cross_entropy(-z, y)),
+        (Y, lambda z, y: jnp.array([0.0, 1.0])[y] * optax.sigmoid_binary_cross_entropy(z, y)),
+        (Y, optax.l2_loss),
+    ],
 )
 def test_a_loss_that_suits_no_coding_of_the_labels_is_refused(y, loss):
     with pytest.raises(ValueError, match="towards its own class"):

@@ -24,7 +24,10 @@ def leaving_steps_for_float64(task: Task) -> Task:
 
 
 def float64_would_go_further(task: Task, ending: Ending) -> bool:
-    """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor."""
+    """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor.
+
+    `task` has all the steps that were asked for, and not only those of `leaving_steps_for_float64`.
+    """
     status, curvature = ending.status, ending.curvature
     cut_short = (status == Status.MAX_STEPS) & (ending.steps < task.stopping.max_steps)
     if not task.problem.data.placement.can_widen or ending.span is not None:  # a span is solved in float64

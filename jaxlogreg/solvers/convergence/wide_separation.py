@@ -3,7 +3,8 @@
 An approximate preconditioner does not see the curvature of a few separated rows vanish, so their gap looks closed.
 Newton's exact step d = -H⁻¹g does, and conjugate gradients find it from products with H. With r a row's residual and
 δ its move along d, the residuals after the step are about r (1 - δ), and they balance. If no |δ| reaches 1 they
-all keep their signs, which proves that there is an optimum. Separated rows go on moving by about 1 at every step, and
+all keep their signs, which proves that there is an optimum; the test asks for ½, since the step is not exact.
+Separated rows go on moving by about 1 at every step, and
 once the other rows have settled, d lowers their loss and raises no row's. That shows that there is none.
 """
 
@@ -87,6 +88,7 @@ def _follow_newton(task: Task, start: Array, status: Array, suspect: Array, step
         )
         gradient, reciprocal_curvatures = summed(_gradient_and_reciprocal_curvatures)
         force = at.going * (may_move * -sum_to_zero(gradient))
+        # The residual of conjugate gradients must be too small to hide the slope of the row with the least curvature.
         error = _MARGIN * xp.maximum(1 / reciprocal_curvatures, NEGLIGIBLE * stopping.null_loss)
         reduction = error**2 / stopping.typical_weight / nonzero(dot(force, model.precondition(force)))
         direction, _, solved = solve_linear(model, force, xp.maximum(reduction, eps**1.5), most_products)
