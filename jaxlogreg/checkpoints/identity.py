@@ -23,6 +23,7 @@ from jaxlogreg.inputs.source import Source
 from jaxlogreg.matrix.host import Codes, HostMatrix, slices
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.training.gradient_descent import GradientDescent
 from jaxlogreg.training.lifted import Lifted
 from jaxlogreg.training.row_loss import RowLoss
@@ -33,7 +34,7 @@ Fields = dict[str, Any]  # of JSON's values
 KIND = "kind of solver"
 _WIRING = "wiring"  # the one field that is compared only under the same versions of JAX and optax
 _OF_EVERY_FIT = ("reduction", "label_smoothing", "fit_intercept", "standardize", "history", "goal")
-_OF_EXACT_FITS = ("solver", "max_steps", "firth")
+_OF_EXACT_FITS = ("solver", "firth")
 _OF_TRAINING_RUNS = ("batch_size", "seed", "patience", "average", "lazy")
 
 
@@ -66,13 +67,13 @@ def record_of_fit(request: Request, penalty: Penalty, init: Params | None) -> Fi
     }
 
 
-def record_of_scores(training: TrainingSet) -> Fields:
+def record_of_scores(held_out: HeldOut | None, n_classes: int) -> Fields:
     """Return the names of the curves' scores. A user's function is also known by its value for some coefficients."""
-    held_out = training.held_out
     if held_out is None or not held_out.scores.any_users:
         return {"scores": held_out and list(held_out.scores.names)}
     scores, rows = held_out.scores, held_out.rows
-    theta = np.random.default_rng(0).normal(size=(1, training.outputs, rows.shape[1] + 1)) / np.sqrt(rows.shape[1] + 1)
+    outputs, width = n_classes if n_classes > 2 else 1, rows.shape[1] + 1
+    theta = np.random.default_rng(0).normal(size=(1, outputs, width)) / np.sqrt(width)
     values = zip(scores.each, scores.on(rows, theta)[0, 0], strict=True)
     return {"scores": [[score.name, f"{value:.4g}" if score.users else None] for score, value in values]}
 

@@ -62,9 +62,7 @@ def fit_stream(
         uncertainty, kept = Uncertainty.of(request, dataset, penalty), None
         if checkpoint is not None:
             given = source, dataset, validation, request
-            # An exact fit keeps only its parameters, which are a sound start for the same rows whatever else differs.
-            record = record_of_stream(*given) if request.first_order else {"data": source.fingerprint}
-            identity = DataIdentity(record, functools.partial(earlier.of_stream, *given))
+            identity = DataIdentity(record_of_stream(*given), functools.partial(earlier.of_stream, *given))
             kept = stack.enter_context(Checkpoint(checkpoint, identity))
         with spec.placement.arithmetic():
             data = stack.enter_context(with_piles(streamed(source, dataset, spec), [request], request.seed))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 NAMED_SOLVERS = ("auto", "newton", "lbfgs")
-DEFAULT_MAX_STEPS = 1000
+_DEFAULT_MAX_STEPS = 1000
 
 
 @dataclass(frozen=True)
@@ -18,4 +18,4 @@ class Options:
 
     @property
     def most_steps(self) -> int:
-        return DEFAULT_MAX_STEPS if self.max_steps is None else self.max_steps
+        return _DEFAULT_MAX_STEPS if self.max_steps is None else self.max_steps

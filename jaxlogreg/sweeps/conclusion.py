@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxlogreg.checkpoints.saved_fit import SoFar
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.fitting.finish import device_names, finish
 from jaxlogreg.fitting.outcome import Outcome
-from jaxlogreg.fitting.single import SoFar, fit_placed, history_of
+from jaxlogreg.fitting.single import fit_placed, history_of
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta

@@ -30,10 +30,14 @@ def open_checkpoint(
     """
     with batch.rows.placement.arithmetic():
         training = training_set_of(batch, [0])[0]
-        records = []
+        records, path = [], _record_of_the_path(batch, settings)
         for setting, own_splits in zip(settings, splits, strict=True):
             request = setting.options
-            solver = record_of_training(request, training) if request.first_order else record_of_exact_solver(request)
+            if request.first_order:
+                solver = record_of_training(request, training)
+            else:
+                solver = record_of_exact_solver(request) | {"max_steps": request.max_steps and int(request.max_steps)}
+                solver |= path if setting.depends_on_its_start else {}
             # A run that has met its tolerance keeps no optimiser's state, and so could not go on to another.
             own = {"tol": None if request.tol is None else float(request.tol), "select": batch.evidence}
             records.append(record_of_fit(request, setting.penalty, batch.init) | solver | own | own_splits)
@@ -47,10 +51,16 @@ def open_checkpoint(
 def record_of_splits(batch: Batch, held_out: object, checkpoint: BatchCheckpoint) -> Fields:
     """Return the fields of a batch's splits: each one's training rows and `held_out` arrays, and their scores."""
     with batch.rows.placement.arithmetic():
-        scores = record_of_scores(training_set_of(batch, [0])[0])
+        scores = record_of_scores(training_set_of(batch, [0])[0].held_out, batch.n_classes)
     splits = batch.splits
     each = [digest_of_arrays(splits.make(np.array([index]))) for index in range(splits.count)] if splits.make else []
     return {splits.kind: checkpoint.gather(digest([each, digest_of_arrays(held_out)]))} | scores
+
+
+def _record_of_the_path(batch: Batch, settings: Sequence[Setting]) -> Fields:
+    """Return what decides where each exact member starts: the other strengths, and how many are solved at once."""
+    penalties = sorted(str(digest_of_arrays(each.penalty)) for each in settings if not each.options.first_order)
+    return {"grid": digest(penalties), "max_members": str(batch.request.max_members), "mesh": len(batch.devices)}
 
 
 def _in_earlier_formats(batch: Batch, settings: Sequence[Setting], colour: bool) -> Fields:

@@ -11,9 +11,9 @@ from jaxlogreg.checkpoints.identity import run_key
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.curves import OBJECTIVE, Curves, Entry, History
-from jaxlogreg.solvers.options import DEFAULT_MAX_STEPS
 
 _TIGHT = 1e-6  # a tolerance; where a fit stops within it, its start moves a log loss by about a millionth
+_AMPLE_STEPS = 100  # in which most fits converge from any start
 
 
 class Setting(NamedTuple):
@@ -31,7 +31,7 @@ class Setting(NamedTuple):
         """Whether an exact fit has a history, or may stop well short of the optimum. Its start then matters."""
         options = self.options
         loose = options.tol is not None and options.tol > _TIGHT
-        return bool(options.history or loose or options.most_steps < DEFAULT_MAX_STEPS)
+        return bool(options.history or loose or options.most_steps < _AMPLE_STEPS)
 
     @property
     def strengths(self) -> tuple[float, float]:

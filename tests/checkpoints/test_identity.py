@@ -66,6 +66,25 @@ def test_a_stream_knows_its_event(tmp_path):
         jlr.fit_stream(X, Y, event=0, checkpoint=tmp_path / "run", **RUN)
 
 
+@pytest.mark.parametrize("stop", [{"history": True}, {"goal": {"objective": 185.0}}, {"max_steps": 1}])
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_an_exact_fit_to_a_stream_is_returned_as_it_ended(stop, tmp_path):
+    first, again = (jlr.fit_stream(X, Y, l2=1.0, checkpoint=tmp_path / "fit", **stop) for _ in range(2))
+    assert (first.status, first.steps) == (again.status, again.steps)
+    assert_allclose(flat(again), flat(first), atol=1e-9)
+    assert first.history is again.history is None or np.allclose(first.history, again.history)
+    with pytest.raises(ValueError, match=r"differs in its penalty \(l2\):"):
+        jlr.fit_stream(X, Y, l2=2.0, checkpoint=tmp_path / "fit", **stop)
+
+
+def test_exact_members_that_stop_short_need_the_same_path(tmp_path):
+    jlr.sweep(X, Y, {"l2": [1.0, 2.0]}, cv=2, tol=0.01, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in its grid:"):
+        jlr.sweep(X, Y, {"l2": [1.0, 2.0, 3.0]}, cv=2, tol=0.01, checkpoint=tmp_path)
+    with pytest.raises(ValueError, match="differs in its max_members:"):
+        jlr.sweep(X, Y, {"l2": [2.0, 1.0]}, cv=2, tol=0.01, max_members=1, checkpoint=tmp_path)
+
+
 def test_folds_resamples_and_targets_are_told_apart(tmp_path):
     held = np.arange(200, 300)
     jlr.sweep(X, Y, {"l2": [1.0]}, cv=[(np.arange(100), held)], checkpoint=tmp_path)

@@ -83,12 +83,13 @@ def test_resuming_after_being_killed(tmp_path):
             raise KeyboardInterrupt
         return pieces(X, Y)
 
-    whole = jlr.fit_stream(chunks)
+    whole, needed = jlr.fit_stream(chunks), len(passes)
     passes.clear()
     with pytest.raises(KeyboardInterrupt):
         jlr.fit_stream(lambda: chunks(dies_in=5), checkpoint=tmp_path / "state")
+    passes.clear()
     resumed = jlr.fit_stream(chunks, checkpoint=tmp_path / "state")
-    assert resumed.steps < whole.steps
+    assert len(passes) < needed
     assert_allclose(flat(resumed), flat(whole), atol=1e-7)
     with pytest.raises(ValueError, match="differs in its data"):
         jlr.fit_stream(2 * X, Y, checkpoint=tmp_path / "state")
