@@ -49,17 +49,15 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         else []
     )
     n_workers = len(copies) or 1
-    few_rows, depends_on_its_start = (
-        trains_on_few_rows(batch.splits, template.problem),
-        settings[0].depends_on_its_start,
-    )
+    few_rows = trains_on_few_rows(batch.splits, template.problem)
     most_splits = 1 if few_rows or must_be_apart(batch, template, settings) else batch.most_splits
     width, at_once = stage_shape(template, len(settings), n_splits, n_workers, batch.request.max_members, most_splits)
     split_groups, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
     paths_for_a_group = -(-n_workers // len(split_groups))  # so that every worker has one to walk
     paths = in_runs(stages, -(-len(stages) // paths_for_a_group))
-    # A rough fit would cost more than it saves splits that have few rows, or that are solved in their span.
-    fits_roughly = data.in_memory and not (depends_on_its_start or few_rows or suits_the_span(template))
+    # A rough fit would show in a curve or an early stop. It would cost more than it saves splits that have few rows,
+    # or that are solved in their span.
+    fits_roughly = data.in_memory and not (settings[0].depends_on_its_start or few_rows or suits_the_span(template))
     shared_starts = [
         _fit_to_all_rows(batch, template, first, split_groups) if fits_roughly else None for first, *_ in paths
     ]
