@@ -40,7 +40,7 @@ class ProximalNewton(Newton):
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        return minimise_model(task, state, Curvature(state.preconditioner))
+        return _without_a_shift(task, state, *minimise_model(task, state, Curvature(state.preconditioner)))
 
 
 @pytree
@@ -50,8 +50,10 @@ class ProximalLBFGS(LBFGS):
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
         preconditioner, pairs = state.preconditioner, state.memory.pairs
         if task.problem.penalty.selects or in_jax(state.point, task.problem.penalty, preconditioner, pairs):
-            return minimise_model(task, state, Curvature.corrected(preconditioner, pairs))
-        return _within_bounds(task, state)
+            direction, gap = minimise_model(task, state, Curvature.corrected(preconditioner, pairs))
+        else:
+            direction, gap = _within_bounds(task, state)
+        return _without_a_shift(task, state, direction, gap)
 
     def scale(self, preconditioner: Preconditioner, step: Array, change: Array) -> Array:
         """Only the coefficients that moved count, and a Hessian's inverse says little about so few."""
@@ -85,19 +87,15 @@ def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
     return minimise_quadratic(point, penalty, model, _WITHIN_BOUNDS)
 
 
-def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
-    """Return (the direction, the gap).
-
-    Only the penalty decides what all the classes share, and a damped or rough B can hide that. So it is set here.
-    """
-    direction, gap = _model_minimum(task, state, curvature)
+def _without_a_shift(task: Task, state: State, direction: Array, gap: Array) -> tuple[Array, Array]:
+    """Return (the direction to a point with no `needless_shift`, the gap). A damped or rough B can hide that shift."""
     if direction.shape[1] > 1:
         direction = direction - task.problem.penalty.needless_shift(state.point.theta + direction)
     return direction, gap
 
 
-def _model_minimum(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
-    """Return (the step, the model's fall). In NumPy an exact step is tried first, where B is an array or a diagonal.
+def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
+    """Return (the direction, the gap). In NumPy an exact step is tried first, where B is an array or a diagonal.
 
     Descent serves every preconditioner and can be compiled. It takes all the members at once, which is also the
     quicker way for hundreds of small ones.
