@@ -32,9 +32,7 @@ from jaxlogreg.sweeps.stage_shape import stage_shape
 from jaxlogreg.threads import map_in_threads
 
 Stage = Sequence[Setting]
-_ROUGH_STEPS = 30
-_NEARER_THAN_A_RESAMPLE = 1e-5  # the tolerance of a rough fit to all the rows,
-_NEARER_THAN_A_SETTING = 1e-3  # and of one to a fold, from which only other strengths start
+_ROUGH_TOL, _ROUGH_STEPS = 1e-5, 30  # of a rough fit, which is then nearer its optimum than any member is
 _WORTH_A_ROUGH_FIT = 4  # settings in a stage; with fewer, the rough fit to a fold costs as many passes as it saves
 
 
@@ -145,7 +143,7 @@ def _fit_to_all_rows(batch: Batch, template: Task, stage: Stage, split_groups: l
     ):
         return None
     solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"  # so that the refit's programs serve
-    options = replace(middle.options, solver=solver, tol=_NEARER_THAN_A_RESAMPLE, max_steps=_ROUGH_STEPS)
+    options = replace(middle.options, solver=solver, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
     task = batch.task(middle._replace(options=options))
     theta, usable = _fitted_roughly(task, find_start(task, batch.init)[0])
     return theta if usable else None
@@ -157,7 +155,7 @@ def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
     compiles = not rows.data.placement.on_host  # a program for each number of members
     if len(stage) < _WORTH_A_ROUGH_FIT or compiles or _saved(rows.batch, stage, rows.splits).has_begun:
         return None
-    options = replace(middle.options, tol=_NEARER_THAN_A_SETTING, max_steps=_ROUGH_STEPS)
+    options = replace(middle.options, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
     task = rows.task([middle._replace(options=options)])
     start = rows.own_start(task)
     theta, usable = _fitted_roughly(task, start)
