@@ -22,11 +22,11 @@ import jaxlogreg as jlr
 from benchmarks import device_data, device_peers, training
 from benchmarks.answers import answers
 from benchmarks.harness import apart, best_time, chosen_sections, clocked, machine, markdown, time_to_accuracy
-from jaxlogreg import placement
 from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.runtime import costs
 
 REPORT = Path("results/qualify.md")
 _SECONDS_EACH = 30  # after which a contender tries no tighter setting, so that the whole takes under ten minutes
@@ -40,7 +40,7 @@ def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
     plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec(Request())), []
     data = replace(data, centre=data.typical_row())
     for megabytes in block_megabytes if data.placement.accelerated else [None]:
-        with mock.patch.object(placement, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):
+        with mock.patch.object(costs, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):
             seconds = best_time(lambda: data.total(loss_and_gradient, Bernoulli(), np.full((1, 1, columns + 1), 0.01)))
         speeds = {"GB/s": X.nbytes / seconds / 1e9, "a plain sum's GB/s": X.nbytes / plain / 1e9}
         table.append({"block, MB": megabytes or "", "pass, s": seconds, **speeds, "share": plain / seconds})

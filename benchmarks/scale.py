@@ -111,14 +111,14 @@ def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
 def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths: int) -> dict[str, Any]:
     """The time that cv="loo" adds to its fits."""
     X, y = workloads.dense(rows, columns, classes)
-    grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, conclusion.solve_batch, []
+    grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, conclusion.fit_settings, []
 
     def timed(batch: Any, settings: Any) -> Any:
         seconds, results = clocked(lambda: solve(batch, settings))
         fitting.append(seconds)
         return results
 
-    with mock.patch.object(conclusion, "solve_batch", timed):
+    with mock.patch.object(conclusion, "fit_settings", timed):
         scoring = best_time(lambda: jlr.sweep(X, y, grid, cv="loo", refit=False), budget=10) - min(fitting)
     return {"classes": classes, "fits, s": min(fitting), "all else, s": scoring, "ratio": scoring / min(fitting)}
 

@@ -4,6 +4,7 @@ from jaxlogreg.fitting.fit import fit, fit_formula, fit_gaussian
 from jaxlogreg.fitting.solve import Solution, solve
 from jaxlogreg.fitting.stream import fit_stream
 from jaxlogreg.inference.posterior import Posterior
+from jaxlogreg.interface.warning import FitWarning
 from jaxlogreg.model.comparison import lr_test
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.group_lasso import GroupLasso
@@ -16,8 +17,7 @@ from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
 from jaxlogreg.sweeps.result import SweepResult, load
 from jaxlogreg.sweeps.sweep import sweep
-from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.warning import FitWarning
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
 __all__ = [
     "Entry",

@@ -15,15 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.linalg import lapack
 
-# Inside the package: a NumPy array, a JAX array, a tracer or a number. Public signatures use `jaxlogreg.types`.
+from jaxlogreg.runtime import costs
+
+# Inside the package: a NumPy array, a JAX array, a tracer or a number. Public signatures use `interface.types`.
 Array: TypeAlias = np.ndarray[Any, Any] | Any
 T = TypeVar("T")
 _NUMPY, _JAX, _TRACED = range(3)
 _PLAIN = frozenset({np.ndarray, np.float64, np.float32, np.bool_, np.int32, np.int64, float, int, bool})
 _WIDE_FLOATS = frozenset(map(np.dtype, "fd"))
-_NARROW_PRODUCT = 64  # columns; up to here a row's product with a vector costs less than its loss
 _SUMS_ARE_QUICK = jax.__version_info__ >= (0, 11)  # before it, a sum of products is 100 times slower on a CPU
-NARROW_GRAM = 12  # columns; up to here, members share each row's outer product, and their sums are one matrix product
 
 
 def static(**options: Any) -> Any:
@@ -146,7 +146,7 @@ def small_product(a: Array, b: Array, axis: int) -> Array:
     product = matmul if axis == -2 else matmul_transposed
     if not in_jax(a, b) or a.size > a.shape[-1]:
         return product(a, b)
-    if min(b.shape[-2:]) > _NARROW_PRODUCT or not _SUMS_ARE_QUICK:
+    if min(b.shape[-2:]) > costs.NARROW_PRODUCT_COLUMNS or not _SUMS_ARE_QUICK:
         return in_full_precision(product, a, b)
     return ((a.mT if axis == -2 else a) * b).sum(axis)[:, None]
 
@@ -155,7 +155,7 @@ def weighted_gram(x: Array, h: Array, precision: Any = None) -> Array:
     """Return Σ h x xᵀ over rows, (M, d, d). x is (n, d) or (M, n, d), and h ≥ 0 is (M, 1, n)."""
     n_rows, width = x.shape[-2:]
     in_numpy = type(x) is type(h) is np.ndarray
-    if x.ndim == 2 and width <= NARROW_GRAM and (len(h) > 1 or not in_numpy):
+    if x.ndim == 2 and width <= costs.NARROW_GRAM_COLUMNS and (len(h) > 1 or not in_numpy):
         outer = (x[:, :, None] * x[:, None, :]).reshape(n_rows, width * width)
         return matmul(h, outer, precision).reshape(len(h), width, width)
     if not in_numpy:

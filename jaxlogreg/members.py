@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, is_traced, xp
-from jaxlogreg.threads import map_in_threads
+from jaxlogreg.runtime.threads import map_in_threads
 
 T = TypeVar("T")
 

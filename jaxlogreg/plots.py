@@ -12,13 +12,13 @@ from jaxlogreg.inference.posterior import check_level, log_odds_stderr
 from jaxlogreg.inputs.dataset import read_labels
 from jaxlogreg.inputs.features import read_features
 from jaxlogreg.inputs.labels import leading_class
+from jaxlogreg.interface.text import printable, unknown
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.sweeps.axes import first_replicates, is_absent, labelled, levels, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.text import printable, unknown
 
 __all__ = [
     "batch_scaling",

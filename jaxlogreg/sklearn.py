@@ -21,15 +21,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from jaxlogreg.fitting.fit import fit
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.inputs.request import Request
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, joined
 from jaxlogreg.sweeps.conclusion import conclude, solve_and_score
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.selection import choose, trusted_losses
+from jaxlogreg.sweeps.scoring.selection import choose, trusted_losses
 from jaxlogreg.sweeps.study import Study
-from jaxlogreg.text import unknown
 
 __all__ = ["LogisticRegression", "LogisticRegressionCV"]
 

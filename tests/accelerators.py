@@ -8,7 +8,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jaxlogreg import hardware, placement, programs
+from jaxlogreg.runtime import costs, hardware, programs
 
 forget_programs = programs._program.cache_clear
 
@@ -29,7 +29,7 @@ def pretended(kind, memory=80 * 10**9):
     forget_programs()  # which were compiled with another device's options
     with (
         mock.patch.object(hardware, "describe", lambda device=None: described),
-        mock.patch.object(placement, "WORTH_COMPILING", 0),
+        mock.patch.object(costs, "SECONDS_WORTH_COMPILING", 0),
     ):
         jax.config.update("jax_default_matmul_precision", "BF16_BF16_F32")  # for all threads
         try:

@@ -14,8 +14,8 @@ from numpy.testing import assert_allclose
 from typer.testing import CliRunner
 
 import jaxlogreg as jlr
-from jaxlogreg import programs
 from jaxlogreg.cli.main import app
+from jaxlogreg.runtime import programs
 from tests.accelerators import metered, pretended
 from tests.cases import flat, logistic
 

@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg import hardware
 from jaxlogreg.inputs.numbers import to_array
+from jaxlogreg.runtime import hardware
 from tests.accelerators import pretended
 from tests.cases import LN9, logistic, two_by_two
 

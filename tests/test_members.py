@@ -6,12 +6,12 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
-from jaxlogreg.control import for_members
 from jaxlogreg.members import each_member, overwrite_row
+from jaxlogreg.runtime.control import for_members
+from jaxlogreg.runtime.threads import map_in_threads
 from jaxlogreg.solvers.methods.curvature import Curvature
 from jaxlogreg.solvers.methods.lbfgs import Pairs
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.threads import map_in_threads
 from tests.cases import logistic
 
 either_way = pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["numpy", "xla"])

@@ -11,26 +11,27 @@ import pytest
 
 import jaxlogreg as jlr
 from examples.linear_probe import probe
-from jaxlogreg import types
 from jaxlogreg.inputs.request import Request, keywords_of
+from jaxlogreg.interface import types
 from tests.cases import logistic
 
 ROOT = Path(__file__).parent.parent
 LAYERS = [
-    "types", "timing", "arrays", "scopes", "threads", "members", "control", "hardware", "programs", "placement", "text",
-    "progress", "warning", "matrix", "data", "objective", "pure", "scores", "solvers", "training", "inputs",
+    "interface", "runtime", "matrix", "data", "objective", "pure", "scores", "solvers", "training", "inputs",
     "inference", "model", "checkpoints", "fitting", "sweeps",
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
+PART_OF_THE_RUNTIME = {"arrays": "runtime", "members": "runtime"}  # at the top level, since the manual imports them
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
 
 
 def test_each_layer_imports_only_from_those_before_it():
     for path in (ROOT / "jaxlogreg").rglob("*.py"):
         layer = path.relative_to(ROOT).with_suffix("").parts[1]
+        layer = PART_OF_THE_RUNTIME.get(layer, layer)
         imports = [node.module for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
         used = {module.split(".")[1] for module in imports if module.startswith("jaxlogreg.")}
-        assert used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
+        assert used - PART_OF_THE_RUNTIME.keys() <= set(LAYERS[: LAYERS.index(layer) + 1]), path
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -12,7 +12,7 @@ import scipy.special
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg import placement, programs
+from jaxlogreg.runtime import costs, programs
 from tests.cases import compilations, logistic
 
 X, Y = logistic(1500)
@@ -48,7 +48,7 @@ def test_large_work_shares_its_programs_with_a_longer_grid_and_fewer_rows(monkey
         return jlr.sweep(tall[:n_rows], y[:n_rows], {"l2": np.geomspace(1, 2, n_strengths)}, refit=False).coef
 
     expected = run(8950, 15)
-    monkeypatch.setattr(placement, "WORTH_COMPILING", 1e-4)
+    monkeypatch.setattr(costs, "SECONDS_WORTH_COMPILING", 1e-4)
     with compilations() as seen:
         run(9000, 14)
         assert seen

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from jaxlogreg.training.lifted import Lifted
+from jaxlogreg.training.rules.lifted import Lifted
 
 # Each version of JAX casts, slices and selects in its own way, and with zeros, ones and infinities of its own.
 # What stays the same is the arithmetic, and the other numbers.

@@ -15,17 +15,17 @@ import numpy as np
 import scipy.sparse
 
 from jaxlogreg.checkpoints.identity import KIND, Fields, run_key, versions
-from jaxlogreg.checkpoints.store import BatchCheckpoint, Checkpoint, Saved, StoredFile
+from jaxlogreg.checkpoints.store import Checkpoint, Saved, StoredFile, SweepCheckpoint
 from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.observations import Observations, row_shards
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.matrix.host import Codes, slices
-from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.training.lifted import Lifted, fingerprint
 from jaxlogreg.training.member import Member
-from jaxlogreg.warning import warn
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
+from jaxlogreg.training.rules.lifted import Lifted, fingerprint
 
 _TRACED = ("solver", "loss function")
 _OF_RUNS = ("batch_size", "seed", "reduction", "label_smoothing", "history", "patience", "goal", "average", "lazy")
@@ -51,7 +51,7 @@ def checksum(tree: Any, so_far: int = 0) -> int:
     return so_far
 
 
-def take_up_fit(checkpoint: Checkpoint, file: StoredFile, run: str, member: Member | None) -> None:
+def restore_fit(checkpoint: Checkpoint, file: StoredFile, run: str, member: Member | None) -> None:
     """Take up the file of a training run, or with no `member`, that of an exact fit to a stream."""
     stored, current = file.fields["identity"], checkpoint.data.earlier()
     if member is None:
@@ -63,10 +63,10 @@ def take_up_fit(checkpoint: Checkpoint, file: StoredFile, run: str, member: Memb
                 current[name][1] = stored[name][1]
     _check(checkpoint, [file], [current])
     for arrays, fields in file.states.values():
-        checkpoint.take_up(Saved([run], arrays, fields), finished=False)
+        checkpoint.add_stored(Saved([run], arrays, fields), finished=False)
 
 
-def of_batch(requests: Sequence[Request], members: Sequence[Member], shared: Fields, colour: bool) -> Fields:
+def of_sweep(requests: Sequence[Request], members: Sequence[Member], shared: Fields, colour: bool) -> Fields:
     """Return the identity of a batch's settings. `members` are its training runs on the first split."""
     exact = [request for request in requests if not request.first_order]
     of_exact = _keywords(exact, _OF_EXACT_FITS) if exact else {}
@@ -76,8 +76,8 @@ def of_batch(requests: Sequence[Request], members: Sequence[Member], shared: Fie
     return kinds | shared | _keywords(requests, ["tol"]) | by_kind
 
 
-def take_up_batch(
-    checkpoint: BatchCheckpoint,
+def restore_sweep(
+    checkpoint: SweepCheckpoint,
     files: list[StoredFile],
     identity: Callable[[bool], Fields],
     setting_keys: Sequence[str],
@@ -94,7 +94,7 @@ def take_up_batch(
             if places and are_folds:  # they began at a fit to their held-out rows too, and so are only a start
                 arrays, fields, finished = {"theta": arrays["theta"]}, {"progress": [False]}, False
             runs = [run_key(setting_keys[each // n_splits], each % n_splits) for each in places or [int(place)]]
-            checkpoint.take_up(state := Saved(runs, arrays, fields), finished)
+            checkpoint.add_stored(state := Saved(runs, arrays, fields), finished)
             checkpoint.put(state, finished)
     checkpoint.write()
     if jax.process_index():

@@ -24,9 +24,9 @@ from jaxlogreg.matrix.host import Codes, HostMatrix, slices
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.training.lifted import Lifted
 from jaxlogreg.training.row_loss import RowLoss
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
+from jaxlogreg.training.rules.lifted import Lifted
 from jaxlogreg.training.training_set import TrainingSet
 
 Fields = dict[str, Any]  # of JSON's values
@@ -94,7 +94,7 @@ def record_of_training(request: Request, training: TrainingSet) -> Fields:
         "solver": [_plain(numbers), outline_of(functions["solver"])],
         "loss": outline_of(functions["loss"][:1]) if callable(request.loss) else request.loss,
         "mesh": data.mesh.size if isinstance(data, Sharded) else None,
-        "shuffle of the stream": data.piles.count if isinstance(data, Streamed) and data.piles else None,
+        "shuffle of the stream": data.buckets.count if isinstance(data, Streamed) and data.buckets else None,
         _WIRING: {
             "versions": versions(),
             **{name: wiring_of(own) for name, own in functions.items()},

@@ -51,5 +51,5 @@ def open_for_one_fit(checkpoint: Checkpoint, record: Fields, member: Member | No
     settings = by_key([record])
     key = run_key(next(iter(settings)), 0)
     for file in checkpoint.open_for(settings):
-        earlier.take_up_fit(checkpoint, file, key, member)
+        earlier.restore_fit(checkpoint, file, key, member)
     return key

@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.checkpoints.store import BatchCheckpoint, Checkpoint, Saved
+from jaxlogreg.checkpoints.store import Checkpoint, Saved, SweepCheckpoint
 from jaxlogreg.model.migrations import run_of_version_3
-from jaxlogreg.solvers.convergence.gauge import Reviewed
+from jaxlogreg.solvers.convergence.gap_estimate import Reviewed
 from jaxlogreg.solvers.state import Verdict
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.training.member import Look, Member
@@ -22,7 +22,7 @@ class SavedRuns:
 
     def __init__(self, checkpoint: Checkpoint, members: Sequence[Member]) -> None:
         self._checkpoint = checkpoint
-        self._alone = not isinstance(checkpoint, BatchCheckpoint)
+        self._alone = not isinstance(checkpoint, SweepCheckpoint)
         for member in members:
             if saved := checkpoint.saved(member.key):
                 self._restore(member, saved[0])

@@ -66,10 +66,10 @@ class Checkpoint:
             if "identity" not in file.fields:
                 self._check(file.fields["data"], file.fields["settings"])
                 for arrays, fields in file.states.values():
-                    self.take_up(Saved(fields.pop("runs"), arrays, fields), file.fields["finished"])
+                    self.add_stored(Saved(fields.pop("runs"), arrays, fields), file.fields["finished"])
         return earlier
 
-    def take_up(self, state: Saved, finished: bool) -> None:
+    def add_stored(self, state: Saved, finished: bool) -> None:
         """Add a state that has been read from a file."""
         for row, run in enumerate(state.runs):
             if run not in self._saved or state.fields["progress"] > self._saved[run][0].fields["progress"]:
@@ -147,7 +147,7 @@ class Checkpoint:
         write_record(path, "checkpoint", arrays, fields)
 
 
-class BatchCheckpoint(Checkpoint):
+class SweepCheckpoint(Checkpoint):
     def put(self, state: Saved, finished: bool = False) -> None:
         with self._lock:
             self._running.pop(key := digest(state.runs), None)

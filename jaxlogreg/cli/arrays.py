@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of, to_array
-from jaxlogreg.text import unknown
+from jaxlogreg.interface.text import unknown
 
 _LIBSVM_SUFFIXES = (".libsvm", ".svm", ".svmlight")
 ARRAY_SUFFIXES = (".npy", ".npz", *_LIBSVM_SUFFIXES)

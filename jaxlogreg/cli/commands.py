@@ -17,9 +17,9 @@ from jaxlogreg.cli.solvers import loss_from, solver_from
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.request import Request, keywords_of
+from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.model.summary import summarise
-from jaxlogreg.progress import showing
-from jaxlogreg.sweeps.selection import needs_held_out
+from jaxlogreg.sweeps.scoring.selection import needs_held_out
 
 __all__ = ["fit", "predict", "run", "sweep"]
 

@@ -10,7 +10,7 @@ from typing import Any
 from jaxlogreg import api
 from jaxlogreg.cli import datasets
 from jaxlogreg.inputs.request import keywords_of
-from jaxlogreg.text import unknown
+from jaxlogreg.interface.text import unknown
 
 Config = dict[str, Any]
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jaxlogreg.text import unknown
+from jaxlogreg.interface.text import unknown
 
 GENERATORS = ("logistic", "separable", "gaussian")
 BUNDLED = ("breast_cancer", "iris", "wine", "digits")

@@ -24,10 +24,10 @@ from jaxlogreg.inputs.dataset import read_dataset
 from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
 from jaxlogreg.inputs.request import Request
+from jaxlogreg.interface.progress_bar import showing
+from jaxlogreg.interface.text import aligned, printable
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
-from jaxlogreg.progress import showing
-from jaxlogreg.text import aligned, printable
 
 
 def run(

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 import jaxlogreg
-from jaxlogreg.text import printable
+from jaxlogreg.interface.text import printable
 
 _MOST_CACHED = 256 << 20  # bytes; beyond them JAX deletes the programs that have gone longest unused
 

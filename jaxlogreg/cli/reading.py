@@ -26,9 +26,9 @@ from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import categories_named, columns_used, names_in, sides
 from jaxlogreg.inputs.vectors import columns_of, incomplete_cells
+from jaxlogreg.interface.text import printable, unknown
 from jaxlogreg.model.model import Model
-from jaxlogreg.text import printable, unknown
-from jaxlogreg.threads import cpu_cores, map_in_threads
+from jaxlogreg.runtime.threads import cpu_cores, map_in_threads
 
 _TEXT = (pa.string(), pa.large_string())
 _UNREADABLE = (".xlsx", ".xls", ".xlsm", ".ods", ".zip", ".gz", ".bz2", ".xz", ".zst")

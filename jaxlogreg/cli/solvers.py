@@ -5,11 +5,11 @@ import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.solvers.options import NAMED_SOLVERS
-from jaxlogreg.text import unknown
-from jaxlogreg.training.gradient_descent import GradientDescent
 from jaxlogreg.training.options import LOSSES
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
 _PENALTIES = {"group_lasso": GroupLasso}
 

@@ -9,11 +9,11 @@ from typing import Any, TextIO
 
 import numpy as np
 
+from jaxlogreg.interface.text import printable
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.sweeps.axes import describe_value, levels
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.text import printable
 
 Goal = tuple[str, float] | None
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_jax, pytree, small_product, static, weighted_gram, xp
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 
 
 @pytree

@@ -16,7 +16,7 @@ from jaxlogreg.matrix.csr import Csr
 from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate, stored_width
 from jaxlogreg.matrix.sending import is_narrowed, shared_size
 from jaxlogreg.matrix.sparse import Sparse
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 
 
 @dataclass(frozen=True)

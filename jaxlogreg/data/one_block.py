@@ -6,9 +6,8 @@ from typing import Any
 from jaxlogreg.arrays import in_dtype, pytree, static
 from jaxlogreg.data.block import Term, WithDesign
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.placement import Placement
-
-_MOST_CELLS = 1 << 19  # rows times parameters, which is what a Hessian's sum holds at once
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.placement import Placement
 
 
 @pytree
@@ -22,7 +21,10 @@ class OneBlock:
     def suits(rows: Rows) -> bool:
         """Return whether the rows are few, and ask for no precision of their own."""
         n_rows, n_features = rows.shape
-        return n_rows * (n_features + 1) * rows.outputs <= _MOST_CELLS and rows.placement.precision is None
+        return (
+            n_rows * (n_features + 1) * rows.outputs <= costs.MOST_CELLS_IN_ONE_TRACED_BLOCK
+            and rows.placement.precision is None
+        )
 
     @classmethod
     def of(cls, rows: Rows) -> "OneBlock":

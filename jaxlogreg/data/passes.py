@@ -16,12 +16,13 @@ from jaxlogreg.data.block import Block, Choice, Term
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense, OnCpu
 from jaxlogreg.members import count_members, each_member, for_each_member, take_members
-from jaxlogreg.placement import Blocking, Placement, Work
-from jaxlogreg.programs import fetch, in_xla
-from jaxlogreg.threads import map_in_threads
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.costs import Work
+from jaxlogreg.runtime.placement import Blocking, Placement
+from jaxlogreg.runtime.programs import fetch, in_xla
+from jaxlogreg.runtime.threads import map_in_threads
 
 Span = tuple[int, int]  # the rows from the first up to the second
-_MINIBATCH = 1 << 22  # cells; so few are gathered as one block, which XLA then shares among the cores
 
 
 class Blockable(Protocol):
@@ -115,7 +116,7 @@ def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     size = blocking.rows if rows.choice is not None else rows.X.block_rows(blocking.rows)
     cells = work.rows * (work.width + work.members * work.outputs)
     # Blocks keep X in cache. A minibatch is small anyway, and a pass over the labels alone reads no X.
-    if together and (rows.choice is not None or not work.width) and cells <= _MINIBATCH:
+    if together and (rows.choice is not None or not work.width) and cells <= costs.MOST_CELLS_IN_ONE_BATCH_BLOCK:
         size = work.rows
     return blocking._replace(rows=min(size, -(-work.rows // blocking.threads) if blocking.in_numpy else work.rows))
 

@@ -28,14 +28,12 @@ from jaxlogreg.matrix.coded import Coded
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.sending import is_narrowed, send, send_matrix
 from jaxlogreg.members import count_members, each_member
-from jaxlogreg.placement import Placement, Work
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.costs import Work
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch, in_xla
 
 T = TypeVar("T")
-_COPIED_BYTES = 1 << 25  # a host X up to this size is centred once, in a copy, and not in each block of each pass
-_NARROW = 16  # columns; NumPy is slow along shorter rows
-_ONE_BLOCK = 1 << 19  # cells; for host rows so few, cutting them up would cost more than a pass
-_FEW_TO_SORT = 1000  # rows; under `vmap`, the usual median of so few would cost as much as several passes
 _SORTED_OF_FEW = 15  # rows, whose median is taken in that case
 _IMPORTANCE_FLOOR = 0.5  # of the mean: a leverage is estimated from a few probes, and may be far too small
 
@@ -75,7 +73,7 @@ class Rows:
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         block = self._only_block
-        if block is None or gram * self.shape[0] > _ONE_BLOCK or count_members(args) > 1:
+        if block is None or gram * self.shape[0] > costs.MOST_CELLS_IN_ONE_HOST_BLOCK or count_members(args) > 1:
             return passes.total(self, term, args, gram)
         return term(block, *args) if self.dtype == float else fetch(term(block, *in_dtype(args, self.dtype)))
 
@@ -90,7 +88,7 @@ class Rows:
         if self.is_dense and isinstance(self.weight, np.ndarray) and 0 < np.count_nonzero(self.weight) < len(self.y):
             weighted = np.flatnonzero(self.weight)  # the others may hold anything, such as a code for a gap
             X = X.take(weighted[:: len(weighted) // 64 + 1])
-        if self.placement.traced and X.shape[0] < _FEW_TO_SORT:
+        if self.placement.traced and X.shape[0] < costs.FEW_ROWS_FOR_A_MEDIAN:
             X = X.take(np.linspace(0, X.shape[0] - 1, min(X.shape[0], _SORTED_OF_FEW), dtype=int))
         return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
@@ -104,7 +102,7 @@ class Rows:
     def centred(self, centre: Array) -> "Rows":
         rows, X = self.about(centre), self.X
         few_levels = isinstance(X, Coded) and X.shape[1] <= 2 * X.width
-        small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= _COPIED_BYTES
+        small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= costs.MOST_BYTES_TO_COPY
         return rows.compacted() if self.placement.on_host and small and (self.is_dense or few_levels) else rows
 
     def compacted(self) -> "Rows":
@@ -112,7 +110,9 @@ class Rows:
         if self.centre is None and self.is_dense:
             return self
         centre = np.zeros(self.X.shape[1], self.dtype) if self.centre is None else as_dtype(self.centre, self.dtype)
-        by_columns = self.X.shape[1] <= _NARROW * (4 if math.prod(self.X.shape) <= _ONE_BLOCK else 1)
+        by_columns = self.X.shape[1] <= costs.NARROW_ROW_COLUMNS * (
+            4 if math.prod(self.X.shape) <= costs.MOST_CELLS_IN_ONE_HOST_BLOCK else 1
+        )
         values = np.empty(self.X.shape, self.dtype, order="F" if by_columns else "C")
         size = max(64, (1 << 15) // max(values.shape[1], 1))
         for start in range(0, len(values), size):
@@ -211,7 +211,7 @@ class Rows:
 
     def in_pieces(self) -> Iterator["Rows"]:
         """Yield the chosen rows, copied out a part at a time."""
-        n_rows, size = self.shape[0], max(1, _COPIED_BYTES // (self.dtype.itemsize * max(self.X.width, 1)))
+        n_rows, size = self.shape[0], max(1, costs.MOST_BYTES_TO_COPY // (self.dtype.itemsize * max(self.X.width, 1)))
         return (self.window(start, min(size, n_rows - start)).gathered() for start in range(0, n_rows, size))
 
     def sent(self, placement: Placement, n_rows: int, origin: np.ndarray | None = None, **layout: Any) -> "Rows":
@@ -259,7 +259,7 @@ class Rows:
 
     @functools.cached_property
     def _only_block(self) -> Block | None:
-        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= _ONE_BLOCK
+        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= costs.MOST_CELLS_IN_ONE_HOST_BLOCK
         alone = self.placement.on_host and few and count_members(self.variant, self.choice) == 1
         if not alone:
             return None

@@ -14,8 +14,8 @@ from jaxlogreg.data.block import Choice, Sample, Term, choose_evenly
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.members import count_members, for_each_member, take_members
-from jaxlogreg.placement import Placement
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch, in_xla
 
 T = TypeVar("T")
 _AXIS = "rows"

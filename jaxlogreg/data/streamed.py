@@ -8,16 +8,16 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Sample, Term
+from jaxlogreg.data.buckets import Buckets
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.passes import add_up
-from jaxlogreg.data.piles import Piles
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.matrix.host import stored_width
-from jaxlogreg.placement import Placement
-from jaxlogreg.threads import map_overlapping
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.threads import map_overlapping
 
 T = TypeVar("T")
-_CELLS_IN_CHUNK = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Streamed:
     sample: Rows  # and the same, placed
     spec: ModelSpec
     centre: Array | None = None
-    piles: Piles | None = None  # for minibatches
+    buckets: Buckets | None = None  # for minibatches
 
     in_memory = False
     variant = None
@@ -95,7 +95,7 @@ class Streamed:
 
     def _map(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
         """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""
-        most = max(1, _CELLS_IN_CHUNK // stored_width(self.reservoir.X))
+        most = max(1, costs.CELLS_IN_A_CHUNK // stored_width(self.reservoir.X))
         chunks = in_chunks_of(-(-self.n_rows // -(-self.n_rows // most)), self.read())
 
         def placed(chunk: Observations) -> T:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, as_dtype, in_dtype, nonzero, pytree, xp
 from jaxlogreg.data.block import rows_first, rows_last
 from jaxlogreg.matrix.base import rows_at
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 
 
 @pytree

@@ -17,6 +17,7 @@ from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inference.posterior import Posterior
 from jaxlogreg.inputs.counts import entropy
 from jaxlogreg.inputs.dataset import Dataset
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, NOT_ASKED, Statistics
 from jaxlogreg.objective.bounds import Bounds
@@ -28,7 +29,6 @@ from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.training.row_loss import RowLoss
-from jaxlogreg.warning import warn
 
 _NEGLIGIBLE_DEVIANCE = 1e-4  # of rounding error: it moves no p value
 

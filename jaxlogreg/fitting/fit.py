@@ -23,18 +23,18 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
+from jaxlogreg.interface.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.timing import stopwatch
-from jaxlogreg.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
-from jaxlogreg.warning import warn
 
 
 @takes_a_request

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Data
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.scores.curves import History
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import UNUSABLE, Status

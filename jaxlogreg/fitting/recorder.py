@@ -9,10 +9,10 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.fitting.outcome import as_params
 from jaxlogreg.members import for_each_member, take_members
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.curves import History
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.timing import running_seconds
 
 
 class Recorder:

@@ -20,11 +20,11 @@ from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of, standardised
+from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
-from jaxlogreg.progress import showing
 from jaxlogreg.scores.curves import History
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64

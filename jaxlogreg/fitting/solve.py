@@ -14,6 +14,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
+from jaxlogreg.interface.types import ArrayLike, Numbers, SolveKeywords
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row, nonsmooth_of, penalty_of
@@ -22,19 +23,18 @@ from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
-from jaxlogreg.placement import Placement
-from jaxlogreg.programs import fetch, in_xla
 from jaxlogreg.pure.inputs import labels_of_rows, read_params, read_weight
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.derivative import as_optimum, without_derivative
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.pure_fit import End, minimise_purely
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.training.optax_rule import OptaxRule
+from jaxlogreg.training.rules.optax_rule import OptaxRule
 from jaxlogreg.training.traced import TracedRun, run_to_the_end
 from jaxlogreg.training.training_set import TrainingSet
-from jaxlogreg.types import ArrayLike, Numbers, SolveKeywords
 
 
 class Solution(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import DataIdentity, record_of_stream
 from jaxlogreg.checkpoints.store import Checkpoint
-from jaxlogreg.data import piles
+from jaxlogreg.data import buckets
 from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.fitting.finish import finish
@@ -21,12 +21,12 @@ from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
+from jaxlogreg.interface.progress_bar import showing
+from jaxlogreg.interface.types import Features, StreamKeywords, Targets
 from jaxlogreg.matrix.host import stored_width
 from jaxlogreg.model.model import Model
-from jaxlogreg.progress import showing
+from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.timing import stopwatch
-from jaxlogreg.types import Features, StreamKeywords, Targets
 
 
 @takes_a_request
@@ -65,7 +65,7 @@ def fit_stream(
             identity = DataIdentity(record_of_stream(*given), functools.partial(earlier.of_stream, *given))
             kept = stack.enter_context(Checkpoint(checkpoint, identity))
         with spec.placement.arithmetic():
-            data = stack.enter_context(with_piles(streamed(source, dataset, spec), [request], request.seed))
+            data = stack.enter_context(with_buckets(streamed(source, dataset, spec), [request], request.seed))
             held = None if validation is None else dataset.to_score(validation, request).place(spec, padded=False)
         outcome = fit_placed(
             data, HeldOut(held, curve_scores(request, dataset)) if held else None, penalty, request, dataset, kept
@@ -85,14 +85,14 @@ def streamed(source: Source, dataset: Dataset, spec: ModelSpec) -> Streamed:
 
 
 @contextmanager
-def with_piles(data: Streamed, requests: Sequence[Request], seed: int) -> Iterator[Streamed]:
-    """Yield the stream, dealt into piles if any of the requests is for minibatches."""
+def with_buckets(data: Streamed, requests: Sequence[Request], seed: int) -> Iterator[Streamed]:
+    """Yield the stream, dealt into buckets if any of the requests is for minibatches."""
     check_batches(requests)
     if not (sizes := [request.batch_size or 0 for request in requests if request.first_order]):
         yield data
         return
     if max(sizes) >= data.n_rows:
         raise ValueError(f"batch_size must be under the stream's {data.n_rows:,} rows: for full batches, use fit")
-    count = min(-(-data.n_rows * stored_width(data.reservoir.X) // piles.CELLS_IN_PILE), data.n_rows // max(sizes))
-    with piles.dealt(data.read(), data.n_rows, count, data.spec, seed) as dealt:
-        yield replace(data, piles=dealt)
+    count = min(-(-data.n_rows * stored_width(data.reservoir.X) // buckets.CELLS_IN_BUCKET), data.n_rows // max(sizes))
+    with buckets.dealt(data.read(), data.n_rows, count, data.spec, seed) as dealt:
+        yield replace(data, buckets=dealt)

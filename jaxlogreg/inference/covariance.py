@@ -14,7 +14,7 @@ from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import shift_origin, sum_to_zero
 from jaxlogreg.objective.problem import Point, Problem
 from jaxlogreg.objective.sums import outer_by_row
-from jaxlogreg.programs import fetch
+from jaxlogreg.runtime.programs import fetch
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 
 _CELLS_IN_CHUNK = 1 << 21

@@ -9,17 +9,17 @@ import numpy as np
 from scipy.special import ndtri
 
 from jaxlogreg.arrays import Array, pytree, static
-from jaxlogreg.control import select
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.members import dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem, Totals
+from jaxlogreg.runtime.control import select
 from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import is_small, make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.state import WarmStart
-from jaxlogreg.warning import warn
 
 _SPRING = 1e7  # times a parameter's own precision at theta = 0
 _SLACK = 1e-13  # the same, of a ridge on the others, which gives separated classes an optimum and changes nothing else
@@ -97,7 +97,7 @@ def _minimum(problem: Problem, l2: Array, anchor: Array, start: Array) -> tuple[
     held = _Held(problem.data, problem.likelihood, Penalty(l2), type(problem), anchor)
     firth = isinstance(problem, FirthProblem)
     options = Options("newton" if is_small(problem) and not firth else "auto", firth=firth, max_steps=200)
-    task = make_task(held.data, 2, held.penalty, options, in_batch=True)
+    task = make_task(held.data, 2, held.penalty, options, in_sweep=True)
     stopping = replace(task.stopping, tol=1e30, ceiling=_GAP)  # so that the gap is absolute
     ending = minimise(replace(task, problem=held, stopping=stopping), WarmStart(start))
     theta, value, gradient = ending.point

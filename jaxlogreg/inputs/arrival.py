@@ -13,7 +13,7 @@ from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import in_narwhals, in_scipy, is_frame, to_array
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.terms import columns_used, names_in, sides
-from jaxlogreg.text import unknown
+from jaxlogreg.interface.text import unknown
 
 _BY_ROW = ("sample_weight", "offset", "trials", "clusters")
 

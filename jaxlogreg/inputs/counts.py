@@ -7,7 +7,7 @@ from scipy.special import gammaln, xlogy
 
 from jaxlogreg.inputs.labels import Labels
 from jaxlogreg.inputs.numbers import finite_numbers
-from jaxlogreg.warning import warn
+from jaxlogreg.interface.warning import warn
 
 
 class Counts(NamedTuple):

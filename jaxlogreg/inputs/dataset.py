@@ -19,7 +19,7 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row
 from jaxlogreg.objective.problem import Totals
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.solvers.planning import MOST_CLASSES
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each

@@ -24,7 +24,7 @@ from jaxlogreg.inputs.encoding import MISSING, Column, Encoding, Formula, Variab
 from jaxlogreg.inputs.frames import Frame
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.inputs.terms import Expression, as_python_reads, called, names_in, sides, with_keywords_quoted
-from jaxlogreg.warning import callers_frame, warn
+from jaxlogreg.interface.warning import callers_frame, warn
 
 MOST_CELLS = 2**28  # of a design with over a thousand features: it is dense, and formulaic makes several copies
 

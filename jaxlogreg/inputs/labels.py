@@ -13,10 +13,11 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.inputs.encoding import level_name, spelling_of
 from jaxlogreg.inputs.numbers import finite_numbers, some_of, to_array
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.likelihoods import SUM_TOLERANCE
-from jaxlogreg.placement import Placement, Work
-from jaxlogreg.programs import fetch, in_xla
-from jaxlogreg.warning import warn
+from jaxlogreg.runtime.costs import Work
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch, in_xla
 
 _MOST_ON_A_DEVICE = 1 << 16  # classes that are counted there; a wider range of labels is read on the host
 

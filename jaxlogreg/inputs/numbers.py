@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from jaxlogreg import hardware
 from jaxlogreg.arrays import is_sparse_in_jax
 from jaxlogreg.inputs.encoding import Column, Encoding
 from jaxlogreg.objective.arguments import without_a_single_output_axis
 from jaxlogreg.objective.params import Params
+from jaxlogreg.runtime import hardware
 
 ABOUT_GAPS = "A fit takes missing='drop' or missing='indicator', and a prediction missing='nan'."
 ABOUT_LEVELS = "A prediction takes unseen='reference' or unseen='nan'."

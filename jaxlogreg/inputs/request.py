@@ -11,11 +11,11 @@ import numpy as np
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
 from jaxlogreg.inputs.solver import asks_to_be_told, check_solver
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
-from jaxlogreg.scopes import Scope
-from jaxlogreg.text import unknown
-from jaxlogreg.training.gradient_descent import GradientDescent
+from jaxlogreg.runtime.scopes import Scope
 from jaxlogreg.training.options import LOSSES, RunOptions
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import check_number
 from jaxlogreg.solvers.options import NAMED_SOLVERS
-from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.training.optax_rule import is_optimiser
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
+from jaxlogreg.training.rules.optax_rule import is_optimiser
 
 TOLD = ("batch_size", "max_steps")  # to a function that makes a solver, if it names them
 

@@ -20,10 +20,10 @@ from jaxlogreg.inputs.labels import Classes, Labels, sort_labels
 from jaxlogreg.inputs.numbers import are_whole, is_frame
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.reservoir import Reservoir
+from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.matrix.host import Codes, HostMatrix
 from jaxlogreg.objective.problem import Totals
-from jaxlogreg.progress import Progress
-from jaxlogreg.scopes import Scope
+from jaxlogreg.runtime.scopes import Scope
 
 _CELLS_IN_SLICE = 1 << 22
 
@@ -36,7 +36,7 @@ class _Chunk(NamedTuple):
 
 
 class Source:
-    def __init__(self, chunks: Any, y: Any, request: Request, progress: Progress) -> None:
+    def __init__(self, chunks: Any, y: Any, request: Request, progress: ProgressBar) -> None:
         check_missing(request.missing)
         sample_weight, self._counts = request.sample_weight, None
         if request.trials is not None:

@@ -10,9 +10,7 @@ import scipy.sparse
 
 from jaxlogreg.arrays import Array, as_dtype, pytree, static, weighted_gram
 from jaxlogreg.members import each_member
-
-_SHORT_ROWS = 8  # entries; the end of each such row is a branch that the processor fails to predict
-_DENSE_ENOUGH = 0.1  # for BLAS to sum a Gram matrix sooner
+from jaxlogreg.runtime import costs
 
 
 @pytree
@@ -53,7 +51,7 @@ class Csr:
 
     def take_columns(self, indices: Array) -> "Csr":
         part = Csr.of(self._in_scipy()[:, indices])
-        if part.width > _SHORT_ROWS:
+        if part.width > costs.SHORT_SPARSE_ROW_ENTRIES:
             return part
         return replace(part, rows=np.arange(self.shape[0], dtype=part.columns.dtype).repeat(np.diff(part.starts)))
 
@@ -70,7 +68,7 @@ class Csr:
         return _along_the_last_axis(self._for_products(transposed=True), by_row)
 
     def gram(self, h: Array) -> Array:
-        if self.width > _DENSE_ENOUGH * self.n_columns:
+        if self.width > costs.DENSITY_FOR_A_DENSE_GRAM * self.n_columns:
             return weighted_gram(self.to_array(), h)
         return each_member(self._sparse_gram, h)
 

@@ -22,9 +22,9 @@ from jaxlogreg.arrays import (
     xp,
 )
 from jaxlogreg.matrix.base import rows_at
+from jaxlogreg.runtime import costs
 
 _ALIGNMENT = 64  # bytes; XLA shares a host buffer that starts on this boundary, and copies any other
-_WORTH_SHARING = 1 << 20  # bytes; below this a copy is as good as free
 _MEDIAN_ROWS = 63
 
 
@@ -137,7 +137,7 @@ class Borrowed(Dense):
         return bool(
             (X.flags.c_contiguous or X.flags.f_contiguous)
             and X.flags.aligned
-            and X.nbytes >= _WORTH_SHARING
+            and X.nbytes >= costs.BYTES_WORTH_BORROWING
             and X.size < 2**31 - _ALIGNMENT  # flat positions are int32
             and X.dtype == jax.dtypes.canonicalize_dtype(X.dtype)
         )

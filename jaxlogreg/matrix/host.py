@@ -13,8 +13,8 @@ from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.coded import Coded
 from jaxlogreg.matrix.csr import Csr
 from jaxlogreg.matrix.dense import Dense
-from jaxlogreg.placement import Work
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime.costs import Work
+from jaxlogreg.runtime.programs import fetch, in_xla
 
 HostMatrix: TypeAlias = Any
 _CELLS_IN_SLICE = 1 << 20

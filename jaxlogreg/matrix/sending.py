@@ -15,7 +15,7 @@ from jaxlogreg.matrix.coded import Coded
 from jaxlogreg.matrix.csr import Csr
 from jaxlogreg.matrix.dense import Borrowed, Dense
 from jaxlogreg.matrix.sparse import Sparse
-from jaxlogreg.placement import Placement, rounded_up
+from jaxlogreg.runtime.placement import Placement, rounded_up
 
 _PIECE_BYTES = 1 << 26
 
@@ -78,7 +78,7 @@ def send(array: Array, device: Any, n_rows: int, convert: Callable[[Array], Arra
     first = piece(0, size)
     whole = _written(jnp.zeros((n_rows, *first.shape[1:]), first.dtype, device=device), first, 0)
     for start in range(size, len(array), size):
-        whole.block_until_ready()  # or the pieces would pile up on the device
+        whole.block_until_ready()  # or the pieces would bucket up on the device
         whole = _written(whole, piece(start, min(size, n_rows - start)), start)
     return whole
 

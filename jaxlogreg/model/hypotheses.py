@@ -13,6 +13,7 @@ from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inference.profile import profile_ends
 from jaxlogreg.inputs.numbers import are_whole, finite_numbers
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.matrix.host import work_of
 from jaxlogreg.model.predictor import FIRTH, MAXIMUM_LIKELIHOOD, Predictor, posterior_if_any
 from jaxlogreg.model.summary import INTERCEPT
@@ -20,10 +21,9 @@ from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import Params, joined, shift_origin, split, to_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Problem
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.planning import check_hessian_fits
-from jaxlogreg.text import unknown
 
 _NO_SPREAD = 1e-13  # a singular value of the contrasts' root, in units of their standard errors
 

@@ -12,6 +12,7 @@ from scipy.special import logit
 from jaxlogreg.data.block import rows_last
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.numbers import read_params
+from jaxlogreg.interface.types import Score
 from jaxlogreg.model.effects import marginal_effects
 from jaxlogreg.model.file import as_record, write_record
 from jaxlogreg.model.hypotheses import ChiSquared, profile_interval, term_tests, wald_test
@@ -22,7 +23,6 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import OF_GUESSES, read_scores, usual_scores
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.types import Score
 
 
 @dataclass(frozen=True, eq=False, repr=False)

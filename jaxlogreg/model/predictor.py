@@ -20,17 +20,17 @@ from jaxlogreg.inputs.features import column_of, read_features, refuse_non_finit
 from jaxlogreg.inputs.numbers import to_numbers
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import read_labelled
+from jaxlogreg.interface.text import unknown
+from jaxlogreg.interface.types import Missing, Unseen
 from jaxlogreg.matrix.host import HostMatrix, slices, work_of
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
-from jaxlogreg.placement import Placement
-from jaxlogreg.programs import fetch
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch
+from jaxlogreg.runtime.timing import Timing
 from jaxlogreg.scores.registry import Score
 from jaxlogreg.solvers.planning import finds_collinear_columns
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.text import unknown
-from jaxlogreg.timing import Timing
-from jaxlogreg.types import Missing, Unseen
 
 MAXIMUM_LIKELIHOOD = "maximum likelihood"  # the `estimate` of a fit with no penalty of any kind
 FIRTH = "Firth's estimate"

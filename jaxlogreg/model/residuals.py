@@ -4,9 +4,9 @@ import numpy as np
 
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.inputs.counts import entropy
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.model.predictor import Predictor
 from jaxlogreg.objective.likelihoods import Bernoulli
-from jaxlogreg.text import unknown
 
 KINDS = ("deviance", "pearson", "response")
 

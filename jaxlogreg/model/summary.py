@@ -10,10 +10,10 @@ from scipy.special import ndtr, ndtri
 from jaxlogreg.inference.posterior import Posterior, check_level
 from jaxlogreg.inputs.labels import place_among
 from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.interface.text import aligned, printable
 from jaxlogreg.model.predictor import NOT_ASKED, Predictor, free_parameters, posterior_if_any
 from jaxlogreg.objective.params import joined
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.text import aligned, printable
 
 INTERCEPT = "(intercept)"
 _KINDS = {"laplace": "from the inverse Hessian", "sandwich": "sandwich", "cluster": "cluster-robust"}

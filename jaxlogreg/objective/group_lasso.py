@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, nonzero, put, pytree, static, xp
-from jaxlogreg.control import while_any
 from jaxlogreg.matrix.base import gather, scatter_sum
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.lasso import solve_damped
 from jaxlogreg.objective.likelihoods import over_classes
 from jaxlogreg.objective.penalty import Nonsmooth
+from jaxlogreg.runtime.control import while_any
 
 _MOST_NEWTON_STEPS = 100
 _SOLVED, _NEARLY_SOLVED = 1e-11, 1e-5  # the error in a group's slope, as a share of its strength

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Block, rows_last
+from jaxlogreg.interface.types import ArrayLike, Features, Numbers, Reduction
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.objective.cross_entropy import cross_entropy
 from jaxlogreg.objective.group_lasso import GroupLasso
@@ -18,7 +19,6 @@ from jaxlogreg.objective.sums import hessian_at_logits
 from jaxlogreg.pure.inputs import read_labels, read_penalty
 from jaxlogreg.pure.loss import logits_of_each_output, shares_of
 from jaxlogreg.pure.products import as_dense, as_matrix, squared_lengths, sum_over_rows
-from jaxlogreg.types import ArrayLike, Features, Numbers, Reduction
 
 
 def gradient(

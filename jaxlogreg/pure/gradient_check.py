@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_sparse_in_jax, nonzero
+from jaxlogreg.interface.types import ArrayLike, Features
 from jaxlogreg.objective.cross_entropy import cross_entropy
 from jaxlogreg.objective.params import Params
 from jaxlogreg.pure.derivatives import gradient, shaped_like, sum_of_row_gradients
 from jaxlogreg.pure.inputs import read_labels
 from jaxlogreg.pure.loss import logits_of_each_output, loss, shares_of
 from jaxlogreg.pure.products import as_matrix
-from jaxlogreg.types import ArrayLike, Features
 
 # Sums in float64 agree far more closely than these, and a wrong formula far less.
 _OF_THE_GRADIENT = 1e-9

@@ -21,8 +21,8 @@ from jaxlogreg.objective.arguments import (
 from jaxlogreg.objective.likelihoods import Softmax, likelihood_of_outputs, smoothed
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.placement import arithmetic_dtype
 from jaxlogreg.pure.products import as_matrix
+from jaxlogreg.runtime.placement import arithmetic_dtype
 
 
 def read_params(params: Params, n_features: int) -> Params:

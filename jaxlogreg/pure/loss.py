@@ -12,13 +12,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxlogreg.arrays import Array
+from jaxlogreg.interface.types import ArrayLike, Features, LossReduction, Numbers
 from jaxlogreg.objective.arguments import check_reduction
 from jaxlogreg.objective.cross_entropy import cross_entropy, probabilities, softplus
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.pure.inputs import PenaltyAt, check_two_classes, read_labels, read_layer, read_penalty, read_signs
 from jaxlogreg.pure.products import times_transposed
-from jaxlogreg.types import ArrayLike, Features, LossReduction, Numbers
 
 
 def logits(params: Params, X: Features, offset: ArrayLike | None = None) -> jax.Array:

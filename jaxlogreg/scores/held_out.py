@@ -11,11 +11,10 @@ from jaxlogreg.data.block import Block, Data, rows_first
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.members import count_members, each_member, total
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.programs import fetch, in_xla
+from jaxlogreg.runtime.threads import cpu_cores
 from jaxlogreg.scores.registry import Score
-from jaxlogreg.threads import cpu_cores
-
-_WORTH_THREADS = 10_000  # rows to rank
 
 
 @pytree
@@ -57,7 +56,7 @@ class Scores:
             arrays = jax.device_get(arrays)
         if not in_jax(arrays) and count_members(arrays[1:]) == 1:
             scores = Scores(tuple(score.for_many_fits(*map(rows_first, arrays[1:])) for score in self.each))
-        threads = 1 if self.any_users or arrays[0].shape[-1] <= _WORTH_THREADS else cpu_cores()
+        threads = 1 if self.any_users or arrays[0].shape[-1] <= costs.RANKED_ROWS_WORTH_A_THREAD else cpu_cores()
         return fetch(_of_all_rows(scores, *arrays, threads=threads))
 
 

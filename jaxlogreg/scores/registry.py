@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, as_dtype, matmul, xp
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.likelihoods import likelihood_of, over_classes
 from jaxlogreg.scores.ranking import average_precision, roc_auc, roc_auc_given
-from jaxlogreg.text import unknown
 
 
 class Score(NamedTuple):

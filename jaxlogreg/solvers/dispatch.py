@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced
-from jaxlogreg.control import when, while_any
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.runtime.control import when, while_any
 from jaxlogreg.solvers.convergence.wide_separation import with_separation_found
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_task

@@ -18,7 +18,7 @@ from jaxlogreg.objective.params import Params, from_theta, shift_origin, to_thet
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Problem, penalised
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.solvers.convergence.stopping import ALL_BUT_FITTED, PROMISE
 from jaxlogreg.solvers.convergence.wide_separation import checked_status, with_separation_found
 from jaxlogreg.solvers.dispatch import find_start

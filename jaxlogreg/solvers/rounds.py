@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import may_hold
 from jaxlogreg.members import count_members, for_each_member
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.convergence.stopping import gap_floor, is_valid_start, tolerance_met
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -23,8 +24,6 @@ from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.task import Task
 
 _STALE_MARGIN = 0.6  # of the tolerance: aim inside it, so that a fresh preconditioner seldom disagrees
-_SETTLED = 1e-6  # gap / L, at which few coefficients have yet to reach or leave a corner
-_PATIENCE = 1500  # steps under a diagonal, which cost about as much as a whole fit under the Hessian
 _ABOVE_ROUNDING = 1e3  # times the gap's floor; nearer than this, no better preconditioner would help
 
 
@@ -110,13 +109,15 @@ def better_preconditioner(task: Task, state: State) -> type[Preconditioner] | No
     if task.plan.diagonal_if_crowded and may_hold(running & xp.isnan(state.gap)):
         return Diagonal
     if task.plan.hessian_to_finish:
-        near = state.gap <= _SETTLED * abs(state.point.value)
+        near = state.gap <= costs.GAP_OF_SETTLED_SIGNS * abs(state.point.value)
         if may_hold(running & (near | tolerance_met(task, state))):
             return Hessian
     problem = task.problem
     could_have_one = problem.data.in_memory and math.prod(problem.theta_shape) <= USEFUL_HESSIAN
     rough = task.method.proximal and not task.plan.preconditioner.is_hessian
-    if rough and could_have_one and may_hold(running & (state.steps > _PATIENCE)):  # as on alike columns
+    if (
+        rough and could_have_one and may_hold(running & (state.steps > costs.MOST_STEPS_UNDER_A_DIAGONAL))
+    ):  # as on alike columns
         return Hessian
     return None
 

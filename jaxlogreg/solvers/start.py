@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import select, when
 from jaxlogreg.data.block import Sample
 from jaxlogreg.members import count_members, shared_if_equal
 from jaxlogreg.objective.params import Params, shift_origin, to_theta
+from jaxlogreg.runtime.control import select, when
 from jaxlogreg.solvers.convergence.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks

@@ -53,7 +53,7 @@ class Plan:
     class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
     diagonal_if_crowded: bool = False  # if many bounds are met, go on with the diagonal, whose proximal step is cheap
     hessian_to_finish: bool = False  # a diagonal stands in for the Hessian, but only until the signs have settled
-    in_batch: bool = False  # one of many fits, side by side or along a path
+    in_sweep: bool = False  # one of many fits, side by side or along a path
     confined: bool = False  # it is known that every member has an optimum, or lacks a class
 
     def going_on_with(self, kind: type[Preconditioner]) -> "Plan":
@@ -65,7 +65,7 @@ class Plan:
             always_confirm=False,
             diagonal_if_crowded=self.diagonal_if_crowded and kind is not Diagonal,
             hessian_to_finish=self.preconditioner.is_hessian,
-            in_batch=self.in_batch,
+            in_sweep=self.in_sweep,
             confined=self.confined,
         )
 

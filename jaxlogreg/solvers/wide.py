@@ -17,8 +17,9 @@ from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import count_members
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Problem
-from jaxlogreg.placement import Placement
-from jaxlogreg.programs import fetch
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.programs import fetch
 from jaxlogreg.solvers.methods.newton_cg import NewtonCG
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_plan
@@ -29,13 +30,7 @@ from jaxlogreg.solvers.span import Span, basis_of_rows
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.task import Method, Plan, Task
 
-_FEW_ROWS = 1024  # whose basis costs about as much as a fit of two classes does without it
-_MOST_ROWS = 2048  # however many classes and members share that cost
-_MOST_CELLS = 1 << 25  # of X, which is copied in float64
-_MOST_TO_LEAVE_A_DEVICE = 3e7  # multiplications in a pass in the span; with more, an accelerator is the quicker
-_MOST_BOUNDED = 256  # columns; each is a direction of its own, and costs guesses at which bounds hold
 _PADDING = 512  # rows of no weight that may follow a few real ones on a device
-_CHEAP_FACTOR = 64  # parameters; up to here an exact Newton step costs less than conjugate gradients
 _ROUNDING = 1e-12  # strengths that differ by less are taken to be the same
 
 
@@ -45,14 +40,14 @@ def suits_the_span(task: Task) -> bool:
     if not (type(problem) is Problem and isinstance(rows, Rows) and rows.is_dense and rows.choice is None):
         return False
     most_rows = rows.shape[1] + (0 if rows.placement.on_host else _PADDING)
-    if rows.shape[0] > most_rows or math.prod(rows.shape) > _MOST_CELLS:
+    if rows.shape[0] > most_rows or math.prod(rows.shape) > costs.MOST_SPAN_CELLS:
         return False
     l2 = penalty.l2[..., :-1]
     if penalty.selects or not _is_a_ridge(l2):
         return False
     if len(l2) > 1 and not _agree(l2 / l2[..., :1], l2[0] / l2[0, 0, 0]):  # the members share one basis
         return False
-    if not task.plan.in_batch and task.stopping.may_separate.any():  # its warning needs each column's curvature
+    if not task.plan.in_sweep and task.stopping.may_separate.any():  # its warning needs each column's curvature
         return False
     return _is_quicker_in_numpy(task, n_bounded=0)
 
@@ -66,8 +61,13 @@ def suits_a_traced_span(rows: Rows, penalty: Penalty) -> bool:
     if not (penalty.is_smooth and has_a_ridge):
         return False
     # A traced basis takes QR, and so costs more. But under a traced strength a `vmap` or a derivative shares that cost.
-    n_rows, few_rows = rows.shape[0], _FEW_ROWS if is_traced(penalty.l2) else _FEW_ROWS // 2
-    return math.prod(rows.shape) <= _MOST_CELLS and 1 < n_rows < _most_directions(rows, rows.outputs, few_rows)
+    n_rows, few_rows = (
+        rows.shape[0],
+        costs.SPAN_ROWS_FOR_ONE_OUTPUT if is_traced(penalty.l2) else costs.SPAN_ROWS_FOR_ONE_OUTPUT // 2,
+    )
+    return math.prod(rows.shape) <= costs.MOST_SPAN_CELLS and 1 < n_rows < _most_directions(
+        rows, rows.outputs, few_rows
+    )
 
 
 def in_a_traced_span(task: Task, l2: Array) -> tuple[Task, Span]:
@@ -113,14 +113,18 @@ def _is_quicker_in_numpy(task: Task, n_bounded: int) -> bool:
     rows = as_rows(task.problem.data)
     n_rows, outputs = int(_counted(rows).sum()), rows.outputs * count_members(rows.variant, task.problem.penalty)
     width = n_rows + n_bounded
-    if rows.placement.accelerated and outputs * n_rows * width > _MOST_TO_LEAVE_A_DEVICE:
+    if rows.placement.accelerated and outputs * n_rows * width > costs.MOST_SPAN_MULTIPLICATIONS_ON_THE_HOST:
         return False
-    return bool(n_rows > 1 and n_bounded <= _MOST_BOUNDED and width < _most_directions(rows, outputs, _FEW_ROWS))
+    return bool(
+        n_rows > 1
+        and n_bounded <= costs.MOST_BOUNDED_SPAN_COLUMNS
+        and width < _most_directions(rows, outputs, costs.SPAN_ROWS_FOR_ONE_OUTPUT)
+    )
 
 
 def _most_directions(rows: Rows, outputs: int, for_one_output: int) -> float:
     """Return the limit on the size of a basis. It rises slowly with the outputs, which share the cost of finding it."""
-    return float(min(rows.shape[1], for_one_output * outputs ** (1 / 3), _MOST_ROWS))
+    return float(min(rows.shape[1], for_one_output * outputs ** (1 / 3), costs.MOST_SPAN_ROWS))
 
 
 def _units(penalty: Penalty, bounded: np.ndarray) -> np.ndarray:
@@ -190,12 +194,12 @@ def _entries(X: Matrix) -> Array:
 def _restricted(task: Task, span: Span, coordinates: Rows) -> Task:
     """Return the task on the rows' coordinates in the span."""
     problem = Problem(coordinates, task.problem.likelihood, _penalty_in(span, task.problem.penalty))
-    asked, in_batch = task.plan.asked, task.plan.in_batch
+    asked, in_sweep = task.plan.asked, task.plan.in_sweep
     method: Method
-    if asked == "auto" and (math.prod(problem.theta_shape) > _CHEAP_FACTOR or count_members(task) > 1):
-        plan, method = Plan(asked, Host(), Diagonal, in_batch=in_batch), NewtonCG()
+    if asked == "auto" and (math.prod(problem.theta_shape) > costs.CHEAP_FACTOR_PARAMETERS or count_members(task) > 1):
+        plan, method = Plan(asked, Host(), Diagonal, in_sweep=in_sweep), NewtonCG()
     else:
-        plan, method = make_plan(problem, Options(asked), in_batch)
+        plan, method = make_plan(problem, Options(asked), in_sweep)
     plan, centre = replace(plan, confined=task.plan.confined), np.zeros(len(span.basis), problem.dtype)
     return replace(task, problem=problem, plan=plan, method=method, centre=centre)
 

@@ -13,6 +13,7 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.runtime import costs
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_plan
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
@@ -20,16 +21,12 @@ from jaxlogreg.solvers.state import Ending, Observer, WarmStart, WorkingSet
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
-_LEAST_COLUMNS = 128  # of X; with fewer, a set saves nothing
-_TALL = 20  # rows for each parameter; a dense fit then takes about as few passes as the checks would
-_LEAST_GROWTH = 32  # columns that a set may always gain at once
-
 
 def suits_working_sets(task: Task) -> bool:
     data = task.problem.data
-    tall = data.is_dense and data.shape[0] >= _TALL * math.prod(task.problem.theta_shape)
+    tall = data.is_dense and data.shape[0] >= costs.TALL_ROWS_PER_PARAMETER * math.prod(task.problem.theta_shape)
     all_at_once = task.plan.runner.compiles and task.plan.preconditioner is Hessian  # and each new set would compile
-    wide = data.shape[1] > _LEAST_COLUMNS and not (tall or task.plan.pilot or all_at_once)
+    wide = data.shape[1] > costs.COLUMNS_WORTH_A_WORKING_SET and not (tall or task.plan.pilot or all_at_once)
     return task.problem.penalty.selects and wide and isinstance(data, Rows) and not data.placement.traced
 
 
@@ -66,7 +63,7 @@ def restricted(task: Task, chosen: WorkingSet) -> Task:
     rows = rows if rows.variant is whole.variant else replace(rows, variant=whole.variant)
     penalty = jax.tree.map(lambda by_column: by_column[..., places], task.problem.penalty)
     problem = Problem(rows, task.problem.likelihood, penalty)
-    plan, method = make_plan(problem, Options(task.plan.asked), task.plan.in_batch)
+    plan, method = make_plan(problem, Options(task.plan.asked), task.plan.in_sweep)
     return replace(task, problem=problem, method=method, centre=task.centre[places[:-1]], plan=plan)
 
 
@@ -98,8 +95,12 @@ def _choose(rows: Rows, held: np.ndarray, ratio: Array, theta: Array, last: Work
     n_likely = int(np.count_nonzero(likely))
     if last is not None and np.count_nonzero(likely[last.places]) == n_likely:
         return last
-    most = max(_LEAST_GROWTH, count, min(n_columns // 50, n_rows // 2))
-    spare = _LEAST_GROWTH // 4 if rows.work.seconds() < 1e-3 else _LEAST_GROWTH + count // 2  # a new set is then dear
+    most = max(costs.LEAST_WORKING_SET_GROWTH, count, min(n_columns // 50, n_rows // 2))
+    spare = (
+        costs.LEAST_WORKING_SET_GROWTH // 4
+        if rows.work.seconds() < 1e-3
+        else costs.LEAST_WORKING_SET_GROWTH + count // 2
+    )  # a new set is then dear
     size = count + min(n_likely - count + spare, most)
     if not rows.placement.on_host:  # each size compiles
         size = max(64, 1 << (size - 1).bit_length())

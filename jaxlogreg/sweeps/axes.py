@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.training.optax_rule import is_optimiser
+from jaxlogreg.training.rules.optax_rule import is_optimiser
 
 
 class Described(str):

@@ -15,15 +15,15 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.scalars import as_seed
 from jaxlogreg.inputs.solver import TOLD
 from jaxlogreg.inputs.strengths import read_penalty, spread_of
+from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.sweeps.axes import describe_value
-from jaxlogreg.sweeps.batch import Batch
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.text import unknown
-from jaxlogreg.training.gradient_descent import GradientDescent
-from jaxlogreg.training.optax_rule import AtRate, is_optimiser
+from jaxlogreg.sweeps.shared_data import SharedData
+from jaxlogreg.training.rules.gradient_descent import GradientDescent
+from jaxlogreg.training.rules.optax_rule import AtRate, is_optimiser
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "max_steps", "solver")
 _UNLESS_THE_SOLVERS = ("alpha", "l1_ratio", "label_smoothing", "epochs")  # which may name its own arguments
@@ -89,16 +89,18 @@ def count_settings(axes: dict[str, Any]) -> int:
     return math.prod(_PATH_LENGTH if values == "auto" else len(values) for values in axes.values())
 
 
-def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encoding: Encoding) -> list[dict[str, Any]]:
+def points_of(
+    grids: list[dict[str, Any]], request: Request, shared_data: SharedData, encoding: Encoding
+) -> list[dict[str, Any]]:
     """Return every combination of each grid, with "auto" spelled out and the last key changing fastest."""
 
     @functools.cache
     def entry(name: str) -> float:
-        return _entry(_with_keywords(replace(request, l1_ratio=1.0), {name: 1.0}), batch, encoding)
+        return _entry(_with_keywords(replace(request, l1_ratio=1.0), {name: 1.0}), shared_data, encoding)
 
     def path(name: str) -> list[float]:
         return (
-            _ridge_path(request, batch)
+            _ridge_path(request, shared_data)
             if name == "l2"
             else (entry(name) * np.logspace(0, -_PATH_DECADES, _PATH_LENGTH)).tolist()
         )
@@ -113,21 +115,24 @@ def points_of(grids: list[dict[str, Any]], request: Request, batch: Batch, encod
     return points
 
 
-def _ridge_path(request: Request, batch: Batch) -> list[float]:
+def _ridge_path(request: Request, shared_data: SharedData) -> list[float]:
     """Return strengths from ten times all the rows' curvature, which leaves next to nothing, down to a vague prior."""
-    rows, totals = batch.rows, batch.totals or Totals.of(batch.rows, likelihood_for(batch.n_classes))
+    rows, totals = (
+        shared_data.rows,
+        shared_data.totals or Totals.of(shared_data.rows, likelihood_for(shared_data.n_classes)),
+    )
     variances = np.ones(rows.shape[1]) if request.standardize else spread_of(rows)[0, 0, :-1] ** 2
-    strongest = 10 * totals.curvature.item() / batch.n_classes * variances.sum()
+    strongest = 10 * totals.curvature.item() / shared_data.n_classes * variances.sum()
     typical_total = min(variances.sum(), len(variances) * np.median(variances))  # whatever a few columns' units
     weakest = (totals.squared_weights / totals.weight).item() * typical_total / _WIDEST_PRIOR**2
     divisor = totals.weight.item() if request.reduction == "mean" else 1.0
     return (np.geomspace(strongest, weakest, _PATH_LENGTH) / divisor).tolist()
 
 
-def _entry(at_strength_one: Request, batch: Batch, encoding: Encoding) -> float:
+def _entry(at_strength_one: Request, shared_data: SharedData, encoding: Encoding) -> float:
     """The strength at which the first penalised coefficient enters the fit of the others."""
     options = Request("lbfgs", reduction=at_strength_one.reduction, label_smoothing=at_strength_one.label_smoothing)
-    problem = batch.task(Setting(read_penalty(at_strength_one, encoding), options)).problem
+    problem = shared_data.task(Setting(read_penalty(at_strength_one, encoding), options)).problem
     if (penalty := problem.penalty.nonsmooth) is None or not (held := penalty.strength[0, 0] > 0).any():
         raise ValueError('"auto" is a path of penalties, and no feature is penalised')
     ratio = penalty.entry_ratio(fit_null_model(problem, ~held[:-1]).gradient)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import DataIdentity, record_of_rows
-from jaxlogreg.checkpoints.store import BatchCheckpoint
+from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import alone, check_mesh
 from jaxlogreg.data.observations import Observations
@@ -20,16 +20,17 @@ from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
+from jaxlogreg.interface.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.params import Params, from_theta
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.batch import Batch, placed, read_rows
-from jaxlogreg.sweeps.identity import open_checkpoint, record_of_splits
-from jaxlogreg.sweeps.settings import Results, Setting
-from jaxlogreg.sweeps.solving import solve_batch, warn_of_failures
-from jaxlogreg.sweeps.splits import Splits, resamples, resamples_of_clusters
-from jaxlogreg.sweeps.targets import as_proportions, read_targets, stand_in, target_variant
-from jaxlogreg.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
-from jaxlogreg.warning import warn
+from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
+from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData, placed, read_rows
+from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
+from jaxlogreg.sweeps.splitting.splits import Splits, resamples, resamples_of_clusters
+from jaxlogreg.sweeps.splitting.targets import as_proportions, read_targets, stand_in, target_variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,17 +148,19 @@ def _solve(
         given = dataset, validation, request, alone
         splitting: dict[str, Any] = {"targets": (targets, held_targets), "clusters": dataset.clusters}
         identity = DataIdentity(record_of_rows(*given), functools.partial(earlier.of_rows, *given, **splitting))
-        checkpoint = BatchCheckpoint(request.checkpoint, identity)
+        checkpoint = SweepCheckpoint(request.checkpoint, identity)
     with spec.placement.arithmetic():
         data = placed(dataset, spec, request.mesh, padded=not request.first_order)
-        batch = replace(Batch.of(request, dataset, data, splits), checkpoint=checkpoint)
+        shared_data = replace(SharedData.of(request, dataset, data, splits), checkpoint=checkpoint)
         if validation is not None:
             held_rows = functools.partial(_held_out, validation.beside(data, spec, alone), validation, held_targets)
-            batch = replace(batch, scores=curve_scores(request, dataset), held_rows=held_rows)
+            shared_data = replace(shared_data, scores=curve_scores(request, dataset), held_rows=held_rows)
     if checkpoint:
-        (setting,) = open_checkpoint(checkpoint, batch, [setting], [record_of_splits(batch, held_targets, checkpoint)])
+        (setting,) = open_checkpoint(
+            checkpoint, shared_data, [setting], [record_of_splits(shared_data, held_targets, checkpoint)]
+        )
     with checkpoint or nullcontext():
-        results = solve_batch(batch, [setting])[0]
+        results = fit_settings(shared_data, [setting])[0]
     warn_of_failures(results, [setting])
     results = Results(*(field[0] for field in results))
     return kind(
@@ -168,7 +171,7 @@ def _solve(
         classes=dataset.classes.labels,
         feature_names=dataset.encoding.feature_names,
         best_step=results.best_step if request.patience else None,
-        **results.curves(batch.score_names)._asdict(),
+        **results.curves(shared_data.score_names)._asdict(),
     )
 
 

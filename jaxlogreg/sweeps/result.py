@@ -10,19 +10,19 @@ import jax
 import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
+from jaxlogreg.interface.text import aligned, printable, unknown
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.model.file import from_record, read_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import probabilities_of
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.timing import Timing
 from jaxlogreg.scores.curves import meets
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelled, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
-from jaxlogreg.text import aligned, printable, unknown
-from jaxlogreg.timing import Timing
-from jaxlogreg.warning import warn
 
 LEFT_OUT = "The scores are by approximate leave-one-out."
 _MARKS = 256

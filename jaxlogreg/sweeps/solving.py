@@ -7,19 +7,20 @@ import jax
 import numpy as np
 
 from jaxlogreg.fitting.diagnosis import REMEDIES, remedy
-from jaxlogreg.progress import showing
+from jaxlogreg.interface.progress_bar import showing
+from jaxlogreg.interface.warning import warn
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
-from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.path import solve_exactly
-from jaxlogreg.sweeps.runs import train_all
-from jaxlogreg.sweeps.settings import Results, Setting, walking_order
+from jaxlogreg.sweeps.exact.path import solve_exactly
+from jaxlogreg.sweeps.settings import Setting, walking_order
+from jaxlogreg.sweeps.shared_data import SharedData
+from jaxlogreg.sweeps.training_runs import train_all
 from jaxlogreg.training.member import Member
-from jaxlogreg.warning import warn
 
 
-def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dict[int, Member]]:
+def fit_settings(shared_data: SharedData, settings: Sequence[Setting]) -> tuple[Results, dict[int, Member]]:
     """Return every setting's fit to every split. With one split, also each training run, by its setting's `place`."""
-    kinds, count = defaultdict(list), len(settings) * batch.splits.count
+    kinds, count = defaultdict(list), len(settings) * shared_data.splits.count
     for index in walking_order(settings):
         penalty, options = settings[index][:2]
         if not options.first_order:  # those that differ in more than numbers are solved apart
@@ -27,12 +28,12 @@ def solve_batch(batch: Batch, settings: Sequence[Setting]) -> tuple[Results, dic
                 jax.tree.structure(penalty), float(options.label_smoothing), options.max_steps, options.solver
             ].append(index)
     places, runs = list(kinds.values()), {}
-    with batch.rows.placement.arithmetic(), showing(f"{count:,} fits", count) as progress:
-        parts = [solve_exactly(batch, [settings[index] for index in indices], progress) for indices in places]
+    with shared_data.rows.placement.arithmetic(), showing(f"{count:,} fits", count) as progress:
+        parts = [solve_exactly(shared_data, [settings[index] for index in indices], progress) for indices in places]
         if trained := [index for index, setting in enumerate(settings) if setting.options.first_order]:
-            results, members = train_all(batch, [settings[index] for index in trained], progress)
+            results, members = train_all(shared_data, [settings[index] for index in trained], progress)
             parts, places = [*parts, results], [*places, trained]
-            if batch.splits.count == 1:
+            if shared_data.splits.count == 1:
                 runs = {settings[index].place: member for index, member in zip(trained, members, strict=True)}
     return Results.in_order(parts, places), runs
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import DataIdentity, Fields, record_of_rows, record_of_stream
-from jaxlogreg.checkpoints.store import BatchCheckpoint
+from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.streamed import Streamed
-from jaxlogreg.fitting.stream import streamed, with_piles
+from jaxlogreg.fitting.stream import streamed, with_buckets
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
@@ -24,17 +24,17 @@ from jaxlogreg.inputs.request import Request, refuse_keywords
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, read_validation, refuse_held_out_stopping
-from jaxlogreg.progress import showing
+from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import name_of, read_scores, usual_scores
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
-from jaxlogreg.sweeps.batch import Batch, placed, read_rows
-from jaxlogreg.sweeps.folds import Folds, read_cv
+from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.grid import as_requests, count_settings, points_of
-from jaxlogreg.sweeps.identity import open_checkpoint, record_of_splits
-from jaxlogreg.sweeps.leave_one_out import check_leave_one_out, without_rankings
-from jaxlogreg.sweeps.selection import check_rule
+from jaxlogreg.sweeps.scoring.leave_one_out import check_leave_one_out, without_rankings
+from jaxlogreg.sweeps.scoring.selection import check_rule
 from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData, placed, read_rows
+from jaxlogreg.sweeps.splitting.folds import Folds, read_cv
 from jaxlogreg.training.training_set import check_run
 
 
@@ -42,7 +42,7 @@ from jaxlogreg.training.training_set import check_run
 class Study:
     dataset: Dataset
     settings: list[Setting]
-    batch: Batch
+    shared_data: SharedData
     folds: dict[int, Folds]  # by seed, since each seed of a grid draws a number of folds anew
     validation: Data | None
     scores: Scores
@@ -86,7 +86,7 @@ class Study:
             spec = dataset.spec(hardest, sum(map(count_settings, grids)) * first.count)
             if request.checkpoint is not None:
                 identity = _identity(source, dataset, validation, request, list(folds.values()), gather)
-                checkpoint = stack.enter_context(BatchCheckpoint(request.checkpoint, identity, gather))
+                checkpoint = stack.enter_context(SweepCheckpoint(request.checkpoint, identity, gather))
 
         with spec.placement.arithmetic():
             padded = first.padded and not hardest.first_order
@@ -94,8 +94,8 @@ class Study:
             if validation is not None:  # a stream's rows carry their class weights, so these must too
                 validation = dataset.to_score(validation, request) if source else validation
             held = None if validation is None else validation.beside(data, spec, gather, first.padded)
-            batch = Batch.of(hardest, dataset, data, first.training)
-            points = points_of(grids, request, batch, dataset.encoding)
+            shared_data = SharedData.of(hardest, dataset, data, first.training)
+            points = points_of(grids, request, shared_data, dataset.encoding)
         n_rows = data.shape[0] if source else sum(gather(len(dataset.observations)))
         requests = as_requests(request, points, n_rows)  # which calls the user's functions, and so under their settings
         with spec.placement.arithmetic():
@@ -103,27 +103,27 @@ class Study:
                 Setting(read_penalty(own, dataset.encoding), own, point, place)
                 for place, (own, point) in enumerate(zip(requests, points, strict=True))
             ]
-            batch = replace(batch, evidence=name_of(select) == "log_evidence", checkpoint=checkpoint)
-            _check_ahead(settings, batch, dataset, loo)
+            shared_data = replace(shared_data, evidence=name_of(select) == "log_evidence", checkpoint=checkpoint)
+            _check_ahead(settings, shared_data, dataset, loo)
             if (cv is not None or held) and (requests[0].history or request.patience):
-                batch = replace(batch, scores=curve_scores(request, dataset))
+                shared_data = replace(shared_data, scores=curve_scores(request, dataset))
             if isinstance(data, Streamed):
-                batch = replace(batch, data=stack.enter_context(with_piles(data, requests, request.seed)))
+                shared_data = replace(shared_data, data=stack.enter_context(with_buckets(data, requests, request.seed)))
             if scores.any_users:  # now, since one that raises would lose the whole sweep
                 theta = np.zeros((1, max(spec.class_axis, default=1), data.shape[1] + 1))
-                scores.on(first.scored_rows(0, held or batch.rows), theta)
-        study = cls(dataset, settings, batch, folds, held, scores, name_of(select), loo, cv is not None, gather)
+                scores.on(first.scored_rows(0, held or shared_data.rows), theta)
+        study = cls(dataset, settings, shared_data, folds, held, scores, name_of(select), loo, cv is not None, gather)
         return study._with_keys(checkpoint) if checkpoint else study
 
-    def _with_keys(self, checkpoint: BatchCheckpoint) -> "Study":
+    def _with_keys(self, checkpoint: SweepCheckpoint) -> "Study":
         """Return the study with its settings' keys in the checkpoint, which is refused if it holds other runs."""
         by_folds = {
-            id(folds): record_of_splits(self.batch_for(folds), folds.held_by, checkpoint)
+            id(folds): record_of_splits(self.shared_data_for(folds), folds.held_by, checkpoint)
             for folds in self.folds.values()
         }
         splits = [by_folds[id(self.folds_of(setting))] for setting in self.settings]
-        batch = self.batch_for(next(iter(self.folds.values())))
-        return replace(self, settings=open_checkpoint(checkpoint, batch, self.settings, splits))
+        shared_data = self.shared_data_for(next(iter(self.folds.values())))
+        return replace(self, settings=open_checkpoint(checkpoint, shared_data, self.settings, splits))
 
     @property
     def holds_out(self) -> bool:
@@ -132,15 +132,17 @@ class Study:
     def folds_of(self, setting: Setting) -> Folds:
         return self.folds[setting.options.seed] if len(self.folds) > 1 else next(iter(self.folds.values()))
 
-    def batch_for(self, folds: Folds) -> Batch:
+    def shared_data_for(self, folds: Folds) -> SharedData:
         """Return the batch whose splits are these folds."""
-        batch, validation = self.batch, self.validation
+        shared_data, validation = self.shared_data, self.validation
 
         def held_rows(splits: np.ndarray) -> Data:
-            return validation or folds.scored_rows(splits[0], replace(batch.data, variant=None))  # type: ignore[type-var]
+            return validation or folds.scored_rows(splits[0], replace(shared_data.data, variant=None))  # type: ignore[type-var]
 
-        splits = replace(folds.training, balanced=batch.splits.balanced)
-        return replace(batch, splits=splits, held_rows=held_rows, held_apart=bool(batch.scores) and validation is None)
+        splits = replace(folds.training, balanced=shared_data.splits.balanced)
+        return replace(
+            shared_data, splits=splits, held_rows=held_rows, held_apart=bool(shared_data.scores) and validation is None
+        )
 
 
 def _identity(
@@ -200,26 +202,26 @@ def _read_scores(request: Request, select: Any, dataset: Dataset, axes: set[str]
     return Scores(scores)
 
 
-def _check_ahead(settings: list[Setting], batch: Batch, dataset: Dataset, loo: bool) -> None:
+def _check_ahead(settings: list[Setting], shared_data: SharedData, dataset: Dataset, loo: bool) -> None:
     """Refuse now what would otherwise be refused after some of the work, and lose it."""
     kinds = {(each.penalty.is_smooth, each.options.first_order, each.options.is_likelihood): each for each in settings}
     for penalty, options, *_ in kinds.values():
         if options.first_order:
-            check_run(options, penalty, batch.n_classes)
+            check_run(options, penalty, shared_data.n_classes)
         else:
-            check_combination(batch.n_classes, penalty, options)
+            check_combination(shared_data.n_classes, penalty, options)
         if (
             Uncertainty.of(options, dataset, penalty)
             and options.clusters is not None
-            and not isinstance(batch.data, Rows)
+            and not isinstance(shared_data.data, Rows)
         ):
             raise ValueError("errors by cluster need all the rows on one device: leave out mesh, and do not shard X")
     n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
     if loo:
-        if not isinstance(batch.data, Rows):
+        if not isinstance(shared_data.data, Rows):
             raise ValueError("cv='loo' needs all the rows on one device: use folds, as in cv=5")
         check_leave_one_out(settings, n_parameters)
-    for penalty, options, *_ in settings if batch.evidence else ():
+    for penalty, options, *_ in settings if shared_data.evidence else ():
         check_hessian_fits(n_parameters, "log_evidence", "select by log_loss, with cv")
         if not penalty.is_smooth or not np.all(penalty.l2 > 0) or options.firth or not options.is_likelihood:
             raise ValueError(

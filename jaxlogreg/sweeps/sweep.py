@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, Literal, Unpack
 
 from jaxlogreg.inputs.request import Request, takes_a_request
+from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
+from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.sweeps.conclusion import conclude, solve_and_score
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.selection import warn_if_on_edge
+from jaxlogreg.sweeps.scoring.selection import warn_if_on_edge
 from jaxlogreg.sweeps.study import Study
-from jaxlogreg.timing import stopwatch
-from jaxlogreg.types import Features, Keywords, Score, Splitter, Targets
 
 
 @takes_a_request

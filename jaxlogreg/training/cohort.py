@@ -14,12 +14,12 @@ from jaxlogreg.arrays import in_dtype
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import take_members
-from jaxlogreg.programs import in_xla
+from jaxlogreg.runtime.programs import in_xla
 from jaxlogreg.training.layout import Layout
-from jaxlogreg.training.lazy import for_columns
 from jaxlogreg.training.member import Member
 from jaxlogreg.training.program import Moved, Schedule, advance
 from jaxlogreg.training.recipe import Recipe, Run
+from jaxlogreg.training.rules.lazy import for_columns
 from jaxlogreg.training.sampler import Sampler, sampling_of
 
 
@@ -65,17 +65,17 @@ class Cohort:
         return [member for group in self.groups for member in group.members if not member.finished]
 
     @property
-    def pile(self) -> int:
-        """The number of piles of a stream that it has been through, counting each time."""
+    def bucket(self) -> int:
+        """The number of buckets of a stream that it has been through, counting each time."""
         return 0 if self.training.data.in_memory else self.step // self.sampler.sampling.epoch
 
-    def stepping_jobs(self, pile: Rows | None) -> list[Job]:
-        """Return the jobs that take each group through its next round, on a stream's `pile` or on its own lane."""
+    def stepping_jobs(self, bucket: Rows | None) -> list[Job]:
+        """Return the jobs that take each group through its next round, on a stream's `bucket` or on its own lane."""
         counts, stops = self._next_steps()
         self._stops, jobs = stops.ravel(), []
         schedules: dict[Any, list[Schedule]] = {}
         for group in self.groups:
-            data: Any = pile or self._lanes[group.lane]
+            data: Any = bucket or self._lanes[group.lane]
             seeds = tuple(member.options.seed for member in group.slots[: None if self.layout.own_seeds else 1])
             if seeds not in schedules:
                 schedules[seeds] = [
@@ -132,10 +132,10 @@ class Cohort:
         return (steps >= self.options.most_steps) | (steps % self._stride == 0 if self._stride else False)
 
     def _next_steps(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return each stretch's step numbers, and where its parts stop: at a look, a pile's end or the run's."""
+        """Return each stretch's step numbers, and where its parts stop: at a look, a bucket's end or the run's."""
         looks, length, end = self.layout.looks, self.layout.steps, self.options.most_steps
         if not self.training.data.in_memory:
-            end = min(end, (self.pile + 1) * self.sampler.sampling.epoch)
+            end = min(end, (self.bucket + 1) * self.sampler.sampling.epoch)
         if self._owes_a_look:  # it has been resumed, and some member may not have had its look at this step
             end = self.step
         stride, marks = self._stride or self.step + length, [self.step]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxlogreg.placement import Work
+from jaxlogreg.runtime.costs import Work
 from jaxlogreg.training.member import Member
 
 _STRETCH_SECONDS = 0.05  # between returns to the host, which then costs a few hundredths of the time

@@ -11,7 +11,7 @@ from jaxlogreg.data.block import Block, Data, Term
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import for_each_member, take_members
 from jaxlogreg.objective.sums import data_loss, loss_and_gradient
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.training.row_loss import RowLoss
 

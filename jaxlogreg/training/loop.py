@@ -7,13 +7,13 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxlogreg import progress
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.streamed import Streamed
-from jaxlogreg.threads import cpu_cores, map_in_threads
-from jaxlogreg.timing import running_seconds
+from jaxlogreg.interface import progress_bar
+from jaxlogreg.runtime.threads import cpu_cores, map_in_threads
+from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.training.cohort import Cohort, Job
 from jaxlogreg.training.layout import Layout, member_bytes
 from jaxlogreg.training.member import Member
@@ -63,7 +63,7 @@ def train(
             active = [cohort for cohort in active if cohort not in ended]
             for member in (member for cohort in ended for member in cohort.members):
                 member.release()
-            progress.reach(_share_done(members, active, waiting))
+            progress_bar.reach(_share_done(members, active, waiting))
     except BaseException:
         if keeper:
             _keep(active, keeper)
@@ -71,28 +71,30 @@ def train(
 
 
 def _advance(cohorts: list[Cohort], data: Data, workers: int) -> None:
-    """Take each cohort through one stretch, and take the looks that fall in it. A stream's piles serve them all."""
-    piles = data.piles if isinstance(data, Streamed) else None
+    """Take each cohort through one stretch, and take the looks that fall in it. A stream's buckets serve them all."""
+    buckets = data.buckets if isinstance(data, Streamed) else None
     if not cohorts:
         return
-    earliest = min(cohort.pile for cohort in cohorts)
-    surveys, moving = [], [cohort for cohort in cohorts if cohort.pile == earliest]
+    earliest = min(cohort.bucket for cohort in cohorts)
+    surveys, moving = [], [cohort for cohort in cohorts if cohort.bucket == earliest]
     while moving:
-        pile = piles.rows(earliest % piles.count) if piles else None
+        bucket = buckets.rows(earliest % buckets.count) if buckets else None
         before = {member: member.stepping for cohort in moving for member in cohort.running}
         for member, seconds in _shared_seconds(
-            [job for cohort in moving for job in cohort.stepping_jobs(pile)], workers
+            [job for cohort in moving for job in cohort.stepping_jobs(bucket)], workers
         ):
             member.stepping += seconds
         looking = {cohort: snapshots for cohort in moving if (snapshots := cohort.snapshots())}
         surveys += [Survey(cohort, snapshots, before) for cohort, snapshots in looking.items()]
         for cohort in (moving := [cohort for cohort in moving if cohort not in looking]):
             cohort.commit()
-        # A look at a stream reads all of it, so the others first go on to their own looks, or to the end of the pile.
-        moving = [cohort for cohort in moving if piles and surveys and cohort.running and cohort.pile == earliest]
+        # A look at a stream reads all of it, so the others first go on to their own looks, or to the end of the bucket.
+        moving = [cohort for cohort in moving if buckets and surveys and cohort.running and cohort.bucket == earliest]
 
-    for index in range(piles.count if piles else 1) if surveys else ():
-        part, share = (piles.rows((earliest + 1 + index) % piles.count), 1 / piles.count) if piles else (data, 1.0)
+    for index in range(buckets.count if buckets else 1) if surveys else ():
+        part, share = (
+            (buckets.rows((earliest + 1 + index) % buckets.count), 1 / buckets.count) if buckets else (data, 1.0)
+        )
         jobs = [job for survey in surveys for job in survey.jobs(part, share, with_scores=index == 0)]
         for member, seconds in _shared_seconds(jobs, workers):
             member.evaluating += seconds

@@ -14,10 +14,10 @@ from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.problem import Point, Problem, penalised
 from jaxlogreg.scores.curves import History
-from jaxlogreg.solvers.convergence.gauge import Reviewed, first_with_a_verdict
+from jaxlogreg.solvers.convergence.gap_estimate import Reviewed, first_with_a_verdict
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.convergence.wide_separation import checked_status
-from jaxlogreg.solvers.planning import make_gauge
+from jaxlogreg.solvers.planning import make_gap_estimator
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.rounds import begin
 from jaxlogreg.solvers.state import Ending, State, WarmStart
@@ -45,7 +45,7 @@ def gauge_of(training: TrainingSet, recipe: Recipe, options: RunOptions, place: 
     """Return the task by which the exact side judges a run: that of the objective which it really minimises."""
     data, totals = take_members((training.data, training.totals), [place])
     problem = Problem(data, cast(Likelihood, recipe.loss), recipe.on_the_sum(data.shape[1], with_decay=True))
-    return make_gauge(problem, totals, options)
+    return make_gap_estimator(problem, totals, options)
 
 
 class Look(NamedTuple):

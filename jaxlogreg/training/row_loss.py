@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, pytree
-from jaxlogreg.programs import in_xla
-from jaxlogreg.training.lifted import Lifted
+from jaxlogreg.runtime.programs import in_xla
+from jaxlogreg.training.rules.lifted import Lifted
 
 LossFunction = Callable[[Array, Array], Array]
 

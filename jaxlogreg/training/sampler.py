@@ -12,8 +12,8 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Shard, Sharded
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.matrix.packed import row_lengths
-from jaxlogreg.programs import fetch, in_xla
-from jaxlogreg.threads import cpu_cores, map_in_threads
+from jaxlogreg.runtime.programs import fetch, in_xla
+from jaxlogreg.runtime.threads import cpu_cores, map_in_threads
 from jaxlogreg.training.batches import Drawn, Sampling, with_entries
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.program import Schedule
@@ -33,7 +33,7 @@ def sampling_of(training: TrainingSet, options: RunOptions) -> Sampling:
         raise ValueError("lazy=True needs all the rows on one device: leave out mesh")
     if n_shards and size % n_shards:
         raise ValueError(f"batch_size must be a multiple of the {n_shards} devices, but is {size}")
-    n_rows = data.piles.n_rows if isinstance(data, Streamed) and data.piles else data.shape[0]
+    n_rows = data.buckets.n_rows if isinstance(data, Streamed) and data.buckets else data.shape[0]
     return Sampling(size // (n_shards or 1), n_rows // size, options.lazy, n_shards=n_shards)
 
 

@@ -83,9 +83,11 @@ def survey_the_start(cohort: Cohort) -> None:
 
     def loss_of(thetas: np.ndarray, places: np.ndarray) -> np.ndarray:
         data = training.data
-        if not (isinstance(data, Streamed) and (piles := data.piles)):
+        if not (isinstance(data, Streamed) and (buckets := data.buckets)):
             return evaluator.sums(data, thetas, places)[0]
-        return np.mean([evaluator.sums(piles.rows(index), thetas, places)[0] for index in range(piles.count)], axis=0)
+        return np.mean(
+            [evaluator.sums(buckets.rows(index), thetas, places)[0] for index in range(buckets.count)], axis=0
+        )
 
     divisors, losses_at = np.array([member.recipe.divisor for member in members]), functools.partial(loss_of)
     if training.loss_at_zero_is_known(cohort.options):

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static, stop_gradient, xp
-from jaxlogreg.control import like, repeat, select, when, while_any
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.solvers.convergence.gauge import moved_to
+from jaxlogreg.runtime.control import like, repeat, select, when, while_any
+from jaxlogreg.solvers.convergence.gap_estimate import moved_to
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.convergence.wide_separation import checked_status
 from jaxlogreg.solvers.rounds import begin

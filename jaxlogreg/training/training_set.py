@@ -18,12 +18,12 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.training.gradient_descent import GradientDescent, HandWrittenRule, steepness
-from jaxlogreg.training.lazy import check_lazy
-from jaxlogreg.training.optax_rule import AtRate, OptaxRule
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.recipe import Loss, Recipe, Rule, layer_like
 from jaxlogreg.training.row_loss import RowLoss
+from jaxlogreg.training.rules.gradient_descent import GradientDescent, HandWrittenRule, steepness
+from jaxlogreg.training.rules.lazy import check_lazy
+from jaxlogreg.training.rules.optax_rule import AtRate, OptaxRule
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,7 +17,7 @@ from jaxlogreg.data.hosts import alone
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.placement import Placement
+from jaxlogreg.runtime.placement import Placement
 from tests.cases import ROOT, flat, logistic, true_gap
 
 DEVICES = jax.devices("cpu")
@@ -78,7 +78,7 @@ def test_a_sharded_array_stays_where_it_is():
 
 
 def test_a_sweep_spreads_its_members(monkeypatch):
-    from jaxlogreg.sweeps import stage
+    from jaxlogreg.sweeps.exact import stage
 
     used, run = set(), stage.minimise
 

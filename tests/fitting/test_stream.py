@@ -9,8 +9,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg.data import streamed
 from jaxlogreg.data.observations import Observations
+from jaxlogreg.runtime import costs
 from tests.accelerators import pretended
 from tests.cases import LN9, STORED, flat, logistic, true_gap, two_by_two
 
@@ -22,7 +22,7 @@ def pieces(X, y, edges=(0, 1, 90, 90, 300)):
 
 
 def test_many_rows_in_ragged_chunks_of_changing_order_take_few_passes(monkeypatch):
-    monkeypatch.setattr(streamed, "_CELLS_IN_CHUNK", 200_000)
+    monkeypatch.setattr(costs, "CELLS_IN_A_CHUNK", 200_000)
     X, y = logistic(250_000)
     X[:, 3] = np.arange(len(y)) % 25_000 == 0
     X, y, passes = X[np.argsort(y)], np.sort(y), []
@@ -104,7 +104,7 @@ def test_a_checkpoint_of_each_version_resumes(version, tmp_path):
 
 
 def test_one_chunk_is_sent_while_the_last_is_computed_with(monkeypatch):
-    monkeypatch.setattr(streamed, "_CELLS_IN_CHUNK", 600)
+    monkeypatch.setattr(costs, "CELLS_IN_A_CHUNK", 600)
     both, place = threading.Barrier(2, timeout=30), Observations.place_like_others
 
     def when_both_are_in_hand(chunk, spec):

@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg.solvers import planning
+from jaxlogreg.runtime import costs
 from jaxlogreg.solvers.runners import ladder, resident
 from jaxlogreg.solvers.status import RUNNING
 from tests.accelerators import metered, pretended
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The best setting is on the edge"
 
 @pytest.fixture(autouse=True)
 def all_work_is_large(monkeypatch):
-    monkeypatch.setattr(planning, "_WORTH_RESIDING", 0)
+    monkeypatch.setattr(costs, "MULTIPLICATIONS_WORTH_A_COMPILED_LOOP", 0)
 
 
 @pytest.fixture

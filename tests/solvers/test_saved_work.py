@@ -16,8 +16,8 @@ from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.solvers import dispatch, planning
 from jaxlogreg.solvers.methods import proximal
 from jaxlogreg.solvers.state import WarmStart
-from jaxlogreg.sweeps import path
-from jaxlogreg.training.optax_rule import OptaxRule
+from jaxlogreg.sweeps.exact import path
+from jaxlogreg.training.rules.optax_rule import OptaxRule
 from tests.cases import DIGITS, PIXELS, logistic
 from tests.work import calls_of, cells_read
 

@@ -11,7 +11,7 @@ from sklearn import metrics
 from sklearn.model_selection import ShuffleSplit
 
 import jaxlogreg as jlr
-from jaxlogreg.sweeps import leave_one_out
+from jaxlogreg.runtime import costs
 from tests.accelerators import pretended
 from tests.cases import logistic, trial
 from tests.work import cells_read
@@ -106,7 +106,10 @@ def apart_and_shared(X, y, grid):
     def call():
         results.append(jlr.sweep(X, y, grid, cv="loo", refit=False))
 
-    apart, shared = cells_read(call), cells_read(call, mock.patch.object(leave_one_out, "_WORTH_SHARING", 0))
+    apart, shared = (
+        cells_read(call),
+        cells_read(call, mock.patch.object(costs, "MULTIPLICATIONS_WORTH_A_SHARED_BASIS", 0)),
+    )
     return *results, (apart["data_hessian"] - shared["data_hessian"]) / X.size
 
 

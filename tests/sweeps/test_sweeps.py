@@ -11,8 +11,8 @@ from sklearn.model_selection import GroupKFold, ShuffleSplit
 import jaxlogreg as jlr
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.scores.ranking import roc_auc
-from jaxlogreg.sweeps.selection import choose
-from jaxlogreg.sweeps.splits import resamples
+from jaxlogreg.sweeps.scoring.selection import choose
+from jaxlogreg.sweeps.splitting.splits import resamples
 from tests.cases import HALVES, flat, logistic, optimality_violation, true_gap
 
 X, Y = logistic()
@@ -171,7 +171,7 @@ def test_the_bootstrap_resamples_the_trials_behind_proportions():
     ],
 )
 def test_a_sweep_is_refused_before_any_fit(keywords, cause, monkeypatch):
-    monkeypatch.delattr("jaxlogreg.sweeps.conclusion.solve_batch")
+    monkeypatch.delattr("jaxlogreg.sweeps.conclusion.fit_settings")
     with pytest.raises(ValueError, match=cause):
         jlr.sweep(X, Y, {"l1": [0.0, 1.0]}, **keywords)
 

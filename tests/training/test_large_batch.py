@@ -11,7 +11,7 @@ from scipy.special import expit
 
 import jaxlogreg as jlr
 from jaxlogreg import plots
-from jaxlogreg.data import piles
+from jaxlogreg.data import buckets
 from tests.cases import LN9, STORED, flat, logistic, two_by_two
 from tests.work import cells_read
 
@@ -98,7 +98,7 @@ def test_rows_sorted_by_class_bias_no_run_on_a_mesh():
 
 @pytest.mark.parametrize("cells", [500, 10**6])
 def test_rows_sorted_by_class_bias_no_run_from_a_stream(cells, monkeypatch):
-    monkeypatch.setattr(piles, "CELLS_IN_PILE", cells)
+    monkeypatch.setattr(buckets, "CELLS_IN_BUCKET", cells)
     chunks = list(zip(*(np.array_split(part, 7) for part in SORTED), strict=True))
     model = jlr.fit_stream(lambda: chunks, solver=ANNEALED, epochs=100, **RUN)
     assert model.steps == 900

@@ -15,7 +15,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import metrics
 
 import jaxlogreg as jlr
-from jaxlogreg import plots, progress
+from jaxlogreg import plots
+from jaxlogreg.interface import progress_bar
 from tests.accelerators import metered, pretended
 from tests.cases import logistic
 
@@ -182,7 +183,7 @@ def test_a_long_run_reports_progress_and_stops_on_ctrl_c(in_threads, monkeypatch
         if len(amounts) == 4:
             os.kill(os.getpid(), signal.SIGINT)
 
-    monkeypatch.setattr(progress.Progress, "advance", advance)
+    monkeypatch.setattr(progress_bar.ProgressBar, "advance", advance)
     handler, run = signal.signal(signal.SIGINT, signal.default_int_handler), {"tol": 0, "max_steps": 2**30}
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -6,11 +6,11 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Block, Sample
 from jaxlogreg.members import any_of, dot, for_each_member, total
 from jaxlogreg.objective.likelihoods import Likelihood, over_classes
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.convergence.stopping import ALL_BUT_FITTED
 from jaxlogreg.solvers.preconditioners import Preconditioner, Summary
 from jaxlogreg.solvers.preconditioners.hessian import Hessian

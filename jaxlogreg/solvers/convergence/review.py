@@ -6,8 +6,8 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, xp
-from jaxlogreg.control import for_members, may_hold, select, when, while_any
 from jaxlogreg.members import any_of
+from jaxlogreg.runtime.control import for_members, may_hold, select, when, while_any
 from jaxlogreg.solvers.convergence.guards import (
     draw_sample,
     is_representative,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, nonzero, xp
-from jaxlogreg.control import may_hold
 from jaxlogreg.members import any_of, dot, total
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.preconditioners import has_alike_columns
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State, Verdict

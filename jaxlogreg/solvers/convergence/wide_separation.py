@@ -16,11 +16,11 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, nonzero, xp
-from jaxlogreg.control import may_hold, select, when, while_any
 from jaxlogreg.data.block import Block, Term
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
+from jaxlogreg.runtime.control import may_hold, select, when, while_any
 from jaxlogreg.solvers.convergence.guards import NEARLY_QUADRATIC
 from jaxlogreg.solvers.convergence.stopping import NEGLIGIBLE
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, solve_linear
@@ -47,7 +47,7 @@ def with_separation_found(task: Task, ending: Ending) -> Ending:
     """Return the ending with its `checked_status`, and for a single fit that is separated, the direction of that."""
     status, direction = checked_status(task, ending.point.theta, ending.status, ending.steps)
     found = (status == Status.SEPARATED) & (ending.status != Status.SEPARATED)
-    return ending._replace(status=status, runaway=direction if found.any() and not task.plan.in_batch else None)
+    return ending._replace(status=status, runaway=direction if found.any() and not task.plan.in_sweep else None)
 
 
 def checked_status(task: Task, theta: Array, status: Array, steps: Array) -> tuple[Array, Array]:

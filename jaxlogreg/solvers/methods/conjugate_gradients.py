@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import while_any
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import while_any
 
 _MOST_ITERATIONS = 1000
 _MOST_GUESSES = 30  # at which coefficients are on their bounds; the next step goes on from the last

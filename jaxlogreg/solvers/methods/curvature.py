@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, as_diagonal, diagonal_of, inverse_root, matmul, xp
-from jaxlogreg.control import upper_bound
 from jaxlogreg.members import dot, flat
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import upper_bound
 from jaxlogreg.solvers.methods.lbfgs import Pairs
 from jaxlogreg.solvers.preconditioners import Preconditioner
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, nonzero, xp
-from jaxlogreg.control import repeat, select, while_any
 from jaxlogreg.members import dot
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import repeat, select, while_any
 from jaxlogreg.solvers.methods.conjugate_gradients import UNFINISHED
 from jaxlogreg.solvers.methods.curvature import Curvature, model_fall
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal

@@ -9,8 +9,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, matmul, pytree, static, xp
-from jaxlogreg.control import may_hold, select
 from jaxlogreg.members import dot, flat, overwrite_row
+from jaxlogreg.runtime.control import may_hold, select
 from jaxlogreg.solvers.convergence.guards import Audit
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
 from jaxlogreg.solvers.preconditioners import Preconditioner

@@ -1,9 +1,9 @@
 """A backtracking line search, which makes one trial for each pass over the rows."""
 
 from jaxlogreg.arrays import Array, xp
-from jaxlogreg.control import may_hold, select
 from jaxlogreg.members import dot
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import may_hold, select
 from jaxlogreg.solvers.convergence.stopping import objective_noise
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task

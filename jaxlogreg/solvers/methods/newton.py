@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from jaxlogreg.arrays import Array, pytree, static
-from jaxlogreg.control import may_hold, select
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.members import dot
 from jaxlogreg.objective.problem import Problem
+from jaxlogreg.runtime.control import may_hold, select
 from jaxlogreg.solvers.convergence.stopping import negligible_gap, tolerance_met
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
 from jaxlogreg.solvers.preconditioners import has_alike_columns

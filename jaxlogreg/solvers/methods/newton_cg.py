@@ -8,13 +8,13 @@ from typing import cast
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, xp
-from jaxlogreg.control import may_hold
 from jaxlogreg.data.block import Block
 from jaxlogreg.data.one_block import OneBlock
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import dot, total
 from jaxlogreg.objective.hessian_product import HessianProduct, inverse_of
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.newton import Newton
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal

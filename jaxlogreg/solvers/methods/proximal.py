@@ -9,11 +9,12 @@ from typing import ClassVar, cast
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, nonzero, pytree
-from jaxlogreg.control import may_hold, when
 from jaxlogreg.members import dot, each_member, total
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.control import may_hold, when
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
 from jaxlogreg.solvers.methods.curvature import Curvature, model_fall
 from jaxlogreg.solvers.methods.fista import by_descent
@@ -26,12 +27,8 @@ from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.task import Task
 
-_SMALL_MODEL = 64  # parameters, whose exact step costs mostly the calls of Python
-_WORTH_DESCENT = 1000  # members x √parameters, beyond which one descent for them all is the quicker
 _DAMPING = 10  # units of rounding on the diagonal, which keep the Hessian of alike columns positive
 _DAMPING_WITHOUT_A_RIDGE = 1e-12  # of the diagonal, or rounding would send a step far along a flat direction
-_FEW_BOUNDS = 32  # coefficients that are on one, or would cross one
-_WORTH_ITERATING = 300  # parameters; with fewer, the exact step's factorisations cost less
 _WITHIN_BOUNDS = 1e-4  # of its first size, at which the squared residual of conjugate gradients is small enough
 
 
@@ -76,10 +73,12 @@ def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
     n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(penalty.project(point.theta + unbounded)))).max()
     if not (n_met or may_hold(task.stopping.may_separate)):  # or a flat direction might lead to a bound
         return unbounded, abs(dot(point.gradient, unbounded)) / 2
-    if n_met > _FEW_BOUNDS and task.plan.diagonal_if_crowded:  # see `better_preconditioner`
+    if n_met > costs.MOST_ACTIVE_BOUNDS and task.plan.diagonal_if_crowded:  # see `better_preconditioner`
         return np.zeros_like(point.gradient), point.value + np.nan
     curvature = Curvature.corrected(preconditioner, pairs)
-    if n_met > _FEW_BOUNDS or (preconditioner.is_hessian and point.theta[0].size < _WORTH_ITERATING):
+    if n_met > costs.MOST_ACTIVE_BOUNDS or (
+        preconditioner.is_hessian and point.theta[0].size < costs.PARAMETERS_WORTH_CONJUGATE_GRADIENTS
+    ):
         return minimise_model(task, state, curvature)
     # Each bound that is met costs conjugate gradients about one iteration. Only a bound moves all the classes alike.
     at_bounds = penalty.has_corners * preconditioner.diagonal.mean(1, keepdims=True)
@@ -104,7 +103,9 @@ def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Arra
     assert penalty is not None
     descend = functools.partial(by_descent, point, penalty, curvature, eps)
     n_members, n_parameters = len(point.theta), point.theta[0].size
-    many_and_small = n_parameters < _SMALL_MODEL and n_members * n_parameters**0.5 > _WORTH_DESCENT
+    many_and_small = (
+        n_parameters < costs.SMALL_PROXIMAL_PARAMETERS and n_members * n_parameters**0.5 > costs.SIZE_WORTH_ONE_FISTA
+    )
     if many_and_small or in_jax(point, penalty, curvature):
         return descend()
     if isinstance(curvature.preconditioner, Hessian):

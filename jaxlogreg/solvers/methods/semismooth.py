@@ -10,11 +10,11 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from jaxlogreg.arrays import Array, matmul
-from jaxlogreg.control import select, when
 from jaxlogreg.members import dot, flat
 from jaxlogreg.objective.params import shift_gradient, shift_origin
 from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.runtime.control import select, when
 from jaxlogreg.solvers.methods.curvature import Curvature
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 

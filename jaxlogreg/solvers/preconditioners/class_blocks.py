@@ -11,10 +11,10 @@ from jaxlogreg.members import each_member
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.problem import Problem
-from jaxlogreg.programs import fetch
+from jaxlogreg.runtime.programs import fetch
+from jaxlogreg.runtime.threads import cpu_cores
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import factorise, penalty_curvature
-from jaxlogreg.threads import cpu_cores
 
 _ROWS_FOR_A_COLUMN = 8  # in a class's sample, which is then within about a third of its block
 _IMPORTANCE_FLOOR = 0.02  # of the mean, and low, since a curvature is known exactly

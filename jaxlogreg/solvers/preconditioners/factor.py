@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array, diagonal_of, eigh, inverse_root, matmul, nonzero, xp
-from jaxlogreg.control import when
 from jaxlogreg.members import total
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.runtime.control import when
 
 STEP_ERROR = 0.03  # the relative error in H⁻¹ that steps and the estimated gap can bear
 _PART_IN_NULL = 1e-4  # of the largest: a coordinate with less has its part in a null direction from rounding alone

@@ -23,7 +23,6 @@ from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR, Factor, factorise, penalty_curvature
 
-CHEAP_HESSIAN = 256  # parameters; a sample's Hessian then costs less than a pass
 USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
 _NULL_EMPHASIS = 30  # among probes: a direction that a sample missed altogether is the one to look for
 _INFERENCE_ERROR = 1e-3  # in H⁻¹, for standard errors

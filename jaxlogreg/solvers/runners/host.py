@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxlogreg.control import may_hold
 from jaxlogreg.members import put_members, take_members
+from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
@@ -38,8 +38,8 @@ class Host:
             if not may_hold(state.verdict.status == RUNNING):
                 break
             state = descend(task, state, observe)
-        ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_batch))
-        return ending if task.plan.in_batch else ending._replace(preconditioner=state.preconditioner)
+        ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_sweep))
+        return ending if task.plan.in_sweep else ending._replace(preconditioner=state.preconditioner)
 
 
 def descend(task: Task, state: State, observe: Observer | None = None) -> State:

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree
-from jaxlogreg.control import any_member, select
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.runtime.control import any_member, select
 from jaxlogreg.solvers.methods.lbfgs import LBFGS
 from jaxlogreg.solvers.state import State
 from jaxlogreg.solvers.status import RUNNING

@@ -15,9 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, xp
-from jaxlogreg.control import any_member, like, mapped_like, when, while_any
 from jaxlogreg.members import for_each_member, overwrite_row
-from jaxlogreg.programs import fetch, in_xla
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.control import any_member, like, mapped_like, when, while_any
+from jaxlogreg.runtime.programs import fetch, in_xla
+from jaxlogreg.runtime.threads import stop_if_abandoned
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
@@ -37,10 +39,8 @@ from jaxlogreg.solvers.start import with_placeholder
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.threads import stop_if_abandoned
 
 T = TypeVar("T")
-_SLICE_SECONDS = 0.25  # between returns to Python, which then hears Ctrl-C
 _FIRST_SLICE = 16  # steps; and no slice is more times the last, whose time may have been mostly overhead
 _NO_LIMIT = 2**31 - 1
 
@@ -100,7 +100,7 @@ def traced_to_the_end(task: Task, start: WarmStart, n_entries: int, every: int) 
 def _begin(task: Task, start: WarmStart) -> _Carry:
     """Return the first carry. Measuring is most of a program, so a single fit leaves it to its first review."""
     plan = task.plan
-    needed_first = task.method.measures_hessian or plan.in_batch or (plan.runner.compiles and plan.class_blocks)
+    needed_first = task.method.measures_hessian or plan.in_sweep or (plan.runner.compiles and plan.class_blocks)
     if needed_first or start.preconditioner is not None or start.pair is not None:
         return _Carry(begin(task, start), None)
     state = state_at(task, with_placeholder(task, start))
@@ -169,7 +169,7 @@ def _round_until(task: Task, carry: _Carry, until: Array) -> _Carry:
 
 
 def _summarised(task: Task, carry: _Carry) -> _Carry:
-    return carry._replace(summary=Summary.of(carry.state.preconditioner, in_full=not task.plan.in_batch))
+    return carry._replace(summary=Summary.of(carry.state.preconditioner, in_full=not task.plan.in_sweep))
 
 
 def _unshared(task: Task, carry: _Carry) -> _Carry:
@@ -200,7 +200,7 @@ def _in_slices(advance_until: Callable[..., _Carry], task: Task, carry: _Carry, 
         if carry.state.paused.all():
             return carry
         taken = max(n_steps, int(carry.state.steps.max()) - first)
-        n_steps = int(taken * min(_SLICE_SECONDS / (time.perf_counter() - began), _FIRST_SLICE)) + 1
+        n_steps = int(taken * min(costs.SECONDS_IN_A_COMPILED_LOOP / (time.perf_counter() - began), _FIRST_SLICE)) + 1
 
 
 def _shown_to(observe: Observer | None, carry: _Carry) -> _Carry:

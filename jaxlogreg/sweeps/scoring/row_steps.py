@@ -16,8 +16,7 @@ from jaxlogreg.arrays import Array, in_jax, matmul, matmul_transposed, xp
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
-
-FEW_CLASSES = 6  # up to here, arithmetic on each pair of classes is quicker than a call of LAPACK for each row
+from jaxlogreg.runtime import costs
 
 
 def contrasts(basis: np.ndarray) -> np.ndarray:
@@ -46,7 +45,7 @@ def left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Arr
         leverage = W[:, 0] * q
         shift = q * g / xp.maximum(1 - leverage, np.finfo(z.dtype).eps)
         return xp.concatenate([z, shift, leverage], axis=1)[None]
-    if likelihood.outputs <= FEW_CLASSES:
+    if likelihood.outputs <= costs.FEW_CLASSES:
         q = _row_variances(block, directions, variances)
         Wq = (W[:, :, :, None] * q[:, None]).sum(2)
         shift = (_downdated(q, likelihood.probabilities(z), block.weight) * g[:, None, :-1]).sum(2)

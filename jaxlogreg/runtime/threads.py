@@ -14,7 +14,7 @@ from typing import TypeVar
 import scipy.linalg  # noqa: F401 (it brings a BLAS of its own)
 from threadpoolctl import ThreadpoolController
 
-from jaxlogreg.scopes import Scope
+from jaxlogreg.runtime.scopes import Scope
 
 T = TypeVar("T")
 R = TypeVar("R")

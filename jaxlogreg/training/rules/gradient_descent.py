@@ -8,13 +8,13 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, xp
-from jaxlogreg.control import repeat
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.members import count_members, dot, for_each_member
 from jaxlogreg.objective.params import Params
+from jaxlogreg.runtime.control import repeat
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.training.lifted import Lifted
 from jaxlogreg.training.recipe import Evaluate
+from jaxlogreg.training.rules.lifted import Lifted
 
 _POWER_ITERATIONS = 12  # enough, since the default rate has a factor of 2 to spare
 

@@ -133,18 +133,18 @@ class FitKeywords(_OnHost, SolveKeywords, total=False):
     formula: str | None
 
 
-class _InABatch(_OnHost, total=False):
+class _InASweep(_OnHost, total=False):
     l2: ByFeature
     l1: ByFeature
     formula: str | None
     max_members: int | None
 
 
-class StreamKeywords(_InABatch, SolveKeywords):
+class StreamKeywords(_InASweep, SolveKeywords):
     pass
 
 
-class BootstrapKeywords(_InABatch, total=False):
+class BootstrapKeywords(_InASweep, total=False):
     checkpoint: str | os.PathLike[str] | None
 
 

@@ -20,9 +20,9 @@ from jaxlogreg.inputs.counts import Counts
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.labels import Labels, leading_class
 from jaxlogreg.inputs.numbers import to_array
-from jaxlogreg.placement import rounded_up
-from jaxlogreg.sweeps.splits import Splits
-from jaxlogreg.warning import warn
+from jaxlogreg.interface.warning import warn
+from jaxlogreg.runtime.placement import rounded_up
+from jaxlogreg.sweeps.splitting.splits import Splits
 
 _FEW_ROWS_A_FOLD = 20  # of equal weight
 

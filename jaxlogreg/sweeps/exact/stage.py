@@ -7,33 +7,34 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array
+from jaxlogreg.checkpoints.saved_stage import Finished
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.recorder import Recorder
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.members import stack_members, take_members
 from jaxlogreg.objective.problem import Point, Totals
+from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64
 from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.results import Results, stacked_histories
 from jaxlogreg.solvers.start import initial_theta
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.few_rows import only_the_rows_in_use
-from jaxlogreg.sweeps.saved_stage import Finished
-from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
-from jaxlogreg.timing import running_seconds
+from jaxlogreg.sweeps.exact.few_rows import only_the_rows_in_use
+from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData
 
 
 @dataclass(frozen=True)
 class SplitRows:
     """The rows of some consecutive splits of a batch. The arrays have a member for each split."""
 
-    batch: Batch
+    shared_data: SharedData
     splits: Sequence[int]
     data: Data
     totals: Totals
@@ -42,19 +43,19 @@ class SplitRows:
     held_out: HeldOut | None
 
     @classmethod
-    def of(cls, batch: Batch, rows: Data, all_totals: Totals, splits: Sequence[int]) -> "SplitRows":
+    def of(cls, shared_data: SharedData, rows: Data, all_totals: Totals, splits: Sequence[int]) -> "SplitRows":
         """Return the splits of `rows`, which are a worker's copy of the batch's, and whose totals are `all_totals`."""
-        data, totals, spread = batch.split(rows, splits)
-        held_out = batch.held_out(splits, data)
+        data, totals, spread = shared_data.split(rows, splits)
+        held_out = shared_data.held_out(splits, data)
         if held_out and isinstance(held_out.rows, Rows):
             held_out = replace(held_out, rows=held_out.rows.copied_to(rows.placement.device))
         data = only_the_rows_in_use(data) or data
-        return cls(batch, splits, data, totals, all_totals if len(splits) > 1 else totals, spread, held_out)
+        return cls(shared_data, splits, data, totals, all_totals if len(splits) > 1 else totals, spread, held_out)
 
     def only(self, place: int) -> "SplitRows":
         """Return the split at one place among these."""
         data, totals, spread, held_out = take_members((self.data, self.totals, self.spread, self.held_out), [place])
-        return SplitRows(self.batch, [self.splits[place]], data, totals, totals, spread, held_out)
+        return SplitRows(self.shared_data, [self.splits[place]], data, totals, totals, spread, held_out)
 
     def split_of_each_member(self, settings: Sequence[Setting]) -> np.ndarray:
         """Return their places among these splits, which change faster than the settings do."""
@@ -63,15 +64,15 @@ class SplitRows:
     def task(self, settings: Sequence[Setting]) -> Task:
         """Return the task of a stage."""
         of_setting = np.arange(len(settings)).repeat(len(self.splits))
-        penalty = stack_members([self.batch.on_theta(setting.penalty) for setting in settings], of_setting)
+        penalty = stack_members([self.shared_data.on_theta(setting.penalty) for setting in settings], of_setting)
         data, totals, spread = take_members((self.data, self.totals, self.spread), self.split_of_each_member(settings))
         penalty = penalty if spread is None else penalty.scaled(spread**2, spread)
-        task = make_task(data, self.batch.n_classes, penalty, settings[0].options, totals, in_batch=True)
+        task = make_task(data, self.shared_data.n_classes, penalty, settings[0].options, totals, in_sweep=True)
         return replace(task, pooled_totals=self.pooled_totals)
 
     def own_start(self, task: Task) -> WarmStart:
         """Return a stage's start at `init`, for the members that it suits, and otherwise at their own base rates."""
-        return WarmStart(initial_theta(task, self.batch.init)[0])
+        return WarmStart(initial_theta(task, self.shared_data.init)[0])
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def solve_stage(
     saving: Observer | None = None,
 ) -> Solved:
     """Return the stage once each member has a verdict. Their histories count from the passes `spent` on the start."""
-    batch, began = rows.batch, running_seconds()
-    histories = [setting.history(batch.score_names, split) for setting in settings for split in rows.splits]
+    shared_data, began = rows.shared_data, running_seconds()
+    histories = [setting.history(shared_data.score_names, split) for setting in settings for split in rows.splits]
     observer, kept = saving, [history for history in histories if history]
     if kept:
         observer = Recorder(task, kept, take_members(rows.held_out, rows.split_of_each_member(settings)))
@@ -104,8 +105,8 @@ def solve_stage(
     with task.problem.data.placement.arithmetic():
         if widened:
             ending = minimise(task, WarmStart(ending.point.theta, steps=ending.steps), observer)
-        results = _results(task, ending, batch.evidence, running_seconds() - began)
-    results = results._replace(history=stacked_histories(histories, len(batch.score_names)))
+        results = _results(task, ending, shared_data.evidence, running_seconds() - began)
+    results = results._replace(history=stacked_histories(histories, len(shared_data.score_names)))
     finished = Finished(results, _without_the_penalty(task, ending), spent + results.steps)
     finished = jax.tree.map(lambda part: part if len(part) > 1 else part.repeat(len(histories), 0), finished)
     return Solved(finished, ending, widened, any(history.called_off for history in kept))

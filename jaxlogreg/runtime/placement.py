@@ -1,5 +1,6 @@
 """Where a call's work runs, in what dtype, and in blocks of what size."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterator
@@ -10,62 +11,35 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import xla_bridge
 
-from jaxlogreg import hardware
-from jaxlogreg.arrays import NARROW_GRAM
-from jaxlogreg.hardware import HOST, Hardware
-from jaxlogreg.scopes import Scope
-from jaxlogreg.threads import cpu_cores, quiet_blas
+from jaxlogreg.runtime import costs, hardware
+from jaxlogreg.runtime.costs import Work
+from jaxlogreg.runtime.hardware import HOST, Hardware
+from jaxlogreg.runtime.scopes import Scope
+from jaxlogreg.runtime.threads import cpu_cores, quiet_blas
 
-HOST_BUDGET = 1 << 30  # bytes beside X
-ACCELERATOR_BLOCK_BYTES = 1 << 27
-WORTH_COMPILING = 0.008  # seconds that XLA must save on each pass
-_PASSES_IN_A_FIT = 15
-_CPU_BLOCK_BYTES = 1 << 18  # stays in cache between the two products of a pass
-_NUMPY_BLOCK_BYTES = 1 << 22  # larger, since each block costs some calls of Python
-_NUMPY_BLOCK_OUTPUTS = 1 << 16
-_WORTH_A_THREAD = 0.001  # seconds
-_GROUP_SIZES = (256, 64, 16, 4)  # of members in one program: few, so that batches of any size share programs
 _forked_from_jax = False  # this process is a fork of one in which anyone had started JAX's back end
 _scope = threading.local()  # its `placement` is the one whose `arithmetic` a thread is in
 
-# glibc returns freed memory to the system at once, until it has seen a large block freed (see `man mallopt`). Faulting
-# the same pages in for each temporary array would be a third of a first call. This block is never touched.
-np.empty(31 << 20, np.uint8)
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Make glibc keep freed memory, which it does once it has seen a large block freed (see `man mallopt`).
+
+    Faulting the same pages in for each temporary array would be a third of a first fit. This block is never touched.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _note_a_fork() -> None:
+    from jax._src import xla_bridge  # JAX has no public way to ask whether a back end has started
+
     global _forked_from_jax
-    _forked_from_jax = bool(xla_bridge._backends)  # JAX has no public way to ask, and the private one takes a lock
+    _forked_from_jax = bool(xla_bridge._backends)
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_a_fork)
-
-
-class Work(NamedTuple):
-    """The size of a pass."""
-
-    rows: int
-    width: int  # the numbers stored for a row
-    outputs: int = 1  # the log odds computed for a row, for each member
-    members: int = 1
-    gram: int = 0  # the length of the vector that each row adds to a Gram matrix
-    layout: str = "dense"  # or "sparse", or "coded"
-    once: bool = False  # in a fit, and not at each step
-
-    def lost_in_numpy(self) -> float:
-        """Rough seconds over XLA's, on a CPU: NumPy does not fuse operations, and centres a block in a step apart."""
-        if self.layout == "sparse" or self.gram > NARROW_GRAM:  # SciPy's and BLAS's products are the faster
-            return 0.0
-        outputs = self.outputs * self.members
-        return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else outputs))
-
-    def seconds(self) -> float:
-        """Roughly, in NumPy on one core."""
-        products = self.outputs * self.width * (0.05 if self.layout == "dense" else 2) + 0.02 * self.gram**2
-        return 1e-9 * self.rows * (self.members * (20 * self.outputs + products) + 0.6 * self.width)
 
 
 class Blocking(NamedTuple):
@@ -94,13 +68,16 @@ class Placement:
 
         Small work does not even start JAX's back end, which on an accelerator takes seconds.
         """
+        _keep_freed_memory()
         if _forked_from_jax:  # XLA's threads did not survive the fork, and it would hang
             if device or xla or isinstance(X, jax.Array) or jax.config.jax_default_device:  # type: ignore[attr-defined]
                 raise RuntimeError("JAX cannot run in a forked process: start workers with the method 'spawn'")
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
         free = device is None
-        small = WORTH_COMPILING * (2 if work.lost_in_numpy() < WORTH_COMPILING else 1)  # seconds for a pass
+        small = costs.SECONDS_WORTH_COMPILING * (
+            2 if work.seconds_lost_in_numpy() < costs.SECONDS_WORTH_COMPILING else 1
+        )  # seconds for a pass
         if free and not xla and work.seconds() < small:
             return cls(_arithmetic_dtype(X.dtype, True), precision)
         device = device or jax.local_devices()[0]
@@ -133,7 +110,7 @@ class Placement:
     @property
     def budget(self) -> int:
         """The bytes that a call may hold beside X."""
-        return self.hardware.memory // 4 if self.accelerated and self.hardware.memory else HOST_BUDGET
+        return self.hardware.memory // 4 if self.accelerated and self.hardware.memory else costs.HOST_BUDGET_BYTES
 
     @property
     def device_kind(self) -> str:
@@ -170,20 +147,22 @@ class Placement:
     def blocking(self, work: Work, together: bool = False) -> Blocking:
         """Return how to cut up a pass. With `together`, as inside a compiled step, all the members go at once."""
         if self.accelerated:
-            cells = min(self.budget // 8, 8 * ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize
+            cells = min(self.budget // 8, 8 * costs.ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize
             members = work.members if together else _group_size(work, cells)
             return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
-        threads = min(cpu_cores(), 1 + int(work.seconds() / _WORTH_A_THREAD))
-        worth_compiling = WORTH_COMPILING * (_PASSES_IN_A_FIT if work.once else 1)
-        in_numpy = self.on_host and (self.device is None or work.lost_in_numpy() < worth_compiling)
+        threads = min(cpu_cores(), 1 + int(work.seconds() / costs.SECONDS_WORTH_A_THREAD))
+        worth_compiling = costs.SECONDS_WORTH_COMPILING * (costs.PASSES_IN_A_FIT if work.once else 1)
+        in_numpy = self.on_host and (self.device is None or work.seconds_lost_in_numpy() < worth_compiling)
         row_bytes = self.dtype.itemsize * max(work.width, 1)
         if in_numpy:
             members = min(work.members, max(1, 128 // work.outputs), max(1, (1 << 22) // (work.gram**2 + 1)))
-            rows = max(256, min(_NUMPY_BLOCK_BYTES // row_bytes, _NUMPY_BLOCK_OUTPUTS // (members * work.outputs)))
+            rows = max(
+                256, min(costs.NUMPY_BLOCK_BYTES // row_bytes, costs.NUMPY_BLOCK_LOGITS // (members * work.outputs))
+            )
         else:
             members = work.members if together else _group_size(work, 1 << 22)
             outputs = members * work.outputs
-            rows = min(max(_CPU_BLOCK_BYTES // row_bytes, 16), 2048) // 16 * 16
+            rows = min(max(costs.CPU_BLOCK_BYTES // row_bytes, 16), 2048) // 16 * 16
             if outputs > 1:  # a matrix product, which wants more rows than fit in cache
                 rows = 1024 if outputs < 256 or work.width > 32 else 256
         rows = max(rows, min(2 * work.gram, 4096), 1024) if work.gram else rows  # enough to be worth adding in
@@ -192,7 +171,7 @@ class Placement:
 
     def _accelerator_rows(self, work: Work) -> int:
         products = 0 if work.layout == "dense" else work.width * work.outputs  # one for each entry
-        own, cells = 4 * work.outputs + 2 * work.gram + products, ACCELERATOR_BLOCK_BYTES // self.dtype.itemsize
+        own, cells = 4 * work.outputs + 2 * work.gram + products, costs.ACCELERATOR_BLOCK_BYTES // self.dtype.itemsize
         rows = cells // (work.width + work.members * own)
         if self.traced:  # a `vmap` around the call, which cannot be seen from here, would multiply what a member holds
             rows = min(rows, max(8192, cells // (work.width + 16 * own)))
@@ -219,7 +198,9 @@ def _group_size(work: Work, cells: int) -> int:
     """The largest that wastes little, and whose sums and shortest block fit in `cells`."""
     filled_out = min(3 * work.members, 1.25 * work.members + 32 / work.outputs)  # a small group is bound by memory
     most = min(filled_out, 1024 / work.outputs, cells / (work.gram**2 + 1024 * work.gram + 1))
-    return next((size for size in _GROUP_SIZES if size <= most), 4 if min(most, work.members + 1) > 2 else 1)
+    return next(
+        (size for size in costs.MEMBERS_IN_A_PROGRAM if size <= most), 4 if min(most, work.members + 1) > 2 else 1
+    )
 
 
 def _default_device() -> Any:

@@ -7,48 +7,51 @@ import numpy as np
 from jaxlogreg.checkpoints.saved_runs import SavedRuns
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.inputs.strengths import standardised
+from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import take_members
-from jaxlogreg.progress import Progress
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
+from jaxlogreg.solvers.results import Results, stacked_histories
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Batch, in_runs
-from jaxlogreg.sweeps.settings import Results, Setting, stacked_histories
+from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
 from jaxlogreg.training.loop import train
 from jaxlogreg.training.member import Member, Result, new_member
 from jaxlogreg.training.training_set import TrainingSet
 
 
-def train_all(batch: Batch, settings: list[Setting], progress: Progress) -> tuple[Results, list[Member]]:
+def train_all(shared_data: SharedData, settings: list[Setting], progress: ProgressBar) -> tuple[Results, list[Member]]:
     """Return the results of every setting on every split, and the members of the last splits, setting by setting."""
     parts = []
-    for splits in in_runs(range(batch.splits.count), batch.most_splits):
-        members = members_of(batch, settings, splits)
-        keeper = SavedRuns(batch.checkpoint, members) if batch.checkpoint else None
+    for splits in in_chunks(range(shared_data.splits.count), shared_data.most_splits):
+        members = members_of(shared_data, settings, splits)
+        keeper = SavedRuns(shared_data.checkpoint, members) if shared_data.checkpoint else None
         with progress.part(len(members)):
-            train(members, keeper, batch.devices, batch.request.max_members)
-        by_member = _results(members, len(batch.score_names), batch.evidence)
+            train(members, keeper, shared_data.devices, shared_data.request.max_members)
+        by_member = _results(members, len(shared_data.score_names), shared_data.evidence)
         parts.append(Results(*(field.reshape(len(settings), len(splits), *field.shape[1:]) for field in by_member)))
     return Results.joined(parts, axis=1), members
 
 
-def training_set_of(batch: Batch, splits: Sequence[int]) -> tuple[TrainingSet, np.ndarray | None]:
+def training_set_of(shared_data: SharedData, splits: Sequence[int]) -> tuple[TrainingSet, np.ndarray | None]:
     """Return the rows of some consecutive splits, and under `standardize` the spread of their columns."""
-    data, totals, spread = batch.split(batch.data, splits)
-    return TrainingSet(data, batch.n_classes, totals, batch.held_out(splits, data), batch.traced), spread
+    data, totals, spread = shared_data.split(shared_data.data, splits)
+    return TrainingSet(
+        data, shared_data.n_classes, totals, shared_data.held_out(splits, data), shared_data.traced
+    ), spread
 
 
-def members_of(batch: Batch, settings: list[Setting], splits: Sequence[int]) -> list[Member]:
+def members_of(shared_data: SharedData, settings: list[Setting], splits: Sequence[int]) -> list[Member]:
     """Return a new run of each setting on each of some consecutive splits."""
-    (training, spread), members = training_set_of(batch, splits), []
+    (training, spread), members = training_set_of(shared_data, splits), []
     for setting in settings:
         for place, split in enumerate(splits):
             penalty = (
                 setting.penalty if spread is None else standardised(setting.penalty, take_members(spread, [place]))
             )
             member = new_member(
-                training, setting.options, training.recipe(setting.options, penalty, place), batch.init, place
+                training, setting.options, training.recipe(setting.options, penalty, place), shared_data.init, place
             )
-            member.history, member.key = setting.history(batch.score_names, split), setting.run_key(split)
+            member.history, member.key = setting.history(shared_data.score_names, split), setting.run_key(split)
             members.append(member)
     return members
 

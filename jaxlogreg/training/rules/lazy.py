@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype
 from jaxlogreg.objective.params import Params
-from jaxlogreg.programs import fetch, in_xla
-from jaxlogreg.training.optax_rule import OptaxRule
+from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.training.recipe import Rule, layer_like
+from jaxlogreg.training.rules.optax_rule import OptaxRule
 
 _TRIAL_STEPS = 1024  # enough for a warm-up to get going, and for accumulated gradients to be applied
 _ALWAYS, _ONCE, _NEVER = _TRIAL_COLUMNS = range(3)  # by how often they are in a batch; once is at the first step

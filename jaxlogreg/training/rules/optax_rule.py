@@ -11,8 +11,8 @@ import jax.numpy as jnp
 
 from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.objective.params import Params
-from jaxlogreg.training.lifted import Lifted
 from jaxlogreg.training.recipe import Evaluate
+from jaxlogreg.training.rules.lifted import Lifted
 
 Objective = Callable[..., Array]  # of the parameters
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxlogreg import hardware
 from jaxlogreg.arrays import Array, in_jax, is_traced
-from jaxlogreg.scopes import inside_a_trace, under_mesh
-from jaxlogreg.timing import count_as_compiling
+from jaxlogreg.runtime import hardware
+from jaxlogreg.runtime.scopes import inside_a_trace, under_mesh
+from jaxlogreg.runtime.timing import count_as_compiling
 
 T = TypeVar("T")
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530

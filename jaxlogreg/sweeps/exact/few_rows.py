@@ -7,10 +7,8 @@ import numpy as np
 from jaxlogreg.data.block import Choice, Data, rows_last
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.problem import Problem
-from jaxlogreg.sweeps.splits import Splits
-
-_FEW = 1 / 4  # of the rows; with more, it is quicker for the splits to share each pass
-_WORTH_LEAVING_OUT = 3e-4  # seconds for a pass, which is about what a step of its own costs a split in Python
+from jaxlogreg.runtime import costs
+from jaxlogreg.sweeps.splitting.splits import Splits
 
 
 def trains_on_few_rows(splits: Splits, problem: Problem) -> bool:
@@ -31,7 +29,9 @@ def only_the_rows_in_use(rows: Data) -> Rows | None:
 
 def _is_dear_on_the_host(rows: Data) -> bool:
     """On a device each new number of rows would be compiled."""
-    return isinstance(rows, Rows) and rows.placement.on_host and rows.work.seconds() > _WORTH_LEAVING_OUT
+    return (
+        isinstance(rows, Rows) and rows.placement.on_host and rows.work.seconds() > costs.SECONDS_WORTH_A_SEPARATE_FIT
+    )
 
 
 def _few_in_use(rows: Data) -> np.ndarray | None:
@@ -39,4 +39,4 @@ def _few_in_use(rows: Data) -> np.ndarray | None:
     if variant is None or variant.counts is None or len(variant.index) > 1 or not _is_dear_on_the_host(rows):
         return None
     used = np.flatnonzero(variant.counts[variant.index.item()])
-    return used if 0 < len(used) <= _FEW * rows.shape[0] else None
+    return used if 0 < len(used) <= costs.SHARE_OF_ROWS_WORTH_COPYING * rows.shape[0] else None

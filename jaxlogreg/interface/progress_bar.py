@@ -8,18 +8,18 @@ from contextvars import ContextVar
 from typing import Any
 
 _PATIENCE = 2.0  # seconds
-_shown: ContextVar["Progress | None"] = ContextVar("shown", default=None)
+_shown: ContextVar["ProgressBar | None"] = ContextVar("shown", default=None)
 _report: ContextVar[Callable[[float], None] | None] = ContextVar("report", default=None)
 
 
 @contextmanager
-def showing(description: str, total: float | None = None) -> Iterator["Progress"]:
+def showing(description: str, total: float | None = None) -> Iterator["ProgressBar"]:
     """Within another bar's scope, it takes that bar over."""
     if outer := _shown.get():
         outer.restart(description, total)
         yield outer
         return
-    progress = Progress(description, total)
+    progress = ProgressBar(description, total)
     token, timer = _shown.set(progress), threading.Timer(_PATIENCE, progress.start)
     if on_a_terminal := sys.stderr is not None and sys.stderr.isatty():
         timer.start()
@@ -34,12 +34,12 @@ def showing(description: str, total: float | None = None) -> Iterator["Progress"
 
 
 def reach(share: float) -> None:
-    """Say how much is done of the `Progress.part` in hand, if there is one."""
+    """Say how much is done of the `ProgressBar.part` in hand, if there is one."""
     if report := _report.get():
         report(share)
 
 
-class Progress:
+class ProgressBar:
     def __init__(self, description: str, total: float | None) -> None:
         self._description, self._total, self._done = description, total, 0.0
         self._bar: Any = None

@@ -17,7 +17,7 @@ from jaxlogreg.solvers.task import Task
 
 
 @pytree
-class Gauge(Newton):
+class GapEstimate(Newton):
     """Newton's direction and gap under any preconditioner, which only a review measures again."""
 
     measures_hessian: ClassVar[bool] = False

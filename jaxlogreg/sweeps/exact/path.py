@@ -8,56 +8,59 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.control import select, when
+from jaxlogreg.checkpoints.saved_stage import SavedStage
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.outcome import reported
+from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.objective.problem import Point, penalised
-from jaxlogreg.progress import Progress
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.control import select, when
+from jaxlogreg.runtime.threads import map_in_threads
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import Ending, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.wide import suits_the_span
-from jaxlogreg.sweeps.batch import Batch, in_runs
-from jaxlogreg.sweeps.few_rows import trains_on_few_rows
-from jaxlogreg.sweeps.isolation import must_be_apart, with_failures_solved_alone
-from jaxlogreg.sweeps.saved_stage import SavedStage
-from jaxlogreg.sweeps.settings import Results, Setting
-from jaxlogreg.sweeps.stage import SplitRows, solve_stage
-from jaxlogreg.sweeps.stage_shape import stage_shape
-from jaxlogreg.threads import map_in_threads
+from jaxlogreg.sweeps.exact.few_rows import trains_on_few_rows
+from jaxlogreg.sweeps.exact.isolation import must_be_apart, with_failures_solved_alone
+from jaxlogreg.sweeps.exact.stage import SplitRows, solve_stage
+from jaxlogreg.sweeps.exact.stage_shape import stage_shape
+from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
 
 Stage = Sequence[Setting]
 _ROUGH_TOL, _ROUGH_STEPS = 1e-5, 30  # of a rough fit, which is then nearer its optimum than any member is
-_WORTH_A_ROUGH_FIT = 4  # settings in a stage; with fewer, the rough fit to a fold costs as many passes as it saves
 
 
-def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> Results:
+def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: ProgressBar) -> Results:
     """Return the fits of settings that differ only in their strengths, which are in `walking_order`."""
-    template = batch.task(settings[-1], in_batch=True)
-    data, n_splits = template.problem.data, batch.splits.count
+    template = shared_data.task(settings[-1], in_sweep=True)
+    data, n_splits = template.problem.data, shared_data.splits.count
     # A callback is called in the caller's thread.
     copies = (
-        [data.copied_to(device) for device in batch.devices]
-        if isinstance(data, Rows) and not batch.request.callback
+        [data.copied_to(device) for device in shared_data.devices]
+        if isinstance(data, Rows) and not shared_data.request.callback
         else []
     )
     n_workers = len(copies) or 1
-    few_rows = trains_on_few_rows(batch.splits, template.problem)
-    most_splits = 1 if few_rows or must_be_apart(batch, template, settings) else batch.most_splits
-    width, at_once = stage_shape(template, len(settings), n_splits, n_workers, batch.request.max_members, most_splits)
-    split_groups, stages = in_runs(range(n_splits), at_once), in_runs(settings, width)
+    few_rows = trains_on_few_rows(shared_data.splits, template.problem)
+    most_splits = 1 if few_rows or must_be_apart(shared_data, template, settings) else shared_data.most_splits
+    width, at_once = stage_shape(
+        template, len(settings), n_splits, n_workers, shared_data.request.max_members, most_splits
+    )
+    split_groups, stages = in_chunks(range(n_splits), at_once), in_chunks(settings, width)
     paths_for_a_group = -(-n_workers // len(split_groups))  # so that every worker has one to walk
-    paths = in_runs(stages, -(-len(stages) // paths_for_a_group))
+    paths = in_chunks(stages, -(-len(stages) // paths_for_a_group))
     # A rough fit would show in a curve or an early stop. It would cost more than it saves splits that have few rows,
     # or that are solved in their span.
     fits_roughly = data.in_memory and not (settings[0].depends_on_its_start or few_rows or suits_the_span(template))
     shared_starts = [
-        _fit_to_all_rows(batch, template, first, split_groups) if fits_roughly else None for first, *_ in paths
+        _fit_to_all_rows(shared_data, template, first, split_groups) if fits_roughly else None for first, *_ in paths
     ]
     idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
     for worker in range(n_workers):
@@ -67,8 +70,8 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         (path, splits), worker_rows, found = job, idle.get(), []
         try:
             with worker_rows.placement.arithmetic():
-                rows, theta = SplitRows.of(batch, worker_rows, template.totals, splits), shared_starts[path]
-                if fits_roughly and batch.splits.are_folds:
+                rows, theta = SplitRows.of(shared_data, worker_rows, template.totals, splits), shared_starts[path]
+                if fits_roughly and shared_data.splits.are_folds:
                     theta = _fits_to_each_fold(rows, paths[path][0])
                 walking = _walk(rows, paths[path], theta)
                 for stage in paths[path]:
@@ -79,26 +82,26 @@ def solve_exactly(batch: Batch, settings: list[Setting], progress: Progress) -> 
         return Results.joined(found, axis=0)
 
     found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), split_groups)), n_workers))
-    results = Results.joined([Results.joined(parts, axis=1) for parts in in_runs(found, len(split_groups))], axis=0)
+    results = Results.joined([Results.joined(parts, axis=1) for parts in in_chunks(found, len(split_groups))], axis=0)
     centre, by_setting = np.asarray(template.centre, float), zip(results.theta, settings, strict=True)
-    thetas = [reported(theta, centre, batch.on_theta(setting.penalty)) for theta, setting in by_setting]
+    thetas = [reported(theta, centre, shared_data.on_theta(setting.penalty)) for theta, setting in by_setting]
     return results._replace(theta=np.stack(thetas), seconds=results.seconds / n_workers)
 
 
 def _walk(rows: SplitRows, stages: Sequence[Stage], rough: Array | None) -> Iterator[Results]:
     """Yield each stage's results. The first starts from any `rough` theta: one for each split, or one for all."""
-    batch, splits = rows.batch, rows.splits
+    shared_data, splits = rows.shared_data, rows.splits
     ends: list[Point] = []  # of the last two settings, for each split, with the loss of the rows alone
     ending, passes = None, np.zeros(len(splits))  # that have led up to the last of them
     for settings in stages:
         shape, of_split = (len(settings), len(splits)), rows.split_of_each_member(settings)
-        saved = _saved(batch, settings, splits)
+        saved = _saved(shared_data, settings, splits)
         if (finished := saved.finished()) is None:
             spent: Array = 0.0
             with rows.data.placement.arithmetic():
                 task = rows.task(settings)
                 if not rows.data.in_memory:
-                    task, start, spent = _on_a_stream(batch, task)
+                    task, start, spent = _on_a_stream(shared_data, task)
                 elif ends:
                     start = _after(task, take_members(ends, of_split), ending)
                 else:
@@ -118,34 +121,36 @@ def _walk(rows: SplitRows, stages: Sequence[Stage], rough: Array | None) -> Iter
         passes = _by_setting(finished.passes, shape)[-1]
 
 
-def _saved(batch: Batch, settings: Stage, splits: Sequence[int]) -> SavedStage:
-    return SavedStage(batch.checkpoint, [setting.run_key(split) for setting in settings for split in splits])
+def _saved(shared_data: SharedData, settings: Stage, splits: Sequence[int]) -> SavedStage:
+    return SavedStage(shared_data.checkpoint, [setting.run_key(split) for setting in settings for split in splits])
 
 
-def _on_a_stream(batch: Batch, task: Task) -> tuple[Task, WarmStart, Array]:
+def _on_a_stream(shared_data: SharedData, task: Task) -> tuple[Task, WarmStart, Array]:
     """Return a stage's task, its start, and the passes which that has cost.
 
     Members cannot each hold a sample of a stream. So one serves for the start, and any review reads all the rows.
     """
-    start, passes = find_start(task, batch.init)
+    start, passes = find_start(task, shared_data.init)
     start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
     return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
 
 
-def _fit_to_all_rows(batch: Batch, template: Task, stage: Stage, split_groups: list[Sequence[int]]) -> Array | None:
+def _fit_to_all_rows(
+    shared_data: SharedData, template: Task, stage: Stage, split_groups: list[Sequence[int]]
+) -> Array | None:
     """Return a rough fit to all the rows, for a first stage that is of those rows or of their resamples."""
     middle = stage[len(stage) // 2]
-    from_zero = middle.penalty.selects and batch.splits.count == 1 and len(stage) > 1  # as a path begins
+    from_zero = middle.penalty.selects and shared_data.splits.count == 1 and len(stage) > 1  # as a path begins
     if (
-        not batch.splits.near_all_rows
+        not shared_data.splits.near_all_rows
         or from_zero
-        or all(_saved(batch, stage, splits).has_begun for splits in split_groups)
+        or all(_saved(shared_data, stage, splits).has_begun for splits in split_groups)
     ):
         return None
     solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"  # so that the refit's programs serve
     options = replace(middle.options, solver=solver, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
-    task = batch.task(middle._replace(options=options))
-    theta, usable = _fitted_roughly(task, find_start(task, batch.init)[0])
+    task = shared_data.task(middle._replace(options=options))
+    theta, usable = _fitted_roughly(task, find_start(task, shared_data.init)[0])
     return theta if usable else None
 
 
@@ -153,7 +158,11 @@ def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
     """Return a rough fit of a first stage's middle setting to each fold, if enough settings share it to repay it."""
     middle = stage[len(stage) // 2]
     compiles = not rows.data.placement.on_host  # a program for each number of members
-    if len(stage) < _WORTH_A_ROUGH_FIT or compiles or _saved(rows.batch, stage, rows.splits).has_begun:
+    if (
+        len(stage) < costs.SETTINGS_WORTH_A_ROUGH_FIT
+        or compiles
+        or _saved(rows.shared_data, stage, rows.splits).has_begun
+    ):
         return None
     options = replace(middle.options, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
     task = rows.task([middle._replace(options=options)])

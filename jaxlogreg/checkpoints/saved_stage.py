@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.checkpoints.store import BatchCheckpoint, Saved
+from jaxlogreg.checkpoints.store import Saved, SweepCheckpoint
 from jaxlogreg.members import for_each_member
 from jaxlogreg.objective.problem import Point
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.state import Observer, WarmStart
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.sweeps.settings import Results
 
 
 class Finished(NamedTuple):
@@ -23,7 +23,7 @@ class Finished(NamedTuple):
 class SavedStage:
     """A finished stage is kept whole. Of a running one only the parameters are, which are a start."""
 
-    def __init__(self, checkpoint: BatchCheckpoint | None, runs: list[str]) -> None:
+    def __init__(self, checkpoint: SweepCheckpoint | None, runs: list[str]) -> None:
         self._checkpoint, self._runs = checkpoint, runs
         self._stored = [checkpoint.saved(run) for run in runs] if checkpoint else [None]
 

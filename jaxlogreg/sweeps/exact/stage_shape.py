@@ -3,16 +3,13 @@
 import math
 
 from jaxlogreg.data.rows import as_rows
+from jaxlogreg.runtime import costs
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import suits_working_sets
 
-_OUTPUTS_ON_A_CPU = 64  # log odds for each row: enough for a matrix product at full speed,
-_OUTPUTS_ON_AN_ACCELERATOR = 256  # and beyond that a start from the last stage is worth more
-_OUTPUTS_UNDER_L1 = 12  # on a CPU, where such a start also has most of the signs right
 _VECTORS = 70  # of the size of theta that a member holds: L-BFGS's pairs, twice, and the steps' own
-_PYTHON_BOUND = 1e-3  # seconds for a pass
 
 
 def stage_shape(
@@ -25,11 +22,13 @@ def stage_shape(
     if not data.in_memory:  # where a pass costs the same for all as for one
         wanted = most
     elif data.placement.accelerated:
-        wanted = _OUTPUTS_ON_AN_ACCELERATOR // outputs
+        wanted = costs.STAGE_LOGITS_ON_AN_ACCELERATOR // outputs
     elif suits_working_sets(task):  # which neighbouring strengths widen, though they share Python's cost for a stage
-        wanted = (8 if as_rows(data).work.seconds() < _PYTHON_BOUND else 4) // outputs
+        wanted = (8 if as_rows(data).work.seconds() < costs.SECONDS_OF_A_CHEAP_PASS else 4) // outputs
     else:
-        wanted = (_OUTPUTS_ON_A_CPU if task.problem.penalty.is_smooth else _OUTPUTS_UNDER_L1) // outputs
+        wanted = (
+            costs.STAGE_LOGITS_ON_A_CPU if task.problem.penalty.is_smooth else costs.STAGE_LOGITS_UNDER_L1
+        ) // outputs
     splits = _even_share(n_splits, min(most, most_splits), n_workers if n_settings < n_workers else 1)
     return _even_share(n_settings, max(1, min(wanted, most) // splits), n_workers), splits
 

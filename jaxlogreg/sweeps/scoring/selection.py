@@ -10,29 +10,30 @@ import numpy as np
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.interface.text import unknown
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import shift_origin
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.threads import cpu_cores
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import higher_is_better, read_scores
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import describe_value, levels, over_replicates
-from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.folds import Folds
-from jaxlogreg.sweeps.settings import Results, Setting
-from jaxlogreg.text import unknown
-from jaxlogreg.threads import cpu_cores
-from jaxlogreg.warning import warn
+from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.shared_data import SharedData
+from jaxlogreg.sweeps.splitting.folds import Folds
 
 RULES = ("best", "one_se")
 NEEDS_HELD_OUT = "The training rows always favour the weakest penalty, so none is chosen: pass cv or validation."
 _PENALTIES = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength", "weight_decay", "label_smoothing")
 _ROUNDING = 1e-12  # of a score
-_IN_CACHE = 1 << 20  # log odds
 _BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
 
 
 def score_members(
-    results: Results, batch: Batch, settings: Sequence[Setting], folds: Folds, rows: Data, scores: Scores
+    results: Results, shared_data: SharedData, settings: Sequence[Setting], folds: Folds, rows: Data, scores: Scores
 ) -> dict[str, np.ndarray]:
     """Return name -> (S, F). Under `score_class_weights`, each fold's `rows` carry those that it was fitted with."""
     thetas = results.theta
@@ -49,11 +50,11 @@ def score_members(
         return _of_fits(scores, folds.scored_rows(fold, weighted), thetas[:, fold])
 
     by_fold, log_loss = [], scores.names.index("log_loss")
-    loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
+    loss_alone = Scores(read_scores(["log_loss"], (), shared_data.n_classes))
     for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
         factors = (
-            batch.splits.class_factors(fold, batch.rows, likelihood_for(batch.n_classes))
-            if batch.request.score_class_weights
+            shared_data.splits.class_factors(fold, shared_data.rows, likelihood_for(shared_data.n_classes))
+            if shared_data.request.score_class_weights
             else None
         )
         by_fold.append(of_fold(scores, fold, factors))
@@ -65,7 +66,7 @@ def score_members(
         (results.blown_up | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
     )
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
-    return named | ({"log_evidence": results.log_evidence} if batch.evidence else {})
+    return named | ({"log_evidence": results.log_evidence} if shared_data.evidence else {})
 
 
 def _of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
@@ -74,7 +75,7 @@ def _of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
     if not scores.additive:
         together = max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0] * thetas.shape[1]))
         if rows.placement.on_host:
-            together = min(len(thetas), together, max(2 * cpu_cores(), _IN_CACHE // rows.shape[0]))
+            together = min(len(thetas), together, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // rows.shape[0]))
         else:  # each size compiles
             together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
     groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.checkpoints.store import BatchCheckpoint
+from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec, row_shards
@@ -24,11 +24,11 @@ from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.splits import Splits
+from jaxlogreg.sweeps.splitting.splits import Splits
 
 
 @dataclass(frozen=True)
-class Batch:
+class SharedData:
     request: Request
     data: Data  # as a single fit would be given them,
     rows: Data  # and centred, if all the solvers are exact
@@ -41,11 +41,11 @@ class Batch:
     scores: Scores | None = None  # that are taken as the members go,
     held_rows: Callable[[np.ndarray], Data] | None = None  # on these rows of some consecutive splits
     held_apart: bool = False  # each split has held-out rows of its own, and so is solved apart
-    checkpoint: BatchCheckpoint | None = None
+    checkpoint: SweepCheckpoint | None = None
     traced: dict[Hashable, Any] = field(default_factory=dict)  # see `TrainingSet`
 
     @classmethod
-    def of(cls, request: Request, dataset: Dataset, data: Data, splits: Splits) -> "Batch":
+    def of(cls, request: Request, dataset: Dataset, data: Data, splits: Splits) -> "SharedData":
         """Return the batch on placed rows. A stream's have their class weights already."""
         if dataset.classes.factors is not None and data.in_memory:
             data = data.with_variant(Variant.of(factors=dataset.classes.factors))
@@ -75,11 +75,11 @@ class Batch:
         """The number of splits that can be worked on at once."""
         return 1 if self.held_apart else self.splits.most_at_once(self.rows)
 
-    def task(self, setting: Setting, in_batch: bool = False) -> Task:
+    def task(self, setting: Setting, in_sweep: bool = False) -> Task:
         """Return the task of one setting on all the rows."""
         penalty = self.on_theta(setting.penalty)
         penalty = penalty if self.spread is None else penalty.scaled(self.spread**2, self.spread)
-        return make_task(self.rows, self.n_classes, penalty, setting.options, self.totals, in_batch)
+        return make_task(self.rows, self.n_classes, penalty, setting.options, self.totals, in_sweep)
 
     def on_theta(self, penalty: Penalty) -> Penalty:
         return penalty.for_theta(self.rows.shape[1], self.rows.intercept)
@@ -116,6 +116,6 @@ def placed(dataset: Dataset, spec: ModelSpec, mesh: Any, padded: bool, gather: G
     return rows.shard(spec, mesh, gather) if too_large or row_shards(rows.X) else rows.place(spec, padded)
 
 
-def in_runs(items: Sequence[Any], length: int) -> list[Any]:
+def in_chunks(items: Sequence[Any], length: int) -> list[Any]:
     """Return the items in consecutive runs of at most `length`."""
     return [items[first : first + length] for first in range(0, len(items), length)]

@@ -14,24 +14,25 @@ from jaxlogreg.arrays import Array, in_dtype, nonzero, xp
 from jaxlogreg.data.block import rows_first
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.inputs.request import Request
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.lasso import Lasso
 from jaxlogreg.objective.likelihoods import Likelihood, likelihood_for, untempered
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.objective.sums import data_hessian
-from jaxlogreg.programs import fetch
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.programs import fetch
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
 from jaxlogreg.solvers.planning import check_hessian_fits
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import Status
-from jaxlogreg.sweeps.batch import Batch
-from jaxlogreg.sweeps.row_steps import FEW_CLASSES, contrasts, curvatures_along, left_out
-from jaxlogreg.sweeps.settings import Results, Setting, walking_order
-from jaxlogreg.warning import warn
+from jaxlogreg.sweeps.scoring.row_steps import contrasts, curvatures_along, left_out
+from jaxlogreg.sweeps.settings import Setting, walking_order
+from jaxlogreg.sweeps.shared_data import SharedData
 
 _HIGH_LEVERAGE = 0.8  # a row that alone decides a weakly penalised coefficient reaches about this
 _NEVER = 700  # log odds against a class that a fit has not seen
 _RANKINGS = ("roc_auc", "average_precision")
-_WORTH_SHARING = 1e8  # multiplications in a Hessian
 _ROWS_TO_SHARE = 100  # for each coefficient, so that leverages are small, and their errors smaller still
 _FLAT = 0.1  # where the first fit has 1: a direction with less curvature is all but flat, and moves nothing
 _NEAR = 0.1  # the mean square difference in log odds within which fits share a Hessian's eigenvectors
@@ -66,21 +67,21 @@ def without_rankings(scores: Scores, request: Request, select: Any) -> Scores:
 
 
 def score_left_out(
-    results: Results, batch: Batch, settings: list[Setting], scores: Scores, select: str
+    results: Results, shared_data: SharedData, settings: list[Setting], scores: Scores, select: str
 ) -> tuple[dict[str, np.ndarray], Shifts | None]:
     """Return (name -> (S, 1) scores, the shifts of a setting that has the best score).
 
     A fit has no scores if it is not at an optimum, or if some row's leverage is too high for one step to leave it out.
     """
     found = {name: np.full(results.status.shape, np.nan) for name in scores.names}
-    found |= {"log_evidence": results.log_evidence} if batch.evidence else {}
-    scored = as_rows(batch.rows)
+    found |= {"log_evidence": results.log_evidence} if shared_data.evidence else {}
+    scored = as_rows(shared_data.rows)
     scored = scored if settings[0].options.score_class_weights else replace(scored, variant=None)
     y, weight = fetch(scored.compute(Rows.labels, in_dtype(scored, scored.dtype)))
-    alone, without_class = _alone_in_class(y, weight * batch.rows.intercept, batch.n_classes)
-    loss_alone = Scores(read_scores(["log_loss"], (), batch.n_classes))
+    alone, without_class = _alone_in_class(y, weight * shared_data.rows.intercept, shared_data.n_classes)
+    loss_alone = Scores(read_scores(["log_loss"], (), shared_data.n_classes))
     best, shifts, unscored = (np.inf, 0), None, 0
-    for group, z, shift, leverage in _in_groups(results, batch, settings):
+    for group, z, shift, leverage in _in_groups(results, shared_data, settings):
         shift = xp.where(alone, without_class, shift) if alone.any() else shift
         for name, values in zip(scores.names, scores.of_log_odds(z + shift, y, weight).T, strict=True):
             found[name][group] = values.T
@@ -101,10 +102,12 @@ def score_left_out(
     return found, None if shifts is None else Shifts(best[1], rows_first(fetch(shifts)[None]).T)
 
 
-def shifts_of(index: int, results: Results, batch: Batch, settings: list[Setting], scores: Scores) -> Shifts | None:
+def shifts_of(
+    index: int, results: Results, shared_data: SharedData, settings: list[Setting], scores: Scores
+) -> Shifts | None:
     """Return the shifts of one setting."""
     alone = Results(*(field[[index]] for field in results))
-    shifts = score_left_out(alone, batch, [settings[index]], scores, "log_loss")[1]
+    shifts = score_left_out(alone, shared_data, [settings[index]], scores, "log_loss")[1]
     return shifts and shifts._replace(setting=index)
 
 
@@ -125,21 +128,21 @@ class _Fit(NamedTuple):
 
 
 def _in_groups(
-    results: Results, batch: Batch, settings: list[Setting]
+    results: Results, shared_data: SharedData, settings: list[Setting]
 ) -> Iterator[tuple[list[int], Array, Array, Array]]:
     """Yield (some settings, their log odds, the shifts, the leverages). The arrays are (M, K or 1, N).
 
     A Hessian costs many times a fit along a path. So on tall data, near fits share a basis in which
     their Hessians are nearly diagonal, and each measures only its own diagonal. The error is of the second order.
     """
-    centre, fits = batch.rows.typical_row() * batch.rows.intercept, []
+    centre, fits = shared_data.rows.typical_row() * shared_data.rows.intercept, []
     every, present = (
-        replace(as_rows(batch.rows).about(centre), intercept=True),
-        np.append(np.ones(len(centre), bool), batch.rows.intercept),
+        replace(as_rows(shared_data.rows).about(centre), intercept=True),
+        np.append(np.ones(len(centre), bool), shared_data.rows.intercept),
     )
     for index in walking_order(settings)[::-1].tolist():
         if results.status[index, 0] in (Status.CONVERGED, Status.STALLED):
-            problem, theta = batch.task(settings[index]).on(None), results.theta[index]
+            problem, theta = shared_data.task(settings[index]).on(None), results.theta[index]
             free = problem.penalty.is_free(theta) & present
             fits.append(
                 _Fit(
@@ -156,7 +159,9 @@ def _in_groups(
         n_rows, size = rows.shape[0], rows.outputs * len(columns)
         check_hessian_fits(size, "cv='loo'", "use folds, as in cv=5, or a stronger l1")
         gram = rows.total(data_hessian, first.likelihood, first.theta[..., columns], gram=size)[0]
-        shares = rows.outputs <= FEW_CLASSES and n_rows >= max(_ROWS_TO_SHARE * size, _WORTH_SHARING / size**2)
+        shares = rows.outputs <= costs.FEW_CLASSES and n_rows >= max(
+            _ROWS_TO_SHARE * size, costs.MULTIPLICATIONS_WORTH_A_SHARED_BASIS / size**2
+        )
         group = _near(fits[: 1 + shares * rows.placement.budget // (64 * n_rows * rows.outputs)], gram, columns)
 
         theta, free, l2 = (np.stack(parts, 1)[..., columns] for parts in zip(*(fit[2:] for fit in group), strict=True))

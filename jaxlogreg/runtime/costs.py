@@ -1,0 +1,215 @@
+"""The thresholds for speed and memory, each with its reason.
+
+A number here chooses between ways to compute the same result, so no value of it can make a result wrong. Thresholds on
+which correctness depends stand beside the code that they guard. Unless a comment says otherwise, these were measured on
+two cores of a server CPU.
+"""
+
+from typing import NamedTuple
+
+# Where a pass runs, and in blocks of what size
+# ---------------------------------------------
+
+# A call may hold this much host memory beside X. It works in turns when it would need more.
+HOST_BUDGET_BYTES = 1 << 30
+
+# Compiling a pass takes some tenths of a second, so XLA must save this much on each pass to be used.
+SECONDS_WORTH_COMPILING = 0.008
+
+# A pass that runs only once must save as much as this many passes of an ordinary fit would.
+PASSES_IN_A_FIT = 15
+
+# Less work than this takes longer to hand to another thread than to do.
+SECONDS_WORTH_A_THREAD = 0.001
+
+# A block of this size fills an accelerator, and larger ones were no faster on an H100.
+ACCELERATOR_BLOCK_BYTES = 1 << 27
+
+# A block of this size stays in a core's cache between the two products of a pass.
+CPU_BLOCK_BYTES = 1 << 18
+
+# NumPy's blocks are larger, since each one costs some calls of Python.
+NUMPY_BLOCK_BYTES = 1 << 22
+
+# This many logits, and NumPy's temporary arrays of their size, stay in cache.
+NUMPY_BLOCK_LOGITS = 1 << 16
+
+# Passes are compiled for only these numbers of members, so that sweeps of any size share programs.
+MEMBERS_IN_A_PROGRAM = (256, 64, 16, 4)
+
+# Up to this width, members share each row's outer product, and their Gram matrices are one matrix product.
+NARROW_GRAM_COLUMNS = 12
+
+# Up to this width, a row's product with a vector costs less than its loss, and is fused with it.
+NARROW_PRODUCT_COLUMNS = 64
+
+# A host X up to this size is centred once, in a copy, and not in each block of each pass.
+MOST_BYTES_TO_COPY = 1 << 25
+
+# NumPy is slow along rows this short, so a copy of such an X is stored by columns.
+NARROW_ROW_COLUMNS = 16
+
+# Cutting fewer cells than this into blocks would cost more than the pass does.
+MOST_CELLS_IN_ONE_HOST_BLOCK = 1 << 19
+
+# Under `vmap`, the usual median of fewer rows than this would cost as much as several passes.
+FEW_ROWS_FOR_A_MEDIAN = 1000
+
+# A minibatch up to this size is gathered as one block, which XLA shares among the cores.
+MOST_CELLS_IN_ONE_BATCH_BLOCK = 1 << 22
+
+# Up to this many rows times parameters, a traced fit has no loop over blocks, and so compiles sooner.
+MOST_CELLS_IN_ONE_TRACED_BLOCK = 1 << 19
+
+# A stream's chunks are regrouped to this size, which hides the cost of each call and holds little memory.
+CELLS_IN_A_CHUNK = 1 << 22
+
+# For sparse rows this short a loop over entries is faster, since the processor mispredicts each row's end.
+SHORT_SPARSE_ROW_ENTRIES = 8
+
+# Above this density, BLAS sums a Gram matrix sooner than SciPy's sparse product does.
+DENSITY_FOR_A_DENSE_GRAM = 0.1
+
+# Copying a smaller array to XLA is as good as free.
+BYTES_WORTH_BORROWING = 1 << 20
+
+# Exact fits: the method and the preconditioner
+# ---------------------------------------------
+
+# Up to this many parameters, the Hessian of a sample costs less than a pass.
+CHEAP_HESSIAN_PARAMETERS = 256
+
+# With fewer rows than this for each one in the sample, the sample's error costs more steps than it saves work.
+ROWS_FOR_EACH_SAMPLED_ROW = 2.5
+
+# With fewer sampled rows for each feature, a fit to the sample is too far off to be a useful start.
+PILOT_ROWS_FOR_EACH_FEATURE = 30
+
+# For a cheaper Hessian, a float32 copy of X costs more than it saves.
+MULTIPLICATIONS_WORTH_FLOAT32 = 1e6
+
+# For a cheaper pass or step, NumPy's algebra between passes costs less than compiling the solver's loop.
+MULTIPLICATIONS_WORTH_A_COMPILED_LOOP = 1e7
+
+# With fewer logits for each row, an accelerator waits for the bytes of X at any precision.
+LOGITS_WORTH_BFLOAT16 = 32
+
+# With this many parameters, each factorisation in an exact proximal step costs several passes.
+EXPENSIVE_FACTOR_PARAMETERS = 700
+
+# With fewer rows for each column, each proximal step changes many signs, and so needs many factorisations.
+WELL_DETERMINED_ROWS_PER_COLUMN = 10
+
+# With fewer rows for each column, ten times as many passes cost less than FISTA on each step's model.
+EXPENSIVE_PASS_ROWS_PER_COLUMN = 100
+
+# At this relative gap few coefficients still change sign, so exact steps under the Hessian have become cheap.
+GAP_OF_SETTLED_SIGNS = 1e-6
+
+# This many proximal steps under a diagonal cost about as much as a whole fit under the Hessian.
+MOST_STEPS_UNDER_A_DIAGONAL = 1500
+
+# Below this many parameters, the cost of an exact proximal step is mostly calls of Python.
+SMALL_PROXIMAL_PARAMETERS = 64
+
+# Beyond this value of members x √parameters, one run of FISTA for all the members beats their exact steps.
+SIZE_WORTH_ONE_FISTA = 1000
+
+# Each active bound costs conjugate gradients about one iteration, so with more than this they are too slow.
+MOST_ACTIVE_BOUNDS = 32
+
+# With fewer parameters, the factorisations of an exact step within bounds cost less than conjugate gradients.
+PARAMETERS_WORTH_CONJUGATE_GRADIENTS = 300
+
+# A compiled loop returns to Python this often, so that Ctrl-C is noticed.
+SECONDS_IN_A_COMPILED_LOOP = 0.25
+
+# Exact fits: working sets, and the span of the rows
+# --------------------------------------------------
+
+# With fewer columns, a working set saves nothing.
+COLUMNS_WORTH_A_WORKING_SET = 128
+
+# With this many rows for each parameter, a dense fit takes about as few passes as checking a working set would.
+TALL_ROWS_PER_PARAMETER = 20
+
+# A working set may always gain this many columns at once, since each new set costs a pass over all of X.
+LEAST_WORKING_SET_GROWTH = 32
+
+# Finding the span of this many rows costs about as much as a fit of two classes does without it.
+SPAN_ROWS_FOR_ONE_OUTPUT = 1024
+
+# The span of more rows costs too much, however many classes and members share it.
+MOST_SPAN_ROWS = 2048
+
+# Finding the span copies X in float64, so X may have at most this many cells.
+MOST_SPAN_CELLS = 1 << 25
+
+# If a pass in the span takes more multiplications, an accelerator is quicker on all the columns.
+MOST_SPAN_MULTIPLICATIONS_ON_THE_HOST = 3e7
+
+# Each bounded column adds a direction to the span, and costs guesses at which bounds are active.
+MOST_BOUNDED_SPAN_COLUMNS = 256
+
+# Up to this many parameters, an exact Newton step costs less than conjugate gradients.
+CHEAP_FACTOR_PARAMETERS = 64
+
+# Sweeps of exact fits, and their scores
+# --------------------------------------
+
+# This many logits for each row make a matrix product run at full speed. Beyond that, warm starts gain more.
+STAGE_LOGITS_ON_A_CPU = 64
+
+# An accelerator's products need more logits for each row to reach their full speed.
+STAGE_LOGITS_ON_AN_ACCELERATOR = 256
+
+# Stages under L1 are narrower on a CPU, since a warm start also has most of the signs right.
+STAGE_LOGITS_UNDER_L1 = 12
+
+# When a pass is quicker than this, most of a step's time goes on calls of Python.
+SECONDS_OF_A_CHEAP_PASS = 1e-3
+
+# With fewer settings in a stage, a rough fit to each fold costs as many passes as it saves.
+SETTINGS_WORTH_A_ROUGH_FIT = 4
+
+# If splits train on a larger share of the rows, it is quicker for them to share each pass.
+SHARE_OF_ROWS_WORTH_COPYING = 1 / 4
+
+# A split that is solved alone pays about this much Python for each step, so a cheaper pass is shared.
+SECONDS_WORTH_A_SEPARATE_FIT = 3e-4
+
+# A cheaper Hessian is simply summed for each setting of leave-one-out.
+MULTIPLICATIONS_WORTH_A_SHARED_BASIS = 1e8
+
+# Up to this many classes, arithmetic on each pair of classes is quicker than a call of LAPACK for each row.
+FEW_CLASSES = 6
+
+# This many logits stay in cache while they are ranked.
+LOGITS_RANKED_AT_ONCE = 1 << 20
+
+# Ranking fewer rows takes less time than handing them to another thread.
+RANKED_ROWS_WORTH_A_THREAD = 10_000
+
+
+class Work(NamedTuple):
+    """The size of a pass over some rows, from which its time is estimated."""
+
+    rows: int
+    width: int  # the numbers stored for a row
+    outputs: int = 1  # the logits computed for a row, for each member
+    members: int = 1
+    gram: int = 0  # the length of the vector that each row adds to a Gram matrix
+    layout: str = "dense"  # or "sparse", or "coded"
+    once: bool = False  # whether the pass runs once in a fit, and not at each step
+
+    def seconds(self) -> float:
+        """Return roughly how long the pass takes in NumPy, on one core."""
+        products = self.outputs * self.width * (0.05 if self.layout == "dense" else 2) + 0.02 * self.gram**2
+        return 1e-9 * self.rows * (self.members * (20 * self.outputs + products) + 0.6 * self.width)
+
+    def seconds_lost_in_numpy(self) -> float:
+        """Return roughly how much longer NumPy takes than XLA on a CPU, because it does not fuse operations."""
+        if self.layout == "sparse" or self.gram > NARROW_GRAM_COLUMNS:  # SciPy's and BLAS's products are the faster
+            return 0.0
+        outputs = self.outputs * self.members
+        return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else outputs))
