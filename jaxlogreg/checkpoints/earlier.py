@@ -1,4 +1,4 @@
-"""Taking up checkpoints of formats 1 to 4, which knew a call by checksums, and a run by its place in the grid.
+"""Restoring checkpoints of formats 1 to 4, which knew a call by checksums, and a run by its place in the grid.
 
 Such a file says nothing but those checksums, so the only way to check it is to compute them again for the present call.
 """
@@ -6,14 +6,14 @@ Such a file says nothing but those checksums, so the only way to check it is to 
 import json
 import re
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.sparse
 
+from jaxlogreg.checkpoints import earlier_rules
 from jaxlogreg.checkpoints.identity import KIND, Fields, run_key, versions
 from jaxlogreg.checkpoints.store import Checkpoint, Saved, StoredFile, SweepCheckpoint
 from jaxlogreg.data.hosts import Gather
@@ -23,20 +23,19 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.matrix.host import Codes, slices
-from jaxlogreg.training.member import Member
+from jaxlogreg.training.config import StepConfig
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
-from jaxlogreg.training.rules.lifted import Lifted, fingerprint
+from jaxlogreg.training.training_set import Run, TrainingSet
 
 _TRACED = ("solver", "loss function")
 _OF_RUNS = ("batch_size", "seed", "reduction", "label_smoothing", "history", "patience", "goal", "average", "lazy")
 _OF_EXACT_FITS = ("solver", "max_steps", "seed", "reduction", "label_smoothing", "firth", "history", "goal")
 
 
-def of_rows(dataset: Dataset, validation: Observations | None, request: Request, gather: Gather, **more: Any) -> Fields:
-    """Return the identity of rows in memory, and of any `more` arrays by which they are split."""
+def of_rows(dataset: Dataset, validation: Observations | None, request: Request, gather: Gather) -> Fields:
+    """Return the identity of rows in memory."""
     weighted = {} if dataset.classes.factors is None else {"score_class_weights": bool(request.score_class_weights)}
-    splitting = {name: checksum(arrays) for name, arrays in more.items()}
-    return {"data": gather(_checksum_of_rows(dataset.weighted(), validation))} | weighted | splitting
+    return {"data": gather(_checksum_of_rows(dataset.weighted(), validation))} | weighted
 
 
 def of_stream(source: Source, dataset: Dataset, validation: Observations | None, request: Request) -> Fields:
@@ -51,43 +50,51 @@ def checksum(tree: Any, so_far: int = 0) -> int:
     return so_far
 
 
-def restore_fit(checkpoint: Checkpoint, file: StoredFile, run: str, member: Member | None) -> None:
-    """Take up the file of a training run, or with no `member`, that of an exact fit to a stream."""
+def restore_fit(checkpoint: Checkpoint, file: StoredFile, key: str, trained: tuple[TrainingSet, Run] | None) -> None:
+    """Restore the file of a training run, or given None that of an exact fit to a stream."""
     stored, current = file.fields["identity"], checkpoint.data.earlier()
-    if member is None:
+    if trained is None:
         current = {name: current[name] for name in ("data", "rows")} | {KIND: "exact"}
     else:
-        current |= _of_runs([member], colour=False)
+        training, run = trained
+        current |= _of_runs(training, [run], [earlier_rules.of_run(training, run)], colour=False)
         for name in _TRACED:  # one run's numbers were kept apart from its printed code
             if isinstance(stored.get(name), list) and isinstance(current[name], list):
                 current[name][1] = stored[name][1]
     _check(checkpoint, [file], [current])
     for arrays, fields in file.states.values():
-        checkpoint.add_stored(Saved([run], arrays, fields), finished=False)
+        checkpoint.add_stored(Saved([key], arrays, fields), finished=False)
 
 
-def of_sweep(requests: Sequence[Request], members: Sequence[Member], shared: Fields, colour: bool) -> Fields:
-    """Return the identity of a batch's settings. `members` are its training runs on the first split."""
+def of_sweep(
+    requests: Sequence[Request], training: TrainingSet, runs: Sequence[Run], rules: Sequence[Any], shared: Fields
+) -> list[Fields]:
+    """Return the identity of a sweep's settings twice, since JAX colours the code that it prints on a terminal.
+
+    `runs` are the sweep's training runs on the first split, and `rules` are theirs, from `earlier_rules.of_run`.
+    """
     exact = [request for request in requests if not request.first_order]
     of_exact = _keywords(exact, _OF_EXACT_FITS) if exact else {}
-    of_runs = _of_runs(members, colour) if members else {}
     kinds = {"number of settings": [request.first_order for request in requests]}
-    by_kind = {name: [of_exact.get(name), of_runs.get(name)] for name in of_exact | of_runs}
-    return kinds | shared | _keywords(requests, ["tol"]) | by_kind
+    identities = []
+    for colour in (False, True):
+        of_runs = _of_runs(training, runs, rules, colour) if runs else {}
+        by_kind = {name: [of_exact.get(name), of_runs.get(name)] for name in of_exact | of_runs}
+        identities.append(kinds | shared | _keywords(requests, ["tol"]) | by_kind)
+    return identities
 
 
 def restore_sweep(
     checkpoint: SweepCheckpoint,
     files: list[StoredFile],
-    identity: Callable[[bool], Fields],
+    identities: list[Fields],
     setting_keys: Sequence[str],
     n_splits: int,
     are_folds: bool,
 ) -> None:
-    """Take up a folder's files, and write them again in the present format."""
+    """Restore a folder's files if they have one of the `identities`, and write them again in the present format."""
     data = checkpoint.data.earlier()
-    identities = [data | identity(colour) for colour in (False, True)]  # JAX colours what it prints on a terminal
-    _check(checkpoint, files, identities)
+    _check(checkpoint, files, [data | identity for identity in identities])
     for file in sorted(files, key=lambda file: not file.fields["finished"]):
         for place, (arrays, fields) in file.states.items():
             finished, places = file.fields["finished"], fields.pop("keys", None)
@@ -144,51 +151,33 @@ def _checksum_of_rows(*of_rows: Observations | None) -> int:
     return so_far
 
 
-def _of_runs(members: Sequence[Member], colour: bool) -> Fields:
-    training, requests = members[0].training, list[Any](member.options for member in members)
+def _of_runs(training: TrainingSet, runs: Sequence[Run], rules: Sequence[Any], colour: bool) -> Fields:
+    """Return the identity of some training runs."""
+    requests = list[Any](run.options for run in runs)
 
-    def of_run(request: Request, member: Member) -> Fields:
-        solver, recipe, own_loss = request.solver, member.recipe, callable(request.loss)
-        from_the_rows = isinstance(solver, GradientDescent) and solver.learning_rate is None
+    def of_code(tree: Any) -> list[int]:
+        return [checksum(tree), earlier_rules.checksum_of_code(tree, colour)]
+
+    def of_run(request: Request, config: StepConfig, rule: Any) -> Fields:
+        solver, own_loss = request.solver, callable(request.loss)
+        has_the_default_rate = isinstance(solver, GradientDescent) and solver.learning_rate is None
+        penalty = config.penalty.for_theta(training.data.shape[1], config.fit_intercept)
         return {
             "loss": "a function" if own_loss else request.loss,
-            "loss function": _of_code(recipe.loss, colour) if own_loss else None,
-            "solver": float(solver.weight_decay) if from_the_rows else _of_code(recipe.rule, colour),
-            "penalty": checksum(recipe.on_the_sum(training.data.shape[1])),
+            "loss function": of_code(config.loss) if own_loss else None,
+            "solver": float(solver.weight_decay) if has_the_default_rate else of_code(rule),
+            "penalty": checksum(penalty.scaled(config.divisor, config.divisor)),
             "init": checksum(request.init and (request.init.coef, request.init.intercept)),
         }
 
     shared = {
         KIND: "training",
-        "scores": training.held_out.scores.names if training.held_out else [],
+        "scores": training.score_names,
         "fit_intercept": training.data.intercept,
-        "mesh": getattr(getattr(training.data, "mesh", None), "size", None),
+        "mesh": training.n_shards or None,
     }
-    return shared | _keywords(requests, _OF_RUNS) | _over_settings(list(map(of_run, requests, members)))
-
-
-class _Printed(str):
-    """Text that stands in a tree's structure without quotation marks."""
-
-    __slots__ = ()
-
-    def __repr__(self) -> str:
-        return str(self)
-
-
-def _of_code(tree: Any, colour: bool) -> list[int]:
-    """Return checksums of the numbers and of the printed code in a tree that holds `Lifted` functions."""
-
-    def printed(part: Any) -> Any:
-        if not isinstance(part, Lifted):
-            return part
-        program = part.program
-        constants = list(map(fingerprint, program.constants))
-        text: Any = _Printed(f"{program.shapes} {program.jaxpr.pretty_print(use_color=colour)} {constants}")
-        return replace(part, program=text)
-
-    structure = jax.tree.structure(jax.tree.map(printed, tree, is_leaf=lambda part: isinstance(part, Lifted)))
-    return [checksum(tree), zlib.crc32(re.sub(r"0x[0-9a-f]+", "", str(structure)).encode())]
+    of_each = list(map(of_run, requests, [run.config for run in runs], rules))
+    return shared | _keywords(requests, _OF_RUNS) | _over_settings(of_each)
 
 
 def _keywords(requests: Sequence[Request], names: Sequence[str]) -> Fields:

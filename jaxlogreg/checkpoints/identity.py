@@ -15,8 +15,6 @@ import scipy.sparse
 from jaxlogreg.checkpoints.digests import digest, digest_of_arrays, outline_of, wiring_of
 from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.observations import Observations, row_shards
-from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
@@ -25,6 +23,7 @@ from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.training.row_loss import RowLoss
+from jaxlogreg.training.rules.family import built
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.rules.lifted import Lifted
 from jaxlogreg.training.training_set import TrainingSet
@@ -84,7 +83,7 @@ def record_of_exact_solver(request: Request) -> Fields:
 
 def record_of_training(request: Request, training: TrainingSet) -> Fields:
     """Return what decides the steps of a training run. Its length and its `tol` only decide where it stops."""
-    data, solver = training.data, request.solver
+    solver = request.solver
     functions = {"solver": _functions_of_solver(solver, training), "loss": _functions_of_loss(request, training)}
     numbers = []
     if isinstance(solver, GradientDescent):
@@ -93,10 +92,10 @@ def record_of_training(request: Request, training: TrainingSet) -> Fields:
         KIND: "training",
         "solver": [_plain(numbers), outline_of(functions["solver"])],
         "loss": outline_of(functions["loss"][:1]) if callable(request.loss) else request.loss,
-        "mesh": data.mesh.size if isinstance(data, Sharded) else None,
-        "shuffle of the stream": data.buckets.count if isinstance(data, Streamed) and data.buckets else None,
+        "mesh": training.n_shards or None,
+        "shuffle of the stream": training.buckets and training.buckets.count,
         _WIRING: {
-            "versions": versions(),
+            "versions": training.traces.once(versions, "versions", versions),
             **{name: wiring_of(own) for name, own in functions.items()},
         },
     }
@@ -175,14 +174,16 @@ def _functions_of_solver(solver: Any, training: TrainingSet) -> list[Lifted]:
     if isinstance(solver, GradientDescent):
         schedule = solver.learning_rate
         return [Lifted.of(schedule, np.int32(0))] if callable(schedule) else []
-    rule = training.rule_of(solver)
+    rule: Any = training.traces.rule_of(built(solver), training.layer)
     return [rule.start, rule.step]
 
 
 def _functions_of_loss(request: Request, training: TrainingSet) -> list[Lifted]:
     """Return a user's loss, and its gradient, which may have a rule of its own."""
-    loss = training.loss(request)
-    return [loss.of_one_row, loss.gradient_of_one_row()] if isinstance(loss, RowLoss) else []
+    loss = training.loss_of(request)
+    if not isinstance(loss, RowLoss):
+        return []
+    return [loss.of_one_row, training.traces.once(loss, "gradient", loss.gradient_of_one_row)]
 
 
 def _keywords(request: Request, names: Sequence[str]) -> Fields:

@@ -9,8 +9,8 @@ from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import Fields, by_key, run_key
 from jaxlogreg.checkpoints.store import Checkpoint, Saved
 from jaxlogreg.objective.params import Params, joined, split
-from jaxlogreg.scores.curves import History
-from jaxlogreg.training.member import Member
+from jaxlogreg.training.options import RunOptions
+from jaxlogreg.training.training_set import Run, TrainingSet
 
 
 class SoFar(NamedTuple):
@@ -18,7 +18,7 @@ class SoFar(NamedTuple):
 
     params: Params | None  # None before its start
     steps: int
-    history: History | None
+    entries: np.ndarray | None = None  # of its history
 
 
 class SavedFit:
@@ -27,29 +27,30 @@ class SavedFit:
     def __init__(self, checkpoint: Checkpoint, record: Fields) -> None:
         self._checkpoint, self._key = checkpoint, open_for_one_fit(checkpoint, record, None)
 
-    def resumed(self, fresh: SoFar, max_steps: int | None) -> SoFar:
-        """Return where the saved fit stood, or `fresh` if there is none."""
+    def resumed(self, options: RunOptions) -> SoFar | None:
+        """Return where the saved fit stood, or None if none has been saved."""
         if (saved := self._checkpoint.saved(self._key)) is None:
-            return fresh
+            return None
         _, arrays, fields = saved[0]
-        steps = fields.get("steps", 0)  # earlier formats kept only the parameters
-        if max_steps is not None and steps > max_steps:
+        steps, entries = fields.get("steps", 0), None  # earlier formats kept only the parameters
+        if options.max_steps is not None and steps > options.max_steps:
             self._checkpoint.refuse(f"is at step {steps:,}, which is beyond max_steps")
-        if fresh.history and steps:  # an entry at this very step is made again, since it may stop the fit
-            fresh.history.append(arrays["history"][: math.ceil(steps / fresh.history.every)])
-        return SoFar(split(arrays["theta"]), steps, fresh.history)
+        if options.history and steps:  # an entry at this very step is made again, since it may stop the fit
+            entries = arrays["history"][: math.ceil(steps / options.history)]
+        return SoFar(split(arrays["theta"]), steps, entries)
 
-    def save(self, params: Params, steps: int, history: History | None) -> None:
+    def save(self, so_far: SoFar) -> None:
         """Write the checkpoint now. A stream's pass costs far more than a write."""
-        arrays: dict[str, np.ndarray] = {"theta": joined(params)} | ({"history": history.table} if history else {})
-        self._checkpoint.put(Saved([self._key], arrays, {"steps": steps, "progress": []}))
+        assert so_far.params is not None
+        arrays = {"theta": joined(so_far.params)} | ({} if so_far.entries is None else {"history": so_far.entries})
+        self._checkpoint.put(Saved([self._key], arrays, {"steps": so_far.steps, "progress": []}))
         self._checkpoint.write()
 
 
-def open_for_one_fit(checkpoint: Checkpoint, record: Fields, member: Member | None) -> str:
-    """Open the checkpoint for a training run, or with no `member` for an exact fit. Return the fit's key."""
+def open_for_one_fit(checkpoint: Checkpoint, record: Fields, trained: tuple[TrainingSet, Run] | None) -> str:
+    """Open the checkpoint for a training run, or given None for an exact fit. Return the fit's key."""
     settings = by_key([record])
     key = run_key(next(iter(settings)), 0)
     for file in checkpoint.open_for(settings):
-        earlier.restore_fit(checkpoint, file, key, member)
+        earlier.restore_fit(checkpoint, file, key, trained)
     return key

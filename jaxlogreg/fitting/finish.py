@@ -24,7 +24,6 @@ from jaxlogreg.objective.bounds import Bounds
 from jaxlogreg.objective.likelihoods import Squared
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.scores.curves import Curves
 from jaxlogreg.solvers.dispatch import fit_null_model
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.status import Status
@@ -55,7 +54,6 @@ def finish(outcome: Outcome, dataset: Dataset, uncertainty: Uncertainty | None) 
                 "so the intervals are the posterior's and p is not a classical test."
             )
         statistics = _statistics(outcome, dataset, uncertainty is not None, tuple(notes))
-    curves = Curves.of(outcome.history.table, outcome.history.names) if outcome.history else Curves()
     return Model(
         coef=params.coef,
         intercept=params.intercept,
@@ -67,7 +65,7 @@ def finish(outcome: Outcome, dataset: Dataset, uncertainty: Uncertainty | None) 
         _encoding=dataset.encoding,
         _posterior=posterior,
         best_step=outcome.best_step,
-        **curves._asdict(),
+        **outcome.curves._asdict(),
     )
 
 
@@ -120,7 +118,7 @@ def _statistics(outcome: Outcome, dataset: Dataset, thorough: bool, notes: tuple
         sampling_weights=dataset.sampling_weights,
         deviance_error=4 * plain.eps * abs(loss),
         offset=dataset.observations.offset is not None,
-        history_every=outcome.history.every if outcome.history else 1,
+        history_every=outcome.history_every,
         objective_weight=class_weights.sum().item() / outcome.divisor,
     )
 

@@ -1,21 +1,19 @@
-"""`fit` and `fit_gaussian`."""
+"""`fit`, `fit_formula` and `fit_gaussian`."""
 
-import functools
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 
-from jaxlogreg.checkpoints import earlier
-from jaxlogreg.checkpoints.identity import DataIdentity, record_of_rows
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.hosts import alone, among_processes, check_agreement
 from jaxlogreg.data.observations import row_shards
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import device_names, finish, null_deviance
 from jaxlogreg.fitting.outcome import reported
-from jaxlogreg.fitting.single import fit_placed
+from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare, shuffled_if_streamed
+from jaxlogreg.fitting.single import SingleFit
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inference.gaussian import gaussian_theta
 from jaxlogreg.inputs.dataset import read_dataset
@@ -98,9 +96,8 @@ def fit(
     array([[0.333, 0.667]])
     """
     request = Request.of("fit", keywords, l2=l2, l1=l1)
-    mesh = request.mesh
     with stopwatch() as timing:
-        with among_processes(mesh) as gather:
+        with among_processes(request.mesh) as gather:
             request.check()
             if request.checkpoint is not None and not request.first_order:
                 raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
@@ -108,33 +105,33 @@ def fit(
                 raise ValueError("clusters needs covariance='sandwich'")
             if gather is not alone:
                 check_agreement(vars(request), gather)
-            dataset = read_dataset(X, y, request, gather, on_device=mesh is None)
-            observations, encoding, spec = dataset.weighted(), dataset.encoding, dataset.spec(request)
-            penalty = read_penalty(request, encoding)
-            n_rows, validation = sum(gather(len(observations))), read_validation(request, dataset)[0]
-            request = with_curves(request).on(n_rows)
-            uncertainty = Uncertainty.of(request, dataset, penalty)
-            sharded = mesh is not None or bool(row_shards(observations.X))
-            if sharded and request.clusters is not None:
-                raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
-            checkpoint = None
-            if request.checkpoint is not None:
-                given = dataset, validation, request, gather
-                identity = DataIdentity(record_of_rows(*given), functools.partial(earlier.of_rows, *given))
-                checkpoint = Checkpoint(request.checkpoint, identity, gather)
+            dataset = read_dataset(X, y, request, gather, on_device=request.mesh is None)
+            inputs = Inputs.in_memory(dataset, gather)
+        return replace(fit_inputs(inputs, request), timing=timing())
 
-        with spec.placement.arithmetic():
-            padded = request.batch_size is None
-            data = observations.shard(spec, mesh, gather) if sharded else observations.place(spec, padded)
-            held = None if validation is None else dataset.to_score(validation, request).beside(data, spec, gather)
-            held_out = HeldOut(held, curve_scores(request, dataset)) if held else None
-            with checkpoint or nullcontext():
-                outcome = fit_placed(data, held_out, penalty, request, dataset, checkpoint)
-            if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
-                with among_processes(mesh):
-                    refuse_non_finite(observations.X, encoding)
-            model = finish(outcome, dataset, uncertainty)
-        return replace(model, timing=timing())
+
+def fit_inputs(inputs: Inputs, request: Request) -> Model:
+    """Return the model of one fit to rows that have been read, in memory or from a stream."""
+    dataset, is_spread = inputs.dataset, request.mesh is not None
+    with among_processes(request.mesh):
+        spec = dataset.spec(request)
+        penalty = read_penalty(request, dataset.encoding)
+        inputs = replace(inputs, validation=read_validation(request, dataset)[0])
+        request = with_curves(request).on(inputs.n_rows)
+        uncertainty = Uncertainty.of(request, dataset, penalty)
+        if request.clusters is not None and (is_spread or row_shards(dataset.observations.X)):
+            raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
+
+    arrangement = Arrangement(is_spread, with_class_weights=True, padded=request.batch_size is None)
+    with spec.placement.arithmetic(), ExitStack() as stack:
+        data, validation, checkpoint = prepare(stack, inputs, request, spec, arrangement, Checkpoint)
+        data = shuffled_if_streamed(stack, data, [request], request.seed)
+        held_out = HeldOut(validation, curve_scores(request, dataset)) if validation else None
+        outcome = SingleFit(data, held_out, penalty, request, dataset).run(checkpoint)
+        if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
+            with among_processes(request.mesh):
+                refuse_non_finite(dataset.observations.X, dataset.encoding)
+        return finish(outcome, dataset, uncertainty)
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:

@@ -1,6 +1,6 @@
 """How one fit ended, whether an exact solver or a training run made it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +11,17 @@ from jaxlogreg.data.block import Data
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime.control import may_hold
-from jaxlogreg.scores.curves import History
+from jaxlogreg.scores.curves import Curves, History, without_filler
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.training.member import Member
+from jaxlogreg.training.convergence import examined
+from jaxlogreg.training.training_set import Run, TrainingSet
 
 
 class Proof(NamedTuple):
-    """What the exact side has found at a fit's parameters."""
+    """What the exact solvers have found at a fit's parameters, from which its warnings and standard errors come."""
 
     task: Task
     ending: Ending
@@ -27,6 +29,8 @@ class Proof(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """All that `finish` needs to build a `Model`."""
+
     params: Params
     objective: float
     loss: float  # the sum over rows
@@ -36,51 +40,57 @@ class Outcome:
     likelihood: Any  # or a loss of the user's own
     penalty: Penalty  # by feature and as users state it, with any weight decay that amounts to a ridge
     divisor: float
-    history: History | None
-    proof: Proof | None  # None for a run that never asked how far it had to go
+    curves: Curves
+    history_every: int
+    proof: Proof | None  # None for a run that had no `tol`, or that diverged
     best_step: int | None = None
 
     @classmethod
     def solved(cls, task: Task, ending: Ending, history: History | None) -> "Outcome":
+        """Return the outcome of an exact fit."""
         problem, point, divisor = task.problem, ending.point, task.divisor.item()
         by_feature = jax.tree.map(lambda on_theta: on_theta[0, 0, :-1], problem.penalty)
         return cls(
-            as_params(task, point.theta),
-            point.value.item() / divisor,
-            (point.value - problem.penalty.value(point.theta)).item(),
-            Status(ending.status.item()),
-            ending.steps.item(),
-            problem.data,
-            problem.likelihood,
-            by_feature.scaled(1 / divisor, 1 / divisor),
-            divisor,
-            history,
-            Proof(task, ending),
+            params=as_params(task, point.theta),
+            objective=point.value.item() / divisor,
+            loss=(point.value - problem.penalty.value(point.theta)).item(),
+            status=Status(ending.status.item()),
+            steps=ending.steps.item(),
+            data=problem.data,
+            likelihood=problem.likelihood,
+            penalty=by_feature.scaled(1 / divisor, 1 / divisor),
+            divisor=divisor,
+            curves=Curves.of(history.entries_of(0), history.names) if history else Curves(),
+            history_every=history.every if history else 1,
+            proof=Proof(task, ending),
         )
 
     @classmethod
-    def trained(cls, member: Member) -> "Outcome":
-        (look, status, steps), recipe = member.result(), member.recipe
-        theta, divisor = member.as_reported(look.theta), float(recipe.divisor)
-        judged = not member.options.every_step and status not in UNUSABLE
+    def trained(cls, training: TrainingSet, run: Run, result: Results) -> "Outcome":
+        """Return the outcome of a training run, whose `result` has no leading axes."""
+        options, config, theta = run.options, run.config, result.theta
+        status, steps, objective = Status(int(result.status)), int(result.steps), float(result.objective)
+        penalty_value = float(config.penalty_at(theta)) if np.any(config.penalty.l2) else 0
+        has_proof = not options.takes_every_step and status not in UNUSABLE
         return cls(
-            _contiguous(from_theta(theta)),
-            look.value,
-            divisor * (look.value - (float(recipe.penalty_at(theta)) if np.any(recipe.penalty.l2) else 0)),
-            status,
-            steps,
-            member.training.data,
-            recipe.loss,
-            replace(recipe.penalty, l2=recipe.penalty.l2 + recipe.rule.implied_l2),
-            divisor,
-            member.history,
-            Proof(*member.judged(theta, steps)) if judged else None,
-            look.step if member.options.patience else None,
+            params=_contiguous(from_theta(theta)),
+            objective=objective,
+            loss=float(config.divisor) * (objective - penalty_value),
+            status=status,
+            steps=steps,
+            data=training.data,
+            likelihood=config.loss,
+            penalty=config.penalty_with_decay(),
+            divisor=float(config.divisor),
+            curves=Curves.of(without_filler(result.history), training.score_names) if options.history else Curves(),
+            history_every=int(options.history) or 1,
+            proof=Proof(*examined(training, run, theta, steps)) if has_proof else None,
+            best_step=int(result.best_step) if options.patience else None,
         )
 
 
 def reported(theta: Array, centre: Array, penalty: Penalty) -> Array:
-    """Return an exact fit's theta for the rows as given. Over classes it sums to zero, unless the penalty decides."""
+    """Return an exact fit's theta for the rows as given. It sums to zero over the classes, where it can."""
     theta = shift_origin(theta, -centre) if may_hold(centre != 0) else theta
     return penalty.centred(penalty.project(theta))  # a fit in float32 has only kept to rounded bounds
 

@@ -1,10 +1,9 @@
 """One fit to rows that have been placed: in memory, on a mesh, in a stream, or left there by a sweep."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from jaxlogreg.checkpoints.identity import (
+    Fields,
     record_of_exact_solver,
     record_of_fit,
     record_of_scores,
@@ -22,91 +21,90 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of, standardised
 from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.objective.likelihoods import likelihood_for
-from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
-from jaxlogreg.scores.curves import History
+from jaxlogreg.scores.curves import History, Label
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64
-from jaxlogreg.solvers.dispatch import find_start, minimise
+from jaxlogreg.solvers.convergence.precision import minimise_in_enough_precision
+from jaxlogreg.solvers.dispatch import find_start
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.training.loop import train
-from jaxlogreg.training.member import new_member
-from jaxlogreg.training.training_set import TrainingSet
+from jaxlogreg.training.train import train
+from jaxlogreg.training.training_set import Run, TrainingSet
 
 
-def fit_placed(
-    data: Data,
-    held_out: HeldOut | None,
-    penalty: Penalty,
-    request: Request,
-    dataset: Dataset,
-    checkpoint: Checkpoint | None = None,
-    so_far: SoFar | None = None,
-) -> Outcome:
-    """Return how the fit ended. An exact fit goes on from `so_far`, and in float64 if float32 is too coarse for it."""
-    n_classes, init = len(dataset.classes.labels), read_init(request.init, dataset.classes.labels, dataset.encoding)
-    with data.placement.arithmetic():
-        if request.first_order:
-            return _trained(data, held_out, penalty, request, dataset, init, checkpoint)
-        so_far, saved = so_far or SoFar(init, 0, history_of(request, held_out)), None
-        if checkpoint:
-            record = record_of_fit(request, penalty, init) | record_of_scores(held_out, n_classes)
-            saved = SavedFit(checkpoint, record | record_of_exact_solver(request))
-            so_far = saved.resumed(so_far, request.max_steps)
+class SingleFit:
+    """A fit that is ready to be made. `penalty` is as the user stated it, before any standardising."""
 
-    while True:
-        with data.placement.arithmetic():
-            task = make_task(data, n_classes, _scaled(penalty, request, data), request, dataset.totals)
-            recorder = Recorder(task, [so_far.history], held_out) if so_far.history else None
+    def __init__(
+        self, data: Data, held_out: HeldOut | None, penalty: Penalty, request: Request, dataset: Dataset
+    ) -> None:
+        self._data, self._held_out, self._penalty, self._request = data, held_out, penalty, request
+        self._totals = dataset.totals
+        self._n_classes = len(dataset.classes.labels)
+        self._init = read_init(request.init, dataset.classes.labels, dataset.encoding)
+
+    def run(self, checkpoint: Checkpoint | None = None) -> Outcome:
+        """Make the fit, or go on with it from a checkpoint, and return how it ended."""
+        with self._data.placement.arithmetic():
+            if self._request.first_order:
+                return self._trained(checkpoint)
+            start = SoFar(self._init, steps=0)
+            if checkpoint is None:
+                return self.solved_from(start)
+            saved = SavedFit(checkpoint, self._record() | record_of_exact_solver(self._request))
+            return self.solved_from(saved.resumed(self._request) or start, saved)
+
+    def solved_from(self, so_far: SoFar, saved: SavedFit | None = None) -> Outcome:
+        """Return how an exact fit ends, which continues the steps and the history that it has made `so_far`."""
+        history = self._request.new_history(self._held_out.scores.names if self._held_out else [], [Label()])
+        if history and so_far.entries is not None:
+            history.restore(0, so_far.entries)
+        with self._data.placement.arithmetic():
+            task = self._task_on(self._data)
+            recorder = Recorder(task, history, self._held_out) if history else None
             start, passes = find_start(task, so_far.params)
             if recorder:
-                recorder.charge(passes)
-            observer = _saving(task, saved, so_far.history, recorder) if saved else recorder
-            ending = minimise(leaving_steps_for_float64(task), start._replace(steps=np.int32(so_far.steps)), observer)
-            outcome = Outcome.solved(task, ending, so_far.history)
-        if not float64_would_go_further(task, ending):
-            return outcome
-        data, held_out = data.widened(), held_out and replace(held_out, rows=held_out.rows.widened())
-        so_far = so_far._replace(params=outcome.params, steps=outcome.steps)
+                recorder.add_passes(passes)
+            observer = _saving(task, saved, history, recorder) if saved else recorder
+            start = start._replace(steps=np.int32(so_far.steps))
+            task, ending = minimise_in_enough_precision(
+                task, start, observer, task_in_float64=lambda: self._task_on(self._data.widened())
+            )
+            return Outcome.solved(task, ending, history)
 
+    def _task_on(self, data: Data) -> Task:
+        return make_task(data, self._n_classes, self._penalty_on(data), self._request, self._totals)
 
-def history_of(request: Request, held_out: HeldOut | None) -> History | None:
-    """Return an empty history, if the request keeps one."""
-    names = held_out.scores.names if held_out else []
-    return History(int(request.history), names, request.goal, request.callback) if request.history else None
+    def _trained(self, checkpoint: Checkpoint | None) -> Outcome:
+        data, request = self._data, self._request
+        totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
+        training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)
+        run, saved = Run(request, training.config_of(request, self._penalty_on(data)), variant=0), None
+        if checkpoint:
+            key = open_for_one_fit(checkpoint, self._record() | record_of_training(request, training), (training, run))
+            run = run._replace(key=key)
+            saved = SavedRuns(checkpoint, training, [run])
+        with showing(f"{request.most_steps:,} steps", 1) as bar, bar.part(1):
+            results = train(training, [run], saved)
+        return Outcome.trained(training, run, results.at((0, 0)))
 
+    def _penalty_on(self, data: Data) -> Penalty:
+        """Return the penalty on the coefficients of X as it is."""
+        return standardised(self._penalty, spread_of(data)) if self._request.standardize else self._penalty
 
-def _scaled(penalty: Penalty, request: Request, data: Data) -> Penalty:
-    return standardised(penalty, spread_of(data)) if request.standardize else penalty
-
-
-def _trained(
-    data: Data,
-    held_out: HeldOut | None,
-    penalty: Penalty,
-    request: Request,
-    dataset: Dataset,
-    init: Params | None,
-    checkpoint: Checkpoint | None,
-) -> Outcome:
-    n_classes = len(dataset.classes.labels)
-    training = TrainingSet(data, n_classes, dataset.totals or Totals.of(data, likelihood_for(n_classes)), held_out)
-    member = new_member(training, request, training.recipe(request, _scaled(penalty, request, data)), init)
-    member.history = history_of(request, held_out)
-    if checkpoint:
-        record = record_of_fit(request, penalty, init) | record_of_scores(held_out, n_classes)
-        member.key = open_for_one_fit(checkpoint, record | record_of_training(request, training), member)
-    with showing(f"{request.most_steps:,} steps", 1) as progress, progress.part(1):
-        train([member], SavedRuns(checkpoint, [member]) if checkpoint else None)
-    return Outcome.trained(member)
+    def _record(self) -> Fields:
+        """Return what a checkpoint knows the fit by, apart from its rows and its solver."""
+        scores = record_of_scores(self._held_out, self._n_classes)
+        return record_of_fit(self._request, self._penalty, self._init) | scores
 
 
 def _saving(task: Task, saved: SavedFit, history: History | None, recorder: Recorder | None) -> Observer:
+    """Return an observer that saves an exact fit at each step, and then shows the step to any recorder."""
+
     def observe(members: np.ndarray, point: Point, steps: np.ndarray) -> np.ndarray:
-        saved.save(as_params(task, point.theta), steps.item(), history)
+        saved.save(SoFar(as_params(task, point.theta), steps.item(), history.entries_of(0) if history else None))
         return recorder(members, point, steps) if recorder else np.zeros(steps.shape, bool)
 
     return observe

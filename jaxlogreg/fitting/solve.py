@@ -68,7 +68,7 @@ def solve(
     """Minimise the objective, under `jit`, `vmap` and `grad`. The keywords are those of `fit`.
 
     `y` is 0, 1 or a proportion; class indices, where `n_classes` > 2; or (N, K) soft labels. Bad values never raise:
-    each member of a batch has its own `status`. A first-order run with `tol=0` has exact derivatives, by unrolling.
+    under `vmap`, each fit has its own `status`. A first-order run with `tol=0` has exact derivatives, by unrolling.
     Any other has those of the optimum, which are NaN if it was not reached.
 
     >>> solution = solve([[0.0], [1.0]], [0.25, 0.75])
@@ -87,7 +87,7 @@ def solve(
     penalty = with_bounds(
         penalty_of(request.l2, request.l1, request.prior_std, nonsmooth), request.bounds, rows.shape[1]
     )
-    return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request, request.n_entries)
+    return (_trained if request.first_order else _solved)(rows, n_classes, fetch(penalty), request)
 
 
 def _read_rows(X: Any, y: Any, n_classes: int, request: Request) -> tuple[Rows, int]:
@@ -118,12 +118,12 @@ def _read_init(init: Any, rows: Rows) -> Params | None:
     return start
 
 
-def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request) -> Solution:
     """Return the solution of an exact solver, with the derivatives of an optimum."""
     task, dtype = make_task(rows, n_classes, penalty, request), rows.dtype
     causes = _traced_floats(task, request.init)
     every = int(request.history) or 1
-    end = minimise_purely(*stop_gradient((task, penalty, request.init)), n_entries, every)
+    end = minimise_purely(*stop_gradient((task, penalty, request.init)), request.n_entries, every)
     theta, value = _with_an_optimums_derivatives(task, end, causes)
     theta = jnp.asarray(reported(theta, task.centre, task.problem.penalty), dtype)
     # Far from the origin, the intercept of uncentred rows needs more digits than the fit did.
@@ -134,28 +134,27 @@ def _solved(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_en
     return Solution(from_theta(theta[0]), status.squeeze(), jnp.squeeze(end.steps), objective, entries)
 
 
-def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request, n_entries: int) -> Solution:
+def _trained(rows: Rows, n_classes: int, penalty: Penalty, request: Request) -> Solution:
     """Return the end of a training run. It has the derivatives of its steps, or those of an optimum if it found one."""
-    training = TrainingSet(rows, n_classes, Totals.of(rows, likelihood_for(n_classes)))
-    given = in_dtype(TracedRun.of(training, request, penalty, request.init, n_entries), rows.dtype)
-    if request.every_step and is_traced(given) and not is_traced(request.max_steps):
-        end = in_xla(run_to_the_end, (), replace(given, fixed_steps=int(request.most_steps)))
-        return Solution(
-            from_theta(end.theta), end.status, end.steps, jnp.asarray(end.value), end.history if n_entries else None
-        )
+    training = TrainingSet(rows, n_classes, Totals.of(rows, likelihood_for(n_classes)), init=request.init)
+    run = in_dtype(TracedRun.of(rows, training, request, penalty, request.n_entries), rows.dtype)
+    if request.takes_every_step and is_traced(run) and not is_traced(request.max_steps):
+        end = in_xla(run_to_the_end, (), replace(run, fixed_steps=int(request.most_steps)))
+        history = end.history if request.history else None
+        return Solution(from_theta(end.theta), end.status, end.steps, jnp.asarray(end.objective), history)
 
-    end, recipe, causes = in_xla(run_to_the_end, (), stop_gradient(given)), given.recipe, _traced_floats(given)
-    theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.value))
-    if given.gauge and end.gauged:
-        preconditioner = end.gauged.preconditioner
-        gauged = End(end.theta[None], end.gauged.point.value, end.status, end.steps, preconditioner)
-        theta, whole = _with_an_optimums_derivatives(given.gauge, gauged, causes)
+    end = in_xla(run_to_the_end, (), stop_gradient(run))
+    config, causes = run.config, _traced_floats(run)
+    theta, value = (without_derivative(part, True, causes) for part in (end.theta, end.objective))
+    if run.gap_estimator and end.estimate:
+        optimum = End(end.theta[None], end.estimate.point.value, end.status, end.steps, end.estimate.preconditioner)
+        theta, summed = _with_an_optimums_derivatives(run.gap_estimator, optimum, causes)
         # Under weight decay the objective is not the one whose optimum this is.
-        moving = whole.squeeze() / recipe.divisor - recipe.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
-        theta, value = theta[0], end.value + (moving - stop_gradient(moving))
-        if isinstance(recipe.rule, OptaxRule):  # any of its numbers may move the optimum
-            theta, value = (without_derivative(part, True, _traced_floats(recipe.rule)) for part in (theta, value))
-    history = jnp.asarray(without_derivative(end.history, True, causes)) if n_entries else None
+        moving = summed.squeeze() / config.divisor - config.rule.implied_l2 * jnp.sum(theta[..., :-1] ** 2) / 2
+        theta, value = theta[0], end.objective + (moving - stop_gradient(moving))
+        if isinstance(config.rule, OptaxRule):  # any of its numbers may move the optimum
+            theta, value = (without_derivative(part, True, _traced_floats(config.rule)) for part in (theta, value))
+    history = jnp.asarray(without_derivative(end.history, True, causes)) if request.history else None
     return Solution(from_theta(theta), end.status, end.steps, jnp.asarray(value), history)
 
 

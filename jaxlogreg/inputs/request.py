@@ -1,4 +1,4 @@
-"""Every keyword of a fit, declared once for `fit`, `solve`, the batches, streams, configs and the command line."""
+"""Every keyword of a fit, declared once for `fit`, `solve`, sweeps, streams, configs and the command line."""
 
 import inspect
 import os
@@ -94,19 +94,34 @@ class Request(RunOptions):
 
     def on(self, n_rows: int) -> Self:
         """Return the request for so many rows, checked: with its counts in steps, and a factory's solver made."""
+        request = self._in_steps(n_rows)
+        if told := asks_to_be_told(self.solver):
+            facts = self.facts_for_a_solver(n_rows)
+            request = replace(request, solver=self.solver(**{name: facts[name] for name in told}))
+        request.check()
+        if request.history and not is_traced(request.max_steps) and request.n_entries > MOST_ENTRIES:
+            raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k")
+        return request
+
+    def facts_for_a_solver(self, n_rows: int) -> dict[str, int]:
+        """Return what a function that makes the solver is told, if it names it."""
+        return {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": self._in_steps(n_rows).most_steps}
+
+    def _in_steps(self, n_rows: int) -> Self:
+        """Return the request with its default `tol`, and with `epochs` and `history` as numbers of steps."""
         self._check_counts()
-        request, epoch = self.with_its_tol(), self.epoch(n_rows)
+        request, epoch = self.with_its_tol(), self.steps_in_an_epoch(n_rows)
         if self.epochs is not None:
             check_count("epochs x steps in an epoch", self.epochs * epoch, least=0)
             request = replace(request, max_steps=self.epochs * epoch, epochs=None)
         if isinstance(self.history, str) or (not self.history and (self.goal or self.callback)):
             request = replace(request, history=epoch)
-        if told := asks_to_be_told(self.solver):
-            facts = {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": request.most_steps}
-            request = replace(request, solver=self.solver(**{name: facts[name] for name in told}))
-        request.check()
-        if request.history and not is_traced(request.max_steps) and request.n_entries > MOST_ENTRIES:
-            raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k")
+        return request
+
+    def with_solver(self, solver: Any) -> Self:
+        """Return the request with another solver. A grid does this at every point, and `replace` would be slow."""
+        request = object.__new__(type(self))
+        vars(request).update(vars(self), solver=solver)
         return request
 
     @property

@@ -8,6 +8,7 @@ import numpy as np
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import check_number
 from jaxlogreg.solvers.options import NAMED_SOLVERS
+from jaxlogreg.training.rules.family import GridOptimiser
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.rules.optax_rule import is_optimiser
 
@@ -36,7 +37,7 @@ def check_solver(solver: Any) -> None:
         if not asks_to_be_told(solver):
             name = getattr(solver, "__name__", solver)
             raise ValueError(f"solver is the function {name}: call it, as in optax.adam(0.01)")
-    elif not is_optimiser(solver) and solver not in NAMED_SOLVERS:
+    elif not (is_optimiser(solver) or isinstance(solver, GridOptimiser) or solver in NAMED_SOLVERS):
         raise ValueError(
             f"unknown solver {solver!r}: use one of {NAMED_SOLVERS}, GradientDescent() or an optax optimiser"
         )

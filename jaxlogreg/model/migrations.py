@@ -1,6 +1,6 @@
 """What earlier releases stored, brought up to the present format.
 
-Only `checkpoints/earlier.py` knows more of the earlier formats: how they identified a call.
+How earlier checkpoints identified a call is in `checkpoints/earlier.py`.
 """
 
 import re

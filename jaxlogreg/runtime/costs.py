@@ -213,3 +213,110 @@ class Work(NamedTuple):
             return 0.0
         outputs = self.outputs * self.members
         return 1e-9 * self.rows * (15 * outputs + self.width * (0.3 if self.layout == "dense" else outputs))
+
+
+# Training runs
+# -------------
+
+# A segment of steps returns to the host this often, which then costs a few hundredths of the time.
+SEGMENT_SECONDS = 0.05
+
+# An accelerator takes every part of a segment, even after a run's end, so its segments are shorter.
+SEGMENT_SECONDS_ON_AN_ACCELERATOR = 0.0125
+
+# No segment is longer than this, so that Ctrl-C is noticed and a checkpoint is written in time.
+LONGEST_SEGMENT_SECONDS = 0.5
+
+# A part that ends at an evaluation or an epoch is seldom cut short, so it may be this long.
+LONGEST_PART_SECONDS = 0.2
+
+# Other parts are short, since a run that ends inside one still goes through all its steps.
+SHORTEST_PART_SECONDS = 0.005
+
+# A part ends with a copy of the parameters, and takes at least this many times as long as that copy.
+PART_OVER_SNAPSHOT_SECONDS = 20
+
+# These limit the work that is wasted at the end of a short run, whatever the estimates of time say.
+MOST_STEPS_IN_A_PART = 1024
+MOST_PARTS_IN_A_SEGMENT = 256
+
+# A segment's row numbers or sparse entries, and its snapshots, each hold at most this many numbers.
+MOST_CELLS_IN_A_SEGMENT = 1 << 22
+
+# Runs are split among calls only while each call's step takes this long. Below that, a step's overhead dominates.
+SECONDS_WORTH_A_CALL = 30e-6
+SECONDS_WORTH_A_CALL_ON_AN_ACCELERATOR = 200e-6
+
+# If the runs of one seed have a shorter step than this, one call for all the seeds is quicker than a call for each.
+SECONDS_WORTH_SEPARATING_SEEDS = 60e-6
+
+# The logits and the state of more runs than this no longer stay in a core's cache.
+MOST_RUNS_IN_A_CALL_ON_A_CPU = 128
+
+# More threads than this mostly wait for Python's lock.
+MOST_TRAINING_THREADS = 8
+
+# With this many logits for each row, a CPU's matrix products are near their full speed.
+LOGITS_FOR_A_FAST_PRODUCT = 32
+
+# Up to this many logits for each row, a dense pass waits for X's bytes, and costs hardly more than for one.
+LOGITS_BOUND_BY_MEMORY = 16
+
+# One call evaluates at most this many logits for each row. A last call is padded to that size, which is then wasted.
+EVALUATED_LOGITS_ON_A_CPU = 256
+EVALUATED_LOGITS_ON_AN_ACCELERATOR = 4096
+
+# Sparse entries are packed into batches this many at a time, so that NumPy's temporary arrays stay in cache.
+ENTRIES_PACKED_AT_ONCE = 1 << 16
+
+# A sparse batch has room for this many standard deviations above the mean, so that later ones hardly ever recompile.
+DEVIATIONS_OF_EXTRA_ROOM = 6
+
+# A scan under `solve` has at most this many steps, whose intermediate values reverse-mode autodiff holds together.
+MOST_STEPS_IN_A_TRACED_SCAN = 256
+
+# These two are estimates, and were not measured: an accelerator's speed over one core's, and its cost for any step.
+ACCELERATOR_SPEEDUP = 100
+ACCELERATOR_STEP_SECONDS = 25e-6
+
+
+class StepWork(NamedTuple):
+    """The size of one run's step, from which its time in XLA is estimated."""
+
+    whole_pass: Work  # over all the rows
+    batch_rows: int
+    parameters: int
+    updated_parameters: int  # in each step; fewer than all if updates are lazy
+    accelerated: bool
+
+    @property
+    def is_minibatch(self) -> bool:
+        return self.batch_rows < self.whole_pass.rows
+
+    @property
+    def batch_cells(self) -> int:
+        """The numbers that say what is in a batch: its row numbers, or its entries if X is sparse."""
+        if not self.is_minibatch:
+            return 1
+        return self.batch_rows * (max(self.whole_pass.width, 1) if self.whole_pass.layout == "sparse" else 1)
+
+    def step_seconds(self, n_runs: int) -> float:
+        """Return roughly how long one step of so many runs takes."""
+        seconds = 2 * self._product_seconds(self.batch_rows, n_runs) + 1.5e-9 * n_runs * self.updated_parameters
+        if self.accelerated:
+            return ACCELERATOR_STEP_SECONDS + seconds / ACCELERATOR_SPEEDUP
+        packing = 30e-9 * self.batch_cells if self.is_minibatch and self.whole_pass.layout == "sparse" else 0
+        return 3e-6 + seconds + packing
+
+    def evaluation_seconds(self, n_runs: int) -> float:
+        """Return roughly how long it takes to evaluate so many runs on all the rows."""
+        return self._product_seconds(self.whole_pass.rows, n_runs) / (ACCELERATOR_SPEEDUP if self.accelerated else 1)
+
+    def copy_seconds(self, n_runs: int) -> float:
+        """Return roughly how long it takes to copy the parameters of so many runs."""
+        return 3e-9 * n_runs * self.parameters / (ACCELERATOR_SPEEDUP if self.accelerated else 1)
+
+    def _product_seconds(self, n_rows: int, n_runs: int) -> float:
+        width = max(self.whole_pass.width, 1)
+        for_an_entry = 0.02 if self.whole_pass.layout == "dense" else 0.7
+        return 1e-9 * n_rows * (0.3 * width + n_runs * self.whole_pass.outputs * (3 + for_an_entry * width))

@@ -1,27 +1,27 @@
 """What the fits of a sweep have found, as arrays. Exact solvers and training runs both fill them in."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.scores.curves import OBJECTIVE, Curves, History
+from jaxlogreg.scores.curves import Curves, filled_out
 
 
 class Results(NamedTuple):
-    """What the members found. Each field has the leading axes (settings, splits)."""
+    """Each field has the leading axes (settings, splits)."""
 
-    theta: Array
-    history: Array  # (entries, columns), as a `History` has them, and then NaN
-    lacking: Array  # (classes,): those that the rows lack, where that leaves no optimum
+    theta: Array  # (K, D + 1)
+    history: Array  # (entries, columns), as a `History` has them
+    lacking: Array  # (classes,): whether the rows lack each class, where that leaves no optimum
     status: Array
     steps: Array
-    best_step: Array
+    best_step: Array  # the step whose parameters are returned
     objective: Array
-    weight: Array  # of the rows in the objective
-    collinear: Array
-    blown_up: Array  # its objective left the range of floats, or all but
+    weight: Array  # the total weight of the rows, on the scale of the objective
+    collinear: Array  # whether the optimum is not unique
+    blown_up: Array  # whether the objective left the range of floats, or nearly did
     log_evidence: Array
     seconds: Array
 
@@ -31,27 +31,20 @@ class Results(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         longest = max(part.history.shape[2] for part in parts)
-        parts = [part._replace(history=_filled_out(part.history, longest)) for part in parts]
+        parts = [part._replace(history=filled_out(part.history, longest)) for part in parts]
         return cls(*(np.concatenate(field, axis) for field in zip(*parts, strict=True)))
 
     @classmethod
-    def in_order(cls, parts: Sequence["Results"], places: Sequence[Sequence[int]]) -> "Results":
-        """Return the parts as one, whose settings belong at the given `places`."""
-        order, results = np.argsort(np.concatenate(places)), cls.joined(parts, axis=0)
+    def in_order(cls, parts: Sequence["Results"], indices: Sequence[Any]) -> "Results":
+        """Return the parts as one. `indices` says, for each part, where its settings belong in the whole."""
+        order = np.argsort(np.concatenate(indices))
+        results = cls.joined(parts, axis=0)
         return results if (np.diff(order) > 0).all() else cls(*(field[order] for field in results))
 
+    def at(self, index: Any) -> "Results":
+        """Return the results at an index of the leading axes."""
+        return Results(*(field[index] for field in self))
+
     def curves(self, names: Sequence[str]) -> Curves:
+        """Return the histories as users see them. `names` are those of the held-out scores."""
         return Curves.of(self.history, names) if self.history.shape[-2] else Curves()
-
-
-def stacked_histories(histories: Sequence[History | None], n_scores: int) -> np.ndarray:
-    """Return the entries of some members as one array, (M, entries, columns)."""
-    tables = [history.table if history else np.empty((0, OBJECTIVE + 1 + n_scores)) for history in histories]
-    longest = max(map(len, tables))
-    return np.stack([_filled_out(table, longest) for table in tables])
-
-
-def _filled_out(entries: np.ndarray, length: int) -> np.ndarray:
-    if not (lacking := length - entries.shape[-2]):
-        return entries
-    return np.concatenate([entries, np.full((*entries.shape[:-2], lacking, entries.shape[-1]), np.nan)], axis=-2)

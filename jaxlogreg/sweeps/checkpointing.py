@@ -1,11 +1,11 @@
-"""What a batch's checkpoint knows its settings by."""
+"""What a sweep's checkpoint knows its settings by."""
 
 import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from jaxlogreg.checkpoints import earlier
+from jaxlogreg.checkpoints import earlier, earlier_rules
 from jaxlogreg.checkpoints.digests import digest, digest_of_arrays
 from jaxlogreg.checkpoints.identity import (
     Fields,
@@ -16,9 +16,11 @@ from jaxlogreg.checkpoints.identity import (
     record_of_training,
 )
 from jaxlogreg.checkpoints.store import SweepCheckpoint
+from jaxlogreg.objective.likelihoods import likelihood_for
+from jaxlogreg.sweeps.grid_settings import split_points, told_names
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.shared_data import SharedData
-from jaxlogreg.sweeps.training_runs import members_of, training_set_of
+from jaxlogreg.sweeps.training_runs import runs_of
 
 
 def open_checkpoint(
@@ -29,32 +31,37 @@ def open_checkpoint(
     `splits` has each setting's `record_of_splits`.
     """
     with shared_data.rows.placement.arithmetic():
-        training = training_set_of(shared_data, [0])[0]
-        records, path = [], _record_of_the_path(shared_data, settings)
-        for setting, own_splits in zip(settings, splits, strict=True):
+        training, _ = runs_of(shared_data, [], [0])
+        of_the_path = functools.cache(lambda: _record_of_the_path(shared_data, settings))
+        records = []
+        for setting, of_splits in zip(settings, splits, strict=True):
             request = setting.options
             if request.first_order:
-                solver = record_of_training(request, training)
+                of_solver = record_of_training(request, training)
             else:
-                solver = record_of_exact_solver(request) | {"max_steps": request.max_steps and int(request.max_steps)}
-                solver |= path if setting.depends_on_its_start else {}
+                of_solver = record_of_exact_solver(request) | {
+                    "max_steps": request.max_steps and int(request.max_steps)
+                }
+                of_solver |= of_the_path() if setting.depends_on_its_start else {}
             # A run that has met its tolerance keeps no optimiser's state, and so could not go on to another.
-            own = {"tol": None if request.tol is None else float(request.tol), "select": shared_data.evidence}
-            records.append(record_of_fit(request, setting.penalty, shared_data.init) | solver | own | own_splits)
+            of_stopping = {"tol": None if request.tol is None else float(request.tol), "select": shared_data.evidence}
+            records.append(
+                record_of_fit(request, setting.penalty, shared_data.init) | of_solver | of_stopping | of_splits
+            )
         keyed = by_key(records, [setting.options.most_steps for setting in settings])
         if files := checkpoint.open_for(keyed):
-            identity = functools.partial(_in_earlier_formats, shared_data, settings)
-            earlier.restore_sweep(
-                checkpoint, files, identity, list(keyed), shared_data.splits.count, shared_data.splits.are_folds
-            )
+            identities = _in_earlier_formats(shared_data, settings)
+            n_splits, are_folds = shared_data.splits.count, shared_data.splits.are_folds
+            earlier.restore_sweep(checkpoint, files, identities, list(keyed), n_splits, are_folds)
     return [setting._replace(key=key) for setting, key in zip(settings, keyed, strict=True)]
 
 
 def record_of_splits(shared_data: SharedData, held_out: object, checkpoint: SweepCheckpoint) -> Fields:
-    """Return the fields of a batch's splits: each one's training rows and `held_out` arrays, and their scores."""
+    """Return the fields of a sweep's splits: each one's training rows and `held_out` arrays, and their scores."""
+    splits, likelihood = shared_data.splits, likelihood_for(shared_data.n_classes)
     with shared_data.rows.placement.arithmetic():
-        scores = record_of_scores(training_set_of(shared_data, [0])[0].held_out, shared_data.n_classes)
-    splits = shared_data.splits
+        first_split = splits.of(np.array([0]), shared_data.data, likelihood)
+        scores = record_of_scores(shared_data.held_out([0], first_split), shared_data.n_classes)
     each = [digest_of_arrays(splits.make(np.array([index]))) for index in range(splits.count)] if splits.make else []
     return {splits.kind: checkpoint.gather(digest([each, digest_of_arrays(held_out)]))} | scores
 
@@ -62,15 +69,12 @@ def record_of_splits(shared_data: SharedData, held_out: object, checkpoint: Swee
 def _record_of_the_path(shared_data: SharedData, settings: Sequence[Setting]) -> Fields:
     """Return what decides where each exact member starts: the other strengths, and how many are solved at once."""
     penalties = sorted(str(digest_of_arrays(each.penalty)) for each in settings if not each.options.first_order)
-    return {
-        "grid": digest(penalties),
-        "max_members": str(shared_data.request.max_members),
-        "mesh": len(shared_data.devices),
-    }
+    most_at_once = str(shared_data.request.max_members)
+    return {"grid": digest(penalties), "max_members": most_at_once, "mesh": len(shared_data.devices)}
 
 
-def _in_earlier_formats(shared_data: SharedData, settings: Sequence[Setting], colour: bool) -> Fields:
-    trained = [setting for setting in settings if setting.options.first_order]
+def _in_earlier_formats(shared_data: SharedData, settings: Sequence[Setting]) -> list[Fields]:
+    """Return the identities that an earlier format may have stored for these settings."""
     shared = {
         "number of splits": shared_data.splits.count,
         "penalties": earlier.checksum([setting.penalty for setting in settings]),
@@ -80,5 +84,11 @@ def _in_earlier_formats(shared_data: SharedData, settings: Sequence[Setting], co
         "standardize": bool(shared_data.request.standardize),
         "init": earlier.checksum(shared_data.init),
     }
-    members = members_of(shared_data, trained, [0]) if trained else []
-    return earlier.of_sweep([setting.options for setting in settings], members, shared, colour)
+    trained = [setting for setting in settings if setting.options.first_order]
+    training, runs = runs_of(shared_data, trained, [0])
+    points = split_points([setting.point or {} for setting in trained], shared_data.request)
+    rules = [
+        earlier_rules.of_run(training, run, None if told_names(point.solver) else point.solver, point.arguments)
+        for run, point in zip(runs, points, strict=True)
+    ]
+    return earlier.of_sweep([setting.options for setting in settings], training, runs, rules, shared)

@@ -1,21 +1,22 @@
 """One setting on many variants of the rows: `bootstrap` and `fit_many`."""
 
 import functools
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, Unpack
 
 import numpy as np
 
 from jaxlogreg.checkpoints import earlier
-from jaxlogreg.checkpoints.identity import DataIdentity, record_of_rows
+from jaxlogreg.checkpoints.identity import Fields
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import alone, check_mesh
+from jaxlogreg.data.hosts import check_mesh
 from jaxlogreg.data.observations import Observations
+from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inputs.arrival import check_indexes
-from jaxlogreg.inputs.dataset import Dataset, few_clusters
+from jaxlogreg.inputs.dataset import few_clusters
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.inputs.strengths import read_penalty
@@ -23,11 +24,10 @@ from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation,
 from jaxlogreg.interface.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.params import Params, from_theta
-from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.shared_data import SharedData, placed, read_rows
+from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
 from jaxlogreg.sweeps.splitting.splits import Splits, resamples, resamples_of_clusters
 from jaxlogreg.sweeps.splitting.targets import as_proportions, read_targets, stand_in, target_variant
@@ -63,7 +63,7 @@ class Resamples(Fits):
     """What `bootstrap` returns."""
 
     def interval(self, level: float = 0.95) -> tuple[Params, Params]:
-        """(low, high): percentile intervals. A separated resample counts, as the extreme value that it is."""
+        """Return the (low, high) ends of percentile intervals. A separated resample counts, as an extreme value."""
         check_level(level)
         usable = ~np.isin(self.status, UNUSABLE)
         if not usable.any():
@@ -87,13 +87,14 @@ def bootstrap(
     check_count("n_resamples", n_resamples, least=1)
     request = Request.of("bootstrap", keywords, seed=seed)
     request = replace(request, tol=1e-10) if request.tol is None and not request.first_order else request
-    dataset = _read_rows(X, y, request)
+    inputs = _read_rows(X, y, request)
+    dataset = inputs.dataset
     draw = functools.partial(resamples, dataset.observations, request.seed)
     if dataset.clusters is not None:
         draw = functools.partial(resamples_of_clusters, dataset.observations, dataset.clusters, request.seed)
         for note in few_clusters(dataset.clusters, dataset.observations.weight):
             warn(note)
-    return _solve(Resamples, request, dataset, Splits("resamples", n_resamples, draw, row_bytes=16))
+    return _fit_to_each_split(Resamples, request, inputs, Splits("resamples", n_resamples, draw, row_bytes=16))
 
 
 @takes_a_request
@@ -104,26 +105,29 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
     if request.trials is not None:
         Y, request = as_proportions(Y, request)
     targets = read_targets(Y, request.missing)
-    if (n_rows := np.shape(X)[0]) != len(targets):
+    n_rows = np.shape(X)[0]
+    if n_rows != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    dataset = _read_rows(X, stand_in(targets), request)
+    inputs = _read_rows(X, stand_in(targets), request)
+    dataset = inputs.dataset
     targets = targets if dataset.kept is None else targets[dataset.kept]
 
     held_targets = None
     if request.validation is not None:
         held_X, held_Y, *rest = parts_of(request.validation)
         check_indexes(X=held_X, Y=held_Y)
-        if (held_targets := read_targets(held_Y, request.missing)).shape[1] != targets.shape[1]:
+        held_targets = read_targets(held_Y, request.missing)
+        if held_targets.shape[1] != targets.shape[1]:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
         request = replace(request, validation=(held_X, stand_in(held_targets), *rest))
     row_bytes = 16 if targets.dtype.kind == "f" else 1
     splits = Splits(
         "targets", targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes
     )
-    return _solve(Fits, request, dataset, splits, targets, held_targets)
+    return _fit_to_each_split(Fits, request, inputs, splits, targets, held_targets)
 
 
-def _read_rows(X: Any, y: Any, request: Request) -> Dataset:
+def _read_rows(X: Any, y: Any, request: Request) -> Inputs:
     check_mesh(request.mesh)
     if request.mesh is not None and request.mesh.is_multi_process:
         raise ValueError(
@@ -132,37 +136,42 @@ def _read_rows(X: Any, y: Any, request: Request) -> Dataset:
     return read_rows(X, y, request)
 
 
-def _solve(
+def _fit_to_each_split(
     kind: type[F],
     request: Request,
-    dataset: Dataset,
+    inputs: Inputs,
     splits: Splits,
     targets: np.ndarray | None = None,
     held_targets: np.ndarray | None = None,
 ) -> F:
-    request, (validation, kept) = with_curves(request).on(len(dataset.observations)), read_validation(request, dataset)
-    held_targets = held_targets if held_targets is None or kept is None else held_targets[kept]
-    setting, spec = Setting(read_penalty(request, dataset.encoding), request), dataset.spec(request, splits.count)
-    checkpoint = None
-    if request.checkpoint is not None:
-        given = dataset, validation, request, alone
-        splitting: dict[str, Any] = {"targets": (targets, held_targets), "clusters": dataset.clusters}
-        identity = DataIdentity(record_of_rows(*given), functools.partial(earlier.of_rows, *given, **splitting))
-        checkpoint = SweepCheckpoint(request.checkpoint, identity)
-    with spec.placement.arithmetic():
-        data = placed(dataset, spec, request.mesh, padded=not request.first_order)
+    """Return the fits of one setting to each resample, or to each of the `targets`, as a `kind` of `Fits`."""
+    dataset = inputs.dataset
+    request = with_curves(request).on(inputs.n_rows)
+    validation, kept = read_validation(request, dataset)
+    if held_targets is not None and kept is not None:
+        held_targets = held_targets[kept]
+    setting = Setting(read_penalty(request, dataset.encoding), request)
+    spec = dataset.spec(request, splits.count)
+    arrangement = Arrangement(
+        is_too_large_to_copy(dataset, spec, request.mesh), with_class_weights=False, padded=not request.first_order
+    )
+
+    def in_earlier_formats() -> Fields:
+        return {"targets": earlier.checksum((targets, held_targets)), "clusters": earlier.checksum(dataset.clusters)}
+
+    with spec.placement.arithmetic(), ExitStack() as stack:
+        inputs = replace(inputs, validation=validation)
+        data, held, checkpoint = prepare(stack, inputs, request, spec, arrangement, SweepCheckpoint, in_earlier_formats)
         shared_data = replace(SharedData.of(request, dataset, data, splits), checkpoint=checkpoint)
-        if validation is not None:
-            held_rows = functools.partial(_held_out, validation.beside(data, spec, alone), validation, held_targets)
+        if held and validation:
+            held_rows = functools.partial(_held_out_rows, held, validation, held_targets)
             shared_data = replace(shared_data, scores=curve_scores(request, dataset), held_rows=held_rows)
-    if checkpoint:
-        (setting,) = open_checkpoint(
-            checkpoint, shared_data, [setting], [record_of_splits(shared_data, held_targets, checkpoint)]
-        )
-    with checkpoint or nullcontext():
-        results = fit_settings(shared_data, [setting])[0]
+        if checkpoint:
+            of_splits = record_of_splits(shared_data, held_targets, checkpoint)
+            (setting,) = open_checkpoint(checkpoint, shared_data, [setting], [of_splits])
+        results = fit_settings(shared_data, [setting])
     warn_of_failures(results, [setting])
-    results = Results(*(field[0] for field in results))
+    results = results.at(0)
     return kind(
         *from_theta(results.theta),
         results.status,
@@ -175,5 +184,6 @@ def _solve(
     )
 
 
-def _held_out(held: Data, given: Observations, targets: np.ndarray | None, run: np.ndarray) -> Data:
-    return held if targets is None else held.with_variant(target_variant(targets, given, run))
+def _held_out_rows(held: Data, given: Observations, targets: np.ndarray | None, splits: np.ndarray) -> Data:
+    """Return the validation rows of some consecutive splits. Each target has labels of its own."""
+    return held if targets is None else held.with_variant(target_variant(targets, given, splits))

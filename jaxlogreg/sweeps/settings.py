@@ -1,15 +1,15 @@
-"""What goes into a batch, and what comes out. A member is one setting on one split of the rows."""
+"""A setting of a sweep. Each setting is fitted to each split of the rows, and one such fit is a *member*."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxlogreg.arrays import Array
 from jaxlogreg.checkpoints.identity import run_key
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.scores.curves import Entry, History
+from jaxlogreg.scores.curves import Label
 
 _TIGHT = 1e-6  # a tolerance; where a fit stops within it, its start moves a log loss by about a millionth
 _AMPLE_STEPS = 100  # in which most fits converge from any start
@@ -17,13 +17,17 @@ _AMPLE_STEPS = 100  # in which most fits converge from any start
 
 class Setting(NamedTuple):
     penalty: Penalty
-    options: Request
-    point: dict[str, Any] | None = None  # of the grid,
-    place: int = 0  # and its place there
-    key: str = ""  # by which any checkpoint knows it
+    options: Request  # the other keywords; its own strengths are not read
+    point: dict[str, Any] | None = None  # of the grid
+    key: str = ""  # by which any checkpoint knows the setting
 
     def run_key(self, split: int) -> str:
+        """Return the key by which a checkpoint knows the setting's fit to one split."""
         return run_key(self.key, int(split))
+
+    def label(self, split: int) -> Label:
+        """Return what a callback is told about the setting's fit to one split."""
+        return Label(self.point or {}, int(split))
 
     @property
     def depends_on_its_start(self) -> bool:
@@ -34,22 +38,19 @@ class Setting(NamedTuple):
 
     @property
     def strengths(self) -> tuple[float, float]:
-        """The means of l1, or of what stands in its place, and of l2."""
-        return float(np.mean(self.penalty.strength)), float(np.mean(self.penalty.l2))
-
-    def history(self, names: Sequence[str], split: int) -> History | None:
-        """Return an empty history for its member on a split, if the setting keeps one."""
-        options = self.options
-        callback = options.callback and functools.partial(_call_back, options.callback, self.point or {}, int(split))
-        return History(int(options.history), names, options.goal, callback) if options.history else None
-
-
-def _call_back(callback: Callable[[Entry], Any], point: dict[str, Any], split: int, entry: Entry) -> Any:
-    return callback(entry._replace(setting=dict(point), fold=split))
+        """The mean over features of l1, or of the penalty that stands in its place, and the mean of l2."""
+        return _mean(self.penalty.strength), _mean(self.penalty.l2)
 
 
 def walking_order(settings: Sequence[Setting]) -> np.ndarray:
-    """Return an order from the strongest L1 penalty to the weakest for one L2 penalty, and back again for the next."""
+    """Return an order in which neighbours have near optima, so that each is a good start for the next.
+
+    It goes from the strongest l2 to the weakest. Within each l2, it goes down and up the values of l1 in turn.
+    """
     l1, l2 = np.array([setting.strengths for setting in settings]).T
     rank = np.unique(-l2, return_inverse=True)[1]
     return np.lexsort((np.where(rank % 2, l1, -l1), rank))
+
+
+def _mean(strengths: Array) -> float:
+    return float(strengths.mean() if getattr(strengths, "ndim", 0) else strengths)

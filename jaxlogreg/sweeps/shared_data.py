@@ -1,6 +1,6 @@
-"""A batch: the rows that many fits share, placed once, and the splits of them that its members see."""
+"""What all the fits of a sweep share: the rows, placed once, and the splits of those rows."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,8 +9,10 @@ import numpy as np
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.hosts import Gather, alone
-from jaxlogreg.data.observations import ModelSpec, row_shards
+from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.fitting.prepare import Inputs
 from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
@@ -25,46 +27,52 @@ from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.splitting.splits import Splits
+from jaxlogreg.training.rules.tracing import Traces
 
 
 @dataclass(frozen=True)
 class SharedData:
     request: Request
-    data: Data  # as a single fit would be given them,
-    rows: Data  # and centred, if all the solvers are exact
+    data: Data  # the rows, as a single fit would be given them
+    rows: Data  # the same, but centred if all the solvers are exact
     n_classes: int
     splits: Splits
-    totals: Totals | None  # of `rows`
+    totals: Totals | None  # of `rows`, if they are known without a pass
     init: Params | None
-    spread: np.ndarray | None  # of each column in all the rows, under `standardize`
-    evidence: bool = False
-    scores: Scores | None = None  # that are taken as the members go,
-    held_rows: Callable[[np.ndarray], Data] | None = None  # on these rows of some consecutive splits
-    held_apart: bool = False  # each split has held-out rows of its own, and so is solved apart
+    spread: np.ndarray | None  # each column's standard deviation in all the rows, under `standardize`
+    evidence: bool = False  # whether each fit's log evidence is wanted
+    scores: Scores | None = None  # of the held-out curves, if any are kept
+    held_rows: Callable[[np.ndarray], Data] | None = None  # consecutive splits -> the rows of their curves
+    held_apart: bool = False  # each split has held-out rows of its own, and so is fitted apart from the others
     checkpoint: SweepCheckpoint | None = None
-    traced: dict[Hashable, Any] = field(default_factory=dict)  # see `TrainingSet`
+    traces: Traces = field(default_factory=Traces)
 
     @classmethod
     def of(cls, request: Request, dataset: Dataset, data: Data, splits: Splits) -> "SharedData":
-        """Return the batch on placed rows. A stream's have their class weights already."""
+        """Return what is shared on placed rows. Only a stream's rows have their class weights already."""
         if dataset.classes.factors is not None and data.in_memory:
             data = data.with_variant(Variant.of(factors=dataset.classes.factors))
         return cls(
-            request,
-            data,
-            data.centred(data.typical_row()) if data.intercept and not request.first_order else data,
-            len(dataset.classes.labels),
-            replace(splits, balanced=isinstance(request.class_weight, str) and data.in_memory),
-            dataset.totals,
-            read_init(request.init, dataset.classes.labels, dataset.encoding),
-            spread_of(data) if request.standardize else None,
+            request=request,
+            data=data,
+            rows=data.centred(data.typical_row()) if data.intercept and not request.first_order else data,
+            n_classes=len(dataset.classes.labels),
+            splits=replace(splits, balanced=isinstance(request.class_weight, str) and data.in_memory),
+            totals=dataset.totals,
+            init=read_init(request.init, dataset.classes.labels, dataset.encoding),
+            spread=spread_of(data) if request.standardize else None,
         )
 
     @property
+    def outputs(self) -> int:
+        """The number of logits for each row."""
+        return self.n_classes if self.n_classes > 2 else 1
+
+    @property
     def devices(self) -> list[Any]:
-        """Those that the members are spread over, each with a copy of the rows. Empty if there is only one copy."""
+        """The devices among which the fits are shared, each with a copy of the rows. Empty if there is one copy."""
         mesh = self.request.mesh
-        return [] if mesh is None or hasattr(self.data, "mesh") else list(mesh.devices.flat)
+        return [] if mesh is None or isinstance(self.data, Sharded) else list(mesh.devices.flat)
 
     @property
     def score_names(self) -> list[str]:
@@ -82,15 +90,16 @@ class SharedData:
         return make_task(self.rows, self.n_classes, penalty, setting.options, self.totals, in_sweep)
 
     def on_theta(self, penalty: Penalty) -> Penalty:
+        """Return a penalty as the exact solvers hold it, with an entry for each parameter."""
         return penalty.for_theta(self.rows.shape[1], self.rows.intercept)
 
     def split(self, rows: Data, splits: Sequence[int]) -> tuple[Data, Totals, np.ndarray | None]:
-        """Return `rows` with a member for each of some consecutive splits, and their totals and `spread`."""
+        """Return `rows` with a member for each of some consecutive splits, and those splits' totals and `spread`."""
         likelihood = likelihood_for(self.n_classes)
-        own = self.splits.of(np.array(splits), rows, likelihood)
+        split_rows = self.splits.of(np.array(splits), rows, likelihood)
         if self.splits.make is None:
-            return own, self.totals or Totals.of(own, likelihood), self.spread
-        return own, Totals.of(own, likelihood), None if self.spread is None else spread_of(own)
+            return split_rows, self.totals or Totals.of(split_rows, likelihood), self.spread
+        return split_rows, Totals.of(split_rows, likelihood), None if self.spread is None else spread_of(split_rows)
 
     def held_out(self, splits: Sequence[int], training: Data) -> HeldOut | None:
         """Return the held-out rows of some consecutive splits, with any class weights of their `training` rows."""
@@ -102,20 +111,18 @@ class SharedData:
         return HeldOut(held, self.scores)
 
 
-def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Dataset:
-    """Return the rows of a batch, which are checked in full before any of its work."""
-    dataset = read_dataset(X, y, request, gather)
-    refuse_non_finite(dataset.observations.X, dataset.encoding)
-    return dataset
+def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Inputs:
+    """Return the rows of a sweep, which are checked in full before any of its work."""
+    inputs = Inputs.in_memory(read_dataset(X, y, request, gather), gather)
+    refuse_non_finite(inputs.dataset.observations.X, inputs.dataset.encoding)
+    return inputs
 
 
-def placed(dataset: Dataset, spec: ModelSpec, mesh: Any, padded: bool, gather: Gather = alone) -> Data:
-    """Return the rows on one device, or spread over many if they came so, or if one device cannot hold them."""
-    rows = dataset.observations
-    too_large = mesh is not None and (mesh.is_multi_process or not spec.placement.holds(rows.nbytes))
-    return rows.shard(spec, mesh, gather) if too_large or row_shards(rows.X) else rows.place(spec, padded)
+def is_too_large_to_copy(dataset: Dataset, spec: ModelSpec, mesh: Any) -> bool:
+    """Return whether a sweep must spread its rows over the mesh. Otherwise each device has a copy, and its own fits."""
+    return mesh is not None and (mesh.is_multi_process or not spec.placement.holds(dataset.observations.nbytes))
 
 
 def in_chunks(items: Sequence[Any], length: int) -> list[Any]:
-    """Return the items in consecutive runs of at most `length`."""
+    """Return the items in consecutive chunks of at most `length`."""
     return [items[first : first + length] for first in range(0, len(items), length)]

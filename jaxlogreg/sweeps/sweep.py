@@ -1,4 +1,4 @@
-"""`sweep`: a grid of settings, cross-validated, in one batch."""
+"""`sweep`: a grid of settings, fitted together, scored on held-out rows, and compared."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.runtime.timing import stopwatch
-from jaxlogreg.sweeps.conclusion import conclude, solve_and_score
+from jaxlogreg.sweeps.conclusion import conclude, fit_and_score
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring.selection import warn_if_on_edge
@@ -55,10 +55,11 @@ def sweep(
     request = Request.of("sweep", keywords)
     with stopwatch() as timing, ExitStack() as stack:
         study = Study.of(X, y, read_grids(grid, keywords), request, cv, select, rule, stack)
-        result = replace(conclude(study, solve_and_score(study), rule, refit), timing=timing())
-    # Runs that stop at a goal all end near it, so the place of the best says little.
-    if (best := result.best_index) is not None and not request.goal:
-        setting, points = study.settings[best], [each.point or {} for each in study.settings]
-        if study.holds_out or select == "log_evidence" or setting.options.first_order:
+        scored = fit_and_score(study)
+        result = replace(conclude(study, scored, rule, refit), timing=timing())
+    best = result.best_index
+    if best is not None and not request.goal:  # runs that stop at a goal all end near it, so their order says little
+        points = [setting.point or {} for setting in study.settings]
+        if study.holds_out or select == "log_evidence" or study.settings[best].options.first_order:
             warn_if_on_edge(points[best], points)
     return result

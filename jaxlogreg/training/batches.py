@@ -1,4 +1,4 @@
-"""The minibatches of a stretch of steps. Their rows are chosen, and any sparse entries packed, before its scan."""
+"""The minibatches of a range of steps. Their rows are chosen, and any sparse entries packed, before the scan."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
@@ -7,17 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.arrays import Array, pytree, static, xp
+from jaxlogreg.arrays import Array, xp
 from jaxlogreg.data.block import Choice, Term
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Shard
 from jaxlogreg.data.shuffle import shuffled
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.packed import Entries, Packed, distinct_columns, pack
-from jaxlogreg.training.recipe import Run
+from jaxlogreg.training.config import RunState
 
 
 class Batch(Protocol):
+    """The rows of one step."""
+
     def total(self, term: Term, *args: Any) -> Any:
         """Return the sum of `term(block, *args)`, scaled so that it estimates the sum over all the rows."""
 
@@ -25,88 +27,86 @@ class Batch(Protocol):
 class Sampling(NamedTuple):
     """How a run's batches are drawn."""
 
-    size: int | None  # of the batch on one device; None is all the rows
-    epoch: int  # steps between shuffles
+    size: int | None  # of the batch on one device; None means all the rows
+    steps_in_an_epoch: int  # after which the rows are shuffled again
     lazy: bool = False
-    entries: int = 0  # that a batch of sparse rows has room for
-    n_shards: int = 0  # over which the rows are spread, if they are
+    capacity: int = 0  # the entries that a batch of sparse rows has room for; 0 if X is not sparse
+    n_shards: int = 0  # the devices over which the rows are spread; 0 if they are on one
 
 
-class Drawn(NamedTuple):
-    """One batch, or the batches of many steps along leading axes."""
+class BatchIndices(NamedTuple):
+    """Which rows are in one batch, or in the batches of many steps along leading axes. For a full batch it is empty."""
 
-    indices: Array | None = None  # (size,) rows
-    entries: Entries | None = None  # theirs, if X is sparse
-    columns: Array | None = None  # for lazy updates: those that the entries are in, which then number them from 0
+    rows: Array | None = None  # (size,)
+    entries: Entries | None = None  # of those rows, if X is sparse
+    columns: Array | None = None  # for lazy updates, the columns that have entries; the entries number them from 0
+
+    def part_to_update(self, state: RunState) -> RunState:
+        """Return the part of the state that a step updates. A lazy step updates only the batch's columns."""
+        if self.columns is None:
+            return state
+
+        def part_of(leaf: jax.Array) -> Array:
+            has_a_row_for_each_column = leaf.shape == state.params.coef.shape
+            return leaf.at[self.columns].get(mode="fill", fill_value=0) if has_a_row_for_each_column else leaf
+
+        return jax.tree.map(part_of, state)
+
+    def with_part_updated(self, state: RunState, updated: RunState) -> RunState:
+        """Return the state with its `part_to_update` replaced."""
+        if self.columns is None:
+            return updated
+
+        def put(whole: jax.Array, part: Array) -> Array:
+            return whole.at[self.columns].set(part, mode="drop") if whole.shape == state.params.coef.shape else part
+
+        # Without the barrier XLA would read old values while it scatters, and so copy the whole state at each step.
+        return jax.tree.map(put, state, jax.lax.optimization_barrier(updated))
+
+
+class BatchSource(NamedTuple):
+    """The rows on a device, from which each step takes its batch."""
+
+    rows: Rows  # they may have been sent without a sparse X, whose entries then come with the batches
+    sampling: Sampling
+    n_features: int
+
+    def batch(self, variant: Variant | None, indices: BatchIndices) -> Batch:
+        """Return the rows of one step, with the weights and labels of a run's `variant`."""
+        rows = self.rows
+        if variant and rows.variant:
+            rows = replace(rows, variant=replace(rows.variant, index=variant.index, factors=variant.factors))
+        if indices.rows is not None:
+            size = len(indices.rows)
+            choice = Choice(indices.rows[None, None], jnp.full((1, 1, size), len(rows.y) / size, rows.dtype))
+            if indices.entries is None:
+                rows = rows.take(choice)
+            else:
+                width = self.n_features if indices.columns is None else len(indices.columns)
+                packed: Any = Packed(indices.entries, (size, width))
+                rows = replace(rows.without_columns().take(choice).gathered(), X=packed)
+        return Shard(rows) if self.sampling.n_shards else rows
 
 
 def row_numbers(sampling: Sampling, n_rows: int, seed: Array, counts: Array) -> Array:
     """Return the rows of the steps numbered `counts`, (..., size). Each epoch shuffles afresh, on each device."""
     assert sampling.size is not None
-    epoch, place = xp.divmod(counts[..., None], np.int32(sampling.epoch))
+    epoch, step_in_epoch = xp.divmod(counts[..., None], np.int32(sampling.steps_in_an_epoch))
     if sampling.n_shards:
         epoch = epoch * sampling.n_shards + Shard.place()
-    return shuffled(place * sampling.size + np.arange(sampling.size, dtype=np.int32), n_rows, seed, epoch)
+    return shuffled(step_in_epoch * sampling.size + np.arange(sampling.size, dtype=np.int32), n_rows, seed, epoch)
 
 
-def with_entries(sampling: Sampling, X: Any, indices: Array) -> Drawn:
-    """Return the batches of the rows at `indices`, in NumPy or in JAX as those are."""
-    if not sampling.entries:
-        return Drawn(indices)
-    entries = pack(X, indices, sampling.entries)
-    return Drawn(indices, *distinct_columns(entries, X.n_columns)) if sampling.lazy else Drawn(indices, entries)
+def with_entries(sampling: Sampling, X: Any, rows: Array) -> BatchIndices:
+    """Return the batches of some row numbers, with their entries if X is sparse. It runs in NumPy or in JAX."""
+    if not sampling.capacity:
+        return BatchIndices(rows)
+    entries = pack(X, rows, sampling.capacity)
+    return BatchIndices(rows, *distinct_columns(entries, X.n_columns)) if sampling.lazy else BatchIndices(rows, entries)
 
 
-@pytree
-class Feed:
-    """Rows on a device, and the batches that a stretch takes of them."""
-
-    rows: Rows
-    drawn: Drawn
-    sampling: Sampling = static()
-    n_features: int = static()  # `rows` may have been sent without X, whose entries are all in `drawn`
-
-    @property
-    def member_axes(self) -> Any:
-        """The `in_axes` of a sweep, whose members have batches of their own only where their seeds differ."""
-        own_batches = self.drawn.indices is not None and self.drawn.indices.ndim == 3
-        return replace(self, rows=None, drawn=0 if own_batches else None)  # type: ignore[arg-type]
-
-    def batch(self, variant: Variant | None, drawn: Drawn) -> Batch:
-        """Return the rows of one step, as the member with that `variant` sees them."""
-        rows = self.rows
-        if variant and rows.variant:
-            rows = replace(rows, variant=replace(rows.variant, index=variant.index, factors=variant.factors))
-        if drawn.indices is not None:
-            size = len(drawn.indices)
-            choice = Choice(drawn.indices[None, None], jnp.full((1, 1, size), len(rows.y) / size, rows.dtype))
-            if drawn.entries is None:
-                rows = rows.take(choice)
-            else:
-                width = self.n_features if drawn.columns is None else len(drawn.columns)
-                packed: Any = Packed(drawn.entries, (size, width))
-                rows = replace(rows.without_columns().take(choice).gathered(), X=packed)
-        return Shard(rows) if self.sampling.n_shards else rows
-
-    def seen_by(self, drawn: Drawn, run: Run) -> Run:
-        """Return the part of the run that a step updates: all of it, or if it is lazy, the batch's columns."""
-        if drawn.columns is None:
-            return run
-
-        def part_of(leaf: jax.Array) -> Array:
-            return (
-                leaf.at[drawn.columns].get(mode="fill", fill_value=0) if leaf.shape == run.params.coef.shape else leaf
-            )
-
-        return jax.tree.map(part_of, run)
-
-    def put_back(self, drawn: Drawn, seen: Run, run: Run) -> Run:
-        """Return the run with the part that `seen_by` took replaced."""
-        if drawn.columns is None:
-            return seen
-
-        def put(whole: jax.Array, part: Array) -> Array:
-            return whole.at[drawn.columns].set(part, mode="drop") if whole.shape == run.params.coef.shape else part
-
-        # Without the barrier XLA would read old values while it scatters, and so copy the whole state at each step.
-        return jax.tree.map(put, run, jax.lax.optimization_barrier(seen))
+def draw_batches(sampling: Sampling, rows: Rows, seed: Array, counts: Array) -> BatchIndices:
+    """Return the batches of the steps numbered `counts`, inside a compiled program."""
+    if sampling.size is None:
+        return BatchIndices()
+    return with_entries(sampling, rows.X, row_numbers(sampling, len(rows.y), seed, counts))

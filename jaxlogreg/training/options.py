@@ -1,9 +1,11 @@
 """The keywords that a training run reads. `inputs/request.py` adds the rest, and checks them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxlogreg.arrays import is_traced
+from jaxlogreg.scores.curves import History, Label
 from jaxlogreg.solvers.options import Options
 
 LOSSES = ("cross_entropy", "squared")
@@ -18,6 +20,8 @@ class RunOptions(Options):
     patience: int | None = None
     average: Any = None
     lazy: bool = False
+    goal: Any = None
+    callback: Any = None
 
     @property
     def first_order(self) -> bool:
@@ -25,18 +29,33 @@ class RunOptions(Options):
         return not isinstance(self.solver, str)
 
     @property
-    def every_step(self) -> bool:
+    def takes_every_step(self) -> bool:
         """Whether it is a training run that takes all its steps, however near the optimum it comes."""
         return self.first_order and not is_traced(self.tol) and bool(self.tol == 0)
+
+    @property
+    def may_stop_early(self) -> bool:
+        """Whether anything but divergence could stop the run before its last step."""
+        return bool(self.goal or self.callback or self.patience) or not self.takes_every_step
 
     def minibatch(self, n_rows: int) -> int | None:
         """Return the rows in a batch, or None if each step sees them all."""
         return int(self.batch_size) if self.batch_size and self.batch_size < n_rows else None
 
-    def epoch(self, n_rows: int) -> int:
+    def steps_in_an_epoch(self, n_rows: int) -> int:
         """Return the steps in an epoch, which leaves out its remainder of rows."""
         return n_rows // (self.minibatch(n_rows) or n_rows)
 
-    def stride(self, n_rows: int) -> int | None:
-        """Return the steps between evaluations on all the rows, or None if only the last step has one."""
-        return int(self.history) or (None if self.every_step and not self.patience else self.epoch(n_rows))
+    def passes_in_a_step(self, n_rows: int) -> float:
+        """Return the share of the rows that one step reads."""
+        return (self.minibatch(n_rows) or n_rows) / n_rows
+
+    def evaluation_interval(self, n_rows: int) -> int | None:
+        """Return the steps between evaluations on all the rows, or None if only the last step is evaluated."""
+        if self.history:
+            return int(self.history)
+        return None if self.takes_every_step and not self.patience else self.steps_in_an_epoch(n_rows)
+
+    def new_history(self, score_names: Sequence[str], labels: Sequence[Label]) -> History | None:
+        """Return an empty history for fits with these `labels`, or None if no history is kept."""
+        return History(int(self.history), score_names, labels, self.goal, self.callback) if self.history else None

@@ -1,63 +1,117 @@
-"""The compiled program of a group of runs: a few stretches, with the parameters kept after each for a look."""
+"""The compiled program of a sweep: one segment of steps for one run, and `vmap` of that.
+
+A segment is a few *parts*, each a scan of the same length. The parameters are saved after each part, so that they can
+be evaluated afterwards, all together.
+"""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.training.batches import Drawn, Feed, Sampling, row_numbers, with_entries
-from jaxlogreg.training.recipe import Recipe, Run
-from jaxlogreg.training.step import stretch_of_a_sweep
+from jaxlogreg.objective.params import Params
+from jaxlogreg.training.batches import BatchIndices, BatchSource, Sampling, draw_batches
+from jaxlogreg.training.config import RunState, StepConfig
+from jaxlogreg.training.stacking import map_over_runs
+from jaxlogreg.training.step import take_steps
 
 
-class Schedule(NamedTuple):
-    """The steps of one call."""
+class StepRange(NamedTuple):
+    """The steps of one segment."""
 
-    counts: Array  # (looks, steps): each stretch's step numbers,
-    stops: Array  # (looks,): and the first of them that it does not take
-    seeds: Array  # one, or (M, 1, 1)
-    drawn: Drawn | None = None  # the batches, where the host has drawn them
-
-    def rows(self, sampling: Sampling, n_rows: int) -> Array:
-        """Return the row numbers of all the steps: (looks, steps, size), or (looks, M, steps, size)."""
-        return row_numbers(sampling, n_rows, self.seeds, self.counts[:, None] if self.seeds.ndim else self.counts)
+    counts: Array  # (parts, steps): the number of each step, from 0 at the start of the run
+    stops: Array  # (parts,): the first step that each part does not take
+    n_parts: Array  # that take any step; the rest only keep the shapes fixed
 
 
-class Moved(NamedTuple):
-    runs: Run
-    thetas: Array  # (looks, M, K, P)
-    penalties: Array  # (looks, M); NaN where a theta is not finite
+class RunInputs(NamedTuple):
+    """What the program needs of each run, beside its state."""
+
+    config: StepConfig
+    lazy_config: StepConfig | None  # for lazy updates: the same, with a rule for only the columns of a batch
+    seed: Array
+    batches: BatchIndices | None  # (parts, steps, ...), or None if the program is to draw them from the seed
 
 
-def advance(
-    sampling: Sampling, data: Rows | Sharded, recipes: Recipe, runs: Run, schedule: Schedule, fresh: Recipe
-) -> Moved:
-    """Return the runs after the steps of the `schedule`. At step 0 they have only parameters, and are started here.
+class Advanced(NamedTuple):
+    """A run after a segment."""
 
-    `fresh` are the recipes that start them, which differ from `recipes` only for lazy updates.
-    """
-    started = jax.vmap(Recipe.start)(fresh, runs.params)
-    runs = jax.tree.map(functools.partial(jnp.where, schedule.counts[0, 0] == 0), started, runs)
+    state: RunState
+    thetas: jax.Array  # (parts, K, D + 1): the parameters after each part
+    penalties: jax.Array  # (parts,): the penalty at each theta, or NaN if that theta is not finite
+
+
+def advance_runs(
+    sampling: Sampling, data: Rows | Sharded, steps: StepRange, inputs: RunInputs, states: RunState
+) -> Advanced:
+    """Return each run after a segment. `inputs`, `states` and the result have the runs along their first axis."""
+    states = states._replace(optimiser_state=_shared_where_possible(inputs.config, states))
+
+    def on_one_device(rows: Rows, steps: StepRange, inputs: RunInputs, states: RunState) -> Advanced:
+        return map_over_runs(functools.partial(advance_run, sampling, rows, steps), inputs, states)
+
     if isinstance(data, Sharded):
-        return data.on_each(functools.partial(_on_one_device, sampling), recipes, runs, schedule)
-    return _on_one_device(sampling, data, recipes, runs, schedule)
+        return data.on_each(on_one_device, steps, inputs, states)
+    return on_one_device(data, steps, inputs, states)
 
 
-def _on_one_device(sampling: Sampling, rows: Rows, recipes: Recipe, runs: Run, schedule: Schedule) -> Moved:
-    drawn = schedule.drawn
-    if drawn is None:
-        drawn = with_entries(sampling, rows.X, schedule.rows(sampling, len(rows.y))) if sampling.size else Drawn()
+def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInputs, state: RunState) -> Advanced:
+    """Return one run after a segment. At step 0 its optimiser is initialised here, which saves a second program."""
+    config, step_config, batches = inputs.config, inputs.lazy_config or inputs.config, inputs.batches
+    state = jax.tree.map(functools.partial(jnp.where, steps.counts[0, 0] == 0), config.first_state(state.params), state)
+    if batches is None:
+        batches = draw_batches(sampling, rows, inputs.seed, steps.counts)
+    n_features, outputs = state.params.coef.shape
+    source = BatchSource(rows, sampling, n_features)
 
-    def to_the_next_look(runs: Run, given: tuple[Array, Array, Drawn]) -> tuple[Run, tuple[Array, Array]]:
-        counts, stop, drawn = given
-        feed = Feed(rows, drawn, sampling, n_features=runs.params.coef.shape[1])
-        runs = stretch_of_a_sweep(recipes, runs, feed, counts, stop)
-        thetas = jax.vmap(Recipe.theta_of)(recipes, runs)
-        return runs, (thetas, jax.vmap(Recipe.penalty_at)(recipes, thetas))
+    def take_part(part: Array, so_far: Advanced) -> Advanced:
+        own_batches, counts, stop = jax.tree.map(lambda array: array[part], (batches, steps.counts, steps.stops))
+        state = take_steps(step_config, so_far.state, source, own_batches, counts, stop)
+        theta = config.theta_of(state)
+        penalty = step_config.penalty_at(theta)
+        return Advanced(state, so_far.thetas.at[part].set(theta), so_far.penalties.at[part].set(penalty))
 
-    runs, kept = jax.lax.scan(to_the_next_look, runs, (schedule.counts, schedule.stops, drawn))
-    return Moved(runs, *kept)
+    most_parts = len(steps.stops)
+    thetas = jnp.zeros((most_parts, outputs, n_features + 1), rows.dtype)
+    start = Advanced(state, thetas, jnp.zeros(most_parts, rows.dtype))
+    # In a loop of unknown length an accelerator waits for the host at each turn, so it takes the empty parts too.
+    n_parts = most_parts if rows.placement.accelerated or most_parts == 1 else steps.n_parts
+    return jax.lax.fori_loop(0, n_parts, take_part, start)
+
+
+def _shared_where_possible(configs: StepConfig, states: RunState) -> Any:
+    """Return the optimisers' states, with one copy of each leaf that must be equal in all the runs.
+
+    A step counter is such a leaf. If it were batched, `vmap` would turn a `lax.cond` on it into a select, and a rare
+    branch of the optimiser would run at every step. JAX itself says which leaves need a batch axis, when it traces a
+    scan of updates under `vmap`.
+    """
+    if len(states.params.coef) == 1:
+        return states.optimiser_state
+    differs: list[Any] = []
+
+    @jax.custom_batching.custom_vmap
+    def note_batch_axes(params: Params, optimiser_state: Any) -> Params:
+        return params
+
+    @note_batch_axes.def_vmap
+    def _(_size: int, is_batched: list[Any], params: Params, optimiser_state: Any) -> tuple[Params, Any]:
+        differs.append(is_batched[1])
+        return params, is_batched[0]
+
+    def some_updates(config: StepConfig, first: Params) -> Params:
+        value, gradient = first.intercept[0], first  # stand-ins, which differ between the runs as the real ones do
+
+        def update(carry: tuple[Params, Any], count: Array) -> tuple[tuple[Params, Any], None]:
+            return config.rule.update(*carry, value, gradient, count, lambda _: (value, gradient)), None
+
+        carry, _ = jax.lax.scan(update, (first, config.rule.init(first)), np.arange(2, dtype=np.int32))
+        return note_batch_axes(*carry)
+
+    jax.eval_shape(functools.partial(map_over_runs, some_updates), configs, states.params)
+    return jax.tree.map(lambda leaf, own: leaf if own else leaf[:1], states.optimiser_state, differs[0])

@@ -1,4 +1,4 @@
-"""One step of a training run, a stretch of steps, and a sweep of stretches.
+"""One step of one training run, and a scan of such steps. `program.py` applies `vmap` to them.
 
 A run's `Params` are a dense layer's: `coef` is its kernel, (D, K), and `intercept` is (K,). K is 1 for two classes.
 """
@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Block
 from jaxlogreg.objective.params import Params
-from jaxlogreg.training.batches import Batch, Drawn, Feed
-from jaxlogreg.training.recipe import Loss, Recipe, Run
+from jaxlogreg.training.batches import Batch, BatchIndices, BatchSource
+from jaxlogreg.training.config import Loss, RunState, StepConfig
 
 
 def log_odds(block: Block, params: Params) -> Array:
@@ -22,45 +22,49 @@ def log_odds(block: Block, params: Params) -> Array:
 
 def by_autodiff(block: Block, loss: Loss, params: Params) -> tuple[Array, Params]:
     """Return Σ weight · loss(z, t), and its gradient."""
-    return jax.value_and_grad(lambda params: jnp.sum(block.weight * loss.of_rows(log_odds(block, params), block.y)))(
-        params
-    )
+
+    def total_loss(params: Params) -> Array:
+        return jnp.sum(block.weight * loss.of_rows(log_odds(block, params), block.y))
+
+    return jax.value_and_grad(total_loss)(params)
 
 
 def by_hand(block: Block, loss: Loss, params: Params) -> tuple[Array, Params]:
-    """Return the same, with the gradient written out: Σ weight (y - t) x."""
+    """Return Σ weight · loss(z, t), and its gradient written out: Σ weight (y - t) x."""
     losses, residuals = loss.loss_and_residual(log_odds(block, params), block.y)
     weighted = (block.weight * residuals)[0]
     return jnp.sum(block.weight * losses), Params(block.X.transposed_times(weighted).T, weighted.sum(1))
 
 
-def objective_and_gradient(recipe: Recipe, batch: Batch, params: Params) -> tuple[Array, Params]:
+def objective_and_gradient(config: StepConfig, batch: Batch, params: Params) -> tuple[Array, Params]:
     """Return a batch's estimate of the objective, and of its gradient."""
-    value, slope = batch.total(by_autodiff if recipe.rule.autodiff else by_hand, recipe.loss, params)
-    ridge = recipe.l2 * params.coef
-    gradient = Params(slope.coef / recipe.divisor + ridge, recipe.fit_intercept * slope.intercept / recipe.divisor)
-    return value / recipe.divisor + jnp.sum(ridge * params.coef) / 2, gradient
+    value, slope = batch.total(by_autodiff if config.rule.autodiff else by_hand, config.loss, params)
+    ridge = config.l2 * params.coef
+    gradient = Params(slope.coef / config.divisor + ridge, config.fit_intercept * slope.intercept / config.divisor)
+    return value / config.divisor + jnp.sum(ridge * params.coef) / 2, gradient
 
 
-def step(recipe: Recipe, run: Run, batch: Batch, count: Array) -> Run:
-    """Return the run after one update, by optax or by the hand-written rule. It has taken `count` steps before."""
-    evaluate = functools.partial(objective_and_gradient, recipe, batch)
-    params, state = recipe.rule.update(run.params, run.state, *evaluate(run.params), count, evaluate)
-    return recipe.moved(run, params, state)
+def step(config: StepConfig, state: RunState, batch: Batch, count: Array) -> RunState:
+    """Return the state after one update, by optax or by the hand-written rule. `count` steps have gone before it."""
+    objective = functools.partial(objective_and_gradient, config, batch)
+    value, gradient = objective(state.params)
+    params, optimiser_state = config.rule.update(state.params, state.optimiser_state, value, gradient, count, objective)
+    return config.next_state(state, params, optimiser_state)
 
 
-def stretch(recipe: Recipe, run: Run, feed: Feed, counts: Array, stop: Array) -> Run:
-    """Return the run after the steps numbered `counts`. Those from `stop` on change nothing, so the length is fixed."""
+def take_steps(
+    config: StepConfig, state: RunState, source: BatchSource, batches: BatchIndices, counts: Array, stop: Array
+) -> RunState:
+    """Return the state after the steps numbered `counts`, each on its own one of the `batches`.
 
-    def advance(run: Run, numbered: tuple[Array, Drawn]) -> tuple[Run, None]:
-        count, drawn = numbered
-        batch, seen = feed.batch(recipe.variant, drawn), feed.seen_by(drawn, run)
-        moved = jax.tree.map(functools.partial(jnp.where, count < stop), step(recipe, seen, batch, count), seen)
-        return feed.put_back(drawn, moved, run), None
+    The steps from `stop` on change nothing, so one scan of a fixed length serves a run of any length.
+    """
 
-    return jax.lax.scan(advance, run, (counts, feed.drawn))[0]
+    def scanned(state: RunState, given: tuple[Array, BatchIndices]) -> tuple[RunState, None]:
+        count, indices = given
+        before = indices.part_to_update(state)  # all of the state, unless updates are lazy
+        after = step(config, before, source.batch(config.variant, indices), count)
+        after = jax.tree.map(functools.partial(jnp.where, count < stop), after, before)
+        return indices.with_part_updated(state, after), None
 
-
-def stretch_of_a_sweep(recipes: Recipe, runs: Run, feed: Feed, counts: Array, stop: Array) -> Run:
-    """Return the same for runs along a first axis. Where they share their batches, one product serves them all."""
-    return jax.vmap(stretch, in_axes=(0, 0, feed.member_axes, None, None))(recipes, runs, feed, counts, stop)
+    return jax.lax.scan(scanned, state, (counts, batches))[0]

@@ -1,4 +1,4 @@
-"""A whole run as one traced function, for `solve`. It takes the same steps as the host's loop."""
+"""A whole run as one traced function, for `solve`. It has the steps and the `progress.py` of the host's loop."""
 
 import functools
 import math
@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static, stop_gradient, xp
-from jaxlogreg.data.rows import Rows, as_rows
-from jaxlogreg.objective.params import Params
+from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import like, repeat, select, when, while_any
 from jaxlogreg.solvers.convergence.gap_estimate import moved_to
 from jaxlogreg.solvers.convergence.review import review
@@ -20,124 +20,164 @@ from jaxlogreg.solvers.rounds import begin
 from jaxlogreg.solvers.state import State, WarmStart
 from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.solvers.task import Task
-from jaxlogreg.training.batches import Drawn, Feed, Sampling, row_numbers
-from jaxlogreg.training.looks import loss_of_block
-from jaxlogreg.training.member import first_theta, gauge_of, has_risen, is_sound
+from jaxlogreg.training.batches import BatchSource, Sampling, draw_batches
+from jaxlogreg.training.config import RunState, StepConfig, as_layer
+from jaxlogreg.training.convergence import gap_estimator_of
+from jaxlogreg.training.evaluate import loss_of_block
 from jaxlogreg.training.options import RunOptions
-from jaxlogreg.training.recipe import Recipe, Run, as_layer
+from jaxlogreg.training.program_shape import even_share
+from jaxlogreg.training.progress import Evaluation, Limits, Progress, before_the_start, final, update_progress
 from jaxlogreg.training.sampler import sampling_of
-from jaxlogreg.training.step import stretch
-from jaxlogreg.training.training_set import TrainingSet
-
-_MOST_STEPS = 256  # in a stretch
-_MOST_ROW_NUMBERS = 1 << 22
+from jaxlogreg.training.step import take_steps
+from jaxlogreg.training.training_set import Run, TrainingSet
 
 
 @pytree
 class TracedRun:
+    """The arguments of `run_to_the_end`."""
+
     rows: Rows
-    recipe: Recipe
-    theta: Array  # (K, P), at the start
-    null_value: Array  # the cross-entropy at zero; NaN if the input makes no sense
+    config: StepConfig
+    first_theta: Array  # (K, D + 1)
+    null_objective: Array  # the cross-entropy where all the logits are zero; NaN if the input makes no sense
     seed: Array
     max_steps: Array
-    gauge: Task | None  # where tol > 0
+    gap_estimator: Task | None  # None unless there is a `tol`
     sampling: Sampling = static()
-    stride: int | None = static()  # steps between looks; None for one at the end
+    interval: int | None = static()  # steps between evaluations; None for one evaluation at the end
     n_entries: int = static()  # of the history
-    null_value_is_exact: bool = static()  # it is not for another loss, or with offsets
+    null_is_at_zero: bool = static()  # whether `null_objective` is the objective at theta = 0
     fixed_steps: int | None = static(default=None)  # `max_steps`, for a loop of known length that autodiff can follow
 
     @classmethod
     def of(
-        cls, training: TrainingSet, options: RunOptions, penalty: Penalty, init: Params | None, n_entries: int
+        cls, rows: Rows, training: TrainingSet, options: RunOptions, penalty: Penalty, n_entries: int
     ) -> "TracedRun":
-        rows, recipe = as_rows(training.data), training.recipe(options, penalty)
-        weight = training.totals.weight.squeeze()
-        makes_sense = (weight > 0) & xp.all(xp.asarray(recipe.penalty.l2) >= 0)
+        """Return the arguments for a run on `rows`, which are the data of `training`."""
+        config = training.config_of(options, penalty)
+        makes_sense = (training.weights[0] > 0) & xp.all(xp.asarray(config.penalty.l2) >= 0)
         return cls(
             rows,
-            recipe,
-            first_theta(training, recipe, init),
-            xp.where(makes_sense, weight * math.log(training.n_classes) / recipe.divisor, np.nan),
+            config,
+            training.first_theta(config.penalty),
+            xp.where(makes_sense, training.null_losses()[0] / config.divisor, np.nan),
             xp.asarray(options.seed, dtype=np.int32),
             xp.asarray(options.most_steps, dtype=np.int32),
-            None if options.every_step else gauge_of(training, recipe, options),
+            None if options.takes_every_step else gap_estimator_of(training, Run(options, config, 0)),
             sampling_of(training, options),
-            options.stride(rows.shape[0]),
+            options.evaluation_interval(rows.shape[0]),
             n_entries,
-            training.loss_at_zero_is_known(options),
+            training.loss_at_zero_is_null_loss(options),
         )
 
+    def objective_at(self, theta: Array) -> Array:
+        """Return the objective on all the rows."""
+        (loss,) = self.rows.total(loss_of_block, self.config.loss, theta[None])
+        return loss.squeeze() / self.config.divisor + self.config.penalty_at(theta)
 
-class Traced(NamedTuple):
-    """Where a traced run stands."""
 
-    run: Run
-    steps: jax.Array
-    theta: Array  # at the latest look at which it was sound,
-    value: Array  # and the objective there
+class TracedEnd(NamedTuple):
+    """How a traced run has ended."""
+
+    theta: Array  # (K, D + 1)
+    objective: Array
     status: jax.Array
+    steps: jax.Array
     history: jax.Array
-    gauged: State | None
+    estimate: State | None  # of the gap, at the last evaluation
 
 
-def run_to_the_end(given: TracedRun) -> Traced:
+class _Carry(NamedTuple):
+    state: RunState
+    step: Array
+    progress: Progress  # of a group of one run
+    history: jax.Array
+    estimate: State | None
+
+
+def run_to_the_end(run: TracedRun) -> TracedEnd:
     """Return the run once it has a status."""
-    rows, recipe, gauge = given.rows, given.recipe, given.gauge
-    stride = given.stride or given.fixed_steps
-    most = max(1, min(_MOST_STEPS, _MOST_ROW_NUMBERS // (given.sampling.size or 1)))
-    length = math.ceil(stride / math.ceil(stride / most)) if stride else most
 
-    def value_at(theta: Array) -> Array:
-        return rows.total(loss_of_block, recipe.loss, theta[None])[0].squeeze() / recipe.divisor + recipe.penalty_at(
-            theta
-        )
+    def to_the_next_evaluation(carry: _Carry) -> _Carry:
+        state, step = _advance(run, carry.state, carry.step)
+        theta = run.config.theta_of(state)
+        updated = _observe(run, carry._replace(state=state, step=step), theta, run.objective_at(theta))
+        return select(carry.progress.status[0] == RUNNING, like(carry, updated), carry)
+
+    carry = _start(run)
+    if run.fixed_steps is None:
+        carry = while_any(lambda carry: carry.progress.status[0] == RUNNING, carry, to_the_next_evaluation)
+    else:
+        n_evaluations = math.ceil(run.fixed_steps / (run.interval or run.fixed_steps or 1))
+        carry = repeat(n_evaluations, to_the_next_evaluation, carry)
+    returned, status, steps = jax.tree.map(lambda array: array[0], final(carry.progress, run.rows.dtype))
+    if run.gap_estimator is not None:
+        status = jnp.squeeze(checked_status(run.gap_estimator, returned.theta[None], status.reshape(1, 1, 1), steps)[0])
+    return TracedEnd(returned.theta, returned.objective, status, steps, carry.history, carry.estimate)
+
+
+def _start(run: TracedRun) -> _Carry:
+    """Return the carry at step 0, whose objective is the first entry of the history."""
+    theta, step = jnp.asarray(run.first_theta), jnp.int32(0)
+    objective, objective_at_zero = run.objective_at(theta), run.null_objective
+    if not run.null_is_at_zero:
+        objective_at_zero = run.objective_at(jnp.zeros_like(theta)) + 0 * run.null_objective  # which may be NaN
+    valid = jnp.isfinite(jnp.maximum(objective, objective_at_zero))
+
+    found, limits = _evaluation(step, objective, theta), Limits(run.max_steps)
+    first = jax.tree.map(lambda array: array[:, 0], found)
+    progress = before_the_start(first, stop_gradient(objective_at_zero), valid[None], limits)
+    progress = update_progress(progress, found, jnp.full((1, 1), RUNNING, np.int32), limits)
+    history = jnp.full(max(run.n_entries, 1), np.nan, run.rows.dtype).at[0].set(objective)
+    estimate = None
+    if run.gap_estimator is not None:
+        estimate = jax.tree.map(jnp.asarray, begin(run.gap_estimator, WarmStart(theta[None])))
+    return _Carry(run.config.first_state(as_layer(theta)), step, progress, history, estimate)
+
+
+def _advance(run: TracedRun, state: RunState, step: Array) -> tuple[RunState, Array]:
+    """Return the state at the next evaluation, and the number of steps there."""
+    interval, sampling = run.interval or run.fixed_steps, run.sampling
+    most = max(1, min(costs.MOST_STEPS_IN_A_TRACED_SCAN, costs.MOST_CELLS_IN_A_SEGMENT // (sampling.size or 1)))
+    length = even_share(interval, most) if interval else most
+    stop = jnp.minimum(step + interval, run.max_steps) if interval else jnp.asarray(run.max_steps)
+    source = BatchSource(run.rows, sampling, run.rows.shape[1])
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def one_stretch(stop: Array, at: tuple[Array, Run]) -> tuple[Array, Run]:
-        counts = at[0] + jnp.arange(length, dtype=np.int32)
-        drawn = (
-            Drawn(row_numbers(given.sampling, rows.shape[0], given.seed, counts)) if given.sampling.size else Drawn()
-        )
-        feed = Feed(rows, drawn, given.sampling, rows.shape[1])
-        return at[0] + length, stretch(recipe, at[1], feed, counts, stop)
+    def one_scan(stop: Array, reached: tuple[Array, RunState]) -> tuple[Array, RunState]:
+        step, state = reached
+        counts = step + jnp.arange(length, dtype=np.int32)
+        batches = draw_batches(sampling, run.rows, run.seed, counts)
+        return step + length, take_steps(run.config, state, source, batches, counts, stop)
 
-    def look(at: Traced) -> Traced:
-        value = value_at(theta := recipe.theta_of(at.run))
-        entry = jnp.where(at.steps % (stride or 1) == 0, at.steps // (stride or 1), given.n_entries)
-        seen = at._replace(theta=theta, value=value, history=at.history.at[entry].set(value, mode="drop"))
-        if gauge is not None and at.gauged is not None:
-            state = moved_to(gauge, at.gauged, gauge.problem.evaluate(theta[None]), at.steps.reshape(1, 1, 1))
-            state = when(state.paused & (gauge.stopping.tol > 0), lambda: like(state, review(gauge, state)), state)
-            seen = seen._replace(gauged=state, status=jnp.squeeze(state.verdict.status))
-        ended = (at.steps >= given.max_steps) & ((seen.status == RUNNING) | (seen.status == Status.MAX_STEPS))
-        ending = jnp.where(has_risen(value, ceiling, rows.dtype), np.int32(Status.DIVERGED), np.int32(Status.MAX_STEPS))
-        seen = seen._replace(status=jnp.where(ended, ending, seen.status))
-        return select(is_sound(value, first), like(at, seen), at._replace(status=jnp.int32(Status.DIVERGED)))
+    n_scans = math.ceil(interval / length) if interval else -(-stop // length)
+    _, state = repeat(n_scans, functools.partial(one_scan, stop), (step, state))
+    return state, stop
 
-    def to_the_next_look(at: Traced) -> Traced:
-        stop = jnp.minimum(at.steps + stride, given.max_steps) if stride else jnp.asarray(given.max_steps)
-        n_stretches = math.ceil(stride / length) if stride else -(-stop // length)
-        run = repeat(n_stretches, functools.partial(one_stretch, stop), (at.steps, at.run))[1]
-        return select(at.status == RUNNING, like(at, look(at._replace(run=run, steps=stop))), at)
 
-    first = value_at(given.theta)
-    at_zero = given.null_value
-    if not given.null_value_is_exact:
-        at_zero = value_at(jnp.zeros_like(given.theta)) + 0 * given.null_value
-    ceiling = stop_gradient(jnp.maximum(first, at_zero))
-    gauged = jax.tree.map(jnp.asarray, begin(gauge, WarmStart(given.theta[None]))) if gauge else None
-    history = jnp.full(max(given.n_entries, 1), np.nan, rows.dtype).at[0].set(first)
-    at = Traced(
-        recipe.start(as_layer(given.theta)), jnp.int32(0), given.theta, first, jnp.int32(RUNNING), history, gauged
-    )
-    status = jnp.where(given.max_steps > 0, np.int32(RUNNING), np.int32(Status.MAX_STEPS))
-    at = at._replace(status=jnp.where(jnp.isfinite(ceiling), status, np.int32(Status.INVALID_INPUT)))
-    if given.fixed_steps is not None:
-        return repeat(math.ceil(given.fixed_steps / (stride or 1)), to_the_next_look, at)
-    at = while_any(lambda at: at.status == RUNNING, at, to_the_next_look)
-    if gauge is None:
-        return at
-    checked, _ = checked_status(gauge, at.theta[None], at.status.reshape(1, 1, 1), at.steps)
-    return at._replace(status=jnp.squeeze(checked))
+def _observe(run: TracedRun, carry: _Carry, theta: Array, objective: Array) -> _Carry:
+    """Return the carry after one evaluation. One at which the run has blown up changes only the status."""
+    estimate, verdict = carry.estimate, jnp.full((1, 1), RUNNING, np.int32)
+    if run.gap_estimator is not None and estimate is not None:
+        estimate = _estimated_gap(run.gap_estimator, estimate, theta, carry.step)
+        status = estimate.verdict.status.reshape(1, 1)
+        verdict = jnp.where(status == Status.MAX_STEPS, verdict, status)  # which the run's own limit gives
+    found = _evaluation(carry.step, objective, theta)
+    progress = update_progress(carry.progress, found, verdict, Limits(run.max_steps))
+
+    entry, remainder = jnp.divmod(carry.step, run.interval or run.fixed_steps or 1)
+    history = carry.history.at[jnp.where(remainder == 0, entry, run.n_entries)].set(objective, mode="drop")
+    before = carry.history, carry.estimate
+    history, estimate = select(progress.status[0] == Status.DIVERGED, before, like(before, (history, estimate)))
+    return carry._replace(progress=progress, history=history, estimate=estimate)
+
+
+def _estimated_gap(task: Task, last: State, theta: Array, step: Array) -> State:
+    """Return the estimator's state at theta, after a review if one is due there."""
+    state = moved_to(task, last, task.problem.evaluate(theta[None]), step.reshape(1, 1, 1))
+    return when(state.paused & (task.stopping.tol > 0), lambda: like(state, review(task, state)), state)
+
+
+def _evaluation(step: Array, objective: Array, theta: Array) -> Evaluation:
+    """Return one evaluation of one run, with the leading axes (1, 1)."""
+    return jax.tree.map(lambda array: array[None, None], Evaluation(step, objective, jnp.zeros_like(objective), theta))

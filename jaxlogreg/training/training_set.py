@@ -1,111 +1,164 @@
-"""The rows that some runs share, and the recipe that each makes of them and of its keywords."""
+"""The rows that some runs share, and the description of a run on them."""
 
-from collections.abc import Callable, Hashable
+import functools
+import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, xp
 from jaxlogreg.data.block import Data
+from jaxlogreg.data.buckets import Buckets
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.data.variant import Variant
-from jaxlogreg.members import take_members
+from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.objective.likelihoods import Squared, likelihood_for, smoothed
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
+from jaxlogreg.scores.curves import Label
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.training.config import Loss, StepConfig
 from jaxlogreg.training.options import RunOptions
-from jaxlogreg.training.recipe import Loss, Recipe, Rule, layer_like
 from jaxlogreg.training.row_loss import RowLoss
-from jaxlogreg.training.rules.gradient_descent import GradientDescent, HandWrittenRule, steepness
+from jaxlogreg.training.rules import layer_like
+from jaxlogreg.training.rules.gradient_descent import GradientDescent, squared_spectral_norm
 from jaxlogreg.training.rules.lazy import check_lazy
-from jaxlogreg.training.rules.optax_rule import AtRate, OptaxRule
+from jaxlogreg.training.rules.tracing import Traces
+
+
+class Run(NamedTuple):
+    """The description of one training run. Its state and its progress are kept in arrays, by its `Group`."""
+
+    options: RunOptions
+    config: StepConfig
+    variant: int  # the index of its fold, resample or target among those of the training set
+    label: Label = Label()  # by which a callback knows it
+    key: str = ""  # by which a checkpoint knows it
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The rows that some runs share. `data`, `totals` and `held_out` have a member for each variant of them."""
+    """The rows that some runs share. `data`, `totals` and `held_out` have a member for each variant of the rows."""
 
     data: Data
     n_classes: int
     totals: Totals
     held_out: HeldOut | None = None
-    traced: dict[Hashable, Any] = field(default_factory=dict)  # optimisers and losses, so that none is traced twice
-    _steepness: dict[int | None, Array] = field(default_factory=dict)  # by the size of a batch
+    init: Params | None = None
+    traces: Traces = field(default_factory=Traces)
+    _squared_norms: dict[int | None, Array] = field(default_factory=dict)  # of X, for each size of batch
+
+    @property
+    def n_rows(self) -> int:
+        return self.data.shape[0]
 
     @property
     def outputs(self) -> int:
         return self.n_classes if self.n_classes > 2 else 1
 
     @property
+    def score_names(self) -> list[str]:
+        return self.held_out.scores.names if self.held_out else []
+
+    @functools.cached_property
     def layer(self) -> Params:
         """The shapes of a run's parameters."""
         return layer_like(self.data.shape[1], self.outputs, self.data.placement.dtype)
 
     @property
-    def some_rows(self) -> Rows:
-        """Rows that have the layout, the labels and the offsets that all have."""
+    def example_rows(self) -> Rows:
+        """Some rows in memory, which have the layout, the kind of labels and the offsets that all the rows have."""
         data: Any = self.data
         return data.sample if isinstance(data, Streamed) else data.parts if isinstance(data, Sharded) else data
 
-    def recipe(self, options: RunOptions, penalty: Penalty, place: int = 0) -> Recipe:
-        """Return the recipe of a run on the variant at `place`. What cannot be done raises `ValueError`."""
+    @property
+    def is_sparse(self) -> bool:
+        return self.example_rows.X.layout == "sparse"
+
+    @property
+    def n_shards(self) -> int:
+        """The number of devices over which the rows are spread, or 0 if they are in one place."""
+        return self.data.mesh.size if isinstance(self.data, Sharded) else 0
+
+    @property
+    def buckets(self) -> Buckets | None:
+        """The buckets of a stream's shuffle, or None if the rows are in memory."""
+        return self.data.buckets if isinstance(self.data, Streamed) else None
+
+    @functools.cached_property
+    def weights(self) -> Array:
+        """The total weight of the rows in each variant, (V,)."""
+        return for_each_member(self.totals.weight, count_members(self.data.variant, self.totals))[:, 0, 0]
+
+    def config_of(self, options: RunOptions, penalty: Penalty, variant: int = 0) -> StepConfig:
+        """Return the step configuration of a run on one variant of the rows. A bad combination raises `ValueError`."""
         check_run(options, penalty, self.n_classes)
-        if options.lazy and not (self.some_rows.X.layout == "sparse" and options.minibatch(self.data.shape[0])):
+        if options.lazy and not (self.is_sparse and options.minibatch(self.n_rows)):
             raise ValueError("lazy=True needs a sparse X, and a batch_size under its number of rows")
-        variant, weight = take_members((self.data.variant, self.totals.weight), [place])
-        divisor = weight.squeeze() if options.reduction == "mean" else np.float64(1)
-        loss = self.loss(options)
-        rule = self._rule(options, loss, penalty, divisor, place)
+        divisor = self.weights[variant] if options.reduction == "mean" else np.float64(1)
+        loss, solver = self.loss_of(options), options.solver
+        if isinstance(solver, GradientDescent) and solver.learning_rate is None:
+            solver = replace(solver, learning_rate=self._safe_rate(options, loss, penalty, divisor, variant))
         if options.lazy:
-            self._once(("lazy", id(options.solver)), lambda: check_lazy(rule, options.solver, self.layer))
-        own = variant and Variant(variant.index, factors=variant.factors)
-        decay = None if options.average is None else 1.0 * options.average
-        return Recipe(rule, loss, replace(penalty, l2=1.0 * penalty.l2), divisor, decay, own, self.data.intercept)
+            self.traces.once(options.solver, "lazy", lambda: check_lazy(self.traces, solver, self.layer))
+        return StepConfig(
+            rule=self.traces.rule_of(solver, self.layer),
+            loss=loss,
+            penalty=Penalty(1.0 * penalty.l2, penalty.nonsmooth),
+            divisor=divisor,
+            average_decay=None if options.average is None else 1.0 * options.average,
+            variant=self._variants[variant],
+            fit_intercept=self.data.intercept,
+        )
 
-    def loss_at_zero_is_known(self, options: RunOptions) -> bool:
-        """Return whether each row's loss is ln K when all the parameters are zero."""
-        return options.loss == "cross_entropy" and self.some_rows.offset is None
-
-    def loss(self, options: RunOptions) -> Loss:
+    def loss_of(self, options: RunOptions) -> Loss:
+        """Return the loss of each row: a likelihood, or the user's own function."""
         if not callable(options.loss):
             likelihood = Squared() if options.loss == "squared" else likelihood_for(self.n_classes)
             return smoothed(likelihood, options.label_smoothing)
         variant, dtype = self.data.variant, self.data.placement.dtype
-        labels = self.some_rows.y if variant is None or variant.labels is None else variant.labels.ravel()[:1]
-        return self._once(id(options.loss), lambda: RowLoss.of(options.loss, self.outputs, labels, dtype))
+        labels = self.example_rows.y if variant is None or variant.labels is None else variant.labels.ravel()[:1]
+        return self.traces.once(options.loss, "loss", lambda: RowLoss.of(options.loss, self.outputs, labels, dtype))
 
-    def rule_of(self, optimiser: Any) -> OptaxRule:
-        """Return the rule of an optax optimiser, traced by itself."""
-        rule: OptaxRule = self._once(id(optimiser), lambda: OptaxRule.of(optimiser, self.layer))
-        return rule
+    def first_theta(self, penalty: Penalty) -> Array:
+        """Return the (K, D + 1) theta at which a run starts: `init` or zero, projected onto any bounds."""
+        n_features, dtype = self.data.shape[1], self.data.placement.dtype
+        if self.init is None and not penalty.nonsmooth:
+            return np.broadcast_to(np.zeros((), dtype), (self.outputs, n_features + 1))
+        coef, intercept = self.init or (np.zeros((self.outputs, n_features)), np.zeros(self.outputs))
+        coef = penalty.project(xp.reshape(xp.asarray(coef), (self.outputs, -1)))
+        intercept = xp.broadcast_to(xp.reshape(xp.asarray(intercept), (-1, 1)), (self.outputs, 1))
+        return xp.concatenate([coef, self.data.intercept * intercept], axis=1).astype(dtype)
 
-    def _rule(self, options: RunOptions, loss: Any, penalty: Penalty, divisor: Array, place: int) -> Rule:
-        solver, data = options.solver, self.data
-        if not isinstance(solver, GradientDescent):
-            if isinstance(solver, AtRate):
-                of_any_rate = self._once(id(solver.family), lambda: OptaxRule.of_any_rate(solver.family, self.layer))
-                if of_any_rate is not None:
-                    return self._once(("at its rate", id(solver)), lambda: of_any_rate.at(solver.rate))
-            return self.rule_of(solver)
-        if solver.learning_rate is not None:
-            return self._once(id(solver), lambda: HandWrittenRule.of(solver.learning_rate, solver.weight_decay))
-        size, at_hand = options.minibatch(data.shape[0]), data if data.in_memory else self.some_rows
-        share = 0.0 if size is None else max(1 / size - 1 / at_hand.shape[0], 0)
-        if size not in self._steepness:
-            self._steepness[size] = steepness(at_hand, share)
-        steepest = take_members(self._steepness[size], [place]).squeeze()
-        rate = 1 / (loss.curvature_bound * steepest / divisor + xp.max(penalty.l2))
-        return HandWrittenRule.of(rate, solver.weight_decay)
+    def null_losses(self) -> Array:
+        """Return each variant's summed cross-entropy where all the logits are zero, (V,)."""
+        return self.weights * math.log(self.n_classes)
 
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self.traced:
-            self.traced[key] = make()
-        return self.traced[key]
+    def loss_at_zero_is_null_loss(self, options: RunOptions) -> bool:
+        """Return whether `null_losses` is the loss at theta = 0. It is not with offsets, or for another loss."""
+        return options.loss == "cross_entropy" and self.example_rows.offset is None
+
+    @functools.cached_property
+    def _variants(self) -> list[Variant | None]:
+        """Each variant's index and class weights. Its tables stay with the rows."""
+        if (whole := self.data.variant) is None:
+            return [None] * len(self.weights)
+        bare = Variant(whole.index, factors=whole.factors)
+        return [take_members(bare, [index]) for index in range(len(self.weights))]
+
+    def _safe_rate(self, options: RunOptions, loss: Any, penalty: Penalty, divisor: Array, variant: int) -> Any:
+        """Return 1 / (the largest curvature that the objective can have on a batch), the default learning rate."""
+        size = options.minibatch(self.n_rows)
+        rows = self.data if self.data.in_memory else self.example_rows
+        share = 0.0 if size is None else max(1 / size - 1 / rows.shape[0], 0)
+        if size not in self._squared_norms:
+            self._squared_norms[size] = squared_spectral_norm(rows, share)
+        squared_norm = take_members(self._squared_norms[size], [variant]).squeeze()
+        return 1 / (loss.curvature_bound * squared_norm / divisor + xp.max(penalty.l2))
 
 
 def check_run(options: RunOptions, penalty: Penalty, n_classes: int) -> None:

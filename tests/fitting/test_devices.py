@@ -78,15 +78,15 @@ def test_a_sharded_array_stays_where_it_is():
 
 
 def test_a_sweep_spreads_its_members(monkeypatch):
-    from jaxlogreg.sweeps.exact import stage
+    from jaxlogreg.solvers.convergence import precision
 
-    used, run = set(), stage.minimise
+    used, run = set(), precision.minimise
 
     def spy(task, *args):
         used.update(task.problem.data.X.values.devices())
         return run(task, *args)
 
-    monkeypatch.setattr(stage, "minimise", spy)
+    monkeypatch.setattr(precision, "minimise", spy)
     strengths = [1.0, 10.0, 100.0, 1000.0]
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])

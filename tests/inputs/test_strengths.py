@@ -52,7 +52,7 @@ def test_each_fold_is_standardised_by_its_own_rows():
 
 
 def test_a_path_starts_where_the_first_penalised_column_enters(monkeypatch):
-    monkeypatch.setattr("jaxlogreg.sweeps.grid._PATH_LENGTH", 8)
+    monkeypatch.setattr("jaxlogreg.sweeps.grid.PATH_LENGTH", 8)
     result = jlr.sweep(X, Y, {"l1_ratio": [1.0, 0.25], "alpha": "auto"}, penalty_factor=FACTOR, refit=False, **GLMNET)
     alone = jlr.fit(X[:, :1], Y)
     slopes = X.T @ (alone.predict_proba(X[:, :1])[:, 1] - Y) / 300

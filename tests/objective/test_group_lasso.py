@@ -71,8 +71,8 @@ def wide(layout):
 
 @pytest.mark.parametrize("layout", ["dense", "sparse", "coded"])
 def test_a_path_with_folds(layout, monkeypatch):
-    monkeypatch.setattr("jaxlogreg.sweeps.grid._PATH_LENGTH", 6)
-    monkeypatch.setattr("jaxlogreg.sweeps.grid._PATH_DECADES", 0.5)
+    monkeypatch.setattr("jaxlogreg.sweeps.grid.PATH_LENGTH", 6)
+    monkeypatch.setattr("jaxlogreg.sweeps.points._PATH_DECADES", 0.5)
     given, dense, y, groups = wide(layout)
     penalty, folds = jlr.GroupLasso(groups=None if layout == "coded" else groups), np.arange(200) % 4
     path = jlr.sweep(given, y, {"strength": "auto"}, penalty=penalty, refit=False)

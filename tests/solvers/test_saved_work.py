@@ -1,6 +1,5 @@
 """Each mechanism that saves work is run beside the same call without it, and the work is counted."""
 
-import functools
 from dataclasses import replace
 from unittest import mock
 
@@ -8,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
-from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg.matrix.dense import Dense
@@ -17,13 +15,11 @@ from jaxlogreg.solvers import dispatch, planning
 from jaxlogreg.solvers.methods import proximal
 from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.sweeps.exact import path
-from jaxlogreg.training.rules.optax_rule import OptaxRule
 from tests.cases import DIGITS, PIXELS, logistic
 from tests.work import calls_of, cells_read
 
 X, Y = logistic(1500, 10)
 X = np.cumsum(X, axis=1)
-BACKTRACKING = optax.scale_by_backtracking_linesearch(3)
 
 
 def share_of_the_work(call, without, term="loss_and_gradient"):
@@ -136,32 +132,10 @@ def test_an_l1_step_is_exact_for_a_few_members_and_by_descent_for_hundreds(n_res
     assert together.called != exact and (one_by_one.call_count >= 2 * n_resamples) == exact
 
 
-def test_an_optimiser_is_traced_once_for_all_its_seeds_and_a_fixed_run_measures_no_preconditioner():
+def test_a_run_with_no_tolerance_measures_no_preconditioner():
     grid = {"learning_rate": [0.01, 0.1], "seed": [0, 1], "l2": [0.0, 1.0]}
-    with calls_of(OptaxRule, "of") as traced:
-        solver = lambda learning_rate: optax.adam(learning_rate)  # noqa: E731
-        cells = cells_read(lambda: jlr.sweep(X, Y, grid, solver=solver, tol=0, max_steps=3, refit=False))
-    assert traced.call_count == 2
+    cells = cells_read(lambda: jlr.sweep(X, Y, grid, solver=optax.adam, tol=0, max_steps=3, refit=False))
     assert not cells["_moments"] and not cells["data_hessian"]
-
-
-@pytest.mark.filterwarnings("ignore:The best setting is on the edge")
-@pytest.mark.parametrize(
-    ("solver", "traces"),
-    [
-        (optax.adam, 0),
-        (functools.partial(optax.sgd, momentum=0.9, nesterov=True), 0),
-        (optax.adafactor, 0),
-        (functools.partial(optax.lbfgs, linesearch=BACKTRACKING), 3),  # which evaluates the objective
-    ],
-)
-def test_a_grid_of_rates_is_traced_once_where_optax_allows_it(solver, traces):
-    rates, run = [0.003, 0.01, 0.03], {"tol": 0, "max_steps": 5, "reduction": "mean"}
-    with calls_of(OptaxRule, "of") as alone, calls_of(OptaxRule, "of_any_rate") as together:
-        result = jlr.sweep(X, Y, {"learning_rate": rates}, solver=solver, refit=False, **run)
-    assert (together.call_count, alone.call_count) == (1, traces)
-    assert_allclose(result.coef[1, 0], jlr.fit(X, Y, solver=solver(rates[1]), **run).coef, rtol=1e-9)
-    assert not np.allclose(result.coef[0], result.coef[1])
 
 
 def test_stretched_trials_save_newton_steps():

@@ -13,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxlogreg as jlr
 from jaxlogreg import plots
-from jaxlogreg.training import cohort, layout
+from jaxlogreg.runtime import costs
+from jaxlogreg.training import advance
 from tests.cases import ROOT, compilations, flat, logistic
 from tests.sweeps.killed import long_sweep
 from tests.work import calls_of, cells_read
@@ -74,14 +75,14 @@ def test_a_saved_point_keeps_its_counts_whole(tmp_path):
 
 
 def test_members_that_reach_the_goal_cost_no_more_steps_and_compile_nothing(monkeypatch):
-    monkeypatch.setattr(layout, "_STRETCH_SECONDS", 1e-4)
-    monkeypatch.setattr(layout, "_MOST_ON_A_CPU", 2)
+    monkeypatch.setattr(costs, "SEGMENT_SECONDS", 1e-4)
+    monkeypatch.setattr(costs, "MOST_RUNS_IN_A_CALL_ON_A_CPU", 2)
     grid, run = {"learning_rate": [1e-5, *np.geomspace(0.3, 1, 7)]}, RUN | {"solver": optax.sgd, "epochs": 40}
 
     def calls(goal):
-        with calls_of(cohort.Cohort, "_advance") as advance:
+        with calls_of(advance, "in_xla") as program:
             result = jlr.sweep(X, Y, grid, goal={"log_loss": goal}, **run)
-        return advance.call_count, result
+        return program.call_count, result
 
     all_calls, whole = calls(0.0)
     with compilations() as seen:

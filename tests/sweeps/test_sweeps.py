@@ -67,7 +67,7 @@ def test_a_fold_that_lacks_the_outliers_does_not_trust_the_shared_hessian():
 
 def test_an_l1_path_of_three_classes_with_a_validation_set(monkeypatch):
     X, y = logistic(classes=3)
-    monkeypatch.setattr("jaxlogreg.sweeps.grid._PATH_LENGTH", 12)
+    monkeypatch.setattr("jaxlogreg.sweeps.grid.PATH_LENGTH", 12)
     result = jlr.sweep(X[:200], y[:200], {"l1": "auto"}, validation=(X[200:], y[200:]), select="brier")
     assert not result.coef[0].any()
     assert result.coef[1].any()

@@ -1,21 +1,41 @@
-"""Whether a fit in float32 has ended where it was asked to, or only where rounding made it."""
+"""Going on in float64, when a fit in float32 has ended only where rounding made it."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from jaxlogreg.members import any_of
+from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.solvers.convergence.guards import too_flat
 from jaxlogreg.solvers.convergence.stopping import FINEST_TOLERANCE, gap_if_alike, promised_gap
+from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.state import Ending
+from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 
 _MOST_STEPS_IN_FLOAT32 = 100  # under the Hessian; a fit that needs more is creeping along a direction that it blurs
 
 
-def leaving_steps_for_float64(task: Task) -> Task:
+def minimise_in_enough_precision(
+    task: Task, start: WarmStart, observer: Observer | None, task_in_float64: Callable[[], Task]
+) -> tuple[Task, Ending]:
+    """Return the ending, and the task that reached it. If float32 is too coarse, `task_in_float64()` goes on.
+
+    The steps are counted on, and the same `observer` sees them, so a history simply continues.
+    """
+    with task.problem.data.placement.arithmetic():
+        ending = minimise(_leaving_steps_for_float64(task), start, observer)
+    if not _float64_would_go_further(task, ending):
+        return task, ending
+    with task.problem.data.placement.widest().arithmetic():
+        wider = task_in_float64()
+        theta = shift_origin(ending.point.theta, np.subtract(wider.centre, task.centre, dtype=float))
+        return wider, minimise(wider, WarmStart(theta, steps=ending.steps), observer)
+
+
+def _leaving_steps_for_float64(task: Task) -> Task:
     """Return the task with few enough steps that float32 cannot use up those which float64 would need."""
     if not (task.problem.data.placement.can_widen and task.plan.preconditioner.is_hessian):
         return task
@@ -23,16 +43,16 @@ def leaving_steps_for_float64(task: Task) -> Task:
     return replace(task, stopping=replace(task.stopping, max_steps=max_steps))
 
 
-def float64_would_go_further(task: Task, ending: Ending) -> bool:
+def _float64_would_go_further(task: Task, ending: Ending) -> bool:
     """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor.
 
-    `task` has all the steps that were asked for, and not only those of `leaving_steps_for_float64`.
+    `task` has all the steps that were asked for, and not only those of `_leaving_steps_for_float64`.
     """
     status, curvature = ending.status, ending.curvature
     cut_short = (status == Status.MAX_STEPS) & (ending.steps < task.stopping.max_steps)
     if not task.problem.data.placement.can_widen or ending.span is not None:  # a span is solved in float64
         return bool(cut_short.any())
-    # A batch keeps only the rank of its curvature.
+    # A sweep keeps only the rank of its curvature.
     flat = curvature.nullity > 0 if curvature.diagonal is None else any_of(too_flat(curvature, task.problem.eps))
     unsure = (flat & (status != Status.STOPPED_EARLY)) | ((status == Status.CONVERGED) & _is_unresolved(task, ending))
     return bool((cut_short | unsure | (status == Status.STALLED)).any())

@@ -1,4 +1,4 @@
-"""One stage of an exact batch: a few settings on some splits, solved at once, with a member for each pair."""
+"""One stage of a sweep of exact fits: a few settings on some splits, solved at once, with a member for each pair."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -15,12 +15,12 @@ from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.members import stack_members, take_members
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.runtime.timing import running_seconds
+from jaxlogreg.scores.curves import tables_of
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import float64_would_go_further, leaving_steps_for_float64
-from jaxlogreg.solvers.dispatch import minimise
+from jaxlogreg.solvers.convergence.precision import minimise_in_enough_precision
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
-from jaxlogreg.solvers.results import Results, stacked_histories
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.start import initial_theta
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.status import Status
@@ -32,7 +32,7 @@ from jaxlogreg.sweeps.shared_data import SharedData
 
 @dataclass(frozen=True)
 class SplitRows:
-    """The rows of some consecutive splits of a batch. The arrays have a member for each split."""
+    """The rows of some consecutive splits. The arrays have a member for each split."""
 
     shared_data: SharedData
     splits: Sequence[int]
@@ -44,7 +44,7 @@ class SplitRows:
 
     @classmethod
     def of(cls, shared_data: SharedData, rows: Data, all_totals: Totals, splits: Sequence[int]) -> "SplitRows":
-        """Return the splits of `rows`, which are a worker's copy of the batch's, and whose totals are `all_totals`."""
+        """Return the splits of `rows`, a worker's copy of the shared rows, whose totals are `all_totals`."""
         data, totals, spread = shared_data.split(rows, splits)
         held_out = shared_data.held_out(splits, data)
         if held_out and isinstance(held_out.rows, Rows):
@@ -52,13 +52,13 @@ class SplitRows:
         data = only_the_rows_in_use(data) or data
         return cls(shared_data, splits, data, totals, all_totals if len(splits) > 1 else totals, spread, held_out)
 
-    def only(self, place: int) -> "SplitRows":
-        """Return the split at one place among these."""
-        data, totals, spread, held_out = take_members((self.data, self.totals, self.spread, self.held_out), [place])
-        return SplitRows(self.shared_data, [self.splits[place]], data, totals, totals, spread, held_out)
+    def only(self, index: int) -> "SplitRows":
+        """Return the split at one index among these."""
+        data, totals, spread, held_out = take_members((self.data, self.totals, self.spread, self.held_out), [index])
+        return SplitRows(self.shared_data, [self.splits[index]], data, totals, totals, spread, held_out)
 
     def split_of_each_member(self, settings: Sequence[Setting]) -> np.ndarray:
-        """Return their places among these splits, which change faster than the settings do."""
+        """Return the index of each member's split among these. Splits change faster than settings do."""
         return np.tile(np.arange(len(self.splits)), len(settings))
 
     def task(self, settings: Sequence[Setting]) -> Task:
@@ -77,10 +77,12 @@ class SplitRows:
 
 @dataclass(frozen=True)
 class Solved:
+    """A stage in which every member has a status."""
+
     finished: Finished
     ending: Ending
-    widened: bool  # it went on in float64
-    called_off: bool  # a callback stopped one of its members
+    widened: bool  # whether it went on in float64
+    called_off: bool  # whether a callback stopped one of its members
 
 
 def solve_stage(
@@ -93,23 +95,23 @@ def solve_stage(
 ) -> Solved:
     """Return the stage once each member has a verdict. Their histories count from the passes `spent` on the start."""
     shared_data, began = rows.shared_data, running_seconds()
-    histories = [setting.history(shared_data.score_names, split) for setting in settings for split in rows.splits]
-    observer, kept = saving, [history for history in histories if history]
-    if kept:
-        observer = Recorder(task, kept, take_members(rows.held_out, rows.split_of_each_member(settings)))
-        observer.charge(spent)
-    with task.problem.data.placement.arithmetic():
-        ending = minimise(leaving_steps_for_float64(task), start, observer)
-    if widened := float64_would_go_further(task, ending):
-        task = replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
-    with task.problem.data.placement.arithmetic():
-        if widened:
-            ending = minimise(task, WarmStart(ending.point.theta, steps=ending.steps), observer)
-        results = _results(task, ending, shared_data.evidence, running_seconds() - began)
-    results = results._replace(history=stacked_histories(histories, len(shared_data.score_names)))
-    finished = Finished(results, _without_the_penalty(task, ending), spent + results.steps)
-    finished = jax.tree.map(lambda part: part if len(part) > 1 else part.repeat(len(histories), 0), finished)
-    return Solved(finished, ending, widened, any(history.called_off for history in kept))
+    labels = [setting.label(split) for setting in settings for split in rows.splits]
+    history = settings[0].options.new_history(shared_data.score_names, labels)
+    observer = saving
+    if history:
+        observer = Recorder(task, history, take_members(rows.held_out, rows.split_of_each_member(settings)))
+        observer.add_passes(spent)
+
+    def in_float64() -> Task:
+        return replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
+
+    last_task, ending = minimise_in_enough_precision(task, start, observer, in_float64)
+    with last_task.problem.data.placement.arithmetic():
+        results = _results(last_task, ending, shared_data.evidence, running_seconds() - began)
+    results = results._replace(history=tables_of(history, len(labels), len(shared_data.score_names)))
+    finished = Finished(results, _without_the_penalty(last_task, ending), spent + results.steps)
+    finished = jax.tree.map(lambda part: part if len(part) > 1 else part.repeat(len(labels), 0), finished)
+    return Solved(finished, ending, last_task is not task, bool(history and history.stopped_by_callback.any()))
 
 
 def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Results:
@@ -135,7 +137,10 @@ def _results(task: Task, ending: Ending, evidence: bool, seconds: float) -> Resu
 
 
 def _without_the_penalty(task: Task, ending: Ending) -> Point:
-    """Return the point from which any setting's, at the same theta, costs no pass. A member that failed has NaN."""
+    """Return the loss of the rows and its gradient at the last theta, or a NaN loss for a member that failed.
+
+    The next stage starts there, and needs only to add its own penalty, which costs no pass.
+    """
     (theta, value, gradient), penalty = ending.point, task.problem.penalty
     loss = np.where(ending.status == Status.CONVERGED, value - penalty.value(theta), np.nan)
     return Point(theta, loss, gradient - penalty.l2 * theta)

@@ -1,1 +1,42 @@
-"""Update rules."""
+"""Update rules: optax's optimisers and the hand-written rule, behind one interface. `tracing.py` makes them."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Protocol
+
+import jax
+import numpy as np
+
+from jaxlogreg.arrays import Array
+from jaxlogreg.objective.params import Params
+
+ValueAndGradient = Callable[[Params], tuple[Array, Params]]  # of the objective, on the current batch
+
+
+class Rule(Protocol):
+    """An update rule. It is a pytree whose leaves are its hyperparameters, so `vmap` can run many values at once."""
+
+    autodiff: ClassVar[bool]  # whether it is given autodiff's gradient, and not the one that is written by hand
+
+    @property
+    def implied_l2(self) -> Array:
+        """The ridge that its weight decay amounts to, where that is known."""
+
+    @property
+    def state_shapes(self) -> Any:
+        """The shapes and dtypes of the optimiser's state."""
+
+    def init(self, params: Params) -> Any:
+        """Return the optimiser's state before the first step."""
+
+    def update(
+        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
+    ) -> tuple[Params, Any]:
+        """Return the parameters and the optimiser's state after one update. `count` steps have gone before it."""
+
+    def evaluated_at(self, params: Params, state: Any) -> Params:
+        """Return the parameters to score. SAM and the schedule-free optimisers step other ones."""
+
+
+def layer_like(n_features: int, outputs: int, dtype: np.dtype) -> Params:
+    """Return the shapes of the parameters that a rule is shown, which are those of a dense layer."""
+    return Params(jax.ShapeDtypeStruct((n_features, outputs), dtype), jax.ShapeDtypeStruct((outputs,), dtype))

@@ -13,10 +13,10 @@ from jaxlogreg.members import count_members, dot, for_each_member
 from jaxlogreg.objective.params import Params
 from jaxlogreg.runtime.control import repeat
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.training.recipe import Evaluate
+from jaxlogreg.training.rules import ValueAndGradient
 from jaxlogreg.training.rules.lifted import Lifted
 
-_POWER_ITERATIONS = 12  # enough, since the default rate has a factor of 2 to spare
+_POWER_ITERATIONS = 12  # enough, since the default rate has a margin of a factor of 2
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class GradientDescent:
     `learning_rate` is a number, or a schedule: a function of the step. The default, 1 / (‖X‖₂² / 4 + l2),
     is half the largest rate that is sure to converge.
 
-    The decay is decoupled, and spares the intercept. It is not the penalty l2 = weight_decay:
+    The decay is decoupled, and does not apply to the intercept. It is not the penalty l2 = weight_decay:
     the rule converges to the fit with l2 = weight_decay / learning_rate.
     """
 
@@ -36,6 +36,8 @@ class GradientDescent:
 
 @pytree
 class HandWrittenRule:
+    """The `Rule` of a `GradientDescent`."""
+
     rate: "Array | Lifted"
     decay: Array
 
@@ -58,7 +60,7 @@ class HandWrittenRule:
         """The rule remembers nothing."""
 
     def update(
-        self, params: Params, state: None, value: Array, gradient: Params, count: Array, evaluate: Evaluate
+        self, params: Params, state: None, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
     ) -> tuple[Params, None]:
         rate = self.rate(count).astype(value.dtype) if isinstance(self.rate, Lifted) else self.rate
         coef = params.coef - rate * gradient.coef - self.decay * params.coef
@@ -68,11 +70,15 @@ class HandWrittenRule:
         return params
 
 
-def steepness(data: Data, share: float) -> Array:
-    """Return ‖X‖₂², (M, 1, 1), by power iteration. A minibatch can be steeper, by its `share` of the trace."""
+def squared_spectral_norm(data: Data, share: float) -> Array:
+    """Return ‖X‖₂² for each variant of the rows, (M, 1, 1), by power iteration.
 
-    def iterate(at: tuple[Array, Array]) -> tuple[Array, Array]:
-        return data.total(_gram_times, at[0] / xp.sqrt(dot(at[0], at[0])))
+    A minibatch can have a larger norm than all the rows have, so a `share` of the trace of XᵀX is added.
+    """
+
+    def iterate(last: tuple[Array, Array]) -> tuple[Array, Array]:
+        vector = last[0]
+        return data.total(_gram_times, vector / xp.sqrt(dot(vector, vector)))
 
     first = for_each_member(normal_draws(1, 1, data.shape[1] + 1), count_members(data)).astype(data.placement.dtype)
     traced = data if data.placement.traced else ()

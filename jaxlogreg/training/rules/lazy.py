@@ -10,8 +10,8 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_dtype
 from jaxlogreg.objective.params import Params
 from jaxlogreg.runtime.programs import fetch, in_xla
-from jaxlogreg.training.recipe import Rule, layer_like
-from jaxlogreg.training.rules.optax_rule import OptaxRule
+from jaxlogreg.training.rules import Rule, layer_like
+from jaxlogreg.training.rules.tracing import Traces
 
 _TRIAL_STEPS = 1024  # enough for a warm-up to get going, and for accumulated gradients to be applied
 _ALWAYS, _ONCE, _NEVER = _TRIAL_COLUMNS = range(3)  # by how often they are in a batch; once is at the first step
@@ -19,7 +19,7 @@ _ROUNDING = 1e-4  # of a coefficient
 
 
 class _Faults(NamedTuple):
-    """What a trial has shown of an optimiser."""
+    """The ways in which an optimiser can need the columns that a batch lacks."""
 
     moves_unseen: Array
     defers: Array
@@ -35,24 +35,21 @@ _EXPLANATIONS = _Faults(
 )
 
 
-def for_columns(rule: Rule, solver: Any, like: Params, n_columns: int) -> Rule:
-    """Return the `rule` of `solver`, which is for parameters `like` these, for a kernel of only `n_columns` rows."""
-    if not isinstance(rule, OptaxRule):
-        return rule
-    outputs = like.coef.shape[1]
-    narrow = OptaxRule.of(solver, layer_like(n_columns, outputs, like.coef.dtype))
+def rule_for_columns(traces: Traces, solver: Any, like: Params, n_columns: int) -> Rule:
+    """Return the rule of `solver` for parameters `like` these, but with a kernel of only `n_columns` rows."""
+    return traces.rule_of(solver, layer_like(n_columns, like.coef.shape[1], like.coef.dtype))
+
+
+def check_lazy(traces: Traces, solver: Any, like: Params) -> None:
+    """Raise `ValueError` if the optimiser needs columns that a batch lacks, as a short trial on three columns shows."""
+    rule, narrow = traces.rule_of(solver, like), rule_for_columns(traces, solver, like, len(_TRIAL_COLUMNS))
+    narrow_kernel = len(_TRIAL_COLUMNS), like.coef.shape[1]
     for whole, part in zip(jax.tree.leaves(rule.state_shapes), jax.tree.leaves(narrow.state_shapes), strict=True):
-        if part.shape != ((n_columns, outputs) if whole.shape == like.coef.shape else whole.shape):
+        if part.shape != (narrow_kernel if whole.shape == like.coef.shape else whole.shape):
             raise ValueError(
                 "lazy=True needs an optimiser whose state has an entry for each coefficient, as Adam's has"
             )
-    return narrow
-
-
-def check_lazy(rule: Rule, solver: Any, like: Params) -> None:
-    """Raise `ValueError` if the optimiser needs columns that a batch lacks, as a short trial on three columns shows."""
-    narrow = for_columns(rule, solver, like, len(_TRIAL_COLUMNS))
-    start = np.zeros((len(_TRIAL_COLUMNS), like.coef.shape[1]))
+    start = np.zeros(narrow_kernel)
     start[_NEVER] = 1
     faults = fetch(in_xla(_trial, (), *in_dtype((narrow, start), like.coef.dtype)))
     for found, explanation in zip(faults, _EXPLANATIONS, strict=True):

@@ -1,11 +1,11 @@
 """A function traced to a jaxpr, with its numbers lifted out as data.
 
 optax keeps hyperparameters in closures, and `optax.adam(0.1) != optax.adam(0.1)`, so as a static argument each would
-compile afresh. Their jaxprs differ only in numbers. So a new rate is only new data, and a grid of rates is a `vmap`.
+compile afresh. But their jaxprs differ only in numbers. With those lifted out, a new rate is only new data.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 import jax
@@ -18,6 +18,8 @@ from jaxlogreg.arrays import Array, is_traced, pytree, static
 
 @dataclass(frozen=True)
 class _Program:
+    """A jaxpr that is equal to any other that computes the same. Its inputs are in the order of `Lifted.__call__`."""
+
     fingerprint: Hashable
     shapes: Any = field(compare=False)  # of its outputs
     jaxpr: Any = field(compare=False)
@@ -26,6 +28,8 @@ class _Program:
 
 @pytree
 class Lifted:
+    """A traced function. As a pytree, its leaves are its floats and its structure is its code."""
+
     literals: Array  # the floats in its code, as one vector
     bound: tuple[Array, ...]  # the arrays that it closed over
     program: _Program = static()
@@ -37,6 +41,7 @@ class Lifted:
         jaxpr, literals = closed.jaxpr, {}
 
         def lifted(atom: Any) -> Any:
+            """Return a new variable in place of a float, and any other operand as it is."""
             if not (isinstance(atom, Literal) and _is_float(atom) and np.ndim(atom.val) == 0):
                 return atom
             literals[variable := Var(atom.aval)] = float(atom.val)
@@ -55,16 +60,19 @@ class Lifted:
 
     @property
     def shapes(self) -> Any:
-        """Those of its outputs, with their dtypes."""
+        """The shapes and dtypes of the function's outputs."""
         return self.program.shapes
 
-    def given(self, number: float) -> "Lifted":
-        """Return it with its first argument bound to a number, which is then one of the arrays that it closed over."""
-        program, first = self.program, len(self.literals) + len(self.bound)
-        inputs = list(program.jaxpr.invars)
-        inputs.insert(first, inputs.pop(first + len(program.constants)))
-        program = replace(program, fingerprint=(program.fingerprint, first), jaxpr=program.jaxpr.replace(invars=inputs))
-        return Lifted(self.literals, (*self.bound, np.array(number)), program)
+    @property
+    def arguments(self) -> list[Any]:
+        """The variables of the jaxpr that stand for the leaves of the function's arguments."""
+        return self.program.jaxpr.invars[len(self.literals) + len(self.bound) + len(self.program.constants) :]
+
+    def uses(self, argument: int) -> bool:
+        """Return whether the function reads the leaf at one index of its arguments."""
+        jaxpr, variable = self.program.jaxpr, self.arguments[argument]
+        operands = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+        return any(atom is variable for atom in operands)
 
     def identity(self) -> Hashable:
         """Return a value that only functions which compute the same, with the same numbers, can share."""
@@ -98,6 +106,7 @@ def fingerprint(part: Any) -> Hashable:
 
 
 def _of_jaxpr(jaxpr: Any) -> Hashable:
+    """Return the operations of a jaxpr, with its variables numbered in the order in which they first appear."""
     numbers: dict[Any, int] = {}
 
     def atoms(variables: Any) -> Hashable:

@@ -4,14 +4,15 @@ import functools
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.objective.params import Params
-from jaxlogreg.training.recipe import Evaluate
+from jaxlogreg.training.rules import ValueAndGradient
 from jaxlogreg.training.rules.lifted import Lifted
 
 Objective = Callable[..., Array]  # of the parameters
@@ -25,21 +26,13 @@ _REFUSED = {  # by the name of their state
 
 
 def is_optimiser(solver: Any) -> bool:
+    """Return whether `solver` has the two functions of an optax `GradientTransformation`."""
     return hasattr(solver, "init") and hasattr(solver, "update")
-
-
-class AtRate(NamedTuple):
-    """One of optax's own optimisers, in a grid of rates. All that share a `family` are traced once."""
-
-    init: Callable[..., Any]
-    update: Callable[..., Any]
-    family: Callable[..., Any]  # learning_rate -> the optimiser
-    rate: float
 
 
 @dataclass(frozen=True)
 class _Direct:
-    """The update of an optimiser that evaluates the objective itself, which no jaxpr can be given."""
+    """The Python update of an optimiser that evaluates the objective itself. A jaxpr cannot take a function."""
 
     identity: Hashable = field(repr=False)  # of that update, lifted with a stand-in for the objective
     update: Callable[..., tuple[Params, Any]] = field(compare=False, repr=False)
@@ -47,10 +40,12 @@ class _Direct:
 
 @pytree
 class OptaxRule:
-    """Random keys in its state are held as their raw data, so that a state is plain arrays."""
+    """The `Rule` of an optax optimiser. Random keys in its state are held as raw data, so a state is plain arrays."""
 
-    start: Lifted
-    step: Lifted
+    start: Lifted  # (*numbers, params) -> state
+    step: Lifted  # (*numbers, params, state, value, gradient) -> (params, state)
+    numbers: Array  # (H,): the hyperparameters that a grid varies; empty for an optimiser that was already built
+    extras: tuple[str, ...] = static()  # the keywords that the optimiser's `update` is given
     direct: _Direct | None = static()  # is called in place of `step`
 
     autodiff: ClassVar[bool] = True
@@ -58,11 +53,11 @@ class OptaxRule:
 
     @classmethod
     def of(cls, optimiser: Any, like: Params) -> "OptaxRule":
-        """Return the rule for parameters of the shapes in `like`, by the first way of calling it that works."""
+        """Return the rule for parameters of the shapes in `like`, by the first way of calling `update` that works."""
         errors = []
         for extras in _EXTRAS:
             try:
-                return _traced(lambda: optimiser, extras, like)
+                return cls.of_function(lambda: optimiser, 0, extras, like)
             except NotImplementedError as refusal:
                 raise ValueError(str(refusal)) from None
             except Exception as error:  # of any kind, from code that is not ours
@@ -70,37 +65,46 @@ class OptaxRule:
         raise _refusal(errors)
 
     @classmethod
-    def of_any_rate(cls, family: Callable[..., Any], like: Params) -> "OptaxRule | None":
-        """Return the rule that `at` completes, or None if the optimiser must know its rate or see the objective."""
-        rate = jax.ShapeDtypeStruct((), like.coef.dtype, weak_type=True)
-        try:
-            rule = _traced(lambda rate: family(learning_rate=rate), _EXTRAS[0], like, rate)
-        except Exception:  # each rate is then traced alone, and any true fault is named there
-            return None
-        return None if rule.direct else rule
+    def of_function(
+        cls, make: Callable[..., Any], n_numbers: int, extras: tuple[str, ...], like: Params
+    ) -> "OptaxRule":
+        """Trace the optimiser `make(*numbers)` once, with its numbers as tracers. The caller fills in `numbers`."""
+        optimiser = _PlainOptimiser(make, extras)
+        evaluates_the_objective = []
 
-    def at(self, rate: float) -> "OptaxRule":
-        return OptaxRule(self.start.given(rate), self.step.given(rate), None)
+        def stand_in(params: Params, *_: Any) -> Array:
+            evaluates_the_objective.append(True)
+            return (params.coef**2).sum() + (params.intercept**2).sum()
+
+        def update(numbers: list[Array], params: Params, state: Any, value: Array, gradient: Params) -> Any:
+            return optimiser.update(numbers, params, state, value, gradient, stand_in)
+
+        numbers = [jax.ShapeDtypeStruct((), like.coef.dtype, weak_type=True)] * n_numbers  # weak, as a float is
+        value = jax.ShapeDtypeStruct((), like.coef.dtype)
+        start = Lifted.of(optimiser.init, numbers, like)
+        step = Lifted.of(update, numbers, like, start.shapes, value, like)
+        direct = _Direct(step.identity(), optimiser.update) if evaluates_the_objective else None
+        return cls(start, step, np.zeros(n_numbers), extras, direct)
 
     @property
     def state_shapes(self) -> Any:
         return self.start.shapes
 
     def init(self, params: Params) -> Any:
-        return self.start(params)
+        return self.start(list(self.numbers), params)
 
     def update(
-        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, evaluate: Evaluate
+        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
     ) -> tuple[Params, Any]:
         if self.direct is None:
-            return self.step(params, state, value, gradient)
-        return self.direct.update(params, state, value, gradient, _as_objective(evaluate))
+            return self.step(list(self.numbers), params, state, value, gradient)
+        return self.direct.update(list(self.numbers), params, state, value, gradient, _value_alone(objective))
 
     def evaluated_at(self, params: Params, state: Any) -> Params:
         import optax  # slow to load, and whoever has an optimiser has loaded it
 
         def filled_in(stored: Params) -> Params:
-            """An optimiser under a mask stores only the parameters that are its own."""
+            """Return stored parameters, with the current ones wherever a mask has left them out."""
 
             def is_masked(part: Any) -> bool:
                 return isinstance(part, optax.MaskedNode)
@@ -117,35 +121,29 @@ class OptaxRule:
         return params
 
 
-def _as_objective(evaluate: Evaluate) -> Objective:
-    """Return the objective alone, with `evaluate`'s gradient. Autodiff of a blocked pass would store every block."""
-    objective = jax.custom_jvp(lambda params: evaluate(params)[0])
+class _PlainOptimiser:
+    """The optimiser `make(*numbers)`, with a state of plain arrays whose dtypes never change."""
 
-    @objective.defjvp
-    def slope(primals: tuple[Params], tangents: tuple[Params]) -> tuple[Array, Array]:
-        value, gradient = evaluate(*primals)
-        return value, sum(jnp.sum(part * change) for part, change in zip(gradient, *tangents, strict=True))
+    def __init__(self, make: Callable[..., Any], extras: tuple[str, ...]) -> None:
+        self._make, self._extras = make, extras
+        self._first_shapes: Any = None  # of the optimiser's own state, once `init` has been traced
 
-    return lambda params, *_: objective(params)
-
-
-def _traced(make: Callable[..., Any], extras: tuple[str, ...], like: Params, *numbers: Any) -> OptaxRule:
-    """Return the rule of the optimiser `make(*numbers)`, whose functions take those numbers first."""
-    import optax
-
-    first_states, evaluated = [], []
-
-    def init(*args: Any) -> Any:
-        state = make(*args[:-1]).init(args[-1])
-        for part in _parts_named(state, *_REFUSED):
-            raise NotImplementedError(_REFUSED[type(part).__name__])
-        first_states.append(
-            jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), state)
+    def init(self, numbers: list[Array], params: Params) -> Any:
+        """Return the first state."""
+        state = self._make(*numbers).init(params)
+        if refused := _parts_named(state, *_REFUSED):
+            raise NotImplementedError(_REFUSED[type(refused[0]).__name__])
+        self._first_shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(jnp.shape(leaf), jnp.result_type(leaf)), state
         )
-        return jax.tree.map(_raw, state, first_states[0])
+        return jax.tree.map(_raw, state, self._first_shapes)
 
-    def update(*args: Any) -> tuple[Params, Any]:
-        *numbers, params, state, value, gradient, objective = args
+    def update(
+        self, numbers: list[Array], params: Params, state: Any, value: Array, gradient: Params, objective: Objective
+    ) -> tuple[Params, Any]:
+        """Return the parameters and the state after one update."""
+        import optax
+
         offered = {
             "value": value,
             "grad": gradient,
@@ -153,17 +151,25 @@ def _traced(make: Callable[..., Any], extras: tuple[str, ...], like: Params, *nu
             "obj_fn": objective,
             "grad_fn": jax.grad(objective),
         }
-        state = jax.tree.map(_with_keys, state, first_states[0])
-        updates, state = make(*numbers).update(gradient, state, params, **{name: offered[name] for name in extras})
-        return Params(*optax.apply_updates(params, updates)), jax.tree.map(_raw, state, first_states[0])
+        keywords = {name: offered[name] for name in self._extras}
+        state = jax.tree.map(_with_keys, state, self._first_shapes)
+        updates, state = self._make(*numbers).update(gradient, state, params, **keywords)
+        return Params(*optax.apply_updates(params, updates)), jax.tree.map(_raw, state, self._first_shapes)
 
-    def stand_in(params: Params, *_: Any) -> Array:
-        evaluated.append(True)
-        return (params.coef**2).sum() + (params.intercept**2).sum()
 
-    start, value = Lifted.of(init, *numbers, like), jax.ShapeDtypeStruct((), like.coef.dtype)
-    step = Lifted.of(lambda *args: update(*args, stand_in), *numbers, like, start.shapes, value, like)
-    return OptaxRule(start, step, _Direct(step.identity(), update) if evaluated else None)
+def _value_alone(value_and_gradient: ValueAndGradient) -> Objective:
+    """Return the objective as a function whose derivative is the given gradient.
+
+    Autodiff of a pass over blocks of rows would store every block.
+    """
+    objective = jax.custom_jvp(lambda params: value_and_gradient(params)[0])
+
+    @objective.defjvp
+    def slope(primals: tuple[Params], tangents: tuple[Params]) -> tuple[Array, Array]:
+        value, gradient = value_and_gradient(*primals)
+        return value, sum(jnp.sum(part * change) for part, change in zip(gradient, *tangents, strict=True))
+
+    return lambda params, *_: objective(params)
 
 
 def _raw(leaf: Array, first: jax.ShapeDtypeStruct) -> Array:
@@ -178,6 +184,7 @@ def _raw(leaf: Array, first: jax.ShapeDtypeStruct) -> Array:
 
 
 def _with_keys(leaf: Array, first: jax.ShapeDtypeStruct) -> Array:
+    """Undo `_raw` for a leaf that began as a random key."""
     return jax.random.wrap_key_data(jnp.asarray(leaf), dtype=first.dtype) if _is_key(first) else leaf
 
 
@@ -186,6 +193,8 @@ def _is_key(leaf: jax.ShapeDtypeStruct) -> bool:
 
 
 def _parts_named(state: Any, *names: str) -> list[Any]:
+    """Return the parts of an optimiser's state whose types have one of these names."""
+
     def is_named(part: Any) -> bool:
         return type(part).__name__ in names
 

@@ -1,0 +1,127 @@
+"""The shape of a group's compiled program: how many runs it steps side by side, and for how many steps.
+
+No choice depends on the length of a run or of its history, so a longer one compiles nothing new. None depends on a
+clock, so every process of a job, and a run that is resumed, makes the same choices.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.costs import StepWork
+from jaxlogreg.training.options import RunOptions
+from jaxlogreg.training.training_set import Run, TrainingSet
+
+
+class ProgramShape(NamedTuple):
+    width: int  # runs in one call of the program
+    mixes_seeds: bool  # whether the runs of one call may draw different batches
+    parts: int  # in a segment
+    part_steps: int  # steps in each part
+
+    def evaluations_in_a_segment(self, interval: int | None) -> int:
+        """Return how many evaluations fall in a full segment, if there is one every `interval` steps."""
+        return max(1, self.parts // math.ceil(interval / self.part_steps)) if interval else 1
+
+
+def choose_shape(training: TrainingSet, runs: Sequence[Run], n_workers: int, one_part: bool) -> ProgramShape:
+    """Return the shape for a group that has so many cores or devices.
+
+    With `one_part`, a segment ends at each evaluation, so that the host can act on it before any further step.
+    """
+    options = runs[0].options
+    work = step_work(training, options)
+    n_seeds = len({run.options.seed for run in runs}) if work.is_minibatch else 1
+    runs_for_each_seed = math.ceil(len(runs) / n_seeds)
+    # Runs with one seed share their batches, and so one matrix product. Only tiny steps gain from mixing seeds.
+    is_tiny = work.step_seconds(runs_for_each_seed) < costs.SECONDS_WORTH_SEPARATING_SEEDS
+    mixes_seeds = n_seeds > 1 and is_tiny and not training.is_sparse
+    if mixes_seeds:
+        width = _width(work, len(runs), n_workers, options.may_stop_early)
+    else:
+        width = _width(work, runs_for_each_seed, math.ceil(n_workers / n_seeds), options.may_stop_early)
+
+    cells_in_a_step = work.batch_cells * (width if mixes_seeds else 1)
+    most_steps = max(1, costs.MOST_CELLS_IN_A_SEGMENT // cells_in_a_step)
+    part_steps = _part_steps(training, options, work, width, min(most_steps, costs.MOST_STEPS_IN_A_PART))
+    if one_part:
+        return ProgramShape(width, mixes_seeds, 1, part_steps)
+    most_snapshots = costs.MOST_CELLS_IN_A_SEGMENT // (width * work.parameters)
+    most_parts = min(costs.MOST_PARTS_IN_A_SEGMENT, most_steps // part_steps, most_snapshots)
+    parts = min(most_parts, _parts(training, options, work, width, part_steps, len(runs)))
+    return ProgramShape(width, mixes_seeds, max(parts, 1), part_steps)
+
+
+def step_work(training: TrainingSet, options: RunOptions) -> StepWork:
+    """Return the size of one run's step."""
+    whole_pass = training.example_rows.work._replace(rows=training.n_rows, outputs=training.outputs)
+    batch_rows = options.minibatch(training.n_rows) or training.n_rows
+    parameters = training.outputs * (training.data.shape[1] + 1)
+    updated = min(batch_rows * whole_pass.width * training.outputs, parameters) if options.lazy else parameters
+    return StepWork(whole_pass, batch_rows, parameters, updated, training.data.placement.accelerated)
+
+
+def bytes_of_a_run(training: TrainingSet, run: Run) -> int:
+    """Return what a run holds at its peak: its state twice, a gradient, its snapshots, and any preconditioner."""
+    work, held_out = step_work(training, run.options), training.held_out
+    optimiser_state = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(run.config.rule.state_shapes))
+    logits = 4 * min(work.batch_rows, 4096) * training.outputs
+    ranked = 4 * training.outputs * held_out.rows.shape[0] if held_out and not held_out.scores.additive else 0
+    cells = 2 * optimiser_state + 8 * work.parameters + logits + ranked
+    preconditioner_cells = 0 if run.options.takes_every_step else 4 * min(work.parameters, 2048) ** 2
+    return training.data.placement.dtype.itemsize * cells + 8 * preconditioner_cells
+
+
+def even_share(total: int, most: int) -> int:
+    """Return the size of the fewest equal parts, of at most `most`, that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) -> int:
+    """Return the runs in one call: few enough for each worker to have a call, and for calls to end as runs stop."""
+    width = n_runs if work.accelerated else min(n_runs, costs.MOST_RUNS_IN_A_CALL_ON_A_CPU)
+    wanted = math.ceil(n_runs / n_workers)
+    if may_stop_early:
+        wanted = min(wanted, math.ceil(costs.LOGITS_FOR_A_FAST_PRODUCT / work.whole_pass.outputs))
+    on_one_accelerator = work.accelerated and n_workers == 1
+    least_seconds = costs.SECONDS_WORTH_A_CALL_ON_AN_ACCELERATOR if on_one_accelerator else costs.SECONDS_WORTH_A_CALL
+    while width > wanted:
+        narrower = max(wanted, math.ceil(width / 2))
+        if work.step_seconds(narrower) < least_seconds:
+            break
+        width = narrower
+    return even_share(n_runs, width)
+
+
+def _part_steps(training: TrainingSet, options: RunOptions, work: StepWork, width: int, most: int) -> int:
+    """Return the steps in a part. Parts end where evaluations or epochs do, so that few steps are wasted."""
+
+    def steps_in(seconds: float) -> int:
+        seconds = max(seconds, costs.PART_OVER_SNAPSHOT_SECONDS * work.copy_seconds(width))
+        return min(most, math.ceil(seconds / work.step_seconds(width)))
+
+    if interval := options.evaluation_interval(training.n_rows):
+        return even_share(interval, steps_in(costs.LONGEST_PART_SECONDS))
+    epoch, short = options.steps_in_an_epoch(training.n_rows), steps_in(costs.SHORTEST_PART_SECONDS)
+    return short // epoch * epoch or even_share(epoch, steps_in(costs.LONGEST_PART_SECONDS))
+
+
+def _parts(training: TrainingSet, options: RunOptions, work: StepWork, width: int, part_steps: int, n_runs: int) -> int:
+    """Return the parts that a segment should have, if memory allows."""
+    part_seconds = part_steps * work.step_seconds(width)
+    seconds = costs.SEGMENT_SECONDS_ON_AN_ACCELERATOR if work.accelerated else costs.SEGMENT_SECONDS
+    parts = int(seconds / part_seconds)
+    interval = options.evaluation_interval(training.n_rows)
+    if interval is None:
+        return parts
+    if options.may_stop_early:  # the steps after a run has stopped are wasted, and so are their evaluations
+        return min(parts, int(costs.SEGMENT_SECONDS / work.evaluation_seconds(n_runs)))
+    if training.is_sparse or training.buckets or work.accelerated:
+        return parts
+    # Evaluating a few snapshots costs hardly more than evaluating one, so a narrow group collects several.
+    evaluations = math.ceil(costs.LOGITS_BOUND_BY_MEMORY / (n_runs * training.outputs))
+    wanted = evaluations * math.ceil(interval / part_steps)
+    return max(parts, min(wanted, int(costs.LONGEST_SEGMENT_SECONDS / part_seconds)))
