@@ -1,5 +1,7 @@
-"""A stage of exact fits in a batch's checkpoint, if it has one."""
+"""Saving a stage of exact fits in a sweep's checkpoint, and reading it back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -13,71 +15,104 @@ from jaxlogreg.solvers.task import Task
 
 
 class Finished(NamedTuple):
-    """What a stage has left. Each array has an entry for each member."""
+    """What a finished stage leaves behind. Each array has an entry for each member."""
 
     results: Results
-    ends: Point  # with the loss of the rows alone, from which the next stage starts
-    passes: np.ndarray  # that have led up to them
+    ends: Point  # the optima, with the loss and gradient of the rows alone; the next stage starts from them
+    passes: np.ndarray  # the passes that have led up to each optimum
 
 
 class SavedStage:
-    """A finished stage is kept whole. Of a running one only the parameters are, which are a start."""
+    """The part of a checkpoint that holds one stage, whose members have the given `keys`.
 
-    def __init__(self, checkpoint: SweepCheckpoint | None, runs: list[str]) -> None:
-        self._checkpoint, self._runs = checkpoint, runs
-        self._stored = [checkpoint.saved(run) for run in runs] if checkpoint else [None]
+    A finished stage is saved whole. Of an unfinished stage only the parameters are saved, to serve as a start. Without
+    a checkpoint nothing is found and nothing is saved.
+    """
+
+    def __init__(self, checkpoint: SweepCheckpoint | None, keys: list[str]) -> None:
+        self._checkpoint = checkpoint
+        self._keys = keys
+        self._stored = [checkpoint.saved(key) for key in keys] if checkpoint else []
 
     @property
     def has_begun(self) -> bool:
-        return all(self._stored)
+        """Whether the checkpoint holds a state, finished or not, for every member."""
+        return self._checkpoint is not None and all(self._stored)
 
     def finished(self) -> Finished | None:
-        """Return the stage, if each of its members has finished. They need not have been solved together."""
-        if not all(stored and stored[0].fields["progress"] == [True] for stored in self._stored):
+        """Return the stage if all its members have finished, or else None. They need not have been solved together."""
+        stored = [member for member in self._stored if member]
+        if not self.has_begun or any(state.fields["progress"] != [True] for state, _ in stored):
             return None
-        members = list(map(_own_arrays, filter(None, self._stored)))
+        members = [_arrays_of_member(state, index) for state, index in stored]
+
+        # `Results.joined` pads histories of different lengths. It needs an axis of settings, which is dropped again.
         parts = [Results(*(arrays[name][None] for name in Results._fields)) for arrays in members]
         results = Results(*(field[0] for field in Results.joined(parts, axis=1)))
-        loss, gradient, passes = (
-            np.concatenate([arrays[name] for arrays in members]) for name in ("loss", "gradient", "passes")
-        )
-        return Finished(results, Point(results.theta, loss, gradient), passes)
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([arrays[name] for arrays in members])
+
+        return Finished(results, Point(results.theta, joined("loss"), joined("gradient")), joined("passes"))
 
     def resumed(self, start: WarmStart) -> WarmStart:
         """Return the start, with the saved parameters of each member that has any."""
         if not any(self._stored):
             return start
-        thetas = np.array(for_each_member(start.theta, len(self._runs)), float)
+        thetas = np.array(for_each_member(start.theta, len(self._keys)), float)
         for member, stored in enumerate(self._stored):
             if stored:
-                thetas[member] = _own_arrays(stored)["theta"]
+                thetas[member] = _arrays_of_member(*stored)["theta"]
         return WarmStart(thetas, sample=start.sample)
 
-    def observer(self, task: Task) -> Observer | None:
-        """Return an observer that saves the parameters. A stage on an accelerator is short, and has none."""
-        if self._checkpoint is None or task.plan.runner.compiles:
-            return None
-        checkpoint, thetas = self._checkpoint, np.zeros((len(self._runs), *task.problem.theta_shape))
+    @contextmanager
+    def observing(self, task: Task) -> Iterator[Observer | None]:
+        """Yield an observer that saves the parameters while the stage is solved, or None if none is needed.
+
+        However the block is left, the checkpoint then holds the latest parameters for its next write. A stage that is
+        compiled for an accelerator is short, and has no observer.
+        """
+        checkpoint = self._checkpoint
+        if checkpoint is None or task.plan.runner.compiles:
+            yield None
+            return
+        thetas = np.zeros((len(self._keys), *task.problem.theta_shape))
+        state = Saved(self._keys, {"theta": thetas}, {"progress": [False]})
+        has_stepped = False
 
         def observe(members: np.ndarray, point: Point, steps: np.ndarray) -> np.ndarray:
+            nonlocal has_stepped
             thetas[members] = point.theta
-            checkpoint.put(Saved(self._runs, {"theta": thetas}, {"progress": [False]}))
-            if checkpoint.is_due():
+            # `put` hashes all the keys, so it is not called at each step. `thetas` is updated in place, so after the
+            # first `put` a write by another worker has the latest parameters too.
+            is_due = checkpoint.is_due()
+            if is_due or not has_stepped:
+                has_stepped = True
+                checkpoint.put(state)
+            if is_due:
                 checkpoint.write()
-            return np.zeros(steps.shape, bool)
+            return np.zeros(steps.shape, bool)  # no member is asked to stop
 
-        return observe
+        try:
+            yield observe
+        finally:
+            if has_stepped:
+                checkpoint.put(state)
 
     def finish(self, stage: Finished) -> None:
-        if self._checkpoint:
-            beside = {"loss": stage.ends.value, "gradient": stage.ends.gradient, "passes": stage.passes}
-            state = Saved(self._runs, stage.results._asdict() | beside, {"progress": [True]})
-            self._checkpoint.put(state, finished=True)
-            if self._checkpoint.is_due():
-                self._checkpoint.write()
+        """Hand the finished stage to the checkpoint, and write the checkpoint if a write is due."""
+        if self._checkpoint is None:
+            return
+        for_the_next_stage = {"loss": stage.ends.value, "gradient": stage.ends.gradient, "passes": stage.passes}
+        state = Saved(self._keys, stage.results._asdict() | for_the_next_stage, {"progress": [True]})
+        self._checkpoint.put(state, finished=True)
+        if self._checkpoint.is_due():
+            self._checkpoint.write()
 
 
-def _own_arrays(stored: tuple[Saved, int]) -> dict[str, np.ndarray]:
-    """Return one member's part of each array, with a first axis of length 1. Format 4 kept shared parts once."""
-    state, row = stored
-    return {name: array[row : row + 1] if len(array) > 1 else array for name, array in state.arrays.items()}
+def _arrays_of_member(state: Saved, index: int) -> dict[str, np.ndarray]:
+    """Return one member's part of each array, with a first axis of length 1.
+
+    Checkpoints of format 4 stored an array only once if all the members shared it.
+    """
+    return {name: array[index : index + 1] if len(array) > 1 else array for name, array in state.arrays.items()}

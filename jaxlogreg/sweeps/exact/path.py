@@ -1,20 +1,25 @@
-"""A batch of exact fits. Settings are walked in order, a stage at a time, and each starts where the last one ended."""
+"""A sweep of exact fits, in which each fit starts from the optimum of a neighbouring setting.
 
-import itertools
+A member is one setting on one split of the rows. A stage is a few consecutive settings whose members are solved
+together. A path is a sequence of stages, each of which starts where the previous one ended.
+"""
+
+import math
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.checkpoints.saved_stage import SavedStage
+from jaxlogreg.checkpoints.saved_stage import Finished, SavedStage
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.outcome import reported
 from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import count_members, for_each_member, take_members
-from jaxlogreg.objective.problem import Point, penalised
+from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import select, when
 from jaxlogreg.runtime.threads import map_in_threads
@@ -28,158 +33,213 @@ from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.wide import suits_the_span
 from jaxlogreg.sweeps.exact.few_rows import trains_on_few_rows
 from jaxlogreg.sweeps.exact.isolation import must_be_apart, with_failures_solved_alone
-from jaxlogreg.sweeps.exact.stage import SplitRows, solve_stage
+from jaxlogreg.sweeps.exact.stage import Solved, SplitRows, solve_stage
 from jaxlogreg.sweeps.exact.stage_shape import stage_shape
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
 
 Stage = Sequence[Setting]
-_ROUGH_TOL, _ROUGH_STEPS = 1e-5, 30  # of a rough fit, which is then nearer its optimum than any member is
+
+# A rough fit is only a start. At this tolerance it is nearer to its own optimum than to that of any member.
+_ROUGH_TOL = 1e-5
+_ROUGH_STEPS = 30
+
+
+class _Job(NamedTuple):
+    """One path on one group of splits. Jobs are independent, so workers can take them in any order."""
+
+    stages: Sequence[Stage]
+    splits: Sequence[int]
+    shared_start: Array | None  # a rough fit to all the rows
+    starts_from_each_fold: bool  # whether a rough fit to each fold should be tried
+
+
+class _PathSoFar(NamedTuple):
+    """What the earlier stages of a path leave for the next stage. The arrays have an entry for each split."""
+
+    ends: list[Point]  # the optima of the last two settings, with the loss and gradient of the rows alone
+    passes: np.ndarray  # the passes that have led up to the last optimum
+    ending: Ending | None  # of the last stage that was solved in this call, and not read from a checkpoint
 
 
 def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: ProgressBar) -> Results:
-    """Return the fits of settings that differ only in their strengths, which are in `walking_order`."""
+    """Return the fit of each setting to each split, in arrays whose leading axes are (settings, splits).
+
+    The settings differ only in the strengths of their penalties, and are in `walking_order`.
+    """
     template = shared_data.task(settings[-1], in_sweep=True)
-    data, n_splits = template.problem.data, shared_data.splits.count
-    # A callback is called in the caller's thread.
-    copies = (
-        [data.copied_to(device) for device in shared_data.devices]
-        if isinstance(data, Rows) and not shared_data.request.callback
-        else []
-    )
-    n_workers = len(copies) or 1
+    rows_of_workers = _rows_for_each_worker(shared_data, template.problem.data)
+    n_workers = len(rows_of_workers)
     few_rows = trains_on_few_rows(shared_data.splits, template.problem)
-    most_splits = 1 if few_rows or must_be_apart(shared_data, template, settings) else shared_data.most_splits
-    width, at_once = stage_shape(
-        template, len(settings), n_splits, n_workers, shared_data.request.max_members, most_splits
-    )
-    split_groups, stages = in_chunks(range(n_splits), at_once), in_chunks(settings, width)
-    paths_for_a_group = -(-n_workers // len(split_groups))  # so that every worker has one to walk
-    paths = in_chunks(stages, -(-len(stages) // paths_for_a_group))
-    # A rough fit would show in a curve or an early stop. It would cost more than it saves splits that have few rows,
-    # or that are solved in their span.
-    fits_roughly = data.in_memory and not (settings[0].depends_on_its_start or few_rows or suits_the_span(template))
-    shared_starts = [
-        _fit_to_all_rows(shared_data, template, first, split_groups) if fits_roughly else None for first, *_ in paths
+    paths, split_groups = _divide_the_work(shared_data, template, settings, n_workers, few_rows)
+
+    fits_roughly = _rough_fit_helps(template, settings[0], few_rows)
+    starts_from_each_fold = fits_roughly and shared_data.splits.are_folds
+    jobs = []
+    for stages in paths:
+        shared_start = _fit_to_all_rows(shared_data, template, stages[0], split_groups) if fits_roughly else None
+        for splits in split_groups:
+            jobs.append(_Job(stages, splits, shared_start, starts_from_each_fold))
+
+    by_job = _solve_jobs(shared_data, jobs, rows_of_workers, template.totals, progress)
+    by_path = [Results.joined(parts, axis=1) for parts in in_chunks(by_job, len(split_groups))]
+    results = Results.joined(by_path, axis=0)
+
+    centre = np.asarray(template.centre, float)
+    thetas = [
+        reported(theta, centre, shared_data.on_theta(setting.penalty))
+        for theta, setting in zip(results.theta, settings, strict=True)
     ]
-    idle: queue.SimpleQueue[Data] = queue.SimpleQueue()
-    for worker in range(n_workers):
-        idle.put(copies[worker] if copies else data)
-
-    def walk(job: tuple[int, Sequence[int]]) -> Results:
-        (path, splits), worker_rows, found = job, idle.get(), []
-        try:
-            with worker_rows.placement.arithmetic():
-                rows, theta = SplitRows.of(shared_data, worker_rows, template.totals, splits), shared_starts[path]
-                if fits_roughly and shared_data.splits.are_folds:
-                    theta = _fits_to_each_fold(rows, paths[path][0])
-                walking = _walk(rows, paths[path], theta)
-                for stage in paths[path]:
-                    with progress.part(len(stage) * len(splits)):
-                        found.append(next(walking))
-        finally:
-            idle.put(worker_rows)
-        return Results.joined(found, axis=0)
-
-    found = list(map_in_threads(walk, list(itertools.product(range(len(paths)), split_groups)), n_workers))
-    results = Results.joined([Results.joined(parts, axis=1) for parts in in_chunks(found, len(split_groups))], axis=0)
-    centre, by_setting = np.asarray(template.centre, float), zip(results.theta, settings, strict=True)
-    thetas = [reported(theta, centre, shared_data.on_theta(setting.penalty)) for theta, setting in by_setting]
     return results._replace(theta=np.stack(thetas), seconds=results.seconds / n_workers)
 
 
-def _walk(rows: SplitRows, stages: Sequence[Stage], rough: Array | None) -> Iterator[Results]:
-    """Yield each stage's results. The first starts from any `rough` theta: one for each split, or one for all."""
-    shared_data, splits = rows.shared_data, rows.splits
-    ends: list[Point] = []  # of the last two settings, for each split, with the loss of the rows alone
-    ending, passes = None, np.zeros(len(splits))  # that have led up to the last of them
-    for settings in stages:
-        shape, of_split = (len(settings), len(splits)), rows.split_of_each_member(settings)
-        saved = _saved(shared_data, settings, splits)
-        if (finished := saved.finished()) is None:
-            spent: Array = 0.0
-            with rows.data.placement.arithmetic():
-                task = rows.task(settings)
-                if not rows.data.in_memory:
-                    task, start, spent = _on_a_stream(shared_data, task)
-                elif ends:
-                    start = _after(task, take_members(ends, of_split), ending)
-                else:
-                    start = rows.own_start(task) if rough is None else WarmStart(take_members(rough, of_split))
-            spent, saving = np.ravel(spent) + passes[of_split], None
-            if not settings[0].depends_on_its_start:  # any other stage begins again if it was interrupted
-                start, saving = saved.resumed(start), saved.observer(task)
-            solved = solve_stage(rows, settings, task, start, spent, saving)
-            finished, ending = solved.finished, solved.ending
-            finished = finished._replace(results=with_failures_solved_alone(rows, settings, finished.results))
-            if solved.widened:  # the later stages would need float64 too
-                rows = replace(rows, data=rows.data.widened())
-            if not solved.called_off:  # another call may have another callback
-                saved.finish(finished)
-        yield Results(*(_by_setting(part, shape) for part in finished.results))
-        ends = [*ends, *map(Point, *(_by_setting(part, shape)[-2:] for part in finished.ends))][-2:]
-        passes = _by_setting(finished.passes, shape)[-1]
+# Dividing the work
+# -----------------
 
 
-def _saved(shared_data: SharedData, settings: Stage, splits: Sequence[int]) -> SavedStage:
-    return SavedStage(shared_data.checkpoint, [setting.run_key(split) for setting in settings for split in splits])
+def _rows_for_each_worker(shared_data: SharedData, data: Data) -> list[Data]:
+    """Return a copy of the rows on each device of the mesh, or just `data` if there is to be one worker."""
+    needs_callers_thread = bool(shared_data.request.callback)
+    if needs_callers_thread or not shared_data.devices or not isinstance(data, Rows):
+        return [data]
+    return [data.copied_to(device) for device in shared_data.devices]
 
 
-def _on_a_stream(shared_data: SharedData, task: Task) -> tuple[Task, WarmStart, Array]:
-    """Return a stage's task, its start, and the passes which that has cost.
+def _divide_the_work(
+    shared_data: SharedData, template: Task, settings: list[Setting], n_workers: int, few_rows: bool
+) -> tuple[list[Sequence[Stage]], list[Sequence[int]]]:
+    """Return (the paths, the groups of splits that are solved together). Each path is solved on each group."""
+    n_splits = shared_data.splits.count
+    one_split_at_a_time = few_rows or must_be_apart(shared_data, template, settings)
+    most_splits = 1 if one_split_at_a_time else shared_data.most_splits
+    settings_at_once, splits_at_once = stage_shape(
+        template, len(settings), n_splits, n_workers, shared_data.request.max_members, most_splits
+    )
+    split_groups = in_chunks(range(n_splits), splits_at_once)
+    stages = in_chunks(settings, settings_at_once)
 
-    Members cannot each hold a sample of a stream. So one serves for the start, and any review reads all the rows.
+    # A longer path has more warm starts, so the stages are cut into only as many paths as give every worker a job.
+    n_paths = math.ceil(n_workers / len(split_groups))
+    paths = in_chunks(stages, math.ceil(len(stages) / n_paths))
+    return paths, split_groups
+
+
+def _solve_jobs(
+    shared_data: SharedData, jobs: list[_Job], rows_of_workers: list[Data], totals: Totals, progress: ProgressBar
+) -> list[Results]:
+    """Return the results of each job. A job has one worker's copy of the rows to itself until it ends."""
+    idle_rows: queue.SimpleQueue[Data] = queue.SimpleQueue()
+    for data in rows_of_workers:
+        idle_rows.put(data)
+
+    def solve_job(job: _Job) -> Results:
+        data = idle_rows.get()
+        try:
+            with data.placement.arithmetic():
+                rows = SplitRows.of(shared_data, data, totals, job.splits)
+                rough_theta = job.shared_start
+                if job.starts_from_each_fold:
+                    rough_theta = _fits_to_each_fold(rows, job.stages[0])
+                return _solve_path(rows, job.stages, rough_theta, progress)
+        finally:
+            idle_rows.put(data)
+
+    return list(map_in_threads(solve_job, jobs, len(rows_of_workers)))
+
+
+# One path
+# --------
+
+
+def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | None, progress: ProgressBar) -> Results:
+    """Solve the stages in order, or read them from the checkpoint, and return their results as (settings, splits).
+
+    The first stage starts from `rough_theta`, if there is one. It has a member for each split, or one for them all.
     """
-    start, passes = find_start(task, shared_data.init)
-    start = with_preconditioner(task, start._replace(theta=for_each_member(start.theta, count_members(task))))
-    return replace(task, plan=replace(task.plan, sample_size=None)), start._replace(sample=None), passes
+    n_splits = len(rows.splits)
+    so_far = _PathSoFar(ends=[], passes=np.zeros(n_splits), ending=None)
+    by_stage = []
+    for settings in stages:
+        with progress.part(len(settings) * n_splits):
+            saved = _saved_stage(rows.shared_data, settings, rows.splits)
+            finished = saved.finished()
+            if finished is None:
+                solved = _solve_and_save(rows, settings, saved, so_far, rough_theta)
+                finished = solved.finished
+                so_far = so_far._replace(ending=solved.ending)
+                if solved.widened:  # the later stages would need float64 too
+                    rows = replace(rows, data=rows.data.widened())
+        by_stage.append(Results(*(_by_setting(field, len(settings), n_splits) for field in finished.results)))
+        so_far = _extended_by(so_far, finished, len(settings), n_splits)
+    return Results.joined(by_stage, axis=0)
 
 
-def _fit_to_all_rows(
-    shared_data: SharedData, template: Task, stage: Stage, split_groups: list[Sequence[int]]
-) -> Array | None:
-    """Return a rough fit to all the rows, for a first stage that is of those rows or of their resamples."""
-    middle = stage[len(stage) // 2]
-    from_zero = middle.penalty.selects and shared_data.splits.count == 1 and len(stage) > 1  # as a path begins
-    if (
-        not shared_data.splits.near_all_rows
-        or from_zero
-        or all(_saved(shared_data, stage, splits).has_begun for splits in split_groups)
-    ):
-        return None
-    solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"  # so that the refit's programs serve
-    options = replace(middle.options, solver=solver, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
-    task = shared_data.task(middle._replace(options=options))
-    theta, usable = _fitted_roughly(task, find_start(task, shared_data.init)[0])
-    return theta if usable else None
+def _solve_and_save(
+    rows: SplitRows, settings: Stage, saved: SavedStage, so_far: _PathSoFar, rough_theta: Array | None
+) -> Solved:
+    """Solve one stage. Any checkpoint receives the parameters while the stage runs, and the results at its end."""
+    task, start, spent = _prepare_stage(rows, settings, so_far, rough_theta)
+    if settings[0].depends_on_its_start:  # if such a stage is interrupted it must begin again, so nothing is saved yet
+        solved = solve_stage(rows, settings, task, start, spent, None)
+    else:
+        start = saved.resumed(start)
+        with saved.observing(task) as saving:
+            solved = solve_stage(rows, settings, task, start, spent, saving)
+
+    results = with_failures_solved_alone(rows, settings, solved.finished.results)
+    finished = solved.finished._replace(results=results)
+    if not solved.called_off:  # a later call may have a callback that lets the stage go on
+        saved.finish(finished)
+    return replace(solved, finished=finished)
 
 
-def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
-    """Return a rough fit of a first stage's middle setting to each fold, if enough settings share it to repay it."""
-    middle = stage[len(stage) // 2]
-    compiles = not rows.data.placement.on_host  # a program for each number of members
-    if (
-        len(stage) < costs.SETTINGS_WORTH_A_ROUGH_FIT
-        or compiles
-        or _saved(rows.shared_data, stage, rows.splits).has_begun
-    ):
-        return None
-    options = replace(middle.options, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
-    task = rows.task([middle._replace(options=options)])
-    start = rows.own_start(task)
-    theta, usable = _fitted_roughly(task, start)
-    return select(usable, theta, start.theta)
+def _prepare_stage(
+    rows: SplitRows, settings: Stage, so_far: _PathSoFar, rough_theta: Array | None
+) -> tuple[Task, WarmStart, np.ndarray]:
+    """Return (a stage's task, its start, the passes that each member has spent to reach that start)."""
+    split_of_member = rows.split_of_each_member(settings)
+    spent = so_far.passes[split_of_member]
+    with rows.data.placement.arithmetic():
+        task = rows.task(settings)
+        if not rows.data.in_memory:
+            task, start, passes = _start_on_a_stream(rows.shared_data, task)
+            spent = np.ravel(passes) + spent
+        elif so_far.ends:
+            start = _after(task, take_members(so_far.ends, split_of_member), so_far.ending)
+        elif rough_theta is not None:
+            start = WarmStart(take_members(rough_theta, split_of_member))
+        else:
+            start = rows.own_start(task)
+    return task, start, spent
 
 
-def _fitted_roughly(task: Task, start: WarmStart) -> tuple[Array, Array]:
-    """Return (theta, whether it is at an optimum or on its way to one)."""
-    ending = minimise(replace(task, plan=replace(task.plan, class_blocks=False)), start)
-    on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
-    return ending.point.theta, on_its_way | (ending.status == Status.CONVERGED)
+def _extended_by(so_far: _PathSoFar, stage: Finished, n_settings: int, n_splits: int) -> _PathSoFar:
+    """Return the path with the optima and the passes of one more stage."""
+    thetas, losses, gradients = (_by_setting(part, n_settings, n_splits) for part in stage.ends)
+    latest = list(map(Point, thetas[-2:], losses[-2:], gradients[-2:]))
+    passes = _by_setting(stage.passes, n_settings, n_splits)[-1]
+    return so_far._replace(ends=[*so_far.ends, *latest][-2:], passes=passes)
+
+
+def _saved_stage(shared_data: SharedData, settings: Stage, splits: Sequence[int]) -> SavedStage:
+    """Return what the checkpoint holds of a stage. Without a checkpoint, the result holds and saves nothing."""
+    if shared_data.checkpoint is None:
+        return SavedStage(None, [])
+    keys = [setting.run_key(split) for setting in settings for split in splits]
+    return SavedStage(shared_data.checkpoint, keys)
+
+
+def _by_setting(array: np.ndarray, n_settings: int, n_splits: int) -> np.ndarray:
+    """Return an array of a stage's members, (M, ...), as (settings, splits, ...)."""
+    return array.reshape(n_settings, n_splits, *array.shape[1:])
+
+
+# The start of a stage
+# --------------------
 
 
 def _after(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
-    """Return a start at the last end, with whatever else the `last` stage has left that saves work."""
+    """Return a start at the previous setting's optimum, with the `last` stage's sample, working set and span."""
     start = _at_the_last_end(task, ends)
     if last is None:
         return start
@@ -188,18 +248,93 @@ def _after(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
 
 
 def _at_the_last_end(task: Task, ends: list[Point]) -> WarmStart:
-    """Return a start at the last end, with the step to it as L-BFGS's first pair. A split that failed starts cold."""
-    problem, last = task.problem, ends[-1]
+    """Return a start at the previous setting's optimum, whose objective and gradient are known without a pass.
+
+    The step between the last two optima is L-BFGS's first pair. A split whose previous fit failed starts cold.
+    """
+    problem = task.problem
+    last = ends[-1]
     failed = np.isnan(last.value)
-    if isinstance(problem, FirthProblem):  # whose penalty is not simply added
+    if isinstance(problem, FirthProblem):  # Firth's penalty depends on the rows, so it cannot simply be added
         return WarmStart(select(failed, task.cold_start(), last.theta))
     point = when(failed, lambda: problem.evaluate(task.cold_start()), penalised(problem.penalty, *last))
     if len(ends) == 1:
         return WarmStart(point.theta, point)
     step = (last.theta - ends[0].theta) * ~failed
-    return WarmStart(point.theta, point, (step, last.gradient - ends[0].gradient + problem.penalty.l2 * step))
+    gradient_change = last.gradient - ends[0].gradient + problem.penalty.l2 * step
+    return WarmStart(point.theta, point, (step, gradient_change))
 
 
-def _by_setting(array: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """Return the members' entries as (settings, splits, ...)."""
-    return array.reshape(*shape, *array.shape[1:])
+def _start_on_a_stream(shared_data: SharedData, task: Task) -> tuple[Task, WarmStart, Array]:
+    """Return (the task of a stage on a stream, its start, the passes that finding the start has cost).
+
+    The members cannot each hold a sample of a stream. So one sample serves for the start, and any later measurement of
+    the preconditioner reads all the rows.
+    """
+    start, passes = find_start(task, shared_data.init)
+    start = start._replace(theta=for_each_member(start.theta, count_members(task)))
+    start = with_preconditioner(task, start)
+    without_sampling = replace(task, plan=replace(task.plan, sample_size=None))
+    return without_sampling, start._replace(sample=None), passes
+
+
+# Rough fits, from which a path's first stage starts
+# --------------------------------------------------
+
+
+def _rough_fit_helps(template: Task, setting: Setting, few_rows: bool) -> bool:
+    """Return whether the first stage of a path may start from a rough fit."""
+    if not template.problem.data.in_memory:
+        return False
+    if setting.depends_on_its_start:  # the rough fit would show in a history, or in a fit that stops early
+        return False
+    # A rough fit costs more than it saves if the splits have few rows, or are solved in the span of their rows.
+    return not (few_rows or suits_the_span(template))
+
+
+def _fit_to_all_rows(
+    shared_data: SharedData, template: Task, stage: Stage, split_groups: list[Sequence[int]]
+) -> Array | None:
+    """Return a rough fit of the stage's middle setting to all the rows, or None if the stage should not start there."""
+    if not shared_data.splits.near_all_rows:
+        return None
+    middle = stage[len(stage) // 2]
+    if middle.penalty.selects and shared_data.splits.count == 1 and len(stage) > 1:  # a lasso path begins near zero
+        return None
+    if all(_saved_stage(shared_data, stage, splits).has_begun for splits in split_groups):
+        return None
+    # Where solvers are compiled, the setting's own solver is kept, so that the refit can use the same programs.
+    solver = middle.options.solver if template.plan.runner.compiles else "lbfgs"
+    task = shared_data.task(_rough_setting(middle, solver))
+    start, _ = find_start(task, shared_data.init)
+    theta, usable = _fit_roughly(task, start)
+    return theta if usable else None
+
+
+def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
+    """Return a rough fit of the stage's middle setting to each fold, or None if that would not save work."""
+    if len(stage) < costs.SETTINGS_WORTH_A_ROUGH_FIT:
+        return None
+    if not rows.data.placement.on_host:  # a device would compile another program for this number of members
+        return None
+    if _saved_stage(rows.shared_data, stage, rows.splits).has_begun:
+        return None
+    middle = stage[len(stage) // 2]
+    task = rows.task([_rough_setting(middle, middle.options.solver)])
+    start = rows.own_start(task)
+    theta, usable = _fit_roughly(task, start)
+    return select(usable, theta, start.theta)
+
+
+def _rough_setting(setting: Setting, solver: Any) -> Setting:
+    """Return the setting with the given solver, a loose tolerance and few steps."""
+    options = replace(setting.options, solver=solver, tol=_ROUGH_TOL, max_steps=_ROUGH_STEPS)
+    return setting._replace(options=options)
+
+
+def _fit_roughly(task: Task, start: WarmStart) -> tuple[Array, Array]:
+    """Return (theta, whether each member is at an optimum or on its way to one)."""
+    plan = replace(task.plan, class_blocks=False)
+    ending = minimise(replace(task, plan=plan), start)
+    on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
+    return ending.point.theta, on_its_way | (ending.status == Status.CONVERGED)
