@@ -34,8 +34,55 @@ NUMPY_BLOCK_BYTES = 1 << 22
 # This many logits, and NumPy's temporary arrays of their size, stay in cache.
 NUMPY_BLOCK_LOGITS = 1 << 16
 
+# Each block has a fixed cost, so no block has fewer rows than this. XLA's blocks on a CPU are a multiple of it.
+LEAST_BLOCK_ROWS = 16
+
+# A block in NumPy also costs some calls of Python, and so has at least this many rows.
+LEAST_NUMPY_BLOCK_ROWS = 256
+
+# However narrow X is, a product with one vector on a CPU takes at most this many rows at once.
+MOST_VECTOR_BLOCK_ROWS = 2048
+
+# A matrix product on a CPU needs this many rows to be efficient, even if they do not fit in cache.
+MATRIX_BLOCK_ROWS = 1024
+
+# With this many logits for each row and at most this many columns, a block is mostly logits, and has fewer rows.
+MANY_LOGITS = 256
+FEW_COLUMNS_BESIDE_MANY_LOGITS = 32
+MANY_LOGITS_BLOCK_ROWS = 256
+
+# Each block adds a whole Gram matrix to the sum. To repay that it has twice the matrix's order in rows, within limits.
+LEAST_GRAM_BLOCK_ROWS = 1024
+MOST_GRAM_BLOCK_ROWS = 4096
+
+# To bound a block's memory on a CPU, its members hold at most this many logits and Gram vectors' entries.
+MOST_CPU_BLOCK_CELLS = 1 << 23
+
+# A `vmap` around a traced call multiplies the memory of a block unseen. So an accelerator's blocks leave room for this
+# many members, but are not cut below this many rows for that reason.
+ASSUMED_VMAP_MEMBERS = 16
+LEAST_TRACED_BLOCK_ROWS = 8192
+
+# A pass takes its members in groups. A group has at most this many logits for each row, which leaves room for rows.
+MOST_NUMPY_GROUP_LOGITS = 128
+MOST_XLA_GROUP_LOGITS = 1024
+
+# To bound a group's memory on a CPU, its Gram matrices have at most this many cells.
+MOST_CPU_GROUP_CELLS = 1 << 22
+
+# On an accelerator they have at most this many bytes, and at most one of this many parts of the call's budget.
+MOST_ACCELERATOR_GROUP_BYTES = 1 << 30
+ACCELERATOR_GROUPS_IN_THE_BUDGET = 8
+
 # Passes are compiled for only these numbers of members, so that sweeps of any size share programs.
 MEMBERS_IN_A_PROGRAM = (256, 64, 16, 4)
+
+# Padding a group to one of those sizes wastes arithmetic, so it may multiply the members by only this much.
+PADDING_FACTOR = 1.25
+
+# A small group is bound by memory, so it may gain this many logits more, up to this multiple of its members.
+FREE_PADDING_LOGITS = 32
+MOST_PADDING_FACTOR = 3
 
 # Up to this width, members share each row's outer product, and their Gram matrices are one matrix product.
 NARROW_GRAM_COLUMNS = 12
@@ -49,11 +96,33 @@ MOST_BYTES_TO_COPY = 1 << 25
 # NumPy is slow along rows this short, so a copy of such an X is stored by columns.
 NARROW_ROW_COLUMNS = 16
 
+# An X that is small enough to be one block is stored by columns up to this width.
+NARROW_ROW_COLUMNS_IN_ONE_BLOCK = 64
+
+# The centred copy is made about this many cells at a time, and at least this many rows, so temporaries stay small.
+CELLS_COPIED_AT_ONCE = 1 << 15
+LEAST_ROWS_COPIED_AT_ONCE = 64
+
+# The copy is dense, so a coded X is copied only if that multiplies the numbers stored for a row by at most this.
+MOST_GROWTH_OF_A_CODED_COPY = 2
+
+# Some rows of an X that is stored by columns must be copied to be lent to XLA. Above this size X is lent whole.
+MOST_BYTES_LENT_IN_PARTS = 1 << 25
+
 # Cutting fewer cells than this into blocks would cost more than the pass does.
 MOST_CELLS_IN_ONE_HOST_BLOCK = 1 << 19
 
+# In that count a logit stands for this many cells, since its loss takes several operations.
+CELLS_FOR_A_LOGIT = 16
+
 # Under `vmap`, the usual median of fewer rows than this would cost as much as several passes.
 FEW_ROWS_FOR_A_MEDIAN = 1000
+
+# The median of such an X is taken over only this many evenly spaced rows, which are cheap to sort.
+ROWS_IN_A_CHEAP_MEDIAN = 15
+
+# If some rows have no weight, the others are copied to take their median, so at most this many are used.
+MOST_ROWS_COPIED_FOR_A_MEDIAN = 64
 
 # A minibatch up to this size is gathered as one block, which XLA shares among the cores.
 MOST_CELLS_IN_ONE_BATCH_BLOCK = 1 << 22
@@ -166,6 +235,18 @@ STAGE_LOGITS_ON_AN_ACCELERATOR = 256
 # Stages under L1 are narrower on a CPU, since a warm start also has most of the signs right.
 STAGE_LOGITS_UNDER_L1 = 12
 
+# Stages on a working set are narrower still, since each further strength adds columns to the set.
+STAGE_LOGITS_WITH_A_WORKING_SET = 4
+
+# If a pass is cheap, a wider working set matters less than sharing Python's cost for a stage.
+STAGE_LOGITS_WITH_A_CHEAP_WORKING_SET = 8
+
+# Checking that a fold's columns are independent needs a Gram matrix, so only this many folds are checked at once.
+FOLDS_CHECKED_AT_ONCE = 8
+
+# Resamples are drawn about this many rows at a time, so that the temporary arrays stay small.
+RESAMPLED_ROWS_AT_ONCE = 1 << 15
+
 # When a pass is quicker than this, most of a step's time goes on calls of Python.
 SECONDS_OF_A_CHEAP_PASS = 1e-3
 
@@ -180,6 +261,9 @@ SECONDS_WORTH_A_SEPARATE_FIT = 3e-4
 
 # A cheaper Hessian is simply summed for each setting of leave-one-out.
 MULTIPLICATIONS_WORTH_A_SHARED_BASIS = 1e8
+
+# Leave-one-out allows this much memory for each logit of each fit, which limits how many fits share a basis.
+LEAVE_ONE_OUT_BYTES_PER_LOGIT = 64
 
 # Up to this many classes, arithmetic on each pair of classes is quicker than a call of LAPACK for each row.
 FEW_CLASSES = 6

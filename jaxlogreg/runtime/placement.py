@@ -18,20 +18,22 @@ from jaxlogreg.runtime.hardware import HOST, Hardware
 from jaxlogreg.runtime.scopes import Scope
 from jaxlogreg.runtime.threads import cpu_cores, quiet_blas
 
-_forked_from_jax = False  # this process is a fork of one in which anyone had started JAX's back end
-_scope = threading.local()  # its `placement` is the one whose `arithmetic` a thread is in
+_forked_from_jax = False  # whether this process was forked from one that had started JAX's back end
+_scope = threading.local()  # `_scope.placement` is the placement whose `arithmetic` this thread has entered
 
 
 @functools.cache
 def _keep_freed_memory() -> None:
     """Make glibc keep freed memory, which it does once it has seen a large block freed (see `man mallopt`).
 
-    Faulting the same pages in for each temporary array would be a third of a first fit. This block is never touched.
+    Otherwise the same pages would be faulted in again for each temporary array, which takes a third of a first fit.
+    The block that is allocated here is never touched.
     """
     np.empty(31 << 20, np.uint8)
 
 
 def _note_a_fork() -> None:
+    """Record, in a forked child, whether the parent had started JAX's back end."""
     from jax._src import xla_bridge  # JAX has no public way to ask whether a back end has started
 
     global _forked_from_jax
@@ -43,64 +45,64 @@ if hasattr(os, "register_at_fork"):
 
 
 class Blocking(NamedTuple):
-    """How a pass is cut up."""
+    """How a pass is cut into blocks of rows and groups of members."""
 
-    in_numpy: bool
-    rows: int  # in a block
-    members: int  # at once
+    in_numpy: bool  # whether the blocks are computed by NumPy, and not by XLA
+    rows: int  # the rows in a block
+    members: int  # the members in a group
     threads: int
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Decided once for a call, and handed down with the rows."""
+    """The device and the dtype of a call. They are decided once, and travel with the rows."""
 
-    dtype: np.dtype  # of the arithmetic, whatever X is stored in
-    precision: Any = None  # of the products with X
-    device: Any = None  # None is NumPy alone
+    dtype: np.dtype  # the dtype of the arithmetic, whatever X is stored in
+    precision: Any = None  # the precision of the products with X
+    device: Any = None  # None means that only NumPy is used
     hardware: Hardware = HOST
     on_host: bool = True  # X stays a NumPy array, and a pass that would not repay compiling runs in NumPy
-    traced: bool = False
+    traced: bool = False  # whether the call is one of the pure functions, which JAX may be tracing
 
     @classmethod
     def choose(cls, X: Any, work: Work, precision: Any = None, device: Any = None, xla: bool = False) -> "Placement":
-        """On `device`, or where X is, or on JAX's default device; or in NumPy, if the work is small and `xla` is false.
+        """Return the placement for passes of the size `work` over X.
 
-        Small work does not even start JAX's back end, which on an accelerator takes seconds.
+        The device is `device`, or else the one that holds X, or else JAX's default. If nothing names a device, small
+        work runs in NumPy unless `xla` is true. JAX's back end, which can take seconds to start, is then not started.
         """
         _keep_freed_memory()
-        if _forked_from_jax:  # XLA's threads did not survive the fork, and it would hang
-            if device or xla or isinstance(X, jax.Array) or jax.config.jax_default_device:  # type: ignore[attr-defined]
+        if _forked_from_jax:  # XLA's threads did not survive the fork, so XLA would hang
+            if device or xla or isinstance(X, jax.Array) or _named_default_device():
                 raise RuntimeError("JAX cannot run in a forked process: start workers with the method 'spawn'")
-            return cls(_arithmetic_dtype(X.dtype, True), precision)
+            return cls(_arithmetic_dtype(X.dtype, has_float64=True), precision)
         device = device or (_device_of(X) if isinstance(X, jax.Array) else _default_device())
-        free = device is None
-        small = costs.SECONDS_WORTH_COMPILING * (
-            2 if work.seconds_lost_in_numpy() < costs.SECONDS_WORTH_COMPILING else 1
-        )  # seconds for a pass
-        if free and not xla and work.seconds() < small:
-            return cls(_arithmetic_dtype(X.dtype, True), precision)
+        free_to_choose = device is None
+        if free_to_choose and not xla and _is_small(work):
+            return cls(_arithmetic_dtype(X.dtype, has_float64=True), precision)
         device = device or jax.local_devices()[0]
-        found = hardware.describe(device)
-        dtype = _arithmetic_dtype(X.dtype, found.float64)
-        return cls(dtype, precision, device, found, on_host=free and found.platform == "cpu")
+        abilities = hardware.describe(device)
+        dtype = _arithmetic_dtype(X.dtype, abilities.float64)
+        return cls(dtype, precision, device, abilities, on_host=free_to_choose and abilities.platform == "cpu")
 
     @classmethod
     def of_pure_call(cls, X: Any, precision: Any = None) -> "Placement":
-        """JAX has placed X already, and its own setting decides the dtype."""
+        """Return the placement of a pure function. JAX has placed X already, and JAX's x64 setting decides the dtype."""
         traced = isinstance(X, jax.core.Tracer)
         device = (_default_device() or jax.local_devices()[0]) if traced else _device_of(X)
         return cls(arithmetic_dtype(X.dtype), precision, device, hardware.describe(device), on_host=False, traced=True)
 
     def moved_to(self, device: Any) -> "Placement":
+        """Return the placement for rows that have been sent to `device`."""
         return replace(self, device=device, on_host=False)
 
     def widest(self) -> "Placement":
+        """Return the placement with the widest float that its device has."""
         return replace(self, dtype=np.dtype(np.float64 if self.hardware.float64 else np.float32))
 
     @property
     def can_widen(self) -> bool:
-        """Whether a fit could go on in a wider dtype. That of a pure call is for JAX's own setting to decide."""
+        """Whether a fit could go on in a wider dtype. A pure function cannot, since JAX's setting decides its dtype."""
         return not self.traced and self.dtype != self.widest().dtype
 
     @property
@@ -117,16 +119,20 @@ class Placement:
         return "cpu" if self.device is None else str(self.device.device_kind)
 
     def arithmetic(self) -> AbstractContextManager[None]:
-        """Return the scope of a call, which leaves JAX's configuration alone. In it a NaN is no warning."""
-        return nullcontext() if getattr(_scope, "placement", None) is self else self._entered()
+        """Return a context in which JAX uses this dtype and device, and NumPy does not warn of NaN or overflow.
+
+        JAX's global configuration is left alone. Entering the context again from inside it costs nothing.
+        """
+        already_entered = getattr(_scope, "placement", None) is self
+        return nullcontext() if already_entered else self._entered()
 
     @contextmanager
     def _entered(self) -> Iterator[None]:
-        outer, _scope.placement = getattr(_scope, "placement", None), self
-        device = Scope.current().default_device if self.on_host else self.device
-        scope = Scope(
-            self.dtype == np.float64, device, mesh=None, rank_promotion="allow", float_errors={"all": "ignore"}
-        )
+        device = _named_default_device() if self.on_host else self.device
+        float64 = self.dtype == np.float64
+        scope = Scope(float64, device, mesh=None, rank_promotion="allow", float_errors={"all": "ignore"})
+        outer = getattr(_scope, "placement", None)
+        _scope.placement = self
         try:
             with scope.applied(), quiet_blas():
                 yield
@@ -138,6 +144,7 @@ class Placement:
         return not (self.accelerated and self.hardware.memory and n_bytes > 0.9 * self.hardware.memory)
 
     def check_holds(self, n_bytes: int) -> None:
+        """Raise ValueError if the device has no room for an X of this size."""
         if not self.holds(n_bytes):
             raise ValueError(
                 f"X takes {n_bytes / 1e9:.1f} GB and {self.device} holds {(self.hardware.memory or 0) / 1e9:.1f}: "
@@ -145,46 +152,53 @@ class Placement:
             )
 
     def blocking(self, work: Work, together: bool = False) -> Blocking:
-        """Return how to cut up a pass. With `together`, as inside a compiled step, all the members go at once."""
+        """Return how to cut up a pass. With `together`, as inside a compiled step, XLA takes all members at once."""
         if self.accelerated:
-            cells = min(self.budget // 8, 8 * costs.ACCELERATOR_BLOCK_BYTES) // self.dtype.itemsize
-            members = work.members if together else _group_size(work, cells)
-            return Blocking(False, self._accelerator_rows(work._replace(members=members)), members, 1)
+            return self._accelerator_blocking(work, together)
+        return self._cpu_blocking(work, together)
+
+    def _cpu_blocking(self, work: Work, together: bool) -> Blocking:
+        """Choose between NumPy and XLA, and return blocks that suit the cache and are worth their fixed cost."""
         threads = min(cpu_cores(), 1 + int(work.seconds() / costs.SECONDS_WORTH_A_THREAD))
         worth_compiling = costs.SECONDS_WORTH_COMPILING * (costs.PASSES_IN_A_FIT if work.once else 1)
         in_numpy = self.on_host and (self.device is None or work.seconds_lost_in_numpy() < worth_compiling)
         row_bytes = self.dtype.itemsize * max(work.width, 1)
         if in_numpy:
-            members = min(work.members, max(1, 128 // work.outputs), max(1, (1 << 22) // (work.gram**2 + 1)))
-            rows = max(
-                256, min(costs.NUMPY_BLOCK_BYTES // row_bytes, costs.NUMPY_BLOCK_LOGITS // (members * work.outputs))
-            )
+            members = _numpy_group_size(work)
+            rows = _numpy_block_rows(row_bytes, members * work.outputs)
         else:
-            members = work.members if together else _group_size(work, 1 << 22)
-            outputs = members * work.outputs
-            rows = min(max(costs.CPU_BLOCK_BYTES // row_bytes, 16), 2048) // 16 * 16
-            if outputs > 1:  # a matrix product, which wants more rows than fit in cache
-                rows = 1024 if outputs < 256 or work.width > 32 else 256
-        rows = max(rows, min(2 * work.gram, 4096), 1024) if work.gram else rows  # enough to be worth adding in
-        most = (1 << 23) // (members * (work.outputs + work.gram))
-        return Blocking(in_numpy, max(16, min(rows, most)), members, threads)
+            members = work.members if together else _xla_group_size(work, costs.MOST_CPU_GROUP_CELLS)
+            rows = _xla_block_rows(row_bytes, members * work.outputs, work.width)
+        if work.gram:
+            rows = max(rows, min(2 * work.gram, costs.MOST_GRAM_BLOCK_ROWS), costs.LEAST_GRAM_BLOCK_ROWS)
+        rows = min(rows, costs.MOST_CPU_BLOCK_CELLS // (members * (work.outputs + work.gram)))
+        return Blocking(in_numpy, max(costs.LEAST_BLOCK_ROWS, rows), members, threads)
 
-    def _accelerator_rows(self, work: Work) -> int:
-        products = 0 if work.layout == "dense" else work.width * work.outputs  # one for each entry
-        own, cells = 4 * work.outputs + 2 * work.gram + products, costs.ACCELERATOR_BLOCK_BYTES // self.dtype.itemsize
-        rows = cells // (work.width + work.members * own)
-        if self.traced:  # a `vmap` around the call, which cannot be seen from here, would multiply what a member holds
-            rows = min(rows, max(8192, cells // (work.width + 16 * own)))
-        return max(16, rows)
+    def _accelerator_blocking(self, work: Work, together: bool) -> Blocking:
+        """Return blocks that fill an accelerator, counting X and the temporary arrays of each member."""
+        group_bytes = min(self.budget // costs.ACCELERATOR_GROUPS_IN_THE_BUDGET, costs.MOST_ACCELERATOR_GROUP_BYTES)
+        members = work.members if together else _xla_group_size(work, group_bytes // self.dtype.itemsize)
+
+        products = 0 if work.layout == "dense" else work.width * work.outputs  # one for each stored entry of a row
+        cells_of_a_member = 4 * work.outputs + 2 * work.gram + products
+        block_cells = costs.ACCELERATOR_BLOCK_BYTES // self.dtype.itemsize
+        rows = block_cells // (work.width + members * cells_of_a_member)
+        if self.traced:  # there may be a `vmap` around the call, which cannot be seen from here
+            rows_under_vmap = block_cells // (work.width + costs.ASSUMED_VMAP_MEMBERS * cells_of_a_member)
+            rows = min(rows, max(costs.LEAST_TRACED_BLOCK_ROWS, rows_under_vmap))
+        return Blocking(in_numpy=False, rows=max(costs.LEAST_BLOCK_ROWS, rows), members=members, threads=1)
 
 
 def arithmetic_dtype(stored: Any) -> np.dtype:
-    """float32 for float32 and 16-bit floats; otherwise the widest float that JAX allows at present."""
+    """Return float32 for an X of float32 or a 16-bit float, and otherwise the widest float that JAX now allows."""
     return _arithmetic_dtype(stored, jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
 
 
 def rounded_up(n_rows: int) -> int:
-    """One of a few sizes, so that data of like size share programs: at most a sixteenth more, where that matters."""
+    """Round a number of rows up to one of a few sizes, so that data of similar size share compiled programs.
+
+    Up to 4,096 rows the result is a power of two, and at least 512. From 8,192 rows on, it adds at most a sixteenth.
+    """
     step = 1 << max(9, (n_rows - 1).bit_length() - (0 if n_rows <= 4096 else 5))
     return -(-n_rows // step) * step
 
@@ -194,20 +208,67 @@ def _arithmetic_dtype(stored: Any, has_float64: bool) -> np.dtype:
     return np.dtype(np.float64 if has_float64 and not narrow else np.float32)
 
 
-def _group_size(work: Work, cells: int) -> int:
-    """The largest that wastes little, and whose sums and shortest block fit in `cells`."""
-    filled_out = min(3 * work.members, 1.25 * work.members + 32 / work.outputs)  # a small group is bound by memory
-    most = min(filled_out, 1024 / work.outputs, cells / (work.gram**2 + 1024 * work.gram + 1))
-    return next(
-        (size for size in costs.MEMBERS_IN_A_PROGRAM if size <= most), 4 if min(most, work.members + 1) > 2 else 1
+def _is_small(work: Work) -> bool:
+    """Return whether a pass is too quick to repay compiling. The limit doubles if XLA would save little time."""
+    limit = costs.SECONDS_WORTH_COMPILING
+    if work.seconds_lost_in_numpy() < costs.SECONDS_WORTH_COMPILING:
+        limit *= 2
+    return work.seconds() < limit
+
+
+def _numpy_group_size(work: Work) -> int:
+    """Return how many members NumPy takes at once, within the limits on their logits and their Gram matrices."""
+    by_logits = costs.MOST_NUMPY_GROUP_LOGITS // work.outputs
+    by_grams = costs.MOST_CPU_GROUP_CELLS // (work.gram**2 + 1)
+    return min(work.members, max(1, by_logits), max(1, by_grams))
+
+
+def _xla_group_size(work: Work, most_cells: int) -> int:
+    """Return the largest compiled group size that needs little padding, and that fits in `most_cells`.
+
+    Each member needs room for its Gram matrix and for the shortest block.
+    """
+    by_padding = min(
+        costs.MOST_PADDING_FACTOR * work.members,
+        costs.PADDING_FACTOR * work.members + costs.FREE_PADDING_LOGITS / work.outputs,
     )
+    by_logits = costs.MOST_XLA_GROUP_LOGITS / work.outputs
+    by_grams = most_cells / (work.gram**2 + costs.LEAST_GRAM_BLOCK_ROWS * work.gram + 1)
+    most = min(by_padding, by_logits, by_grams)
+    for size in costs.MEMBERS_IN_A_PROGRAM:
+        if size <= most:
+            return size
+    # The smallest group may exceed the limits a little, if the alternative is a pass for each of several members.
+    return costs.MEMBERS_IN_A_PROGRAM[-1] if most > 2 and work.members > 1 else 1
+
+
+def _numpy_block_rows(row_bytes: int, logits: int) -> int:
+    """Return the rows in one of NumPy's blocks, given the bytes and the logits of a row."""
+    rows = min(costs.NUMPY_BLOCK_BYTES // row_bytes, costs.NUMPY_BLOCK_LOGITS // logits)
+    return max(costs.LEAST_NUMPY_BLOCK_ROWS, rows)
+
+
+def _xla_block_rows(row_bytes: int, logits: int, width: int) -> int:
+    """Return the rows in one of XLA's blocks on a CPU, given the bytes, the logits and the width of a row."""
+    if logits >= costs.MANY_LOGITS and width <= costs.FEW_COLUMNS_BESIDE_MANY_LOGITS:
+        return costs.MANY_LOGITS_BLOCK_ROWS
+    if logits > 1:
+        return costs.MATRIX_BLOCK_ROWS
+    rows = min(max(costs.CPU_BLOCK_BYTES // row_bytes, costs.LEAST_BLOCK_ROWS), costs.MOST_VECTOR_BLOCK_ROWS)
+    return rows - rows % costs.LEAST_BLOCK_ROWS
+
+
+def _named_default_device() -> Any:
+    """Return the argument of any enclosing `jax.default_device`: a device, the name of a platform, or None."""
+    return jax.config.jax_default_device  # type: ignore[attr-defined]
 
 
 def _default_device() -> Any:
-    """The one named by `jax.default_device`, if any."""
-    named = jax.config.jax_default_device  # type: ignore[attr-defined]
+    """Return the device that `jax.default_device` names, or None."""
+    named = _named_default_device()
     return jax.local_devices(backend=named)[0] if isinstance(named, str) else named
 
 
 def _device_of(X: Any) -> Any:
+    """Return the first of this process's devices that holds a part of X."""
     return min(X.sharding.addressable_devices, key=lambda device: device.id)

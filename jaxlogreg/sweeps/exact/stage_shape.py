@@ -1,4 +1,4 @@
-"""How many members of an exact batch are solved at once."""
+"""How many settings and splits of a sweep of exact fits are solved together."""
 
 import math
 
@@ -9,39 +9,63 @@ from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import suits_working_sets
 
-_VECTORS = 70  # of the size of theta that a member holds: L-BFGS's pairs, twice, and the steps' own
+_VECTORS = 70  # the arrays of theta's size that a member holds: L-BFGS's pairs, twice, and the temporaries of a step
 
 
 def stage_shape(
-    task: Task, n_settings: int, n_splits: int, n_workers: int, most: int | None, most_splits: int
+    task: Task, n_settings: int, n_splits: int, n_workers: int, max_members: int | None, most_splits: int
 ) -> tuple[int, int]:
-    """Return the numbers of (settings, splits) that are solved together."""
-    data, outputs = task.problem.data, task.problem.likelihood.outputs
-    sharing = 1 if data.placement.accelerated else n_workers
-    most = most or max(1, data.placement.budget // (sharing * _member_bytes(task)))
-    if not data.in_memory:  # where a pass costs the same for all as for one
-        wanted = most
-    elif data.placement.accelerated:
-        wanted = costs.STAGE_LOGITS_ON_AN_ACCELERATOR // outputs
-    elif suits_working_sets(task):  # which neighbouring strengths widen, though they share Python's cost for a stage
-        wanted = (8 if as_rows(data).work.seconds() < costs.SECONDS_OF_A_CHEAP_PASS else 4) // outputs
-    else:
-        wanted = (
-            costs.STAGE_LOGITS_ON_A_CPU if task.problem.penalty.is_smooth else costs.STAGE_LOGITS_UNDER_L1
-        ) // outputs
-    splits = _even_share(n_splits, min(most, most_splits), n_workers if n_settings < n_workers else 1)
-    return _even_share(n_settings, max(1, min(wanted, most) // splits), n_workers), splits
+    """Return the numbers of (settings, splits) that are solved together.
+
+    A stage takes as many splits as memory allows, and then adds settings until it has enough members to be efficient.
+    """
+    most_members = max_members or _members_that_fit(task, n_workers)
+    wanted_members = most_members
+    if task.problem.data.in_memory:  # a pass over a stream costs the same for many members as for one
+        wanted_members = min(most_members, _efficient_logits(task) // task.problem.likelihood.outputs)
+
+    # The workers share out the splits only if there are too few settings to go round.
+    workers_on_splits = n_workers if n_settings < n_workers else 1
+    splits_at_once = _even_share(n_splits, min(most_members, most_splits), workers_on_splits)
+    settings_at_once = _even_share(n_settings, max(1, wanted_members // splits_at_once), n_workers)
+    return settings_at_once, splits_at_once
 
 
-def _even_share(total: int, most: int, workers: int) -> int:
-    return math.ceil(total / (workers * math.ceil(total / (most * workers))))
+def _efficient_logits(task: Task) -> int:
+    """Return the number of logits for each row, over classes and members, at which a stage is most efficient."""
+    data = task.problem.data
+    if data.placement.accelerated:
+        return costs.STAGE_LOGITS_ON_AN_ACCELERATOR
+    if suits_working_sets(task):
+        if as_rows(data).work.seconds() < costs.SECONDS_OF_A_CHEAP_PASS:
+            return costs.STAGE_LOGITS_WITH_A_CHEAP_WORKING_SET
+        return costs.STAGE_LOGITS_WITH_A_WORKING_SET
+    if task.problem.penalty.is_smooth:
+        return costs.STAGE_LOGITS_ON_A_CPU
+    return costs.STAGE_LOGITS_UNDER_L1
+
+
+def _even_share(total: int, most: int, n_workers: int) -> int:
+    """Return a size, up to `most`, that cuts `total` items into nearly equal groups, equally many for each worker."""
+    groups_for_each_worker = math.ceil(total / (most * n_workers))
+    return math.ceil(total / (n_workers * groups_for_each_worker))
+
+
+def _members_that_fit(task: Task, n_workers: int) -> int:
+    """Return how many members fit in one worker's memory. Workers on a CPU share the host's memory."""
+    placement = task.problem.data.placement
+    workers_sharing = 1 if placement.accelerated else n_workers
+    return max(1, placement.budget // (workers_sharing * _member_bytes(task)))
 
 
 def _member_bytes(task: Task) -> int:
-    """Return what one member holds at its peak, if it has to draw its own sample and measure its own preconditioner."""
-    plan, (outputs, width) = task.plan, task.problem.theta_shape
+    """Return the bytes that a member holds at its peak, if it draws its own sample and has its own preconditioner."""
+    plan = task.plan
+    outputs, width = task.problem.theta_shape
     n_parameters = outputs * width
-    cells = n_parameters * _VECTORS + 2 * (plan.sample_size or 0) * task.problem.data.in_memory
+    cells = n_parameters * _VECTORS
+    if task.problem.data.in_memory and plan.sample_size:
+        cells += 2 * plan.sample_size  # an index and a factor for each sampled row
     if plan.preconditioner is not Diagonal:
         cells += 6 * (n_parameters**2 if plan.preconditioner is Hessian else width**2 + outputs**2)
     if plan.class_blocks:

@@ -1,10 +1,11 @@
 """The Newton step that leaves one row out, for each row of a block.
 
-Without a row its log odds move by q (I - W q)⁻¹ g. Here g and W are the first two derivatives of the row's loss in its
-log odds, and q = x H⁻¹ xᵀ, with H the Hessian of the coefficients that are free. W q is the row's leverage.
+When a row is left out, its log odds move by q (I - W q)⁻¹ g. Here g and W are the first two derivatives of the row's
+loss in its log odds, and q = x H⁻¹ xᵀ, where H is the Hessian of the free coefficients. W q is the row's leverage.
 
-H⁻¹ is given as Σ variance · d dᵀ over R directions d, which M fits share, each with its own variances. Only the
-differences between K > 2 classes matter, so g, W and q are in C = K - 1 contrasts. For two classes C is 1.
+H⁻¹ is given as Σ variance · d dᵀ over R directions d. M fits share the directions, and each fit has its own variances.
+With K > 2 classes only the differences between classes matter, so g, W and q have C = K - 1 contrasts. For two classes
+C is 1.
 """
 
 from itertools import combinations_with_replacement
@@ -26,16 +27,23 @@ def contrasts(basis: np.ndarray) -> np.ndarray:
 
 
 def curvatures_along(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
-    """Return Σ uᵀ W u over the rows, (1, M, R), where u = x · direction. theta is (1, M, K, P)."""
-    W, u = _row_hessians(block, likelihood, block.log_odds(theta)[0]), block.times(directions)[0]
-    pairs = combinations_with_replacement(range(len(u)), 2)
-    return xp.asarray(sum(matmul_transposed((1 + (a != b)) * W[:, a, b], u[a] * u[b]) for a, b in pairs))[None]
+    """Return the curvature of each fit's loss along each direction, (1, M, R).
+
+    It is Σ uᵀ W u over the rows, where u = x · direction. theta is (1, M, K, P).
+    """
+    W = _row_hessians(block, likelihood, block.log_odds(theta)[0])
+    u = block.times(directions)[0]
+    curvatures: Array = 0
+    for a, b in combinations_with_replacement(range(len(u)), 2):
+        copies = 1 if a == b else 2  # W is symmetric
+        curvatures = curvatures + matmul_transposed(copies * W[:, a, b], u[a] * u[b])
+    return xp.asarray(curvatures)[None]
 
 
 def left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Array, variances: Array) -> Array:
-    """Return z, its shift and the leverage, as (1, M, 2 K + 1, n). The variances are (M, R).
+    """Return each row's log odds, their shift when the row is left out, and its leverage, joined as (1, M, 2 K + 1, n).
 
-    For K > 2 the leverage is √tr (W q)², which is at least the largest eigenvalue of W q.
+    The variances are (M, R). For K > 2 the leverage is √tr (W q)², which is at least the largest eigenvalue of W q.
     """
     z = block.log_odds(theta)[0]
     g = block.weight * likelihood.loss_and_residual(z, block.y)[1]
@@ -57,21 +65,25 @@ def left_out(block: Block, likelihood: Likelihood, theta: Array, directions: Arr
 
 
 def _row_hessians(block: Block, likelihood: Likelihood, z: Array) -> Array:
-    """Return W = weight · (diag(y) - y yᵀ): (M, K, n) -> (M, C, C, n)."""
-    own = block.weight * likelihood.curvature(z)
+    """Return the Hessian of each row's loss in its log odds z: (M, K, n) -> (M, C, C, n).
+
+    It is W = weight · (diag(y) - y yᵀ), where y holds the predicted probabilities.
+    """
+    diagonal = block.weight * likelihood.curvature(z)
     if likelihood.outputs == 1:
-        return own[:, None]
+        return diagonal[:, None]
     y = likelihood.probabilities(z)[:, :-1]
     same_class = np.eye(likelihood.outputs - 1, dtype=bool)[..., None]
-    return xp.where(same_class, own[:, None, :-1], -block.weight * y[:, None] * y[:, :, None])
+    return xp.where(same_class, diagonal[:, None, :-1], -block.weight * y[:, None] * y[:, :, None])
 
 
 def _row_variances(block: Block, directions: Array, variances: Array) -> Array:
     """Return q = Σ variance · u uᵀ over the directions, (M, C, C, n), where u = x · direction."""
     u = block.times(directions)[0]
-    each = range(len(u))
-    q = {(a, b): matmul(variances, u[a] * u[b]) for a, b in combinations_with_replacement(each, 2)}
-    return xp.stack([xp.stack([q[min(a, b), max(a, b)] for b in each], axis=1) for a in each], axis=1)
+    indices = range(len(u))
+    upper = {(a, b): matmul(variances, u[a] * u[b]) for a, b in combinations_with_replacement(indices, 2)}
+    rows_of_q = [xp.stack([upper[min(a, b), max(a, b)] for b in indices], axis=1) for a in indices]
+    return xp.stack(rows_of_q, axis=1)
 
 
 def _downdated(q: Array, y: Array, weight: Array) -> Array:
@@ -92,7 +104,8 @@ def _row_by_row(block: Block, directions: Array, W: Array, g: Array) -> tuple[Ar
     _, n_contrasts, n_directions, width = directions.shape
     x = block.to_array()
     u = matmul_transposed(x, directions.reshape(-1, width)).reshape(len(x), n_contrasts, n_directions)
-    q, identity = matmul(u, u.mT), np.eye(n_contrasts, dtype=g.dtype)
+    q = matmul(u, u.mT)
+    identity = np.eye(n_contrasts, dtype=g.dtype)
     Wq = matmul(W[0].T.copy(), q)
     solve = (jax.numpy if in_jax(Wq) else np).linalg.solve
     shift = matmul(q, solve((1 + np.finfo(g.dtype).eps) * identity - Wq, g.T))
