@@ -87,7 +87,7 @@ class Placement:
 
     @classmethod
     def of_pure_call(cls, X: Any, precision: Any = None) -> "Placement":
-        """Return the placement of a pure function. JAX has placed X already, and JAX's x64 setting decides the dtype."""
+        """Return the placement of a pure function. JAX has placed X already, and its x64 setting decides the dtype."""
         traced = isinstance(X, jax.core.Tracer)
         device = (_default_device() or jax.local_devices()[0]) if traced else _device_of(X)
         return cls(arithmetic_dtype(X.dtype), precision, device, hardware.describe(device), on_host=False, traced=True)

@@ -1,4 +1,4 @@
-"""Using the host's cores. XLA runs a loop over small blocks on one, so ranges of blocks go to threads."""
+"""Using the host's cores. XLA runs a loop over small blocks on one core, so ranges of blocks are given to threads."""
 
 import contextvars
 import functools
@@ -11,7 +11,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from typing import TypeVar
 
-import scipy.linalg  # noqa: F401 (it brings a BLAS of its own)
+import scipy.linalg  # noqa: F401 (SciPy has a BLAS of its own, which must be loaded for `_BLAS` to find it)
 from threadpoolctl import ThreadpoolController
 
 from jaxlogreg.runtime.scopes import Scope
@@ -26,41 +26,47 @@ _limiting = threading.Lock()
 
 
 def cpu_cores() -> int:
+    """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Return `map(function, items)`, on threads that have the caller's context and its JAX settings.
+    """Return `map(function, items)`, computed on threads that have the caller's context variables and JAX settings.
 
-    The caller's thread takes items too, so a call from within another never waits for a free thread.
+    The caller's thread is one of the workers, so a nested call never waits for a free thread.
     """
     if workers == 1 or len(items) == 1:
         return map(function, items)
     results: dict[int, R] = {}
-    places, abandoned = itertools.count(), threading.Event()
+    indices = itertools.count()  # shared by the workers, each of which takes the next index
+    abandoned = threading.Event()
 
     def work(_: None) -> None:
-        while not abandoned.is_set() and (place := next(places)) < len(items):
-            results[place] = function(items[place])
+        while not abandoned.is_set():
+            index = next(indices)
+            if index >= len(items):
+                return
+            results[index] = function(items[index])
 
     token = _abandoned.set(abandoned)
-    helpers: list[Future[None]] = []
+    others: list[Future[None]] = []
     try:
-        helpers += (_start(work, None) for _ in range(min(workers, len(items)) - 1))
+        for _ in range(min(workers, len(items)) - 1):
+            others.append(_start(work, None))
         work(None)
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        for worker in others:
+            if not worker.cancel():  # it has started, so wait for it and raise any exception that it had
+                worker.result()
     finally:
         abandoned.set()
-        wait([helper for helper in helpers if not helper.cancel()])
+        wait([worker for worker in others if not worker.cancel()])
         _abandoned.reset(token)
     return map(results.__getitem__, range(len(items)))
 
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    """Its threads start when first needed, and are kept: starting one costs as much as a small pass."""
+    """Return the shared pool. Its threads are kept once started, since starting one costs as much as a small pass."""
     return ThreadPoolExecutor(_MOST_THREADS)
 
 
@@ -69,13 +75,17 @@ if hasattr(os, "register_at_fork"):
 
 
 def stop_if_abandoned() -> None:
-    """For long work under `map_in_threads`, where only the caller's thread hears Ctrl-C."""
-    if (abandoned := _abandoned.get(None)) and abandoned.is_set():
+    """Raise CancelledError if the enclosing `map_in_threads` has been left by an exception.
+
+    Only the caller's thread receives Ctrl-C, so long work on the other threads should call this from time to time.
+    """
+    abandoned = _abandoned.get(None)
+    if abandoned is not None and abandoned.is_set():
         raise CancelledError
 
 
 def map_overlapping(function: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """`map(function, items)`. The caller's thread goes on to the next item while `workers` others are in hand."""
+    """Yield `map(function, items)`. The caller's thread reads the next item while up to `workers` are computed."""
     begun: deque[Future[R]] = deque()
     try:
         for item in items:
@@ -99,9 +109,9 @@ def _start(function: Callable[[T], R], item: T) -> Future[R]:
 
 @contextmanager
 def quiet_blas() -> Iterator[None]:
-    """Hold NumPy's algebra to one thread. Its idle threads spin, and would halve the speed of the next pass.
+    """Limit NumPy's BLAS to one thread. Its idle threads spin, and would halve the speed of the next pass.
 
-    Of fits that overlap, only the first does so: threadpoolctl lets only the thread that set a limit lift it.
+    If fits overlap, only the first sets the limit, because threadpoolctl lets only that thread lift it.
     """
     if not _limiting.acquire(blocking=False):
         yield
