@@ -1,1 +1,1 @@
-"""Ways to add up a sum over rows: by blocks in memory, over devices, and over a stream of chunks."""
+"""Ways to compute a sum over rows: block by block in memory, across devices, and over a stream of chunks."""

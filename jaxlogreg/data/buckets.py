@@ -1,5 +1,10 @@
-"""A stream dealt into buckets, each of which fits in memory and is a fair sample, however the rows were sorted."""
+"""A two-pass shuffle of a stream.
 
+The first pass assigns the rows to buckets at random, and writes them to a temporary file. Each bucket fits in memory,
+and is a fair sample however the stream was sorted. Training then reads one bucket at a time.
+"""
+
+import math
 import os
 import pickle
 import tempfile
@@ -18,11 +23,13 @@ CELLS_IN_BUCKET = 1 << 25
 
 @dataclass(frozen=True)
 class Buckets:
-    file: IO[bytes] | None  # a single bucket is never written out
-    positions: list[list[int]]  # in the file, of each bucket's parts
-    n_rows: int  # in each, with any that fill it out
+    """The buckets of a stream. Only the one that was read last is kept in memory."""
+
+    file: IO[bytes] | None  # None if there is a single bucket, which is never written out
+    positions: list[list[int]]  # for each bucket, the positions of its parts in the file
+    n_rows: int  # the rows in each bucket, including padding
     spec: ModelSpec
-    _in_hand: dict[int, Rows] = field(default_factory=dict)
+    _loaded: dict[int, Rows] = field(default_factory=dict)
 
     @property
     def count(self) -> int:
@@ -30,35 +37,41 @@ class Buckets:
 
     def rows(self, index: int) -> Rows:
         """Return a bucket, placed, with weights that make it stand for the whole stream."""
-        if index not in self._in_hand:
-            self._in_hand.clear()
-            bucket = Observations.joined(list(map(self._part_at, self.positions[index]))).window(0, self.n_rows)
-            self._in_hand[index] = replace(bucket, weight=self.count * bucket.weights()).place_like_others(self.spec)
-        return self._in_hand[index]
+        if index not in self._loaded:
+            self._loaded.clear()
+            parts = [self._part_at(position) for position in self.positions[index]]
+            bucket = Observations.joined(parts).window(0, self.n_rows)
+            bucket = replace(bucket, weight=self.count * bucket.weights())
+            self._loaded[index] = bucket.place_like_others(self.spec)
+        return self._loaded[index]
 
     def _part_at(self, position: int) -> Observations:
         assert self.file is not None
         self.file.seek(position)
-        return pickle.load(self.file)  # which only this process has written
+        return pickle.load(self.file)  # safe, since only this process has written to the file
 
 
 @contextmanager
 def dealt(chunks: Iterable[Observations], n_rows: int, count: int, spec: ModelSpec, seed: int) -> Iterator[Buckets]:
-    """Yield the buckets, after one pass. Each run of `count` rows goes round them in a random order.
+    """Read the stream once, and yield its rows in `count` buckets.
 
-    Their file has no name, and so does not outlive the process, however that ends.
+    Of every `count` consecutive rows, each bucket receives one, in a random order. The file has no name, and so does
+    not outlive the process, however the process ends.
     """
     if count == 1:
+        # Each chunk is copied as it arrives, since a source may reuse its buffer.
         whole = Observations.joined([Observations.joined([chunk]) for chunk in chunks])
         yield Buckets(None, [[]], n_rows, spec, {0: whole.place(spec, padded=False)})
         return
-    random, to_deal = np.random.default_rng(seed), np.zeros(0, int)
+    random = np.random.default_rng(seed)
+    left_over = np.zeros(0, int)  # the part of the last permutation that the previous chunk did not use
     positions: list[list[int]] = [[] for _ in range(count)]
     with tempfile.TemporaryFile() as file:
         for chunk in chunks:
-            rounds = random.random((-(-(len(chunk) - len(to_deal)) // count), count)).argsort(1).ravel()
-            buckets, to_deal = np.split(np.append(to_deal, rounds), [len(chunk)])
-            for index in np.unique(buckets):
+            n_permutations = math.ceil((len(chunk) - len(left_over)) / count)
+            permutations = random.random((n_permutations, count)).argsort(1).ravel()
+            bucket_of_row, left_over = np.split(np.append(left_over, permutations), [len(chunk)])
+            for index in np.unique(bucket_of_row):
                 positions[index].append(file.seek(0, os.SEEK_END))
-                pickle.dump(chunk[np.flatnonzero(buckets == index)], file)
-        yield Buckets(file, positions, -(-n_rows // count), spec)
+                pickle.dump(chunk[np.flatnonzero(bucket_of_row == index)], file)
+        yield Buckets(file, positions, math.ceil(n_rows / count), spec)

@@ -1,5 +1,6 @@
-"""Checked rows, and the ways to place them."""
+"""Rows that have been checked, and the ways to place them for computing."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,12 +30,13 @@ class ModelSpec:
 
     @property
     def class_axis(self) -> tuple[int, ...]:
+        """The shape of the class axis of the coefficients, which is empty for two classes."""
         return (self.n_classes,) if self.n_classes > 2 else ()
 
 
 @dataclass(frozen=True)
 class Observations:
-    """Each part is in NumPy, or on the device on which it was given."""
+    """Checked rows, as the user gave them. Each array is in NumPy, or still on the device on which it was given."""
 
     X: HostMatrix
     y: Array
@@ -50,15 +52,12 @@ class Observations:
 
     @classmethod
     def joined(cls, parts: Sequence["Observations"]) -> "Observations":
-        """In new memory."""
-        weight = np.concatenate([observations.weights() for observations in parts])
-        offset = None if parts[0].offset is None else concatenate([observations.offset for observations in parts])
-        return cls(
-            concatenate([observations.X for observations in parts]),
-            np.concatenate([observations.y for observations in parts]),
-            weight,
-            offset,
-        )
+        """Return the rows of all the parts, copied into new memory. The result always has weights."""
+        X = concatenate([part.X for part in parts])
+        y = np.concatenate([part.y for part in parts])
+        weight = np.concatenate([part.weights() for part in parts])
+        offset = None if parts[0].offset is None else concatenate([part.offset for part in parts])
+        return cls(X, y, weight, offset)
 
     @property
     def nbytes(self) -> int:
@@ -66,9 +65,11 @@ class Observations:
         return len(self) * stored_width(self.X) * int(self.X.dtype.itemsize)
 
     def weights(self) -> np.ndarray:
+        """Return the (N,) weights in NumPy. They are all 1 if none were given."""
         return np.ones(len(self)) if self.weight is None else np.asarray(self.weight)
 
     def count_weighted(self) -> int:
+        """Return the number of rows whose weight is not zero."""
         return len(self) if self.weight is None else int(xp.count_nonzero(self.weight))
 
     def take(self, indices: np.ndarray, factor: np.ndarray) -> "Observations":
@@ -77,16 +78,20 @@ class Observations:
         return replace(rows, weight=rows.weights() * factor)
 
     def window(self, start: int, size: int) -> "Observations":
-        """`size` rows from `start`. Past the end they are real rows again, of weight 0, and so skew no median."""
+        """Return `size` rows, beginning at `start`.
+
+        Past the end, the first rows are repeated with no weight. Unlike rows of zeros, they do not skew a median.
+        """
         if start + size <= len(self):
             rows = self[start : start + size]
             return replace(rows, weight=rows.weights())
-        places = np.arange(start, start + size)
-        return self.take(places % len(self), places < len(self))
+        indices = np.arange(start, start + size)
+        return self.take(indices % len(self), indices < len(self))
 
     def place(self, spec: ModelSpec, padded: bool = True) -> Rows:
-        """With `padded`, rows of no weight may follow the real ones."""
-        X, placement = self.X, spec.placement
+        """Return the rows on the device of `spec`. With `padded`, rows of no weight may follow the real ones."""
+        X = self.X
+        placement = spec.placement
         if shards := row_shards(X):
             X = xp.concatenate([jax.device_put(shard.data, placement.device) for shard in shards])
         elif isinstance(X, jax.Array) and len(X.devices()) > 1:
@@ -98,64 +103,98 @@ class Observations:
         return rows.sent(placement, shared_size(rows.X, placement) if padded else len(self))
 
     def place_like_others(self, spec: ModelSpec) -> Rows:
-        """With the structure that other parts of as many rows will have, so that one compiled pass serves them all."""
+        """Return the rows placed in shapes that other chunks of the same length share, so that one program serves all.
+
+        For a sparse X, the sizes of the arrays are rounded up to powers of two.
+        """
         rows = self._rows(spec)
+        if spec.placement.on_host:
+            return rows
         sizes = [1 << size.bit_length() for size in Sparse.sizes(rows.X)] if isinstance(rows.X, Csr) else None
-        return rows if spec.placement.on_host else rows.sent(spec.placement, len(self), sizes=sizes)
+        return rows.sent(spec.placement, len(self), sizes=sizes)
 
     def shard(self, spec: ModelSpec, mesh: Any, gather: Gather) -> Sharded:
-        """Equal shares of this process's rows on each of its devices in `mesh`, or wherever they are already."""
-        if (shards := row_shards(self.X)) and (mesh is None or mesh.size == len(shards)):
-            devices, size = [shard.device for shard in shards], len(self) // len(shards)
-            bare = replace(self, X=None)
-            shares = [replace(bare.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
-            local = devices
+        """Return this process's rows in equal shares on its devices in `mesh`. An X that is sharded so is not moved."""
+        shards = row_shards(self.X)
+        if shards and (mesh is None or mesh.size == len(shards)):
+            devices = [shard.device for shard in shards]
+            local_devices = devices
+            size = len(self) // len(shards)
+            without_x = replace(self, X=None)
+            shares = [replace(without_x.window(i * size, size), X=shard.data) for i, shard in enumerate(shards)]
         else:
             devices = list(mesh.devices.flat)
-            local = [device for device in devices if device.process_index == jax.process_index()]
-            size = max(gather(-(-len(self) // len(local))))
-            shares = [self.window(i * size, size) for i in range(len(local))]
-        parts, origin, sizes = [share._rows(spec) for share in shares], None, None
-        if is_narrowed(parts[0].X, spec.placement):
-            origin = np.array(gather(parts[0].X.typical_row().astype(float).tolist())[0])
-        if own := [Sparse.sizes(part.X) for part in parts if isinstance(part.X, Csr)]:
-            sizes = np.max(gather(np.max(own, axis=0).tolist()), axis=0).tolist()
+            local_devices = [device for device in devices if device.process_index == jax.process_index()]
+            size = max(gather(math.ceil(len(self) / len(local_devices))))
+            shares = [self.window(i * size, size) for i in range(len(local_devices))]
+
+        parts = [share._rows(spec) for share in shares]
+        origin = _shared_origin(parts, spec.placement, gather)
+        sizes = _shared_sparse_sizes(parts, gather)
         placed = [
             part.sent(spec.placement.moved_to(device), size, origin, sizes=sizes, borrow=False)
-            for part, device in zip(parts, local, strict=True)
+            for part, device in zip(parts, local_devices, strict=True)
         ]
         return Sharded.of(placed, devices, sum(gather(len(self))))
 
     def exactly_beside(self, rows: Rows) -> Rows:
-        """Return `rows`, which are these placed, widened: the same X, and labels and weights with all their digits."""
+        """Return `rows`, which were placed from these observations, with passes in the device's widest float.
+
+        X is kept. The labels, weights and offsets are placed again, so that they have all their original digits.
+        """
         placement = rows.placement.widest()
         with placement.arithmetic():
-            bare = replace(self, X=np.empty((len(self), 0)))._rows(ModelSpec(placement, 2))
-            bare = bare if placement.on_host else bare.sent(placement, rows.shape[0])
-        return replace(rows, y=bare.y, weight=bare.weight, offset=bare.offset, placement=placement, variant=None)
+            wide = replace(self, X=np.empty((len(self), 0)))._rows(ModelSpec(placement, 2))
+            if not placement.on_host:
+                wide = wide.sent(placement, rows.shape[0])
+        return replace(rows, y=wide.y, weight=wide.weight, offset=wide.offset, placement=placement, variant=None)
 
     def beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
-        """Return these rows placed as `data` are: over the same mesh, or in one place."""
+        """Return these rows placed as `data` are: over the same mesh, or on one device."""
         return self.shard(spec, data.mesh, gather) if isinstance(data, Sharded) else self.place(spec, padded)
 
     def _rows(self, spec: ModelSpec) -> Rows:
-        placement, X, beside = spec.placement, self.X, (self.y, self.weight, self.offset)
+        """Return the observations as `Rows` in the dtype of `spec`, without sending them to a device."""
+        placement = spec.placement
+        X = self.X
+        others = (self.y, self.weight, self.offset)
         if placement.on_host:
-            X, beside = jax.tree.map(
-                lambda part: np.asarray(part) if isinstance(part, jax.Array) else part, (X, beside)
-            )
-        elif isinstance(X, jax.Array) and X.dtype.itemsize > placement.dtype.itemsize:  # JAX would narrow it uncentred
-            X = np.asarray(X)
-        y, weight, offset = in_dtype(beside, placement.dtype)
+            X, others = jax.tree.map(_to_numpy, (X, others))
+        elif isinstance(X, jax.Array) and X.dtype.itemsize > placement.dtype.itemsize:
+            X = np.asarray(X)  # JAX would narrow X without centring it first
+        y, weight, offset = in_dtype(others, placement.dtype)
         outputs = max(spec.class_axis, default=1)
         return Rows(as_matrix(X, placement.precision), y, weight, offset, placement, spec.intercept, outputs)
 
 
 def row_shards(X: HostMatrix) -> list[Any]:
-    """One copy of each shard, in order, of an array whose rows alone are split among this process's devices."""
+    """Return one copy of each shard of X, in the order of the rows.
+
+    The list is empty unless X is a JAX array that is split by rows, and only by rows, within a single process.
+    """
     if not isinstance(X, jax.Array) or X.sharding.shard_shape(X.shape)[1] != X.shape[1] or jax.process_count() > 1:
         return []
-    shards = sorted(
-        (shard for shard in X.addressable_shards if shard.replica_id == 0), key=lambda shard: shard.index[0].start
-    )
+    shards = [shard for shard in X.addressable_shards if shard.replica_id == 0]
+    shards.sort(key=lambda shard: shard.index[0].start)
     return shards if len(shards) > 1 else []
+
+
+def _shared_origin(parts: list[Rows], placement: Placement, gather: Gather) -> np.ndarray | None:
+    """Return the row that every process subtracts before it narrows X, or None if X keeps its dtype."""
+    if not is_narrowed(parts[0].X, placement):
+        return None
+    candidates = gather(parts[0].X.typical_row().astype(float).tolist())
+    return np.array(candidates[0])
+
+
+def _shared_sparse_sizes(parts: list[Rows], gather: Gather) -> list[int] | None:
+    """Return sizes of arrays that can hold any device's part of a sparse X, or None if X is not sparse."""
+    local_sizes = [Sparse.sizes(part.X) for part in parts if isinstance(part.X, Csr)]
+    if not local_sizes:
+        return None
+    largest_of_each_process = gather(np.max(local_sizes, axis=0).tolist())
+    return np.max(largest_of_each_process, axis=0).tolist()
+
+
+def _to_numpy(leaf: Any) -> Any:
+    return np.asarray(leaf) if isinstance(leaf, jax.Array) else leaf

@@ -1,4 +1,4 @@
-"""A few dense rows inside a traced fit, whose passes then need no loop over blocks."""
+"""A few dense rows inside a traced fit. They are held as one block, so that a pass needs no loop."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,12 +19,10 @@ class OneBlock:
 
     @staticmethod
     def suits(rows: Rows) -> bool:
-        """Return whether the rows are few, and ask for no precision of their own."""
+        """Return whether the rows are few enough for one block, and no particular precision was asked for."""
         n_rows, n_features = rows.shape
-        return (
-            n_rows * (n_features + 1) * rows.outputs <= costs.MOST_CELLS_IN_ONE_TRACED_BLOCK
-            and rows.placement.precision is None
-        )
+        cells = n_rows * (n_features + 1) * rows.outputs
+        return cells <= costs.MOST_CELLS_IN_ONE_TRACED_BLOCK and rows.placement.precision is None
 
     @classmethod
     def of(cls, rows: Rows) -> "OneBlock":

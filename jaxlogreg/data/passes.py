@@ -1,11 +1,14 @@
-"""A pass over rows in memory, cut into groups of members, ranges of rows for the cores, and blocks."""
+"""A pass over rows in memory.
+
+The members are cut into groups, the rows into one range for each thread, and each range into blocks.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +25,16 @@ from jaxlogreg.runtime.placement import Blocking, Placement
 from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.runtime.threads import map_in_threads
 
-Span = tuple[int, int]  # the rows from the first up to the second
+
+class RowRange(NamedTuple):
+    """The rows from `start` up to, but not including, `stop`."""
+
+    start: int
+    stop: int
 
 
 class Blockable(Protocol):
-    """What a pass asks of its rows. `Rows` explains each."""
+    """What a pass needs from its rows. `Rows` implements this, and documents each method."""
 
     @property
     def X(self) -> Matrix: ...
@@ -44,55 +52,61 @@ class Blockable(Protocol):
     def sent(self, placement: Placement, n_rows: int) -> Self: ...
 
 
+class _Group(NamedTuple):
+    """Some members that go through the rows together."""
+
+    indices: np.ndarray | None  # None means all the members
+    blocking: Blocking
+
+
+class _Job(NamedTuple):
+    """The sum for one group of members over one range of rows, which is what a thread takes at a time."""
+
+    rows: Blockable
+    args: Any
+    term: Term
+    blocking: Blocking
+    row_range: RowRange
+
+
 def total(rows: Blockable, term: Term, args: Any, gram: int) -> Any:
-    """Return the sum of `term(block, *args)`. On a device all the parts are started, and then the host waits once."""
+    """Return the sum of `term(block, *args)` over all the blocks. See `Data.total`."""
     args = in_dtype(args, rows.placement.dtype)
     work = _work(rows, args, gram)
     if is_traced(rows, args):
-        return in_xla(_add_blocks, (term, _blocking(rows, work, together=True).rows), rows, args, None)
-    if rows.placement.on_host and rows.choice is not None:  # a sample is copied out first
+        block_size = _blocking(rows, work, together=True).rows
+        return in_xla(_add_blocks, (term, block_size), rows, args, None)
+    if rows.placement.on_host and rows.choice is not None:  # on the host, chosen rows are copied out first
         if count_members(rows.choice) > 1:
             return each_member(lambda rows, args: total(rows, term, args, gram), rows, args)
         return add_up([total(piece, term, args, gram) for piece in rows.in_pieces()])
-
-    groups = _groups(rows, work)
-    spans = [_spans(rows, blocking, len(groups)) for _, blocking in groups]
-    members = [(rows, args) if places is None else take_members((rows, args), places) for places, _ in groups]
-    jobs = [
-        (*own, term, blocking, span)
-        for own, (_, blocking), of_group in zip(members, groups, spans, strict=True)
-        for span in of_group
-    ]
-    parts = iter(fetch(list(map_in_threads(_add_span, jobs, rows.placement.blocking(work).threads))))
-    sums = [add_up(list(itertools.islice(parts, len(of_group)))) for of_group in spans]
-    if groups[0][0] is None:
-        return sums[0]
-
-    def join(*of_groups: Array) -> Array:
-        whole = [for_each_member(part, blocking.members) for part, (_, blocking) in zip(of_groups, groups, strict=True)]
-        return np.concatenate(whole)[: work.members]
-
-    return jax.tree.map(join, *sums)
+    return _total_by_groups(rows, term, args, work)
 
 
 def per_row(rows: Blockable, term: Term, args: Any, gram: int) -> Array:
-    """Return `term(block, *args)` for all the rows. The caller has seen that it fits, so all the members go at once."""
+    """Return `term(block, *args)` for all the rows, joined along the last axis.
+
+    The caller must know that the result fits in memory, so all the members are taken at once.
+    """
     args = in_dtype(args, rows.placement.dtype)
     on_host = rows.placement.on_host and not is_traced(rows, args)
     if on_host and rows.choice is not None:
         return xp.concatenate([per_row(piece, term, args, gram) for piece in rows.in_pieces()], axis=-1)
-    blocking = _blocking(rows, _work(rows, args, gram)._replace(once=True), together=True)
+    work = _work(rows, args, gram)._replace(once=True)
+    blocking = _blocking(rows, work, together=True)
     if not on_host:
         return in_xla(_map_blocks, (term, blocking.rows), rows, args, None)
 
-    def of_span(span: Span) -> list[Array]:
+    def of_range(row_range: RowRange) -> list[Array]:
         if blocking.in_numpy:
-            return [term(block, *args) for block in _blocks(rows, blocking.rows, span)]
-        window, span = _lent(rows, blocking.rows, span)
-        found = in_xla(_map_blocks, (term, min(blocking.rows, window.shape[0])), window, args, np.array(span, np.int32))
-        return [np.asarray(found)[..., slice(*span)]]
+            return [term(block, *args) for block in _numpy_blocks(rows, blocking.rows, row_range)]
+        window, inside = _lend_to_xla(rows, blocking.rows, row_range)
+        block_size = min(blocking.rows, window.shape[0])
+        values = in_xla(_map_blocks, (term, block_size), window, args, np.array(inside, np.int32))
+        return [np.asarray(values)[..., inside.start : inside.stop]]
 
-    parts = [part for parts in map_in_threads(of_span, _spans(rows, blocking), blocking.threads) for part in parts]
+    by_range = map_in_threads(of_range, _row_ranges(rows, blocking), blocking.threads)
+    parts = list(itertools.chain.from_iterable(by_range))
     return parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1)
 
 
@@ -101,127 +115,183 @@ def add_up(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
 
+def _total_by_groups(rows: Blockable, term: Term, args: Any, work: Work) -> Any:
+    """Return `total` in NumPy, from one job for each group of members and each range of rows."""
+    groups = _groups(rows, work)
+    jobs = []
+    job_counts = []
+    for indices, blocking in groups:
+        group_rows, group_args = (rows, args) if indices is None else take_members((rows, args), indices)
+        ranges = _row_ranges(rows, blocking, len(groups))
+        jobs += [_Job(group_rows, group_args, term, blocking, row_range) for row_range in ranges]
+        job_counts.append(len(ranges))
+
+    # On an accelerator all the jobs are started first, so that the host waits only once.
+    started = list(map_in_threads(_add_range, jobs, rows.placement.blocking(work).threads))
+    by_job = iter(fetch(started))
+    by_group = [add_up(list(itertools.islice(by_job, count))) for count in job_counts]
+    if groups[0].indices is None:
+        return by_group[0]
+
+    def join(*sums: Array) -> Array:
+        parts = [for_each_member(part, group.blocking.members) for part, group in zip(sums, groups, strict=True)]
+        return np.concatenate(parts)[: work.members]  # without the padding of the last group
+
+    return jax.tree.map(join, *by_group)
+
+
 def _work(rows: Blockable, args: Any, gram: int) -> Work:
-    """Each set of coefficients among `args` gives a number for each row."""
+    """Return the size of a pass. Each vector in `args` that is as long as theta counts as one logit for each row."""
     shapes = [leaf.shape for leaf in jax.tree.leaves(args)]
-    outputs = sum(math.prod(shape[1:-1]) for shape in shapes if shape[-1:] == (rows.shape[1] + 1,))
+    theta_length = rows.shape[1] + 1
+    outputs = sum(math.prod(shape[1:-1]) for shape in shapes if shape[-1:] == (theta_length,))
     width = rows.X.width
-    if rows.choice is not None:  # a gathered row is as long as the longest, and may be a member's own
+    if rows.choice is not None:  # a gathered row is as long as the longest, and each member may gather its own rows
         width = getattr(rows.X, "longest_row", width) * count_members(rows.choice)
     return Work(rows.shape[0], width, max(outputs, rows.outputs), count_members(rows, args), gram, rows.X.layout)
 
 
 def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
+    """Return the placement's blocking, with a size of block that suits these rows and the layout of their X."""
     blocking = rows.placement.blocking(work, together)
     size = blocking.rows if rows.choice is not None else rows.X.block_rows(blocking.rows)
-    cells = work.rows * (work.width + work.members * work.outputs)
+
     # Blocks keep X in cache. A minibatch is small anyway, and a pass over the labels alone reads no X.
-    if together and (rows.choice is not None or not work.width) and cells <= costs.MOST_CELLS_IN_ONE_BATCH_BLOCK:
+    reads_little_of_x = rows.choice is not None or not work.width
+    cells = work.rows * (work.width + work.members * work.outputs)
+    if together and reads_little_of_x and cells <= costs.MOST_CELLS_IN_ONE_BATCH_BLOCK:
         size = work.rows
-    return blocking._replace(rows=min(size, -(-work.rows // blocking.threads) if blocking.in_numpy else work.rows))
+
+    most_rows = math.ceil(work.rows / blocking.threads) if blocking.in_numpy else work.rows
+    return blocking._replace(rows=min(size, most_rows))
 
 
-def _groups(rows: Blockable, work: Work) -> list[tuple[np.ndarray | None, Blocking]]:
-    """Return the members that go together, or None for all. Under XLA the last group is filled out with repeats."""
-    groups, start = [], 0
+def _groups(rows: Blockable, work: Work) -> list[_Group]:
+    """Cut the members into groups. Under XLA the last group is padded with repeats of the last member."""
+    groups = []
+    start = 0
     while start < work.members:
         blocking = _blocking(rows, work._replace(members=work.members - start))
-        if blocking.members == work.members and not start:
-            return [(None, blocking)]
-        groups.append((np.minimum(np.arange(start, start + blocking.members), work.members - 1), blocking))
+        if start == 0 and blocking.members == work.members:
+            return [_Group(None, blocking)]
+        indices = np.minimum(np.arange(start, start + blocking.members), work.members - 1)
+        groups.append(_Group(indices, blocking))
         start += blocking.members
-    return list(groups)
+    return groups
 
 
-def _spans(rows: Blockable, blocking: Blocking, n_groups: int = 1) -> list[Span]:
-    """Return one range of whole blocks for each thread, unless there are groups enough to keep them all busy."""
+def _row_ranges(rows: Blockable, blocking: Blocking, n_groups: int = 1) -> list[RowRange]:
+    """Return a range of whole blocks for each thread, or one range if the groups alone keep all the threads busy."""
     n_rows = rows.shape[0]
     if blocking.threads == 1 or n_groups >= 2 * blocking.threads:
-        return [(0, n_rows)]
-    length = -(-n_rows // (blocking.rows * blocking.threads)) * blocking.rows
-    return [(first, min(first + length, n_rows)) for first in range(0, n_rows, length)]
+        return [RowRange(0, n_rows)]
+    length = math.ceil(n_rows / (blocking.rows * blocking.threads)) * blocking.rows
+    return [RowRange(start, min(start + length, n_rows)) for start in range(0, n_rows, length)]
 
 
-def _add_span(job: tuple[Blockable, Any, Term, Blocking, Span]) -> Any:
-    rows, args, term, blocking, span = job
+def _add_range(job: _Job) -> Any:
+    """Return the sum of a job's term over its range of rows. On an accelerator the sum is not waited for."""
+    rows, args, term, blocking, row_range = job
     if blocking.in_numpy:
         sums = None
-        for block in _blocks(rows, blocking.rows, span):
-            found = term(block, *args)
-            sums = found if sums is None else add_up([fetch(sums), found])
+        for block in _numpy_blocks(rows, blocking.rows, row_range):
+            of_block = term(block, *args)
+            sums = of_block if sums is None else add_up([fetch(sums), of_block])
         return sums
-    whole = not rows.placement.on_host and span == (0, rows.shape[0])
+
+    is_all_rows = not rows.placement.on_host and row_range == (0, rows.shape[0])
     if rows.placement.on_host:
-        rows, span = _lent(rows, blocking.rows, span)
-    size = min(blocking.rows, rows.shape[0])
-    sums = in_xla(_add_blocks, (term, size), rows, args, None if whole else np.array(span, np.int32))
-    return sums if rows.placement.accelerated else fetch(sums)  # on a CPU, so that each thread runs its own
+        rows, row_range = _lend_to_xla(rows, blocking.rows, row_range)
+    limits = None if is_all_rows else np.array(row_range, np.int32)
+    sums = in_xla(_add_blocks, (term, min(blocking.rows, rows.shape[0])), rows, args, limits)
+    return sums if rows.placement.accelerated else fetch(sums)  # on a CPU, waiting makes each thread run its own job
 
 
-def _blocks(rows: Blockable, size: int, span: Span) -> Iterable[Block]:
+def _numpy_blocks(rows: Blockable, size: int, row_range: RowRange) -> Iterable[Block]:
+    """Return the blocks of a range of rows. The last block may have fewer than `size` rows."""
     if size >= rows.shape[0]:
         return [rows.whole()]
-    return (rows.window(start, min(size, span[1] - start)).whole() for start in range(*span, size))
+    starts = range(row_range.start, row_range.stop, size)
+    return (rows.window(start, min(size, row_range.stop - start)).whole() for start in starts)
 
 
-def _lent(rows: Blockable, least: int, span: Span) -> tuple[Blockable, Span]:
-    """Return host rows that include `span`, lent to XLA, and the span among them.
+def _lend_to_xla(rows: Blockable, block_size: int, row_range: RowRange) -> tuple[Blockable, RowRange]:
+    """Return (a window of host rows that contains the range and that XLA can read, the range within that window).
 
-    Their number is a power of two where it can be, so that a few rows more or fewer need no new program.
-    Part of an X that is stored by columns is not one piece of memory, so a large one is lent whole.
+    The window's length is a power of two where possible, so that a few rows more or fewer need no new program.
     """
-    n_rows, values = rows.shape[0], getattr(rows.X, "values", None)
-    size = min(1 << (max(span[1] - span[0], least, n_rows // 2 + 1) - 1).bit_length(), n_rows)
-    if values is not None and values.flags.f_contiguous and values.nbytes > 1 << 25:
+    n_rows = rows.shape[0]
+    least = max(row_range.stop - row_range.start, block_size, n_rows // 2 + 1)
+    size = min(1 << (least - 1).bit_length(), n_rows)
+
+    # A window of an X that is stored by columns is not one piece of memory, so a large X of that kind is lent whole.
+    values = getattr(rows.X, "values", None)
+    if values is not None and values.flags.f_contiguous and values.nbytes > costs.MOST_BYTES_LENT_IN_PARTS:
         size = n_rows
-    start = min(span[0], n_rows - size)
+
+    start = min(row_range.start, n_rows - size)
     window = rows.window(start, size).sent(rows.placement.moved_to(rows.placement.device), size)
-    return window, (span[0] - start, span[1] - start)
+    return window, RowRange(row_range.start - start, row_range.stop - start)
 
 
-def _add_blocks(term: Term, size: int, rows: Blockable, args: Any, span: Array | None) -> Any:
-    """The last block overlaps the one before it, so that all have one shape. Rows seen twice weigh nothing."""
+def _add_blocks(term: Term, size: int, rows: Blockable, args: Any, limits: Array | None) -> Any:
+    """Return the sum of `term` over blocks of `size` rows, as a loop in XLA. See `_loop_bounds` for `limits`.
+
+    The last block overlaps the previous one, so that all blocks have one shape. A row that is seen twice, or that lies
+    outside the limits, is given no weight.
+    """
     if count_members(rows.choice) > 1:
-        return each_member(lambda rows, args: _add_blocks(term, size, rows, args, span), rows, args)
-    first, stop, count = _bounds(rows, size, span)
-    if span is None and count == 1:
-        return term(_block(rows, np.int32(0), size), *args)
+        return each_member(lambda rows, args: _add_blocks(term, size, rows, args, limits), rows, args)
+    first, stop, n_blocks = _loop_bounds(rows, size, limits)
+    if limits is None and n_blocks == 1:
+        return term(_xla_block(rows, np.int32(0), size), *args)
 
     @jax.jit
     def of_block(index: Array) -> Any:
         start = jnp.minimum(first + index * size, rows.shape[0] - size)
-        block, at = _block(rows, start, size), start + jnp.arange(size, dtype=np.int32)
-        weight = jnp.where((at >= first + index * size) & (at < stop), block.weight, 0)
-        return term(replace(block, weight=weight), *args)
+        block = _xla_block(rows, start, size)
+        row_indices = start + jnp.arange(size, dtype=np.int32)
+        is_new = (row_indices >= first + index * size) & (row_indices < stop)
+        return term(replace(block, weight=jnp.where(is_new, block.weight, 0)), *args)
 
-    zeros = jax.tree.map(lambda sum_: jnp.zeros(sum_.shape, sum_.dtype), jax.eval_shape(of_block, np.int32(0)))
-    return jax.lax.fori_loop(np.int32(0), count, lambda i, total: jax.tree.map(jnp.add, total, of_block(i)), zeros)
+    def add_block(index: Array, sums: Any) -> Any:
+        return jax.tree.map(jnp.add, sums, of_block(index))
+
+    shapes = jax.eval_shape(of_block, np.int32(0))
+    zeros = jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes)
+    return jax.lax.fori_loop(np.int32(0), n_blocks, add_block, zeros)
 
 
-def _map_blocks(term: Term, size: int, rows: Blockable, args: Any, span: Array | None) -> Array:
-    first, _, count = _bounds(rows, size, span)
-    of_block = jax.jit(lambda start: term(_block(rows, start, size), *args))
+def _map_blocks(term: Term, size: int, rows: Blockable, args: Any, limits: Array | None) -> Array:
+    """Return `term` for each row, from a loop in XLA over blocks of `size` rows. Only rows within `limits` count."""
+    first, _, n_blocks = _loop_bounds(rows, size, limits)
+    of_block = jax.jit(lambda start: term(_xla_block(rows, start, size), *args))
 
-    def write(index: Array, values: Array) -> Array:
+    def write_block(index: Array, values: Array) -> Array:
         start = jnp.minimum(first + index * size, rows.shape[0] - size)
         put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=start, axis=-1)
         return jax.tree.map(put, values, of_block(start))
 
-    def for_all_rows(like: jax.ShapeDtypeStruct) -> Array:
+    def zeros_for_all_rows(like: jax.ShapeDtypeStruct) -> Array:
         return jnp.zeros((*like.shape[:-1], rows.shape[0]), like.dtype)
 
-    return jax.lax.fori_loop(
-        np.int32(0), count, write, jax.tree.map(for_all_rows, jax.eval_shape(of_block, np.int32(0)))
-    )
+    zeros = jax.tree.map(zeros_for_all_rows, jax.eval_shape(of_block, np.int32(0)))
+    return jax.lax.fori_loop(np.int32(0), n_blocks, write_block, zeros)
 
 
-def _bounds(rows: Blockable, size: int, span: Array | None) -> tuple[Array, Array, Array]:
-    """Return (first row, stop, blocks). With no span they are constants, and an accelerator need not report on each."""
-    first, stop = np.array([0, rows.shape[0]], np.int32) if span is None else span
-    return first, stop, -(-(stop - first) // np.int32(size))
+def _loop_bounds(rows: Blockable, size: int, limits: Array | None) -> tuple[Array, Array, Array]:
+    """Return (the first row, the row to stop before, the number of blocks).
+
+    `limits` is a `RowRange` as a traced array, or None for all the rows. With None the results are constants, so an
+    accelerator does not have to report back after each block.
+    """
+    first, stop = np.array([0, rows.shape[0]], np.int32) if limits is None else limits
+    n_blocks = -(-(stop - first) // np.int32(size))  # rounded up
+    return first, stop, n_blocks
 
 
-def _block(rows: Blockable, start: Array, size: int) -> Block:
+def _xla_block(rows: Blockable, start: Array, size: int) -> Block:
+    """Return `size` rows from `start` as a block. On a CPU, a dense X uses the products that are written for it."""
     block = rows.window(start, size).whole()
     if isinstance(block.X, Dense) and not rows.placement.accelerated:
         return replace(block, X=OnCpu(block.X.values, block.X.precision))

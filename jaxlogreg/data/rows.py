@@ -1,4 +1,4 @@
-"""Rows in memory: in NumPy, or on one device."""
+"""Rows that are in memory, either in NumPy or on one device."""
 
 import functools
 import math
@@ -34,23 +34,26 @@ from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.runtime.programs import fetch, in_xla
 
 T = TypeVar("T")
-_SORTED_OF_FEW = 15  # rows, whose median is taken in that case
-_IMPORTANCE_FLOOR = 0.5  # of the mean: a leverage is estimated from a few probes, and may be far too small
+
+# Each row's importance gains this share of the mean, since a leverage comes from a few probes and may be far too small.
+_IMPORTANCE_FLOOR = 0.5
 
 
 @pytree
 class Rows:
+    """X with its labels, weights and offsets, placed for computing. `Data` documents the methods that it requires."""
+
     X: Matrix
     y: Array
     weight: Array | None
     offset: Array | None  # (N,) or (N, K)
     placement: Placement = static()
     intercept: bool = static(default=True)
-    outputs: int = static(default=1)  # log odds for each row
-    origin: Array | None = None  # has been subtracted from X,
-    centre: Array | None = None  # and this is, in each block
-    variant: Variant | None = None
-    choice: Choice | None = None  # the only rows that count; they are gathered in each block
+    outputs: int = static(default=1)  # the number of logits for each row
+    origin: Array | None = None  # (D,): has already been subtracted from the stored X
+    centre: Array | None = None  # (D,): is still to be subtracted, in each block
+    variant: Variant | None = None  # each member's fold, resample or target
+    choice: Choice | None = None  # if given, only these rows count, and each block gathers its part of them
 
     in_memory = True
 
@@ -72,49 +75,61 @@ class Rows:
         return Work(self.shape[0], self.X.width, self.outputs, layout=self.X.layout)
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
+        """Return the sum of `term(block, *args)`. A small single fit calls `term` directly, on one cached block."""
         block = self._only_block
         if block is None or gram * self.shape[0] > costs.MOST_CELLS_IN_ONE_HOST_BLOCK or count_members(args) > 1:
             return passes.total(self, term, args, gram)
-        return term(block, *args) if self.dtype == float else fetch(term(block, *in_dtype(args, self.dtype)))
+        if self.dtype == float:
+            return term(block, *args)
+        return fetch(term(block, *in_dtype(args, self.dtype)))
 
     def per_row(self, term: Term, *args: Any, gram: int = 0) -> Array:
-        """Return `term(block, *args)`, which is (M, ..., n), for all the rows. On a device it stays there."""
+        """Return `term(block, *args)`, which is (M, ..., n), for all the rows. On a device the result stays there."""
         return passes.per_row(self, term, args, gram)
 
     def typical_row(self) -> Array:
-        if self.origin is not None or self.centre is not None:  # they have been centred on one
-            return self.centre if self.origin is None else self.origin
+        """Return a (D,) centre in the bulk of the rows. Rows that have been centred return the centre that was used."""
+        if self.origin is not None:
+            return self.origin
+        if self.centre is not None:
+            return self.centre
         X = self.X
         if self.is_dense and isinstance(self.weight, np.ndarray) and 0 < np.count_nonzero(self.weight) < len(self.y):
-            weighted = np.flatnonzero(self.weight)  # the others may hold anything, such as a code for a gap
-            X = X.take(weighted[:: len(weighted) // 64 + 1])
+            # Rows of no weight may hold anything, such as a code for a missing value.
+            weighted = np.flatnonzero(self.weight)
+            stride = len(weighted) // costs.MOST_ROWS_COPIED_FOR_A_MEDIAN + 1
+            X = X.take(weighted[::stride])
         if self.placement.traced and X.shape[0] < costs.FEW_ROWS_FOR_A_MEDIAN:
-            X = X.take(np.linspace(0, X.shape[0] - 1, min(X.shape[0], _SORTED_OF_FEW), dtype=int))
+            n_taken = min(X.shape[0], costs.ROWS_IN_A_CHEAP_MEDIAN)
+            X = X.take(np.linspace(0, X.shape[0] - 1, n_taken, dtype=int))
         return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
     def about(self, centre: Array | None) -> "Rows":
-        """Return the same rows, less `centre`, which is subtracted in each block."""
+        """Return the rows minus `centre`, which is subtracted in each block. None gives the rows as they were given."""
         if self.origin is None:
             return replace(self, centre=centre)
         relative = -self.origin if centre is None else centre - self.origin
         return replace(self, centre=relative if relative.any() else None)
 
     def centred(self, centre: Array) -> "Rows":
-        rows, X = self.about(centre), self.X
-        few_levels = isinstance(X, Coded) and X.shape[1] <= 2 * X.width
+        """Return the rows minus `centre`, for many passes. Small rows on the host are centred once, in a copy."""
+        rows = self.about(centre)
+        X = self.X
+        few_levels = isinstance(X, Coded) and X.shape[1] <= costs.MOST_GROWTH_OF_A_CODED_COPY * X.width
         small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= costs.MOST_BYTES_TO_COPY
-        return rows.compacted() if self.placement.on_host and small and (self.is_dense or few_levels) else rows
+        if self.placement.on_host and small and (self.is_dense or few_levels):
+            return rows.compacted()
+        return rows
 
     def compacted(self) -> "Rows":
         """Return a dense, centred copy in host memory."""
         if self.centre is None and self.is_dense:
             return self
         centre = np.zeros(self.X.shape[1], self.dtype) if self.centre is None else as_dtype(self.centre, self.dtype)
-        by_columns = self.X.shape[1] <= costs.NARROW_ROW_COLUMNS * (
-            4 if math.prod(self.X.shape) <= costs.MOST_CELLS_IN_ONE_HOST_BLOCK else 1
-        )
-        values = np.empty(self.X.shape, self.dtype, order="F" if by_columns else "C")
-        size = max(64, (1 << 15) // max(values.shape[1], 1))
+        is_one_block = math.prod(self.X.shape) <= costs.MOST_CELLS_IN_ONE_HOST_BLOCK
+        narrow = costs.NARROW_ROW_COLUMNS_IN_ONE_BLOCK if is_one_block else costs.NARROW_ROW_COLUMNS
+        values = np.empty(self.X.shape, self.dtype, order="F" if self.X.shape[1] <= narrow else "C")
+        size = max(costs.LEAST_ROWS_COPIED_AT_ONCE, costs.CELLS_COPIED_AT_ONCE // max(values.shape[1], 1))
         for start in range(0, len(values), size):
             block = self.X.block(start, size).centred(None, self.dtype).to_array()
             np.subtract(block, centre, out=values[start : start + size])
@@ -122,11 +137,14 @@ class Rows:
         return replace(self, X=Dense(values, self.placement.precision), origin=origin, centre=None)
 
     def take_columns(self, indices: np.ndarray) -> "Rows":
-        origin, centre = (None if part is None else part[indices] for part in (self.origin, self.centre))
+        """Return the rows with a copy of only the columns of X at `indices`."""
+        origin = None if self.origin is None else self.origin[indices]
+        centre = None if self.centre is None else self.centre[indices]
         rows = replace(self, X=self.compute(_take_columns, self.X, indices), origin=origin, centre=centre)
         return rows.compacted() if self.placement.on_host and self.is_dense else rows
 
     def take(self, choice: Choice) -> "Rows":
+        """Return only the chosen rows. Nothing is copied until a pass reads them."""
         return replace(self, choice=choice)
 
     def preview(self, size: int) -> Sample:
@@ -136,13 +154,13 @@ class Rows:
         return self._sample(self.choose(size, importance, *args))
 
     def choose(self, size: int, importance: Term, *args: Any) -> Choice:
-        """Return the indices that `draw` would take. A number for each row is much to hold, so members take turns."""
+        """Return the choice that `draw` would make. Members take turns, since each needs a number for every row."""
 
-        def choose(rows: Rows, args: Any) -> Choice:
+        def of_one_member(rows: Rows, args: Any) -> Choice:
             by_row = rows.per_row(importance, *args)
             return fetch(rows.compute(choose_by_importance, by_row, fixed=(size, _IMPORTANCE_FLOOR)))
 
-        return each_member(choose, self, args, in_turn=True)
+        return each_member(of_one_member, self, args, in_turn=True)
 
     def sampled(self, sample: Sample) -> "Rows":
         return self.take(sample) if isinstance(sample, Choice) else sample
@@ -160,26 +178,29 @@ class Rows:
         return jax.device_put(tree, self.placement.device)
 
     def without_columns(self) -> "Rows":
-        """Return the labels, weights and offsets beside an X of no columns."""
+        """Return the labels, weights and offsets with an X that has no columns."""
         y = self.y
-        if isinstance(y, jax.Array) and not is_traced(y) and len(y.devices()) == 1:  # where cutting it would compile
+        # The empty X is a slice of y. Slicing an array on a device would compile, so a NumPy array stands in for it.
+        if isinstance(y, jax.Array) and not is_traced(y) and len(y.devices()) == 1:
             y = np.empty(len(y), y.dtype)
         return replace(self, X=Dense(y.reshape(len(y), -1)[:, :0]), origin=None, centre=None)
 
     def compute(self, function: Callable[..., Any], *args: Any, fixed: tuple[Any, ...] = ()) -> Any:
-        """Return `function(*fixed, *args)`, worked out where the rows are."""
+        """Return `function(*fixed, *args)`, computed where the rows are. Under XLA the `fixed` arguments are static."""
         return function(*fixed, *args) if self.placement.on_host else in_xla(function, fixed, *args)
 
     def constants(self, *arrays: np.ndarray) -> Any:
-        """Return the arrays where the rows are, in their dtype, to be used many times."""
+        """Return the arrays on the device of the rows and in their dtype, so that many calls need only one transfer."""
         arrays = in_dtype(arrays, self.dtype)
         return arrays if self.placement.on_host else jax.device_put(arrays, self.placement.device)
 
     def whole(self) -> Block:
-        """Return all the rows as one block."""
-        rows, dtype = self.gathered(), self.dtype
+        """Return all the rows as one block, with each member's labels and weights."""
+        rows = self.gathered()
+        dtype = self.dtype
         weight = xp.ones_like(rows.y, dtype, shape=len(rows.y)) if rows.weight is None else as_dtype(rows.weight, dtype)
-        y, weight = rows_last(rows.y), rows_last(weight)
+        y = rows_last(rows.y)
+        weight = rows_last(weight)
         if rows.variant is not None:
             y, weight = rows.variant.applied(y, weight)
         offset = None if rows.offset is None else rows_last(as_dtype(rows.offset, dtype))
@@ -192,30 +213,37 @@ class Rows:
         return block.y, block.weight
 
     def window(self, start: Array, size: int) -> "Rows":
-        """Return `size` consecutive rows."""
+        """Return `size` consecutive rows, beginning at `start`."""
         if self.choice is not None:
             return self.take(Choice(*(rows_at(part, start, size, -1) for part in self.choice)))
         variant = self.variant and self.variant.window(start, size)
         return self._picked(self.X.block(start, size), variant, lambda array: rows_at(array, start, size))
 
     def gathered(self) -> "Rows":
-        """Return a copy of the chosen rows, which all the members share."""
+        """Return a copy of the chosen rows, weighted by the choice's factors. All the members must share the choice."""
         if self.choice is None:
             return self
-        indices, factor = self.choice.indices[0, 0], as_dtype(self.choice.factor[0, 0], self.dtype)
+        indices = self.choice.indices[0, 0]
+        factor = as_dtype(self.choice.factor[0, 0], self.dtype)
         variant = self.variant and self.variant.take(indices)
         rows = self._picked(self.X.take(indices), variant, lambda array: xp.take(array, indices, axis=0, mode="clip"))
-        if variant is not None and variant.counts is not None:
+        if variant is not None and variant.counts is not None:  # the counts replace the weights
             return replace(rows, variant=replace(variant, counts=factor * variant.counts))
         return replace(rows, weight=factor if rows.weight is None else factor * rows.weight)
 
     def in_pieces(self) -> Iterator["Rows"]:
         """Yield the chosen rows, copied out a part at a time."""
-        n_rows, size = self.shape[0], max(1, costs.MOST_BYTES_TO_COPY // (self.dtype.itemsize * max(self.X.width, 1)))
+        n_rows = self.shape[0]
+        row_bytes = self.dtype.itemsize * max(self.X.width, 1)
+        size = max(1, costs.MOST_BYTES_TO_COPY // row_bytes)
         return (self.window(start, min(size, n_rows - start)).gathered() for start in range(0, n_rows, size))
 
     def sent(self, placement: Placement, n_rows: int, origin: np.ndarray | None = None, **layout: Any) -> "Rows":
-        """Return the rows on a device, made up to `n_rows` with rows of no weight. `layout` is for `send_matrix`."""
+        """Return the rows on the placement's device, padded to `n_rows` with rows of no weight.
+
+        An X that is narrowed to a smaller dtype has `origin` subtracted first, so that it loses fewer digits. By
+        default the origin is a typical row. `layout` holds further keywords for `send_matrix`.
+        """
         weight = self.weight
         if weight is None and n_rows > self.shape[0]:
             weight = np.ones(self.shape[0], np.int8)
@@ -227,6 +255,7 @@ class Rows:
         return rows if origin is None else replace(rows, origin=origin).about(None)
 
     def copied_to(self, device: Any) -> "Rows":
+        """Return a copy of the rows on another device, or the same rows if they are on `device` already."""
         if device == self.placement.device:
             return self
         copy = jax.tree.map(lambda leaf: jax.device_put(leaf, device) if isinstance(leaf, jax.Array) else leaf, self)
@@ -234,55 +263,63 @@ class Rows:
 
     @functools.cached_property
     def lent(self) -> "Rows":
-        """The same rows on their device, for many calls. A CPU reads X where it is, if it is stored by rows."""
+        """The same rows as JAX arrays on their device, for many calls. A CPU copies no X that is stored by rows."""
         if not self.placement.on_host:
             return self
-        X, placement = self.X, self.placement.moved_to(self.placement.device)
-        X = replace(X, values=np.ascontiguousarray(X.values)) if isinstance(X, Dense) else X
+        placement = self.placement.moved_to(self.placement.device)
+        X = self.X
+        if isinstance(X, Dense):
+            X = replace(X, values=np.ascontiguousarray(X.values))
         rows = replace(self, X=X, choice=None).sent(placement, X.shape[0])
         variant = self.variant and self.variant.sent(placement, X.shape[0])
-        return replace(rows, variant=variant, choice=self.choice and Choice(*rows.constants(*self.choice)))
+        choice = None if self.choice is None else Choice(*rows.constants(*self.choice))
+        return replace(rows, variant=variant, choice=choice)
 
     @functools.cached_property
     def lent_without_columns(self) -> "Rows":
+        """The labels, weights and offsets as JAX arrays on their device, for many calls."""
         return self.without_columns().lent
 
     @functools.cached_property
     def in_float32(self) -> "Rows":
-        """The same host rows, for a pass that needs few digits. They should have been centred."""
+        """The same host rows with passes in float32, for sums that need few digits. Centre the rows first."""
         return replace(self, placement=replace(self.placement, dtype=np.dtype(np.float32)))
 
     @functools.cached_property
     def with_design(self) -> WithDesign:
-        """All of a few host rows as one block, for many products."""
+        """All the rows as one block that holds its design. It is for many products with a few rows on the host."""
         return WithDesign.of(self.whole())
 
     @functools.cached_property
     def _only_block(self) -> Block | None:
-        few = self.shape[0] * (self.X.width + 16 * self.outputs) <= costs.MOST_CELLS_IN_ONE_HOST_BLOCK
-        alone = self.placement.on_host and few and count_members(self.variant, self.choice) == 1
-        if not alone:
+        """All the rows as one block, if they are few, on the host, and the same for all members. Otherwise None."""
+        cells = self.shape[0] * (self.X.width + costs.CELLS_FOR_A_LOGIT * self.outputs)
+        if not self.placement.on_host or cells > costs.MOST_CELLS_IN_ONE_HOST_BLOCK:
+            return None
+        if count_members(self.variant, self.choice) > 1:
             return None
         return self.with_design if self.is_dense else self.whole()
 
     def _sample(self, choice: Choice) -> Sample:
-        """A single fit on the host reads its sample many times, and so copies it out once. To a device it goes once.
+        """Return the chosen rows in the form that is cheapest to read many times.
 
-        A batch keeps only the indices, which cost far less memory.
+        A single fit on the host copies the rows out once. A sweep keeps only their indices, which take far less memory.
+        On a device, indices that all the members share are sent there once.
         """
         if self.placement.on_host and self.variant is None:
             rows = self.take(choice).gathered()
             return rows.compacted() if self.is_dense else rows
-        stays = self.placement.traced or in_jax(choice) or count_members(choice) > 1
-        return choice if stays else Choice(*self.constants(*choice))
+        leave_as_it_is = self.placement.traced or in_jax(choice) or count_members(choice) > 1
+        return choice if leave_as_it_is else Choice(*self.constants(*choice))
 
     def _picked(self, X: Matrix, variant: Variant | None, pick: Callable[[Array], Array]) -> "Rows":
+        """Return some of the rows, given their `X` and `variant`. `pick` takes the same rows from any other array."""
         y, weight, offset = (None if part is None else pick(part) for part in (self.y, self.weight, self.offset))
         return Rows(X, y, weight, offset, self.placement, self.intercept, self.outputs, None, self.centre, variant)
 
 
 def as_rows(data: Data) -> Rows:
-    """Return `data`, for work that can be asked only of rows in one place."""
+    """Return `data` as `Rows`, for work that needs all the rows in memory on one device, or raise TypeError."""
     if not isinstance(data, Rows):
         raise TypeError(f"{type(data).__name__} data are not in one place")
     return data

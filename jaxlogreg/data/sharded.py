@@ -1,5 +1,6 @@
-"""Rows spread over devices. Each device adds up its own, and a pass exchanges only the sums."""
+"""Rows that are spread over devices. Each device adds up its own rows, and a pass exchanges only the sums."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
@@ -12,14 +13,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlogreg.arrays import Array, in_dtype, is_traced, pytree, static
 from jaxlogreg.data.block import Choice, Sample, Term, choose_evenly
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.data.variant import Variant
+from jaxlogreg.data.variant import Variant, padded_table
 from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.runtime.programs import fetch, in_xla
 
 T = TypeVar("T")
 _AXIS = "rows"
-_SPLIT, _SAME = PartitionSpec(_AXIS), PartitionSpec()
+_BY_ROWS = PartitionSpec(_AXIS)
+_REPLICATED = PartitionSpec()
 
 
 class Shard(NamedTuple):
@@ -29,7 +31,7 @@ class Shard(NamedTuple):
 
     @staticmethod
     def place() -> Array:
-        """Return the place of this device among them all."""
+        """Return the index of this device in the mesh."""
         return jax.lax.axis_index(_AXIS)
 
     @staticmethod
@@ -44,24 +46,29 @@ class Shard(NamedTuple):
 
 @pytree
 class Sharded:
-    parts: Rows  # each leaf is the devices' leaves, end to end
-    origin: Array | None  # these four are as in `Rows`, with the devices' rows end to end along a table's last axis
+    """Rows in equal shares on the devices of a mesh. `Data` documents the methods that it requires.
+
+    The fields `origin`, `centre`, `variant` and `choice` mean what they do in `Rows`.
+    """
+
+    parts: Rows  # each leaf joins the devices' leaves along its first axis
+    origin: Array | None
     centre: Array | None
     mesh: Mesh = static()
     n_rows: int = static()  # without padding
-    variant: Variant | None = None
-    choice: Choice | None = None  # whose indices count each device's own rows
+    variant: Variant | None = None  # each table joins the devices' tables along its last axis
+    choice: Choice | None = None  # joined in the same way; each device's indices refer to that device's own rows
 
     in_memory = True
 
     @classmethod
     def of(cls, parts: Sequence[Rows], devices: Sequence[Any], n_rows: int) -> "Sharded":
-        """Return `parts` as one. They have one structure, and lie on this process's share of `devices`, in order."""
-        mesh = Mesh(np.array(devices), (_AXIS,))  # whatever the axes of the caller's mesh, and their types
+        """Join `parts` that have the same structure, and that lie in order on this process's share of `devices`."""
+        mesh = Mesh(np.array(devices), (_AXIS,))  # one axis, whatever the axes of the caller's mesh are
 
         def join(*leaves: jax.Array) -> Array:
             shape = (len(devices) * len(leaves[0]), *leaves[0].shape[1:])
-            return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _SPLIT), list(leaves))
+            return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, _BY_ROWS), list(leaves))
 
         first = parts[0]
         bare = (replace(part, placement=first.placement, origin=None, centre=None) for part in parts)
@@ -69,7 +76,8 @@ class Sharded:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.n_rows if self.choice is None else self.choice.indices.shape[-1], self.parts.shape[1]
+        n_rows = self.n_rows if self.choice is None else self.choice.indices.shape[-1]
+        return n_rows, self.parts.shape[1]
 
     @property
     def placement(self) -> Placement:
@@ -82,6 +90,10 @@ class Sharded:
     @property
     def is_dense(self) -> bool:
         return self.parts.is_dense
+
+    @property
+    def _rows_on_a_device(self) -> int:
+        return len(self.parts.y) // self.mesh.size
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         return self._for_all_members(_total, (term, gram), args)
@@ -101,11 +113,11 @@ class Sharded:
         return self.about(centre)
 
     def preview(self, size: int) -> Sample:
-        of_one = choose_evenly(len(self.parts.y) // self.mesh.size, -(-size // self.mesh.size))
-        return Choice(*(np.tile(part, self.mesh.size) for part in of_one))
+        on_a_device = choose_evenly(self._rows_on_a_device, math.ceil(size / self.mesh.size))
+        return Choice(*(np.tile(part, self.mesh.size) for part in on_a_device))
 
     def draw(self, size: int, importance: Term, *args: Any) -> Sample:
-        return self._for_all_members(_draw, (-(-size // self.mesh.size), importance), args)
+        return self._for_all_members(_draw, (math.ceil(size / self.mesh.size), importance), args)
 
     def sampled(self, sample: Sample) -> "Sharded":
         return replace(self, choice=sample)
@@ -115,9 +127,9 @@ class Sharded:
 
     def with_variant(self, variant: Variant) -> "Sharded":
         def send(table: np.ndarray) -> Array:
-            """Each process has a table for its own rows."""
-            n_own = len(self.parts.y) // self.mesh.size * len(self.mesh.local_devices)
-            table = np.pad(table, [(0, 0)] * (table.ndim - 1) + [(0, n_own - table.shape[-1])])
+            """Spread this process's table, which covers only its own rows, over its devices."""
+            n_local_rows = self._rows_on_a_device * len(self.mesh.local_devices)
+            table = padded_table(table, n_local_rows)
             sharding = NamedSharding(self.mesh, _along_rows(table))
             return jax.make_array_from_process_local_data(sharding, in_dtype(table, self.placement.dtype))
 
@@ -128,34 +140,42 @@ class Sharded:
 
     def beside(self, tree: T) -> T:
         def send(leaf: np.ndarray) -> Array:
-            return jax.make_array_from_callback(leaf.shape, NamedSharding(self.mesh, _SAME), lambda _: leaf)
+            return jax.make_array_from_callback(leaf.shape, NamedSharding(self.mesh, _REPLICATED), lambda _: leaf)
 
         return jax.tree.map(send, tree)
 
     def on_each(self, function: Callable[..., T], *args: Any) -> T:
         """Return `function(a device's rows, *args)`, which must be the same on every device. Call it under `jit`."""
 
-        def run(rows: Rows, centre: Array, variant: Variant | None, choice: Choice | None, args: Any) -> T:
+        def on_a_device(rows: Rows, centre: Array, variant: Variant | None, choice: Choice | None, args: Any) -> T:
             return function(replace(rows, variant=variant, choice=choice).about(centre), *args)
 
-        of_variant = self.variant and replace(self.variant.with_tables(_along_rows), index=_SAME, factors=_SAME)
-        layouts = _SPLIT, _SAME, of_variant, PartitionSpec(None, None, _AXIS), _SAME
-        # Without the check, autodiff inside a block gives that device's own gradient, as the analytic one does.
-        sharded = jax.shard_map(run, mesh=self.mesh, in_specs=layouts, out_specs=_SAME, check_vma=False)
+        variant_specs = None
+        if self.variant is not None:
+            variant_specs = replace(self.variant.with_tables(_along_rows), index=_REPLICATED, factors=_REPLICATED)
+        choice_spec = PartitionSpec(None, None, _AXIS)
+        specs = (_BY_ROWS, _REPLICATED, variant_specs, choice_spec, _REPLICATED)
+        # Without `check_vma`, autodiff inside a block gives that device's own gradient, as the analytic gradient does.
+        sharded = jax.shard_map(on_a_device, mesh=self.mesh, in_specs=specs, out_specs=_REPLICATED, check_vma=False)
         return sharded(self.parts, self.centre, self.variant, self.choice, args)
 
     def _for_all_members(self, function: Callable[..., Any], fixed: tuple[Any, ...], args: Any) -> Any:
-        """Return `on_each`'s result in NumPy. Members are made up to a power of two, since each number compiles."""
-        given = in_dtype((self.choice, args), self.placement.dtype)
-        data, args = replace(self, choice=given[0]), given[1]
-        if is_traced(data, args) or (count := count_members(data, args)) == 1:
+        """Return `function(a device's rows, args, *fixed)` in NumPy, or as a tracer if the call is traced."""
+        choice, args = in_dtype((self.choice, args), self.placement.dtype)
+        data = replace(self, choice=choice)
+        count = count_members(data, args)
+        if count == 1 or is_traced(data, args):
             return fetch(in_xla(_on_each, (function, fixed), data, args))
-        places = np.arange(1 << (count - 1).bit_length()) % count
-        found = fetch(in_xla(_on_each, (function, fixed), *take_members((data, args), places)))
-        return jax.tree.map(lambda part: for_each_member(part, len(places))[:count], found)
+
+        # Each number of members compiles a program, so the members are repeated up to a power of two.
+        padded_count = 1 << (count - 1).bit_length()
+        data, args = take_members((data, args), np.arange(padded_count) % count)
+        padded = fetch(in_xla(_on_each, (function, fixed), data, args))
+        return jax.tree.map(lambda part: for_each_member(part, padded_count)[:count], padded)
 
 
 def _along_rows(table: Array) -> PartitionSpec:
+    """Return the spec that splits a table along its last axis, which is that of the rows."""
     return PartitionSpec(*[None] * (table.ndim - 1), _AXIS)
 
 
@@ -163,7 +183,8 @@ def _on_each(function: Callable[..., Any], fixed: tuple[Any, ...], data: Sharded
     return data.on_each(lambda rows, args: function(rows, args, *fixed), args)
 
 
-def _end_to_end(tree: T) -> T:
+def _joined_across_devices(tree: T) -> T:
+    """Return each array of the tree joined with those of the other devices, along its last axis."""
     return jax.tree.map(lambda own: jax.lax.all_gather(own, _AXIS, axis=own.ndim - 1, tiled=True), tree)
 
 
@@ -172,13 +193,14 @@ def _total(rows: Rows, args: Any, term: Term, gram: int) -> Any:
 
 
 def _per_row(rows: Rows, args: Any, term: Term) -> Any:
-    return _end_to_end(rows.per_row(term, *args))
+    return _joined_across_devices(rows.per_row(term, *args))
 
 
 def _typical_row(rows: Rows, _: Any) -> Array:
+    """Return the median, column by column, of the devices' typical rows."""
     candidates = jax.lax.all_gather(rows.typical_row(), _AXIS)
     return jnp.sort(candidates, axis=0)[len(candidates) // 2]
 
 
 def _draw(rows: Rows, args: Any, size: int, importance: Term) -> Choice:
-    return _end_to_end(rows.choose(size, importance, *args))
+    return _joined_across_devices(rows.choose(size, importance, *args))

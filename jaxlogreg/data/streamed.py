@@ -1,5 +1,9 @@
-"""Rows that pass through memory a chunk at a time. The caller's thread reads one while the last is computed with."""
+"""Rows that pass through memory a chunk at a time.
 
+The caller's thread reads the next chunk while another thread computes with the previous one.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -22,10 +26,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Streamed:
-    read: Callable[[], Iterable[Observations]]  # one pass, in chunks of any size
+    """A stream of rows, which each pass reads again. `Data` documents the methods that it requires."""
+
+    read: Callable[[], Iterable[Observations]]  # reads all the rows once, in chunks of any size
     n_rows: int
-    reservoir: Observations  # a uniform sample, weighted to stand for all the rows,
-    sample: Rows  # and the same, placed
+    reservoir: Observations  # a uniform sample, weighted to stand for all the rows
+    sample: Rows  # the reservoir, placed for computing
     spec: ModelSpec
     centre: Array | None = None
     buckets: Buckets | None = None  # for minibatches
@@ -50,10 +56,10 @@ class Streamed:
         return self.sample.is_dense
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
-        total: list[Any] = []
-        for sums in self._map(lambda _, rows: rows.total(term, *args, gram=gram)):
-            total = [add_up([*total, sums])]
-        return total[0]
+        sums = None
+        for of_chunk in self._map_chunks(lambda _, rows: rows.total(term, *args, gram=gram)):
+            sums = of_chunk if sums is None else add_up([sums, of_chunk])
+        return sums
 
     def typical_row(self) -> Array:
         return self.sample.typical_row()
@@ -68,15 +74,17 @@ class Streamed:
         return self.sample.about(self.centre)
 
     def draw(self, size: int, importance: Term, *args: Any) -> Rows:
-        """Each chunk gives its share of the sample."""
+        """Return a sample that is drawn by importance, to which each chunk contributes in proportion to its length."""
         if len(self.reservoir) == self.n_rows:
             return self.preview(size)
 
-        def share(chunk: Observations, rows: Rows) -> Observations:
-            choice = rows.choose(-(-size * len(chunk) // self.n_rows), importance, *args)
-            return chunk.take(np.minimum(choice.indices.ravel(), len(chunk) - 1), choice.factor.ravel())
+        def share_of(chunk: Observations, rows: Rows) -> Observations:
+            choice = rows.choose(math.ceil(size * len(chunk) / self.n_rows), importance, *args)
+            indices = np.minimum(choice.indices.ravel(), len(chunk) - 1)
+            return chunk.take(indices, choice.factor.ravel())
 
-        return Observations.joined(list(self._map(share))).place(self.spec).about(self.centre)
+        sample = Observations.joined(list(self._map_chunks(share_of)))
+        return sample.place(self.spec).about(self.centre)
 
     def sampled(self, sample: Sample) -> Rows:
         return sample
@@ -93,30 +101,37 @@ class Streamed:
     def beside(self, tree: T) -> T:
         return self.sample.beside(tree)
 
-    def _map(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
-        """The caller's thread reads. On an accelerator one chunk is sent while the one before is computed with."""
-        most = max(1, costs.CELLS_IN_A_CHUNK // stored_width(self.reservoir.X))
-        chunks = in_chunks_of(-(-self.n_rows // -(-self.n_rows // most)), self.read())
+    def _map_chunks(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
+        """Read the stream once, and yield `function(chunk, the chunk placed and centred)` for each chunk."""
+        most_rows = max(1, costs.CELLS_IN_A_CHUNK // stored_width(self.reservoir.X))
+        n_chunks = math.ceil(self.n_rows / most_rows)
+        chunks = in_chunks_of(math.ceil(self.n_rows / n_chunks), self.read())
 
-        def placed(chunk: Observations) -> T:
+        def of_chunk(chunk: Observations) -> T:
             return function(chunk, chunk.place_like_others(self.spec).about(self.centre))
 
-        return map_overlapping(placed, chunks, 2 if self.placement.accelerated else 1)
+        # On an accelerator, a second worker sends one chunk while the previous chunk is being computed.
+        return map_overlapping(of_chunk, chunks, 2 if self.placement.accelerated else 1)
 
 
 def in_chunks_of(size: int, parts: Iterable[Observations]) -> Iterator[Observations]:
-    """Chunks of one size, which compile once. Rows are copied as they come: a source may reuse its buffer."""
+    """Yield the rows in chunks of exactly `size`, so that one program serves them all. The last chunk is padded.
+
+    Rows are copied as they arrive, since a source may reuse its buffer.
+    """
     held: list[Observations] = []
     room = size
     for observations in parts:
         start = 0
         while start < len(observations):
             piece = observations[start : start + room]
-            start, room = start + len(piece), room - len(piece)
+            start += len(piece)
+            room -= len(piece)
             if room:
                 held.append(Observations.joined([piece]))
             else:
                 yield Observations.joined([*held, piece])
-                held, room = [], size
+                held = []
+                room = size
     if held:
         yield Observations.joined(held).window(0, size)

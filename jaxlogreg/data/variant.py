@@ -1,4 +1,4 @@
-"""What each member of a batch sees of the rows that they share: a fold, a resample or a target."""
+"""How each member of a sweep sees the rows that all the members share: as a fold, a resample or a target."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,12 +14,15 @@ from jaxlogreg.runtime.placement import Placement
 
 @pytree
 class Variant:
-    """Only `index` and `factors` differ between members. Their weights and labels are worked out in each block."""
+    """The labels and weights of each member, which are computed in each block from tables that the members share.
 
-    index: Array  # (M, 1, 1)
-    folds: Array | None = None  # (N,): the rows of the fold `index` are left out
-    counts: Array | None = None  # (V, N): row `index` replaces the weights,
-    labels: Array | None = None  # (V, N): and the labels
+    Only `index` and `factors` differ between members. The tables are `folds`, `counts` and `labels`.
+    """
+
+    index: Array  # (M, 1, 1): each member's fold, or its entry among the V of `counts` and `labels`
+    folds: Array | None = None  # (N,): each row's fold. A member gives no weight to the rows of the fold `index`.
+    counts: Array | None = None  # (V, N): `counts[index]` replaces the weights
+    labels: Array | None = None  # (V, N): `labels[index]` replaces the labels
     factors: Array | None = None  # (M, classes, 1): class weights
 
     @classmethod
@@ -29,49 +32,67 @@ class Variant:
         return cls(np.asarray(index, np.int32).reshape(-1, 1, 1), factors=factors, **tables)
 
     def pooled(self) -> "Variant":
-        """Return the variant that stands for all the members: all the rows, unless they have only one variant."""
+        """Return one variant that stands for all the members.
+
+        It has all the rows and the mean of the class weights. If the members already share one index, they keep it.
+        """
         if len(self.index) == 1:
             return self
         return Variant(self.index[:1], factors=None if self.factors is None else self.factors.mean(0, keepdims=True))
 
     def window(self, start: Array, size: int) -> "Variant":
-        """Return it for `size` consecutive rows."""
-        return self.with_tables(lambda table: self._own_rows(rows_at(table, start, size, -1)))
+        """Return the variant for `size` consecutive rows, beginning at `start`."""
+        return self.with_tables(lambda table: self._for_members(rows_at(table, start, size, -1)))
 
     def take(self, rows: Array) -> "Variant":
-        """Return it for the rows at some indices."""
+        """Return the variant for the rows at the given indices."""
         return self.with_tables(lambda table: table[self.index, rows] if table.ndim == 2 else table[..., rows])
 
     def sent(self, placement: Placement, n_rows: int) -> "Variant":
-        """Return it beside placed rows, which have been made up to `n_rows` with rows of no weight."""
+        """Return the variant with its tables on the placement's device, padded to `n_rows` as the rows there are."""
 
         def send(table: Array) -> Array:
             table = in_dtype(table, placement.dtype)
-            padding = [(0, 0)] * (table.ndim - 1) + [(0, n_rows - table.shape[-1])]
             if placement.on_host:
                 return np.ascontiguousarray(table)
-            return jax.device_put(np.pad(table, padding) if padding[-1][1] else table, placement.device)
+            return jax.device_put(padded_table(table, n_rows), placement.device)
 
         return self.with_tables(send)
 
     def applied(self, y: Array, weight: Array) -> tuple[Array, Array]:
-        """Return each member's labels and weights, from those of the rows, all as a block holds them."""
-        y = y if self.labels is None else self._own_rows(self.labels)
-        weight = weight if self.counts is None else as_dtype(self._own_rows(self.counts), weight.dtype)
-        weight = weight if self.folds is None else weight * (self.folds != self.index)
-        return (y, weight) if self.factors is None else _weigh(y, weight, as_dtype(self.factors, weight.dtype))
+        """Return each member's (labels, weights), given those of the plain rows. All have a block's layout."""
+        if self.labels is not None:
+            y = self._for_members(self.labels)
+        if self.counts is not None:
+            weight = as_dtype(self._for_members(self.counts), weight.dtype)
+        if self.folds is not None:
+            weight = weight * (self.folds != self.index)
+        if self.factors is not None:
+            y, weight = _weigh(y, weight, as_dtype(self.factors, weight.dtype))
+        return y, weight
 
-    def _own_rows(self, table: Array) -> Array:
+    def _for_members(self, table: Array) -> Array:
+        """Return each member's entry of a (V, n) table, as (M, 1, n). A table of any other shape is left as it is."""
         return xp.take(table, self.index[..., 0], axis=0, mode="clip") if table.ndim == 2 else table
 
     def with_tables(self, change: Callable[[Array], Array]) -> "Variant":
-        """Return it with each of its tables changed."""
+        """Return the variant with `change` applied to each of its tables."""
         folds, counts, labels = jax.tree.map(change, (self.folds, self.counts, self.labels))
         return replace(self, folds=folds, counts=counts, labels=labels)
 
 
+def padded_table(table: Array, n_rows: int) -> Array:
+    """Return a table of a `Variant`, with zeros added along its last axis until that has `n_rows` entries."""
+    missing = n_rows - table.shape[-1]
+    if not missing:
+        return table
+    padding = [(0, 0)] * table.ndim
+    padding[-1] = (0, missing)
+    return np.pad(table, padding)
+
+
 def weigh_classes(y: Array, weight: Array | None, factors: Array | None) -> tuple[Array, Array]:
-    """Return labels and weights as users hold them, with each class's rows multiplied by its factor."""
+    """Return (labels, weights) in the user's layout, with the weight of each class multiplied by its factor."""
     if factors is None:
         return y, weight
     y, weight = _weigh(rows_last(y), 1 if weight is None else weight, factors[None, :, None])
@@ -79,7 +100,10 @@ def weigh_classes(y: Array, weight: Array | None, factors: Array | None) -> tupl
 
 
 def _weigh(y: Array, weight: Array, factors: Array) -> tuple[Array, Array]:
-    """A proportion or a soft label stands for rows of several classes, so their weights change the label too."""
+    """Return (labels, weights) in a block's layout, under the (M, classes, 1) class weights `factors`.
+
+    A proportion or a soft label stands for rows of several classes, so class weights change the label too.
+    """
     if y.dtype.kind != "f":
         return y, weight * xp.take_along_axis(factors.mT, y.astype(np.int32), axis=-1)
     shares = factors * (y if y.shape[1] > 1 else xp.concatenate([1 - y, y], axis=1))
