@@ -1,4 +1,4 @@
-"""The sweep file, which follows the model file's rules."""
+"""Writing a `SweepResult` to a file, and reading it back. The file follows the same rules as a model's file."""
 
 import os
 from collections.abc import Mapping
@@ -11,18 +11,18 @@ from jaxlogreg.model import file
 from jaxlogreg.model.model import Model
 from jaxlogreg.sweeps.axes import Described, describe_value, is_absent, levels
 
-_FLOATS, _COUNTS = (
-    ("coef", "intercept", "objective", "history", "_shifts", "_marks", "_seconds"),
-    ("status", "steps", "best_step", "_held_by", "_history_every"),
-)
-_BY_NAME = ("scores", "validation_history", "history_cost")
-_WHOLE = ("batch_size", "epochs", "max_steps", "seed")
-_BEST = "best."  # begins the names of the refit's arrays
+# The fields of a `SweepResult` that hold arrays. Their names are also the names in the file.
+_FLOAT_ARRAYS = ("coef", "intercept", "objective", "history", "_shifts", "_marks", "_seconds")
+_INTEGER_ARRAYS = ("status", "steps", "best_step", "_held_by", "_history_every")
+_DICTS_OF_ARRAYS = ("scores", "validation_history", "history_cost")
+
+_INTEGER_SETTINGS = ("batch_size", "epochs", "max_steps", "seed")
+_REFIT_PREFIX = "best."  # begins the names of the refit's arrays
 
 
 def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write a `SweepResult`."""
-    arrays = {name: getattr(result, name) for name in (*_FLOATS, *_COUNTS)}
+    """Write a `SweepResult` to `path`."""
+    arrays = {name: getattr(result, name) for name in (*_FLOAT_ARRAYS, *_INTEGER_ARRAYS)}
     fields: dict[str, Any] = {
         "settings": {name: _stored_axis(values) for name, values in result.settings.items()},
         "select": result.select,
@@ -32,28 +32,31 @@ def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
         "encoding": file.encoding_fields(result._encoding),
         "statistics": list(map(asdict, result._statistics)),
     }
-    for name in _BY_NAME:
+    for name in _DICTS_OF_ARRAYS:
         arrays[name], fields[name] = file.stacked_by_name(getattr(result, name))
     if result.best:
-        of_best, fields["best"] = file.as_record(result.best)
-        arrays |= {_BEST + name: array for name, array in of_best.items()}
+        refit_arrays, fields["best"] = file.as_record(result.best)
+        arrays |= {_REFIT_PREFIX + name: array for name, array in refit_arrays.items()}
     file.write_record(path, "sweep", arrays, fields)
 
 
 def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> dict[str, Any]:
-    """Return the fields of the `SweepResult` in a file's record."""
-    settings, index = {name: _read_axis(axis) for name, axis in fields["settings"].items()}, fields["best_index"]
-    of_best = {name.removeprefix(_BEST): array for name, array in arrays.items() if name.startswith(_BEST)}
+    """Return the keyword arguments of a `SweepResult`, from the arrays and the fields of its file."""
+    settings = {name: _read_axis(axis) for name, axis in fields["settings"].items()}
+    best_index = fields["best_index"]
+    refit_arrays = {
+        name.removeprefix(_REFIT_PREFIX): array for name, array in arrays.items() if name.startswith(_REFIT_PREFIX)
+    }
     encoding = file.encoding_from(fields["encoding"], trusted)
-    parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOATS}
-    parts |= {name: arrays[name].astype(np.int32) for name in _COUNTS if name in arrays}
-    parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _BY_NAME}
+    parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOAT_ARRAYS}
+    parts |= {name: arrays[name].astype(np.int32) for name in _INTEGER_ARRAYS if name in arrays}
+    parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _DICTS_OF_ARRAYS}
     return dict(
         settings=settings,
         select=fields["select"],
-        best_index=index,
-        best_setting=None if index is None else _point(settings, index),
-        best=fields["best"] and file.from_record(Model, of_best, fields["best"], trusted),
+        best_index=best_index,
+        best_setting=None if best_index is None else _setting_at(settings, best_index),
+        best=fields["best"] and file.from_record(Model, refit_arrays, fields["best"], trusted),
         classes=np.array(fields["classes"]),
         feature_names=encoding.feature_names,
         _encoding=encoding,
@@ -62,38 +65,48 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
     )
 
 
-def _point(settings: dict[str, np.ndarray], index: int) -> dict[str, Any]:
-    """Return one setting. A column that some points lack holds its counts as floats, beside NaN."""
-    point = {name: _plain(values[index]) for name, values in settings.items() if not is_absent(values[index])}
-    return point | {name: int(point[name]) for name in _WHOLE if isinstance(point.get(name), float)}
+def _setting_at(settings: dict[str, np.ndarray], index: int) -> dict[str, Any]:
+    """Return one setting as a dict of the axes that it has a value for."""
+    setting = {name: _plain(values[index]) for name, values in settings.items() if not is_absent(values[index])}
+    # An axis that some settings lack has NaN for them, and so holds even its integers as floats.
+    for name in _INTEGER_SETTINGS:
+        if isinstance(setting.get(name), float):
+            setting[name] = int(setting[name])
+    return setting
 
 
 def _stored_axis(values: np.ndarray) -> dict[str, Any]:
+    """Return an axis of the grid for JSON: its numbers, or its distinct values and each setting's index among them."""
     if values.dtype != object:
         return {"numbers": values.tolist()}
-    places = levels(values)[0]
-    return {"places": places.tolist(), "values": list(map(_stored, values[np.unique(places, return_index=True)[1]]))}
+    indices, _ = levels(values)
+    _, first_uses = np.unique(indices, return_index=True)
+    return {"places": indices.tolist(), "values": [_stored_value(value) for value in values[first_uses]]}
 
 
-def _stored(value: Any) -> dict[str, Any]:
-    """Nothing that could be run."""
+def _stored_value(value: Any) -> dict[str, Any]:
+    """Return a value of the grid for JSON. Of anything that could be run, only a description is stored."""
     value = _plain(value)
     if isinstance(value, float | int | str | None) and not isinstance(value, Described):
         return {"value": value}
     if isinstance(value, Mapping) and all(isinstance(key, str) and np.isreal(item) for key, item in value.items()):
         return {"value": {key: float(item) for key, item in value.items()}}
-    if (array := np.asarray(value)).dtype.kind in "biuf":
-        return {"value" if isinstance(value, list) else "array": array.tolist()}
+    array = np.asarray(value)
+    if array.dtype.kind in "biuf":
+        kind = "value" if isinstance(value, list) else "array"
+        return {kind: array.tolist()}
     return {"described": describe_value(value)}
 
 
 def _read_axis(axis: dict[str, Any]) -> np.ndarray:
+    """Return each setting's value on an axis. This is the inverse of `_stored_axis`."""
     if "numbers" in axis:
         return np.array(axis["numbers"])
     readers: dict[str, Any] = {"value": lambda value: value, "array": np.array, "described": Described}
-    values = [readers[kind](value) for stored in axis["values"] for kind, value in stored.items()]
-    return np.fromiter(values, object)[axis["places"]]
+    distinct = [readers[kind](value) for stored in axis["values"] for kind, value in stored.items()]
+    return np.fromiter(distinct, object)[axis["places"]]
 
 
 def _plain(value: Any) -> Any:
+    """Return a NumPy scalar as Python's, and anything else as it is."""
     return value.item() if isinstance(value, np.generic) else value

@@ -1,4 +1,4 @@
-"""What a sweep returns."""
+"""The result of a sweep, and `load`, which reads a saved sweep or model."""
 
 import os
 from collections.abc import Mapping
@@ -25,12 +25,20 @@ from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelle
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
 
 LEFT_OUT = "The scores are by approximate leave-one-out."
-_MARKS = 256
+_MOST_MARKED_ROWS = 256  # see `marks_of`
+
+# A summary shows the most severe status among a setting's members. The two good statuses come first in that order.
+_STATUSES_BY_SEVERITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))
+_SEVERITY = np.argsort(_STATUSES_BY_SEVERITY)  # status -> its index in that list
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class SweepResult:
-    """Arrays have the leading axes (S, F): settings, and folds. F is 1 without `cv`."""
+    """The fits of a sweep, their scores, and the best setting.
+
+    A member is one setting fitted to one fold. Arrays have the leading axes (S, F), for S settings and F folds. Without
+    `cv`, F is 1.
+    """
 
     settings: dict[str, np.ndarray]  # name -> (S,): the grid's Cartesian product, last key fastest
     coef: np.ndarray
@@ -43,82 +51,80 @@ class SweepResult:
     select: str
     best_index: int | None  # None if every setting diverged, or only training rows could choose a penalty
     best_setting: dict[str, Any] | None
-    best: Model | None  # refitted on all the rows; None with refit=False
+    best: Model | None  # the best setting, refitted to all the rows; None with refit=False
     classes: np.ndarray
     feature_names: list[str]
-    validation_history: dict[str, np.ndarray] | None = None  # score -> its values, beside `history`
+    validation_history: dict[str, np.ndarray] | None = None  # score -> its values at the steps of `history`
     best_step: np.ndarray | None = None  # under `patience`, the step whose parameters each member has
     _encoding: Encoding | None = None
     _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
-    history_cost: dict[str, np.ndarray] | None = None  # "passes" and "seconds", beside `history`
+    history_cost: dict[str, np.ndarray] | None = None  # "passes" and "seconds" at the steps of `history`
     _history_every: Any = None  # (S,): the steps between each setting's entries
     _seconds: Any = None  # each member's share of the running time
-    _held_by: np.ndarray | None = None  # as `Folds.held_by`, for the best setting
-    _shifts: np.ndarray | None = None  # under "loo", of the best setting's log odds: (N,) or (K, N)
+    _held_by: np.ndarray | None = None  # `Folds.held_by` of the best setting's folds
+    _shifts: np.ndarray | None = None  # (N,) or (K, N): under cv="loo", the shifts of the best setting's log odds
     _marks: np.ndarray | None = None  # see `marks_of`
 
     def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
-        """One member. `setting` is its index, or values that name it, such as `best_setting`."""
-        index, n_folds = self._index(setting), self.status.shape[1]
+        """Return the fit of one setting to one fold, as a `Model`.
+
+        `setting` is the setting's index, or a dict of values that identify it, such as `best_setting`.
+        """
+        index = self._index(setting)
+        n_folds = self.status.shape[1]
         if not (isinstance(fold, Integral) and -n_folds <= fold < n_folds):
             raise ValueError(f"fold must be from 0 to {n_folds - 1}, but is {fold!r}")
         assert self._encoding is not None
-        at, shared = (index, fold), self._statistics[fold]
-        status, steps, coef = Status(self.status[at]), int(self.steps[at]), self.coef[at].copy()
+        member = (index, fold)
+        status = Status(self.status[member])
         if status in (*UNUSABLE, Status.SEPARATED, Status.STALLED):
             warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
 
         def curve(values: np.ndarray) -> np.ndarray:
+            """Return the member's entries, without the NaN that follows its last step."""
             assert self.history is not None
-            return values[at][~np.isnan(self.history[at])]
+            return values[member][~np.isnan(self.history[member])]
 
         def curves(named: dict[str, np.ndarray] | None) -> dict[str, np.ndarray] | None:
             return named and {name: curve(values) for name, values in named.items()}
 
-        sets = len(self.classes) - 1
-        estimate = self._described(index) + f", fold {fold % n_folds}" * (n_folds > 1)
-        n_parameters = min(int(np.count_nonzero(coef)), sets * coef.shape[-1]) + sets * shared.intercept
         return Model(
-            coef,
-            self.intercept[at].copy(),
-            self.classes,
-            status,
-            steps,
-            float(self.objective[at]),
-            None if self.history is None else curve(self.history),
-            replace(
-                shared,
-                estimate=estimate,
-                n_parameters=n_parameters,
-                notes=(),
-                history_every=int(self._history_every[index]),
-            ),
-            self._encoding,
-            "it is one fit of a sweep; only the refit has one, given covariance=",
-            curves(self.validation_history),
-            None if self.best_step is None else int(self.best_step[at]),
+            coef=self.coef[member].copy(),
+            intercept=self.intercept[member].copy(),
+            classes=self.classes,
+            status=status,
+            steps=int(self.steps[member]),
+            objective=float(self.objective[member]),
+            history=None if self.history is None else curve(self.history),
+            statistics=self._statistics_of(index, fold),
+            _encoding=self._encoding,
+            _posterior="it is one fit of a sweep; only the refit has one, given covariance=",
+            validation_history=curves(self.validation_history),
+            best_step=None if self.best_step is None else int(self.best_step[member]),
             history_cost=curves(self.history_cost),
         )
 
     def out_of_fold(self, X: Any, offset: Any = None) -> np.ndarray:
-        """Return the best setting's (N, K) probabilities for the sweep's X, each row's from the fit that left it out.
+        """Return the best setting's (N, K) probabilities for the X that the sweep was given.
 
-        A row that several folds held out has their mean, and one that none did has NaN.
+        Each row is predicted by the fit that left it out. A row that several folds held out has the mean of their
+        predictions, and a row that no fold held out has NaN.
         """
         if self._held_by is None:
             raise ValueError("out_of_fold needs a cv that holds out whole rows: with trials, give each row's fold")
         if self.best_index is None:
             raise ValueError("out_of_fold needs a best setting, and none could be trusted: see status")
         matrix, offset, _ = self.model(self.best_index)._read(X, offset, "nan", "nan")
-        if matrix.shape[0] != (n_rows := self._held_by.shape[1]):
+        n_rows = self._held_by.shape[1]
+        if matrix.shape[0] != n_rows:
             raise ValueError(f"X has {matrix.shape[0]:,} rows, and the sweep was given {n_rows:,}: pass the same X")
-        known, marks = self._marks, marks_of(matrix, self._held_by)
-        if not (known is None or marks is None or np.allclose(marks, known, 0, 1e-4 * abs(known).max())):
+        if _marks_differ(marks_of(matrix, self._held_by), self._marks):
             raise ValueError("these are not the sweep's rows in their order, so the folds would leak: pass the same X")
         if self._shifts is not None:
             offset = self._shifts.T + (0 if offset is None else offset)
-        totals, counts = np.zeros((n_rows, len(self.classes))), (self._held_by >= 0).sum(0)
+        totals = np.zeros((n_rows, len(self.classes)))
+        counts = (self._held_by >= 0).sum(0)
         for fold in range(self.status.shape[1]):
             rows = np.nonzero(self._held_by == fold)[1]
             z = self.model(self.best_index, fold)._by_slices(matrix[rows], None if offset is None else offset[rows])
@@ -126,7 +132,7 @@ class SweepResult:
         return totals / np.where(counts, counts, np.nan)[:, None]
 
     def steps_to(self, score: str, goal: float) -> np.ndarray:
-        """Return (S, F): the first kept step at which a curve is at the `goal` or better, or infinity if none is.
+        """Return the first recorded step at which each member's curve reaches `goal`, or infinity if none does: (S, F).
 
         `score` is a name in `validation_history`, or "objective".
         """
@@ -134,67 +140,111 @@ class SweepResult:
         return np.where(reached.any(-1), self._history_every[:, None] * reached.argmax(-1), np.inf)
 
     def _curve(self, score: str) -> np.ndarray:
+        """Return the (S, F, entries) history of a score, or of the objective."""
         if self.history is None:
             raise ValueError("the sweep has no curves: pass history=True, or history=k for every k-th step")
-        if score not in (curves := {"objective": self.history} | (self.validation_history or {})):
+        curves = {"objective": self.history} | (self.validation_history or {})
+        if score not in curves:
             raise ValueError(unknown("curve", score, list(curves)) + " Held-out curves need validation or cv.")
         return curves[score]
 
     def table(self) -> dict[str, np.ndarray]:
-        """Columns for pandas or Polars, with a row for each member."""
+        """Return a dict of columns with a row for each member, from which pandas or Polars can make a data frame."""
         n_settings, n_folds = self.status.shape
+        columns = {name: _as_column(values).repeat(n_folds) for name, values in self.settings.items()}
+        columns["fold"] = np.tile(np.arange(n_folds), n_settings)
+        columns["status"] = np.array([status.name for status in Status])[self.status.ravel()]
         by_member = {"steps": self.steps, "best_step": self.best_step, "objective": self.objective, **self.scores}
         by_member["seconds"] = self._seconds
-        return (
-            {name: _flat(values).repeat(n_folds) for name, values in self.settings.items()}
-            | {"fold": np.tile(np.arange(n_folds), n_settings)}
-            | {"status": np.array([status.name for status in Status])[self.status.ravel()]}
-            | {name: values.ravel() for name, values in by_member.items() if values is not None}
-        )
+        return columns | {name: values.ravel() for name, values in by_member.items() if values is not None}
 
     def summary(self, most_rows: int | None = None) -> str:
-        """A line for each setting, with the scores averaged over folds. Over seeds they are a mean ± a deviation."""
-        first = first_replicates(self.settings)
-        distinct, n_seeds = np.unique(first), np.bincount(first).max()
-        shown = distinct[:most_rows]
-        if self.best_index is not None and self.best_index not in shown:  # the winner takes the last line
-            shown = np.append(shown[:-1], self.best_index)
-        columns = {"": ["*" * int(index == self.best_index) for index in shown]}
-        columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
-        for name, values in self.scores.items():
-            means, spreads = (
-                of(self._over_folds(values), first)[shown] for of in (over_replicates, spread_of_replicates)
-            )
-            columns[name] = [
-                f"{mean:.5f}" + f" ± {sd:.5f}" * int(n_seeds > 1) for mean, sd in zip(means, spreads, strict=True)
-            ]
-        worst = np.zeros(len(first), int)
-        np.maximum.at(worst, first, _GRAVITY[self.status].max(1))
-        columns["status"] = [_BY_GRAVITY[each].name for each in worst[first[shown]]]
+        """Return a table with a line for each setting, whose scores are averaged over the folds.
 
-        n_folds, hidden, notes = self.status.shape[1], len(distinct) - len(shown), self._statistics[0].notes
-        seeds = f" x {n_seeds:,} seeds" if n_seeds > 1 else ""
-        folds = f" x {n_folds:,} folds" if n_folds > 1 else ", not cross-validated" * (LEFT_OUT not in notes)
-        best = "none" if self.best_index is None else self._described(self.best_index)
-        lines = [
-            printable(f"{len(distinct):,} settings{seeds}{folds}; chosen by {self.select}: {best}"),
-            *aligned(columns),
-        ]
-        return "\n".join(lines + [f"... and {hidden:,} more: see summary() or table()"] * (hidden > 0) + list(notes))
+        Settings that differ only in their seed share a line, which shows the mean ± the standard deviation.
+        """
+        first = first_replicates(self.settings)  # for each setting, the first one that differs at most in its seed
+        distinct = np.unique(first)
+        n_seeds = int(np.bincount(first).max())
+        shown = distinct[:most_rows]
+        if self.best_index is not None and self.best_index not in shown:  # the best setting takes the last line
+            shown = np.append(shown[:-1], self.best_index)
+
+        lines = [self._heading(len(distinct), n_seeds), *aligned(self._summary_columns(shown, first, n_seeds))]
+        n_hidden = len(distinct) - len(shown)
+        if n_hidden > 0:
+            lines.append(f"... and {n_hidden:,} more: see summary() or table()")
+        return "\n".join([*lines, *self._statistics[0].notes])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a safetensors file, atomically, for `jaxlogreg.load`. Of a function in the grid it keeps the name."""
+        """Write a safetensors file, atomically, for `jaxlogreg.load`. A function in the grid is saved by name only."""
         write_sweep(self, path)
 
     def __repr__(self) -> str:
         return self.summary(most_rows=30)
 
+    def _heading(self, n_settings: int, n_seeds: int) -> str:
+        """Return the first line of the summary."""
+        n_folds = self.status.shape[1]
+        size = f"{n_settings:,} settings"
+        if n_seeds > 1:
+            size += f" x {n_seeds:,} seeds"
+        if n_folds > 1:
+            size += f" x {n_folds:,} folds"
+        elif LEFT_OUT not in self._statistics[0].notes:
+            size += ", not cross-validated"
+        best = "none" if self.best_index is None else self._described(self.best_index)
+        return printable(f"{size}; chosen by {self.select}: {best}")
+
+    def _summary_columns(self, shown: np.ndarray, first: np.ndarray, n_seeds: int) -> dict[str, list[str]]:
+        """Return the cells of the summary for the `shown` settings. `first` is the result of `first_replicates`."""
+        columns = {"": ["*" if index == self.best_index else "" for index in shown]}
+        columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
+        for name, values in self.scores.items():
+            by_setting = self._over_folds(values)
+            means = over_replicates(by_setting, first)[shown]
+            if n_seeds > 1:
+                spreads = spread_of_replicates(by_setting, first)[shown]
+                columns[name] = [f"{mean:.5f} ± {spread:.5f}" for mean, spread in zip(means, spreads, strict=True)]
+            else:
+                columns[name] = [f"{mean:.5f}" for mean in means]
+        worst = np.zeros(len(first), int)
+        np.maximum.at(worst, first, _SEVERITY[self.status].max(1))
+        columns["status"] = [_STATUSES_BY_SEVERITY[severity].name for severity in worst[first[shown]]]
+        return columns
+
+    def _statistics_of(self, index: int, fold: int) -> Statistics:
+        """Return the statistics of one member's `Model`."""
+        n_folds = self.status.shape[1]
+        estimate = self._described(index)
+        if n_folds > 1:
+            estimate += f", fold {fold % n_folds}"
+        of_fold = self._statistics[fold]
+        coef = self.coef[index, fold]
+        n_contrasts = len(self.classes) - 1
+        n_coefficients = min(int(np.count_nonzero(coef)), n_contrasts * coef.shape[-1])
+        n_intercepts = n_contrasts if of_fold.intercept else 0
+        return replace(
+            of_fold,
+            estimate=estimate,
+            n_parameters=n_coefficients + n_intercepts,
+            notes=(),
+            history_every=int(self._history_every[index]),
+        )
+
     def _over_folds(self, scores: np.ndarray) -> np.ndarray:
-        """Return the (S,) means of (S, F) scores, by the weight held out, over the folds in which any has a score."""
-        scored, weights = ~np.isnan(scores).all(0), np.array([fold.held_out_weight for fold in self._statistics])
-        return np.average(scores[:, scored], 1, weights[scored]) if scored.any() else scores[:, 0]
+        """Return the (S,) means of (S, F) scores, weighted by each fold's held-out weight.
+
+        A fold in which no setting has a score is left out.
+        """
+        scored = ~np.isnan(scores).all(0)
+        if not scored.any():
+            return scores[:, 0]
+        weights = np.array([fold.held_out_weight for fold in self._statistics])
+        return np.average(scores[:, scored], axis=1, weights=weights[scored])
 
     def _described(self, index: int) -> str:
+        """Return a setting in words, such as "l2 = 0.1, l1 = 1"."""
         return ", ".join(
             f"{name} = {labelled(values)[index]}"
             for name, values in self.settings.items()
@@ -202,7 +252,7 @@ class SweepResult:
         )
 
     def _index(self, setting: Any) -> int:
-        """Seeds that are not named stand at the first."""
+        """Return the index of a setting that is given by an index or by a dict. The default seed is the first one."""
         count = len(self.status)
         if not isinstance(setting, Mapping):
             if not (isinstance(setting, Integral) and -count <= int(setting) < count):
@@ -213,7 +263,8 @@ class SweepResult:
             if name not in self.settings:
                 raise ValueError(unknown("axis", name, list(self.settings)))
             chosen &= [is_value(value, wanted) for value in self.settings[name]]
-        exactly = chosen.copy()  # of points with keys of their own, that which has no others
+        # Settings may have different axes. One that has no axes but those named is preferred.
+        exactly = chosen.copy()
         for name in self.settings.keys() - setting.keys() - {"seed"}:
             exactly &= list(map(is_absent, self.settings[name]))
         if exactly.any():
@@ -224,32 +275,39 @@ class SweepResult:
 
 
 def marks_of(X: HostMatrix, held_by: np.ndarray) -> np.ndarray | None:
-    """Return a number for each of a few held-out rows, by which to know them again. None for an X on an accelerator."""
-    if isinstance(X, jax.Array) and Placement.choose(X, work_of(X)).accelerated:
-        return None
-    held = np.flatnonzero(held_by[0] >= 0)
-    rows = (np.asarray(X) if isinstance(X, jax.Array) else X)[held[:: len(held) // _MARKS + 1]]
-    marks = rows @ np.cos(np.arange(X.shape[1]))
+    """Return a fixed projection of a few held-out rows, by which `out_of_fold` can recognise the same X.
+
+    For an X on an accelerator, return None.
+    """
+    if isinstance(X, jax.Array):
+        if Placement.choose(X, work_of(X)).accelerated:
+            return None
+        X = np.asarray(X)
+    held_out = np.flatnonzero(held_by[0] >= 0)
+    stride = len(held_out) // _MOST_MARKED_ROWS + 1
+    marks = X[held_out[::stride]] @ np.cos(np.arange(X.shape[1]))
     return np.asarray(marks - np.median(marks))
 
 
 def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
     """Return the `Model` or the `SweepResult` that was saved.
 
-    A cut, damaged, foreign or newer file raises `ValueError`.
+    A file that is truncated, damaged, not jaxlogreg's, or of a newer format raises `ValueError`.
     A formula is code, so a file that holds one opens only if it is `trusted`.
     """
     kind, arrays, fields = read_record(path, "model", "sweep")
-    return (
-        from_record(Model, arrays, fields, trusted)
-        if kind == "model"
-        else SweepResult(**read_sweep(arrays, fields, trusted))
-    )
+    if kind == "model":
+        return from_record(Model, arrays, fields, trusted)
+    return SweepResult(**read_sweep(arrays, fields, trusted))
 
 
-_BY_GRAVITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))
-_GRAVITY = np.argsort(_BY_GRAVITY)
+def _marks_differ(marks: np.ndarray | None, known: np.ndarray | None) -> bool:
+    """Return whether two results of `marks_of` show that they come from different rows."""
+    if marks is None or known is None:
+        return False
+    return not np.allclose(marks, known, rtol=0, atol=1e-4 * abs(known).max())
 
 
-def _flat(values: np.ndarray) -> np.ndarray:
+def _as_column(values: np.ndarray) -> np.ndarray:
+    """Return an axis of the grid as a column of a table. Values that are not scalars are replaced by their labels."""
     return values if values.ndim == 1 and values.dtype != object else labelled(values)

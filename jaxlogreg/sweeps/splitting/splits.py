@@ -1,4 +1,4 @@
-"""The splits of a batch's rows: folds, resamples or targets. A few at a time are made into a `Variant`."""
+"""The splits of a sweep's rows: folds, resamples or targets. A few splits at a time are made into a `Variant`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,15 +12,18 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.labels import balancing_factors
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.problem import Totals
+from jaxlogreg.runtime import costs
 
 
 @dataclass(frozen=True)
 class Splits:
-    kind: Literal["rows", "cv", "resamples", "targets"] = "rows"  # the first is the rows as they are
+    """The different training sets that a sweep makes from its rows. Each setting is fitted to each of them."""
+
+    kind: Literal["rows", "cv", "resamples", "targets"] = "rows"  # "rows" is one split, of all the rows
     count: int = 1
-    make: Callable[[np.ndarray], Variant] | None = None  # for consecutive indices
-    row_bytes: int = 0  # in the tables that it makes, for each split
-    balanced: bool = False  # class weights, which each split works out from the rows that it fits
+    make: Callable[[np.ndarray], Variant] | None = None  # makes the splits with some consecutive indices
+    row_bytes: int = 0  # the bytes in the tables of that variant, for each row of each split
+    balanced: bool = False  # whether each split balances the classes of its own training rows
 
     @property
     def are_folds(self) -> bool:
@@ -28,65 +31,88 @@ class Splits:
 
     @property
     def near_all_rows(self) -> bool:
-        """Whether their fits lie near the fit to all the rows, and may start there. Those of folds may not."""
+        """Whether the splits may start from a fit to all the rows.
+
+        A fold may not, since that fit has seen the fold's held-out rows. Each target has different labels altogether.
+        """
         return self.kind in ("rows", "resamples")
 
     def most_at_once(self, rows: Data) -> int:
+        """Return how many splits can have their tables in a quarter of the memory budget."""
         return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
 
-    def of(self, run: np.ndarray, rows: Data, likelihood: Likelihood) -> Data:
-        """Return the rows with a member for each of some consecutive splits, each with its class weights."""
+    def of(self, indices: np.ndarray, rows: Data, likelihood: Likelihood) -> Data:
+        """Return the rows with a member for each split in `indices`, which are consecutive, and their class weights."""
         if self.make is None:
             return rows.with_variant(Variant.of()) if rows.in_memory and rows.variant is None else rows
-        own: Any = rows.with_variant(self.make(run))
-        factors = rows.variant and rows.variant.factors
+        split_rows: Any = rows.with_variant(self.make(indices))
+        factors = None if rows.variant is None else rows.variant.factors
         if self.balanced:
-            factors = balancing_factors(Totals.of(own, likelihood).class_weights.mT).mT
-        return replace(own, variant=replace(own.variant, factors=factors))
+            factors = balancing_factors(Totals.of(split_rows, likelihood).class_weights.mT).mT
+        return replace(split_rows, variant=replace(split_rows.variant, factors=factors))
 
     def class_factors(self, index: int, rows: Data, likelihood: Likelihood) -> np.ndarray | None:
-        """Return one split's class weights, as a vector."""
+        """Return one split's class weights as a vector, or None if it has none."""
         variant = (self.of(np.array([index]), rows, likelihood) if self.balanced else rows).variant
         return None if variant is None or variant.factors is None else variant.factors.ravel()
 
 
-def resamples(observations: Observations, seed: int, run: np.ndarray) -> Variant:
-    """Return bootstrap resamples, as row weights. No resample depends on the run that it is drawn in."""
-    weight, index = observations.weights(), np.arange(len(run))
-    if weight.max() <= 1 or (weight % 1).any():
-        return Variant.of(index, counts=_of_rows(weight, seed, run))
-    if observations.y.dtype.kind != "f" or observations.y.ndim == 2:
-        return Variant.of(index, counts=_of_counts(weight, seed, run))
-    drawn = _of_counts(np.r_[weight * observations.y, weight * (1 - observations.y)], seed, run)
-    successes, failures = np.split(drawn, 2, axis=1)
-    return Variant.of(index, counts=successes + failures, labels=successes / np.maximum(successes + failures, 1))
+def resamples(observations: Observations, seed: int, indices: np.ndarray) -> Variant:
+    """Return the bootstrap resamples with some consecutive `indices`, as row weights.
 
-
-def resamples_of_clusters(observations: Observations, clusters: np.ndarray, seed: int, run: np.ndarray) -> Variant:
-    """Each cluster that has any weight is as likely as any other."""
+    Whole-number weights count copies of a row, and those copies are resampled. A resample depends only on the seed and
+    on its index, and not on which other resamples are drawn with it.
+    """
     weight = observations.weights()
-    times = _of_rows(np.sign(np.bincount(clusters, weight)), seed, run)
-    return Variant.of(np.arange(len(run)), counts=times[:, clusters.astype(np.intp)] * weight)
+    y = observations.y
+    members = np.arange(len(indices))
+    weights_are_counts = weight.max() > 1 and not (weight % 1).any()
+    if not weights_are_counts:
+        return Variant.of(members, counts=_resample_rows(weight, seed, indices))
+    labels_are_proportions = y.dtype.kind == "f" and y.ndim == 1
+    if not labels_are_proportions:
+        return Variant.of(members, counts=_resample_counts(weight, seed, indices))
+
+    # A proportion stands for some successes and some failures, which are resampled as separate rows.
+    drawn = _resample_counts(np.concatenate([weight * y, weight * (1 - y)]), seed, indices)
+    successes, failures = np.split(drawn, 2, axis=1)
+    trials = successes + failures
+    return Variant.of(members, counts=trials, labels=successes / np.maximum(trials, 1))
 
 
-def _of_counts(counts: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
-    """Draw from the rows that the counts stand for."""
+def resamples_of_clusters(observations: Observations, clusters: np.ndarray, seed: int, indices: np.ndarray) -> Variant:
+    """Return resamples of whole clusters, as row weights. All the clusters that have any weight are equally likely."""
+    weight = observations.weights()
+    has_weight = np.sign(np.bincount(clusters, weight))
+    times_drawn = _resample_rows(has_weight, seed, indices)
+    return Variant.of(np.arange(len(indices)), counts=times_drawn[:, clusters.astype(np.intp)] * weight)
+
+
+def _resample_counts(counts: np.ndarray, seed: int, indices: np.ndarray) -> np.ndarray:
+    """Return (resamples, N) new counts, drawn with replacement from all the copies that `counts` stand for."""
     total = counts.sum()
-    return np.stack([np.random.default_rng([seed, i]).multinomial(round(total), counts / total) for i in run])
+    generators = [np.random.default_rng([seed, index]) for index in indices]
+    return np.stack([generator.multinomial(round(total), counts / total) for generator in generators])
 
 
-def _of_rows(weight: np.ndarray, seed: int, run: np.ndarray) -> np.ndarray:
-    """Each row is as likely as any other, and keeps its weight."""
+def _resample_rows(weight: np.ndarray, seed: int, indices: np.ndarray) -> np.ndarray:
+    """Return (resamples, N) weights: each row's weight times how often it is drawn.
+
+    All the rows that have any weight are equally likely.
+    """
     present = np.flatnonzero(weight)
-    generator = np.random.Generator(np.random.PCG64(seed).advance(int(run[0]) * len(present)))
-    counts, at_once = np.empty((len(run), len(present)), np.int16), max(1, (1 << 15) // len(present))
-    for start in range(0, len(run), at_once):
+    n_present = len(present)
+    # All the resamples read one sequence of random numbers, so the numbers of the earlier resamples are skipped.
+    generator = np.random.Generator(np.random.PCG64(seed).advance(int(indices[0]) * n_present))
+    counts = np.empty((len(indices), n_present), np.int16)
+    at_once = max(1, costs.RESAMPLED_ROWS_AT_ONCE // n_present)
+    for start in range(0, len(indices), at_once):
         part = counts[start : start + at_once]
-        drawn = (generator.random(part.shape) * len(present)).astype(int)
-        drawn += len(present) * np.arange(len(part))[:, None]
+        drawn = (generator.random(part.shape) * n_present).astype(int)
+        drawn += n_present * np.arange(len(part))[:, None]  # so that one `bincount` counts each resample separately
         part[:] = np.bincount(drawn.ravel(), minlength=part.size).reshape(part.shape)
     if (weight == 1).all():
         return counts
-    weights = np.zeros((len(run), len(weight)))
+    weights = np.zeros((len(indices), len(weight)))
     weights[:, present] = counts * weight[present]
     return weights

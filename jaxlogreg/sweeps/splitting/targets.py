@@ -1,4 +1,7 @@
-"""The columns of `fit_many`'s Y. Under missing="drop", each target leaves out the rows where it has a gap."""
+"""The targets of `fit_many`, which are the columns of Y.
+
+Under missing="drop", each target leaves out the rows in which its own value is missing.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +16,7 @@ from jaxlogreg.inputs.request import Request
 
 
 def read_targets(Y: Any, missing: str) -> np.ndarray:
-    """Return Y, (N, T), with NaN for any gaps that are to be dropped."""
+    """Return Y as a checked (N, T) array. Under missing="drop", missing values are kept as NaN."""
     targets = np.asarray(to_numbers(Y, "Y"))
     if targets.ndim != 2 or 0 in targets.shape:
         raise ValueError(
@@ -30,30 +33,41 @@ def read_targets(Y: Any, missing: str) -> np.ndarray:
 
 
 def as_proportions(Y: Any, request: Request) -> tuple[np.ndarray, Request]:
-    """Return (successes over trials, the request with the trials as weights). Gaps to be dropped stay NaN."""
+    """Return (the successes Y over the trials, the request with the trials as its weights).
+
+    Under missing="drop", a proportion is NaN if its successes, its trials or its weight is missing.
+    """
     successes = np.asarray(to_numbers(Y, "Y"))
     if successes.ndim != 2 or not successes.size:
         return successes, request
     trials = np.asarray(to_numbers(request.trials, "trials"))
     weight = np.asarray(to_numbers(1 if request.sample_weight is None else request.sample_weight, "sample_weight"))
-    gaps = np.zeros(successes.shape, bool)
+    is_missing = np.zeros(successes.shape, bool)
     if request.missing == "drop":
-        gaps = np.isnan(successes + trials.reshape(-1, 1) + weight.reshape(-1, 1))
-        successes = np.where(gaps, 0, successes)
-        trials, weight = (np.where(np.isnan(part), 0, part) for part in (trials, weight))
+        is_missing = np.isnan(successes + trials.reshape(-1, 1) + weight.reshape(-1, 1))
+        successes = np.where(is_missing, 0, successes)
+        trials = np.where(np.isnan(trials), 0, trials)
+        weight = np.where(np.isnan(weight), 0, weight)
     counts = [Counts.of(column, trials, weight) for column in successes.T]
-    proportions = np.where(gaps, np.nan, np.stack([each.proportions for each in counts], 1))
+    proportions = np.where(is_missing, np.nan, np.stack([each.proportions for each in counts], 1))
     return proportions, replace(request, trials=None, sample_weight=counts[0].weight)
 
 
 def stand_in(targets: np.ndarray) -> np.ndarray:
-    """Return a y with which to read the rows. It is missing only where every target is."""
-    return np.where(np.isnan(targets).all(1), np.nan, 0.5) if targets.dtype.kind == "f" else np.full(len(targets), 0.5)
+    """Return a placeholder y, so that the rows can be read as for one fit. It is NaN where every target is missing."""
+    if targets.dtype.kind != "f":
+        return np.full(len(targets), 0.5)
+    return np.where(np.isnan(targets).all(1), np.nan, 0.5)
 
 
-def target_variant(targets: np.ndarray, rows: Observations, run: np.ndarray) -> Variant:
-    """Return the labels of a run of targets, with no weight on each one's gaps."""
-    table = targets[:, run[0] : run[-1] + 1].astype(float if targets.dtype.kind == "f" else np.int8).T
-    if table.dtype.kind != "f" or not (gaps := np.isnan(table)).any():
-        return Variant.of(np.arange(len(run)), labels=table)
-    return Variant.of(np.arange(len(run)), labels=np.where(gaps, 0, table), counts=~gaps * rows.weights())
+def target_variant(targets: np.ndarray, rows: Observations, indices: np.ndarray) -> Variant:
+    """Return the labels of the targets with some consecutive `indices`. A missing label has no weight."""
+    members = np.arange(len(indices))
+    columns = targets[:, indices[0] : indices[-1] + 1]
+    if targets.dtype.kind != "f":
+        return Variant.of(members, labels=columns.astype(np.int8).T)
+    labels = columns.astype(float).T
+    is_missing = np.isnan(labels)
+    if not is_missing.any():
+        return Variant.of(members, labels=labels)
+    return Variant.of(members, labels=np.where(is_missing, 0, labels), counts=~is_missing * rows.weights())
