@@ -1,4 +1,4 @@
-"""From a finished run to a `Model`."""
+"""Turning the outcome of an exact fit or of a training run into a `Model`, with its statistics and warnings."""
 
 import math
 import zlib
@@ -30,12 +30,13 @@ from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.training.row_loss import RowLoss
 
-_NEGLIGIBLE_DEVIANCE = 1e-4  # of rounding error: it moves no p value
+_NEGLIGIBLE_DEVIANCE = 1e-4  # a rounding error of this size in the deviance changes no p value
 
 
 def finish(outcome: Outcome, dataset: Dataset, uncertainty: Uncertainty | None) -> Model:
-    """Return the model, and give its warnings. `dataset.observations` may be only a part of the rows."""
-    placement, params = outcome.data.placement, outcome.params
+    """Return the model of a finished fit, and issue its warnings. `dataset.observations` may be only some rows."""
+    placement = outcome.data.placement
+    params = outcome.params
     if outcome.status == Status.INVALID_INPUT:
         raise ValueError(
             "the objective is not finite at the start: X, a weight, "
@@ -46,7 +47,8 @@ def finish(outcome: Outcome, dataset: Dataset, uncertainty: Uncertainty | None) 
         posterior: Posterior | str = NOT_ASKED
         if uncertainty is not None:
             posterior, notes = uncertainty.conclude(outcome, dataset, notes)
-            params = posterior.mean if isinstance(posterior, Posterior) else params
+            if isinstance(posterior, Posterior):
+                params = posterior.mean
         for note in notes:
             warn(note)
         if isinstance(posterior, Posterior) and np.any(outcome.penalty.l2):
@@ -72,97 +74,135 @@ def finish(outcome: Outcome, dataset: Dataset, uncertainty: Uncertainty | None) 
 
 
 def device_names(data: Data) -> tuple[str, ...]:
+    """Return the names of the devices that hold the rows."""
     devices = data.mesh.devices.flat if isinstance(data, Sharded) else [data.placement.device or "cpu"]
     return tuple(map(str, devices))
 
 
 def null_deviance(class_weights: np.ndarray, intercept: bool) -> float:
-    """Where there are no offsets."""
+    """Return the deviance of the model with no features, for rows that have no offsets.
+
+    It is -2 Σ weight · log(share) over the classes. Without an intercept, all the classes have the same share.
+    """
     shares = class_weights / class_weights.sum() if intercept else 1 / len(class_weights)
     return float(-2 * (class_weights * np.log(shares)).sum())
 
 
 def _statistics(outcome: Outcome, dataset: Dataset, thorough: bool, notes: tuple[str, ...]) -> Statistics:
-    data, penalty, likelihood = outcome.data, outcome.penalty, outcome.likelihood
-    factors, is_likelihood = dataset.classes.factors, not isinstance(likelihood, Squared | RowLoss)
+    """Return the numbers that a model's summary and tests need. If `thorough`, they may cost further passes."""
+    data = outcome.data
+    penalty = outcome.penalty
+    factors = dataset.classes.factors
     class_weights = dataset.classes.totals * (1.0 if factors is None else factors)
+    is_likelihood = not isinstance(outcome.likelihood, Squared | RowLoss)
+
     for_tests = thorough or (penalty.is_smooth and not np.any(penalty.l2))
-    loss, plain = _loss_of_the_rows(outcome, dataset, for_tests)
+    loss, problem = _loss_of_the_rows(outcome, dataset, for_tests)
     null = None
     if is_likelihood and dataset.observations.offset is None:
-        smoothing = likelihood.smoothing or 0
-        null = null_deviance(class_weights + smoothing * (class_weights.mean() - class_weights), data.intercept)
-    elif thorough:  # with offsets it takes a fit of its own
-        with plain.data.placement.arithmetic():
-            null = 2 * fit_null_model(plain).value.item()
+        smoothing = outcome.likelihood.smoothing or 0
+        smoothed_weights = class_weights + smoothing * (class_weights.mean() - class_weights)
+        null = null_deviance(smoothed_weights, data.intercept)
+    elif thorough:  # with offsets there is no formula, so the null model must be fitted
+        with problem.data.placement.arithmetic():
+            null = 2 * fit_null_model(problem).value.item()
 
-    sets, aliased = len(class_weights) - 1, 0
-    if outcome.proof and outcome.status == Status.CONVERGED:
-        curvature = outcome.proof.ending.curvature
-        aliased = curvature.nullity.item() * (1 if curvature.is_hessian else sets)
-    n_coefficients = (
-        sets * data.shape[1] - aliased if penalty.is_smooth else int(penalty.is_free(outcome.params.coef).sum())
-    )
-    method, terms = _described(outcome, dataset)
+    method, qualifiers = _described(outcome, dataset)
     return Statistics(
-        estimate=", ".join([method, *terms]),
+        estimate=", ".join([method, *qualifiers]),
         rows=dataset.n_rows,
         weight=math.fsum(dataset.classes.totals),
         intercept=data.intercept,
-        n_parameters=n_coefficients + sets * data.intercept,
+        n_parameters=_count_parameters(outcome, len(class_weights)),
         **_deviances(2 * loss if is_likelihood else None, null, dataset),
         dropped=dataset.dropped,
-        fingerprint=() if terms else _fingerprint(data, dataset),
+        fingerprint=() if qualifiers else _fingerprint(data, dataset),
         device=data.placement.device_kind,
         devices=device_names(data),
         notes=notes,
         counts=dataset.counts is not None,
         sampling_weights=dataset.sampling_weights,
-        deviance_error=4 * plain.eps * abs(loss),
+        deviance_error=4 * problem.eps * abs(loss),
         offset=dataset.observations.offset is not None,
         history_every=outcome.history.every if outcome.history else 1,
         objective_weight=class_weights.sum().item() / outcome.divisor,
     )
 
 
+def _count_parameters(outcome: Outcome, n_classes: int) -> int:
+    """Return the number of free parameters. Aliased coefficients, and those that a penalty holds, do not count."""
+    n_contrasts = n_classes - 1
+    n_intercepts = n_contrasts if outcome.data.intercept else 0
+    if not outcome.penalty.is_smooth:
+        return int(outcome.penalty.is_free(outcome.params.coef).sum()) + n_intercepts
+    n_aliased = 0
+    if outcome.proof and outcome.status == Status.CONVERGED:
+        curvature = outcome.proof.ending.curvature
+        # The nullity of a Hessian counts parameters. That of any other preconditioner counts columns.
+        n_aliased = curvature.nullity.item() * (1 if curvature.is_hessian else n_contrasts)
+    return n_contrasts * outcome.data.shape[1] - n_aliased + n_intercepts
+
+
 def _loss_of_the_rows(outcome: Outcome, dataset: Dataset, for_tests: bool) -> tuple[float, Problem]:
-    """Return the sum over rows, and the problem in whose dtype it was summed: float64, if a test could tell."""
+    """Return (the loss summed over the rows, the problem in whose dtype it was summed).
+
+    With `for_tests`, the loss is summed again in float64 if its rounding error could change a p value.
+    """
     if outcome.proof is None:
         return outcome.loss, Problem(outcome.data, outcome.likelihood, outcome.penalty)
-    (task, ending), plain = outcome.proof, outcome.proof.task.on(None)
-    if for_tests and plain.eps * outcome.loss > _NEGLIGIBLE_DEVIANCE and isinstance(plain.data, Rows):
-        rows = dataset.weighted().exactly_beside(plain.data)
-        in_numpy = replace(rows.placement, device=None)  # one pass does not repay compiling
-        plain = replace(plain, data=replace(rows, placement=in_numpy) if rows.placement.on_host else rows)
-    if plain.eps == task.problem.eps and not isinstance(task.problem, FirthProblem):
-        return outcome.loss, plain
-    with plain.data.placement.arithmetic():
-        return plain.data.total(loss_and_gradient, plain.likelihood, ending.point.theta)[0].item(), plain
+    task, ending = outcome.proof
+    problem = task.on(None)
+    if for_tests and problem.eps * outcome.loss > _NEGLIGIBLE_DEVIANCE and isinstance(problem.data, Rows):
+        rows = dataset.weighted().exactly_beside(problem.data)
+        if rows.placement.on_host:  # one pass does not repay compiling, so it runs in NumPy
+            rows = replace(rows, placement=replace(rows.placement, device=None))
+        problem = replace(problem, data=rows)
+    if problem.eps == task.problem.eps and not isinstance(task.problem, FirthProblem):
+        return outcome.loss, problem
+    with problem.data.placement.arithmetic():
+        loss = problem.data.total(loss_and_gradient, problem.likelihood, ending.point.theta)[0]
+    return loss.item(), problem
 
 
 def _described(outcome: Outcome, dataset: Dataset) -> tuple[str, list[str]]:
-    """Return the estimate in words: its method, and whatever sets it apart from plain maximum likelihood."""
-    penalty, likelihood = outcome.penalty, outcome.likelihood
-    strengths = {"l2": penalty.l2} | ({penalty.nonsmooth.name: penalty.strength} if penalty.nonsmooth else {})
-    terms = [_strength(name, np.ravel(values)) for name, values in strengths.items() if np.any(values)]
-    method = "MAP estimate" if terms else MAXIMUM_LIKELIHOOD
-    terms += ["within bounds"] * isinstance(penalty.nonsmooth, Bounds)
-    terms += ["on the mean loss"] * bool(terms and outcome.divisor != 1)
-    terms += ["class weights"] * (dataset.classes.factors is not None)
+    """Return the estimate in words: (its method, whatever sets it apart from plain maximum likelihood)."""
+    penalty = outcome.penalty
+    likelihood = outcome.likelihood
+    strengths = {"l2": penalty.l2}
+    if penalty.nonsmooth:
+        strengths[penalty.nonsmooth.name] = penalty.strength
+    penalties = [_strength(name, np.ravel(values)) for name, values in strengths.items() if np.any(values)]
+
+    qualifiers = list(penalties)
+    if isinstance(penalty.nonsmooth, Bounds):
+        qualifiers.append("within bounds")
+    if qualifiers and outcome.divisor != 1:
+        qualifiers.append("on the mean loss")
+    if dataset.classes.factors is not None:
+        qualifiers.append("class weights")
     if isinstance(likelihood, RowLoss):
-        return "a loss of your own", terms
-    terms += [f"label smoothing {likelihood.smoothing or 0:g}"] * bool(likelihood.smoothing)
+        return "a loss of your own", qualifiers
+    if likelihood.smoothing:
+        qualifiers.append(f"label smoothing {likelihood.smoothing:g}")
+
     if outcome.proof and isinstance(outcome.proof.task.problem, FirthProblem):
-        return FIRTH, terms
-    return "least squares" if isinstance(likelihood, Squared) else method, terms
+        return FIRTH, qualifiers
+    if isinstance(likelihood, Squared):
+        return "least squares", qualifiers
+    method = "MAP estimate" if penalties else MAXIMUM_LIKELIHOOD
+    return method, qualifiers
 
 
 def _strength(name: str, values: np.ndarray) -> str:
+    """Return a penalty's strength in words, or the range of its strengths if they differ between coefficients."""
     return f"{name} = {values[0]:g}" if np.ptp(values) == 0 else f"{name} from {values.min():g} to {values.max():g}"
 
 
 def _deviances(deviance: float | None, null: float | None, dataset: Dataset) -> dict[str, Any]:
-    """Under `trials` they are measured from the model that fits each row exactly, as R's glm measures them."""
+    """Return the deviance, the null deviance and the log likelihood, as fields of `Statistics`.
+
+    Under `trials`, deviances are measured from the model that fits each row exactly, as R's glm measures them.
+    """
     if deviance is None or dataset.counts is None:
         return {"deviance": deviance, "null_deviance": null, "log_likelihood": deviance and -deviance / 2}
     y, weight = weigh_classes(dataset.counts.proportions, dataset.counts.weight, dataset.classes.factors)
@@ -175,10 +215,10 @@ def _deviances(deviance: float | None, null: float | None, dataset: Dataset) -> 
 
 
 def _fingerprint(data: Data, dataset: Dataset) -> tuple[int, ...]:
-    """Checksums of the labels and weights, and of which rows were dropped, where those are at hand."""
+    """Return checksums of the labels, the weights and the dropped rows, or () if the rows are not all on the host."""
     rows = dataset.observations
-    if not (data.in_memory and isinstance(rows.y, np.ndarray)) or isinstance(data, Sharded):
+    if not data.in_memory or isinstance(data, Sharded) or not isinstance(rows.y, np.ndarray):
         return ()
     weight = None if rows.weight is None or (rows.weight == 1).all() else rows.weight
-    parts = rows.y, weight, dataset.kept if dataset.dropped else None
-    return tuple(0 if part is None else zlib.crc32(np.ascontiguousarray(part).data) for part in parts)
+    kept = dataset.kept if dataset.dropped else None
+    return tuple(0 if part is None else zlib.crc32(np.ascontiguousarray(part).data) for part in (rows.y, weight, kept))

@@ -1,4 +1,4 @@
-"""Which covariance a fit may have, and its posterior once it has finished."""
+"""Deciding which covariance a fit may have, and computing its posterior once the fit has finished."""
 
 import math
 from dataclasses import dataclass
@@ -20,46 +20,35 @@ from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.status import Status
 
 COVARIANCES = ("laplace", "sandwich", "auto")
-_MOST_UNASKED = 1000  # parameters, for which "auto" gives a covariance
+_MOST_PARAMETERS_FOR_AUTO = 1000  # with more, covariance="auto" gives no covariance
 
 
 @dataclass(frozen=True)
 class Uncertainty:
     """The covariance that was asked for."""
 
-    sandwich: Sandwich | None  # None for Laplace's
-    caveats: list[str]
+    sandwich: Sandwich | None  # None for the Laplace approximation
+    caveats: list[str]  # warnings that are given if there turns out to be a posterior
 
     @classmethod
     def of(cls, request: Request, dataset: Dataset, penalty: Penalty) -> "Uncertainty | None":
-        """Return None if there is to be none. It refuses, before any work, what would mislead or cannot be held."""
-        covariance, against_laplace = request.covariance, _against_laplace(dataset)
+        """Return the covariance that the request asks for, or None if the fit is to have none.
+
+        A covariance that would mislead, or that is too large for memory, raises ValueError before any work is done.
+        """
+        covariance = request.covariance
+        against_laplace = _against_laplace(dataset)
         n_parameters = math.prod(dataset.class_axis) * (dataset.encoding.n_features + 1)
         if covariance == "auto":
             valid = penalty.is_smooth and request.is_likelihood and not request.patience
-            if dataset.clusters is None and not (valid and n_parameters <= _MOST_UNASKED):
+            if dataset.clusters is None and not (valid and n_parameters <= _MOST_PARAMETERS_FOR_AUTO):
                 return None
             covariance = "sandwich" if against_laplace else "laplace"
         if covariance is None:
             return None
         if covariance not in COVARIANCES:
             raise ValueError(f"unknown covariance {covariance!r}: use one of {COVARIANCES}")
-        if penalty.nonsmooth:
-            why = (
-                f"after the {penalty.nonsmooth.name} penalty has selected the features"
-                if penalty.selects
-                else "under bounds"
-            )
-            raise ValueError(f"a covariance is not valid {why}: use bootstrap, or l2")
-        if not request.is_likelihood:
-            instead = (
-                "a loss with label_smoothing"
-                if request.label_smoothing
-                else "the squared loss"
-                if request.loss == "squared"
-                else "your own loss"
-            )
-            raise ValueError(f"a covariance needs a likelihood, and {instead} is not one")
+        _check_objective(request, penalty)
         if covariance == "laplace" and against_laplace:
             raise ValueError(f"covariance='laplace' {against_laplace}: use covariance='sandwich'")
         check_hessian_fits(n_parameters, "the covariance", "leave it out, or use bootstrap")
@@ -67,7 +56,7 @@ class Uncertainty:
         return cls(_sandwich(dataset) if covariance == "sandwich" else None, caveats)
 
     def conclude(self, outcome: Outcome, dataset: Dataset, notes: list[str]) -> tuple[Posterior | str, list[str]]:
-        """Return (the posterior or the reason that there is none, the fit's `notes` and then its own)."""
+        """Return (the posterior, or the reason that there is none; the fit's `notes`, with any about the posterior)."""
         posterior = _posterior(outcome, self.sandwich, dataset)
         if isinstance(posterior, str):
             return posterior, notes or [f"There are no standard errors: {posterior}."]
@@ -77,8 +66,24 @@ class Uncertainty:
         return posterior, notes + self.caveats
 
 
+def _check_objective(request: Request, penalty: Penalty) -> None:
+    """Raise ValueError unless the objective is a likelihood with a smooth penalty, which any covariance needs."""
+    if penalty.nonsmooth:
+        after_selection = f"after the {penalty.nonsmooth.name} penalty has selected the features"
+        why = after_selection if penalty.selects else "under bounds"
+        raise ValueError(f"a covariance is not valid {why}: use bootstrap, or l2")
+    if not request.is_likelihood:
+        if request.label_smoothing:
+            loss = "a loss with label_smoothing"
+        elif request.loss == "squared":
+            loss = "the squared loss"
+        else:
+            loss = "your own loss"
+        raise ValueError(f"a covariance needs a likelihood, and {loss} is not one")
+
+
 def _against_laplace(dataset: Dataset) -> str | None:
-    """Return why the objective is not the rows' likelihood, if it is not."""
+    """Return why the Laplace approximation would mislead on these rows, or None if it would not."""
     if dataset.clusters is not None:
         return "would ignore the clusters"
     if dataset.classes.factors is not None:
@@ -89,10 +94,14 @@ def _against_laplace(dataset: Dataset) -> str | None:
 
 
 def _sandwich(dataset: Dataset) -> Sandwich:
-    """Return the draws that the rows stand for. Only a whole weight on a plain label counts copies."""
+    """Return the sandwich estimator, with the independent draws that the rows stand for.
+
+    A weight counts copies of a row only if it is a whole number and the row's label is a plain class.
+    """
     if dataset.clusters is not None:
         return Sandwich(clusters=dataset.clusters)
-    counts, factors = dataset.counts, dataset.classes.factors
+    counts = dataset.counts
+    factors = dataset.classes.factors
     grouped = counts is not None and counts.trials.max() > 1
     if counts and grouped and counts.repeats.max() > 1 and are_whole(counts.repeats):
         raise ValueError(
@@ -105,25 +114,34 @@ def _sandwich(dataset: Dataset) -> Sandwich:
 
 
 def _posterior(outcome: Outcome, sandwich: Sandwich | None, dataset: Dataset) -> Posterior | str:
+    """Return the Gaussian posterior at a fit's optimum, or the reason that there is none."""
     status = outcome.status
     if status == Status.SEPARATED:
         return "the classes are separated, so the fit has no optimum; use firth=True or l2"
     if status != Status.CONVERGED or outcome.proof is None:
         return f"the fit did not converge ({status.name})"
     task, ending = outcome.proof
-    problem, point = task.on(None), ending.point
-    # Under a weak penalty a fit can be at its optimum, for all the objective shows, with a curvature that is not.
+    problem = task.on(None)
+    point = ending.point
+    # Under a weak penalty the objective can have converged while the curvature is still far from that at the optimum.
     if too_flat(ending.curvature, problem.eps).any() and lost_rank_or_faded(task, point, ending.curvature)[1]:
         return (
             f"some rows are nearly separated, and {problem.dtype} rounding hides their curvature; "
             "pass X as float64, or strengthen the penalty"
         )
     hessian = exact_hessian(problem, point.theta)
-    if np.any(hessian.flat_columns() & (problem.penalty.l2 > 0)):  # which only rounding has made flat
+    if np.any(hessian.flat_columns() & (problem.penalty.l2 > 0)):  # only rounding can make a penalised column flat
         return collinearity(hessian.flat_columns(), dataset.encoding).rstrip(".")
     root = covariance_root(problem, point.theta, hessian, task.centre, sandwich)
-    evidence, l2 = None, problem.penalty.l2[..., :-1]
+    evidence = None
+    l2 = problem.penalty.l2[..., :-1]
     if l2.size and np.all(l2 > 0) and not isinstance(task.problem, FirthProblem):
         evidence = log_evidence(problem, point, hessian).item()
-    kind = "laplace" if sandwich is None else "sandwich" if sandwich.clusters is None else "cluster"
-    return Posterior(as_params(task, without_aliased(hessian, point.theta)), root @ root.T, kind, evidence, root)
+    if sandwich is None:
+        kind = "laplace"
+    elif sandwich.clusters is None:
+        kind = "sandwich"
+    else:
+        kind = "cluster"
+    mean = as_params(task, without_aliased(hessian, point.theta))
+    return Posterior(mean, root @ root.T, kind, evidence, root)
