@@ -79,6 +79,44 @@ BYTES_WORTH_BORROWING = 1 << 20
 # Up to this many parameters, the Hessian of a sample costs less than a pass.
 CHEAP_HESSIAN_PARAMETERS = 256
 
+# Newton's method is the default up to this many rows, and this many multiplications to sum and factorise a Hessian.
+# Within both limits a Hessian at every step costs little.
+MOST_ROWS_FOR_NEWTON = 50_000
+MOST_MULTIPLICATIONS_FOR_NEWTON = 1e9
+
+# L-BFGS remembers this many pairs. A sweep of tiny members keeps fewer, because there the pairs are most of the work.
+LBFGS_PAIRS = 10
+LBFGS_PAIRS_FOR_TINY_MEMBERS = 4
+TINY_MEMBER_PARAMETERS = 32
+
+# L-BFGS measures its preconditioner again if the gap has not fallen tenfold in this many steps. A preconditioner that
+# is more expensive to measure is kept for longer.
+STEPS_UNDER_A_CHEAP_PRECONDITIONER = 3
+STEPS_UNDER_AN_EXPENSIVE_PRECONDITIONER = 10
+
+# A sample needs at least this many rows for each column of the Gram matrix that is summed on it.
+SAMPLED_ROWS_FOR_EACH_COLUMN = 8
+
+# A sample may always have this many rows, if its Gram matrix takes at most this many multiplications.
+CHEAP_SAMPLE_ROWS = 20_000
+CHEAP_SAMPLE_MULTIPLICATIONS = 2e8
+
+# A sample of one row in this many is cheap beside a pass.
+ROWS_FOR_EACH_FREE_SAMPLED_ROW = 200
+
+# A sample of tall data, or of a stream, grows only to this many cells.
+MOST_SAMPLE_CELLS = 10**7
+
+# A row in a stream's sample counts as this many columns wider than it is, which limits the sample of narrow rows.
+STREAM_SAMPLE_EXTRA_COLUMNS = 100
+
+# In a sweep, a proximal step under the Hessian costs each member some factorisations, so the sample is larger.
+PROXIMAL_SAMPLE_ROWS_PER_PARAMETER = 14
+
+# Each member of a sweep may have to sum a preconditioner, so the sample is limited to the larger of these two sizes.
+SWEEP_SAMPLE_ROWS = 2048
+SWEEP_SAMPLE_ROWS_PER_FEATURE = 20
+
 # With fewer rows than this for each one in the sample, the sample's error costs more steps than it saves work.
 ROWS_FOR_EACH_SAMPLED_ROW = 2.5
 
@@ -135,6 +173,15 @@ TALL_ROWS_PER_PARAMETER = 20
 
 # A working set may always gain this many columns at once, since each new set costs a pass over all of X.
 LEAST_WORKING_SET_GROWTH = 32
+
+# A working set of a very wide X may gain one column in this many at once.
+COLUMNS_FOR_EACH_ADDED_COLUMN = 50
+
+# When a pass is quicker than this a new working set is cheap, so a set takes few columns beyond the likely ones.
+SECONDS_OF_A_CHEAP_WORKING_SET = 1e-3
+
+# On a device each size of working set is compiled, so the sizes are powers of two from this one up.
+LEAST_COMPILED_WORKING_SET = 64
 
 # Finding the span of this many rows costs about as much as a fit of two classes does without it.
 SPAN_ROWS_FOR_ONE_OUTPUT = 1024

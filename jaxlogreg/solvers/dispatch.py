@@ -1,4 +1,4 @@
-"""The way in to the exact solvers: where a task starts, and on which columns it is solved."""
+"""The entry to the exact solvers. It chooses where a task starts, and on which columns the task is solved."""
 
 import functools
 import math
@@ -26,20 +26,32 @@ from jaxlogreg.solvers.wide import minimise_in_the_span, suits_the_span
 from jaxlogreg.solvers.working_set import minimise_in_working_sets, suits_working_sets
 
 _PILOT_STEPS = 12  # few, because a sample can be separated where the data are not
-_PILOT_GAP = 1 / 20  # of Q / rows, which is about how far the sample's optimum is from that of all the rows
-_NEVER_OVERCOME = 1e30  # a strength
+_PILOT_GAP = 1 / 20  # times Q / rows, which is about the gap between the optima of the sample and of all the rows
+_PROHIBITIVE_L1 = 1e30  # no gradient overcomes this strength, so it holds a coefficient at zero
 
 
 def minimise(task: Task, start: WarmStart, observe: Observer | None = None) -> Ending:
-    """Return the ending once every member has a verdict."""
-    if suits_the_span(task) and (ending := minimise_in_the_span(task, start, observe)):
-        return ending
-    solve = minimise_in_working_sets if suits_working_sets(task) else task.plan.runner.minimise
-    return with_separation_found(task, solve(task, start._replace(span=None), observe))
+    """Solve the task, and return the ending once every member has a status.
+
+    A wide problem is solved on fewer columns: in the span of its rows under a ridge, or on working sets under L1.
+    """
+    if suits_the_span(task):
+        ending = minimise_in_the_span(task, start, observe)
+        if ending is not None:
+            return ending
+    start = start._replace(span=None)
+    if suits_working_sets(task):
+        ending = minimise_in_working_sets(task, start, observe)
+    else:
+        ending = task.plan.runner.minimise(task, start, observe)
+    return with_separation_found(task, ending)
 
 
 def find_start(task: Task, init: Params | None = None) -> tuple[WarmStart, Array]:
-    """Return a start, and the passes that it cost: `init`, or for tall data a fit to a sample, or the base rates."""
+    """Return (a start, the number of passes that finding it cost).
+
+    The start is `init`, if that is given and usable. Otherwise it is a fit to a sample of tall data, or the base rates.
+    """
     theta, cold = initial_theta(task, init)
     if not task.plan.pilot:
         return WarmStart(theta), 0.0
@@ -49,20 +61,23 @@ def find_start(task: Task, init: Params | None = None) -> tuple[WarmStart, Array
     return WarmStart(theta, sample=start.sample), share * (steps + 1)
 
 
-def fit_null_model(problem: Problem, spared: Array = False) -> Point:
-    """Return the fit of the intercept and any `spared` features, with the other coefficients at zero."""
+def fit_null_model(problem: Problem, free_features: Array = False) -> Point:
+    """Fit the intercept and the features that `free_features` flags, with every other coefficient held at zero."""
     options = Options("lbfgs", label_smoothing=problem.likelihood.smoothing or 0.0, tol=1e-20)
-    penalty = Penalty(0.0, Lasso(np.where(spared, 0, _NEVER_OVERCOME)))
+    penalty = Penalty(0.0, Lasso(np.where(free_features, 0, _PROHIBITIVE_L1)))
     task = make_task(problem.data, problem.likelihood.n_classes, penalty, options)
-    if np.any(spared):
+    if np.any(free_features):
         return minimise(task, find_start(task)[0]).point
     runner = Resident() if task.plan.runner.compiles else task.plan.runner
-    plan = replace(task.plan, runner=runner, preconditioner=Diagonal, sample_size=None, class_blocks=False)
+    plan = replace(task.plan.without_class_blocks(), runner=runner, preconditioner=Diagonal, sample_size=None)
     return runner.minimise(replace(task, plan=plan), WarmStart(task.cold_start())).point
 
 
 def _fit_to_the_sample(task: Task, start: WarmStart) -> tuple[Array, Array]:
-    """Return (theta, steps) of a fit that is only as close to the sample's optimum as that is to the data's."""
+    """Fit the sample roughly, and return (theta, the number of steps).
+
+    The sample's optimum is only an estimate of the true one, so the fit stops once its gap is small beside that error.
+    """
     problem = task.on(start.sample)
     tol = _PILOT_GAP * math.prod(problem.theta_shape) / problem.data.shape[0]
     stopping = replace(task.stopping, tol=tol, ceiling=np.inf, max_steps=np.int32(_PILOT_STEPS))

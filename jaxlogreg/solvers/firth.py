@@ -6,21 +6,24 @@ from jaxlogreg.arrays import Array, as_diagonal, pytree
 from jaxlogreg.data.block import Block
 from jaxlogreg.members import total
 from jaxlogreg.objective.cross_entropy import sigmoids
-from jaxlogreg.objective.problem import Point, Problem
+from jaxlogreg.objective.problem import DataT, Point, Problem
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 
-_INVERSE_ERROR = 1e-4  # H⁻¹ is part of the gradient here, and not only a guide to steps
-_LOG_OF_FLAT = -100  # for the curvature of collinear columns, and so low that no step gains by flattening a direction
+_INVERSE_ERROR = 1e-4  # the relative error allowed in H⁻¹, which here is part of the gradient
+_LOG_OF_FLAT = -100  # stands for ln 0 along collinear columns; it is so low that no step gains by flattening H
 
 
 @pytree
-class FirthProblem(Problem):
+class FirthProblem(Problem[DataT]):
+    """A problem of two classes whose objective includes Firth's term, -½ ln det H."""
+
     def evaluate(self, theta: Array) -> Point:
+        """Return Firth's objective and its gradient at theta. This takes at least three passes, and runs in NumPy."""
         plain = super().evaluate(theta)
         factor = exact_hessian(self, theta, _INVERSE_ERROR).factor
         slope = self.data.total(_log_det_gradient, theta, (factor.root * ~factor.null).mT, gram=theta.shape[-1])
         log_det = factor.log_det()
-        if factor.null.any():  # what these directions were given depends on theta, and would spoil the gradient
+        if factor.null.any():  # the stand-in curvature of null directions depends on theta, so it is removed
             flat = factor.root * factor.null
             log_det = log_det + np.linalg.slogdet(flat.mT @ flat + as_diagonal(1.0 * ~factor.null))[1][:, None, None]
             log_det = log_det + _LOG_OF_FLAT * total(factor.null)

@@ -65,7 +65,7 @@ class State(NamedTuple):
     verdict: Verdict
     memory: Any = None  # the method's own
 
-    def heading(self, direction: Array, gap: Array, length: Array = 1) -> "State":
+    def with_direction(self, direction: Array, gap: Array, length: Array = 1) -> "State":
         """Return the state with a new direction, whose first trial step is of this length."""
         length, rejections = xp.zeros_like(self.length) + length, xp.zeros_like(self.rejections)
         return self._replace(direction=direction, gap=gap, length=length, rejections=rejections)

@@ -1,36 +1,39 @@
-"""A task: a problem, with a method and all else that is needed to solve it. `planning.py` makes one."""
+"""A task is a problem together with everything that is needed to solve it. `planning.py` makes tasks."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+import enum
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, Protocol
 
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static, xp
 from jaxlogreg.data.block import Sample
-from jaxlogreg.objective.problem import Problem, Totals
+from jaxlogreg.objective.problem import DataT, Problem, Totals
 from jaxlogreg.solvers.preconditioners import Preconditioner
-from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 
 
 class Method(Protocol):
-    """Each function runs in NumPy or is compiled whole. It may reuse the memory of the state that it is given."""
+    """An optimisation method, such as Newton's or L-BFGS.
 
-    proximal: ClassVar[bool]  # its direction minimises a quadratic model plus a penalty that is not smooth
-    measures_hessian: ClassVar[bool]  # at each point, so that its preconditioner is never out of date
+    Each function either runs in NumPy or is compiled whole. It may overwrite the arrays of the state that it is given.
+    """
+
+    proximal: ClassVar[bool]  # whether the direction minimises a quadratic model plus a penalty that is not smooth
+    measures_hessian: ClassVar[bool]  # whether each step measures the Hessian, which is then never out of date
 
     def init(self, task: "Task", state: State, start: WarmStart) -> Any:
         """Return the method's memory at the start."""
 
     def step(self, task: "Task", state: State) -> State:
-        """Return the state after one more pass over the rows. It is paused if progress has become slow."""
+        """Return the state after one more pass over the rows. A member whose progress has become slow is paused."""
 
     def refresh(self, task: "Task", state: State) -> State:
         """Return the state with the direction and the gap that follow from a new preconditioner."""
 
 
 class Runner(Protocol):
-    """A place to run the steps and the reviews."""
+    """The loop that runs a method's steps and the reviews between them, either in Python or in XLA."""
 
     @property
     def compiles(self) -> bool:
@@ -40,70 +43,89 @@ class Runner(Protocol):
         """Return the ending, in NumPy, once every member has a verdict."""
 
 
+class SwitchReason(enum.Enum):
+    """Why a fit changes its preconditioner part of the way through. `switching.py` detects each reason."""
+
+    SLOW_PROGRESS = enum.auto()
+    """The Kronecker preconditioner has proved slow, so each class gets a block of the Hessian."""
+    MANY_ACTIVE_BOUNDS = enum.auto()
+    """So many bounds are active that a proximal step is slow, except under the diagonal preconditioner."""
+    SIGNS_SETTLED = enum.auto()
+    """The diagonal stood in for the Hessian while many coefficients changed sign. The Hessian finishes the fit."""
+    MANY_PROXIMAL_STEPS = enum.auto()
+    """An approximate preconditioner has taken very many steps, as on nearly collinear columns. The Hessian is next."""
+
+
 @dataclass(frozen=True)
 class Plan:
     """The choices that follow from a problem's shape."""
 
-    asked: str  # the keyword `solver`
+    requested_solver: str  # the keyword `solver`
     runner: Runner
     preconditioner: type[Preconditioner]
-    sample_size: int | None = None  # of the rows that it is measured on; None is all
-    always_confirm: bool = True  # it is so cheap that every fit ends by measuring it afresh
+    sample_size: int | None = None  # the number of rows on which the preconditioner is measured; None means all
+    always_confirm: bool = True  # the preconditioner is so cheap that every fit ends by measuring it again
     pilot: bool = False  # start from a fit to the sample
-    class_blocks: bool = False  # if the preconditioner proves slow, give each class a block of its own
-    diagonal_if_crowded: bool = False  # if many bounds are met, go on with the diagonal, whose proximal step is cheap
-    hessian_to_finish: bool = False  # a diagonal stands in for the Hessian, but only until the signs have settled
-    in_sweep: bool = False  # one of many fits, side by side or along a path
-    confined: bool = False  # it is known that every member has an optimum, or lacks a class
+    switches: frozenset[SwitchReason] = frozenset({SwitchReason.MANY_PROXIMAL_STEPS})  # the reasons that are allowed
+    in_sweep: bool = False  # the task is one of many fits, side by side or along a path
+    confined: bool = False  # every member is known to have an optimum, unless its rows lack a class
 
-    def going_on_with(self, kind: type[Preconditioner]) -> "Plan":
-        """Return the plan with another preconditioner, which reads all the rows."""
-        return Plan(
-            self.asked,
-            self.runner,
-            kind,
-            always_confirm=False,
-            diagonal_if_crowded=self.diagonal_if_crowded and kind is not Diagonal,
-            hessian_to_finish=self.preconditioner.is_hessian,
-            in_sweep=self.in_sweep,
-            confined=self.confined,
-        )
+    @property
+    def class_blocks(self) -> bool:
+        """Whether the fit may switch to `ClassBlocks`, which need more memory than the first preconditioner."""
+        return SwitchReason.SLOW_PROGRESS in self.switches
+
+    def allowing(self, reason: SwitchReason) -> "Plan":
+        """Return the plan with one more reason for which the preconditioner may change."""
+        return replace(self, switches=self.switches | {reason})
+
+    def without_class_blocks(self) -> "Plan":
+        """Return the plan for a fit that never switches to `ClassBlocks`."""
+        return replace(self, switches=self.switches - {SwitchReason.SLOW_PROGRESS})
 
 
 @pytree
 class StoppingRule:
-    tol: Array  # on gap / L
-    ceiling: Array  # on the gap itself
+    """The numbers from which each member's convergence is judged. The gap is L - L*, for the objective L."""
+
+    tol: Array  # the tolerance on gap / L
+    ceiling: Array  # the tolerance on the gap itself
     max_steps: Array
-    null_loss: Array  # at theta = 0
-    typical_weight: Array  # of a row
-    may_separate: Array  # nothing rules it out that there is no optimum
-    lacks_a_class: Array  # so there is certainly none, as in a fold or a resample that misses a rare one
+    null_loss: Array  # the loss at theta = 0
+    typical_weight: Array  # the weight of a typical row
+    may_separate: Array  # whether the classes might be separable, in which case there is no optimum
+    lacks_a_class: Array  # then there is certainly no optimum; a fold or a resample can miss a rare class
 
 
 @pytree
-class Task:
-    problem: Problem
+class Task(Generic[DataT]):
+    """A problem, with the method, the plan and the stopping rule by which it is solved.
+
+    An algorithm that needs the rows in memory on one device takes a `Task[Rows]`.
+    """
+
+    problem: Problem[DataT]
     method: Method
     stopping: StoppingRule
     totals: Totals
     pooled_totals: Totals  # of `problem.data.pooled()`
-    centre: Array  # theta is for the rows x - centre, whose log odds lose no digits to a large mean
-    divisor: Array  # users see the objective over this; for a mean, `problem` has the penalty times it
+    centre: Array  # the solver sees the rows x - centre, so that a large mean costs the log odds no digits
+    divisor: Array  # users see the objective divided by this; for a mean loss, the penalty is multiplied by it
     plan: Plan = static()
 
     def on(self, sample: Sample | None) -> Problem:
-        """Return the likelihood and the penalty on a sample of the rows, or on all."""
+        """Return the problem on a sample of the rows, or on all the rows if `sample` is None."""
         data = self.problem.data
         return Problem(data if sample is None else data.sampled(sample), self.problem.likelihood, self.problem.penalty)
 
     def measure(self, sample: Sample | None, theta: Array) -> Preconditioner:
         """Return the preconditioner at theta."""
-        problem, kind = self.on(sample), self.plan.preconditioner
+        problem = self.on(sample)
+        kind = self.plan.preconditioner
         return kind.of(problem, theta, kind.sums(problem, theta))
 
     def cold_start(self) -> Array:
-        """Return theta with no coefficients, and with each class at its overall rate."""
+        """Return the theta, (M, K, P), whose coefficients are zero and which predicts each class's overall rate."""
         theta = np.zeros((1, *self.problem.theta_shape), self.problem.dtype)
         if self.problem.data.intercept:
             theta = xp.where(np.arange(theta.shape[-1]) == theta.shape[-1] - 1, self.totals.base_rate_intercept(), 0)

@@ -14,7 +14,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.solvers.methods import proximal
 from jaxlogreg.solvers.methods.curvature import Curvature
-from jaxlogreg.solvers.methods.semismooth import under_a_diagonal
+from jaxlogreg.solvers.methods.semismooth import semismooth_step
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
 from tests.cases import DIGITS, PIXELS, logistic, optimality_violation, optimum
@@ -38,7 +38,7 @@ def test_the_step_under_a_diagonal_leaves_the_model_no_slope(name, seed):
     diagonal = Diagonal.of(SimpleNamespace(eps=1e-16, penalty=Penalty(0.1)), theta, moments)
     rows = random.normal(size=(2, 4, 39)) * np.array([30, 3, 0.05, 0.05])[:, None]
     curvature = Curvature(diagonal, np.full((2, 1, 1), 2.0), rows, np.array([1, 1, -1, -1]))
-    step = under_a_diagonal(point, penalty, curvature, 1e-16)
+    step = semismooth_step(point, penalty, curvature, 1e-16)
     end = PENALTIES[name].for_theta(12, True).snapped(theta + step, 1e-14)
     assert 0 < penalty.is_free(end).mean() < 1
     assert abs(penalty.least_slope(end, point.gradient + curvature.times(step))).max() < 1e-3
@@ -49,7 +49,7 @@ def test_the_step_under_a_diagonal_leaves_the_model_no_slope(name, seed):
 )
 def test_bounds_that_are_met_on_many_columns_need_no_descent(n_rows, low, high):
     X, y = logistic(n_rows, 300, 4)
-    with calls_of(proximal, "by_descent") as descents:
+    with calls_of(proximal, "fista_step") as descents:
         model = jlr.fit(X, y, l2=1.0, bounds=(low, high), tol=1e-13)
     assert model.converged and not descents.called and np.isin(model.coef, (low, high)).mean() > 0.3
     assert_allclose(model.coef, optimum(X, y, 1.0, bounds=(np.full(300, low), np.full(300, high)))[0], atol=1e-4)
@@ -66,7 +66,7 @@ def test_bounds_that_are_never_met_cost_no_model(layout):
 
 def test_l1_and_the_group_lasso_with_many_classes_need_no_descent():
     X, y = np.c_[PIXELS[:300], PIXELS[:300] ** 2 / 16] / 16, DIGITS[:300]
-    with calls_of(proximal, "by_descent") as descents:
+    with calls_of(proximal, "fista_step") as descents:
         lasso, groups = jlr.fit(X, y, l1=0.5, tol=1e-13), jlr.fit(X, y, penalty=jlr.GroupLasso(2.0), tol=1e-13)
     assert lasso.converged and groups.converged and not descents.called
     assert optimality_violation(lasso, X, y, l1=0.5) < 1e-4
@@ -81,7 +81,7 @@ def test_a_member_that_was_stopped_stays_so_when_the_others_change_their_precond
     def stop_the_strongest(entry):
         return entry.setting["l2"] == 1e4
 
-    with calls_of(proximal, "under_a_diagonal") as changed:
+    with calls_of(proximal, "semismooth_step") as changed:
         result = jlr.sweep(X, y, {"l2": [1e4, 1.0]}, bounds=(-0.1, 0.1), callback=stop_the_strongest, refit=False)
     assert changed.called
     assert result.status.ravel().tolist() == [jlr.Status.STOPPED_EARLY, jlr.Status.CONVERGED]
@@ -93,7 +93,7 @@ def test_a_diagonal_that_stands_in_for_the_hessian_leaves_it_to_tell_alike_colum
     X[:, 0] = 1e4 * np.arange(60)
     X[:, 1] = X[:, 0] + X[:, 1] + y
     bounds = np.r_[-np.inf, -np.inf, np.zeros(718)], None
-    with calls_of(proximal, "under_a_diagonal") as cheap, calls_of(Lasso, "exact_step") as dear:
+    with calls_of(proximal, "semismooth_step") as cheap, calls_of(Lasso, "exact_step") as expensive:
         model = jlr.fit(X, y, l2=1.0, bounds=bounds, solver="lbfgs", tol=1e-12)
-    assert model.converged and cheap.called and dear.called
+    assert model.converged and cheap.called and expensive.called
     assert_allclose(model.coef, jlr.fit(X, y, l2=1.0, bounds=bounds, solver="newton").coef, atol=1e-4)

@@ -98,7 +98,7 @@ def test_a_sample_that_misses_a_column_is_drawn_again():
     assert result.steps.max() <= 15
 
 
-def test_finished_members_leave_a_batch():
+def test_finished_members_cost_no_more_passes():
     fits = []
     cells = cells_read(lambda: fits.append(jlr.fit_many(X, np.c_[Y, X[:, 1] > 1, X[:, 0] > 0], l2=0.01)))
     assert np.ptp(fits[0].steps) > 3
@@ -112,7 +112,7 @@ def test_a_wide_l1_fit_reads_few_of_its_columns():
 
 
 def test_classes_that_lie_on_their_own_rows_get_a_block_each():
-    assert share_of_the_work(lambda: jlr.fit(PIXELS / 16, DIGITS, l2=0.01), planned(class_blocks=False)) < 0.7
+    assert share_of_the_work(lambda: jlr.fit(PIXELS / 16, DIGITS, l2=0.01), planned(switches=frozenset())) < 0.7
 
 
 def test_newton_measures_no_hessian_after_its_last_step():
@@ -131,7 +131,7 @@ def test_newton_sums_a_well_conditioned_hessian_in_float32_and_no_other():
 
 @pytest.mark.parametrize(("n_resamples", "exact"), [(5, True), (400, False)])
 def test_an_l1_step_is_exact_for_a_few_members_and_by_descent_for_hundreds(n_resamples, exact):
-    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "by_descent") as together:
+    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "fista_step") as together:
         jlr.bootstrap(X[:200], Y[:200], n_resamples, l1=2.0)
     assert together.called != exact and (one_by_one.call_count >= 2 * n_resamples) == exact
 
@@ -164,7 +164,7 @@ def test_a_grid_of_rates_is_traced_once_where_optax_allows_it(solver, traces):
     assert not np.allclose(result.coef[0], result.coef[1])
 
 
-def test_stretched_trials_save_newton_steps():
+def test_adaptive_step_lengths_save_newton_steps():
     def steps(solver):
         return sum(jlr.fit(PIXELS, digit == DIGITS, l2=1.0, solver=solver).steps for digit in range(4))
 

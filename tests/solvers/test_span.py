@@ -108,7 +108,7 @@ def test_a_few_bounds_need_no_proximal_descent(low, high):
 def test_a_bound_on_a_tall_fit_needs_no_proximal_descent(low):
     X, y = few_rows(300, 140, 8)
     bounds = np.r_[low, np.full(139, -100)], np.full(140, 100)
-    with calls_of(proximal, "by_descent") as descents:
+    with calls_of(proximal, "fista_step") as descents:
         model = jlr.fit(X, y, l2=10.0, bounds=bounds, tol=1e-13)
     assert model.converged and not descents.called
     assert_allclose(model.coef, optimum(X, y, 10.0, bounds=bounds)[0], atol=1e-5)

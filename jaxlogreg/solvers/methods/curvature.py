@@ -47,6 +47,6 @@ class Curvature(NamedTuple):
         return product + matmul(matmul(flat(step), self.rows.mT) * self.signs, self.rows).reshape(product.shape)
 
 
-def model_fall(point: Point, penalty: Nonsmooth, step: Array, product: Array) -> Array:
+def model_decrease(point: Point, penalty: Nonsmooth, step: Array, product: Array) -> Array:
     """Return how far the model gᵀd + dᵀBd / 2 + h(θ + d) falls along a step, given its `product` with B."""
     return abs(dot(point.gradient + product / 2, step) + penalty.change(point.theta, step))

@@ -13,7 +13,7 @@ from jaxlogreg.objective.penalty import Nonsmooth
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.runtime.control import repeat, select, while_any
 from jaxlogreg.solvers.methods.conjugate_gradients import UNFINISHED
-from jaxlogreg.solvers.methods.curvature import Curvature, model_fall
+from jaxlogreg.solvers.methods.curvature import Curvature, model_decrease
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 
 _BETWEEN_CHECKS = 5  # iterations; an accelerator stops to report at each check
@@ -29,7 +29,7 @@ class _Iterate(NamedTuple):
     least_move: Array  # the least squared size of a move so far
 
 
-def by_descent(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> tuple[Array, Array]:
+def fista_step(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> tuple[Array, Array]:
     """Return (the direction, the gap)."""
     theta, gradient = point.theta, point.gradient
     diagonal = nonzero(curvature.preconditioner.diagonal / curvature.scale)
@@ -63,4 +63,4 @@ def by_descent(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: floa
         lambda state: (state[0] + _BETWEEN_CHECKS, repeat(_BETWEEN_CHECKS, iterate, state[1])),
     )
     unfinished = last.least_move > enough
-    return last.step, model_fall(point, penalty, last.step, last.product) * xp.where(unfinished, UNFINISHED, 1)
+    return last.step, model_decrease(point, penalty, last.step, last.product) * xp.where(unfinished, UNFINISHED, 1)

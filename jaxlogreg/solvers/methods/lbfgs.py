@@ -110,7 +110,7 @@ class LBFGS:
         pairs = pairs.add(step, change, self.scale(state.preconditioner, step, change))
         state = state._replace(memory=Memory(pairs, progress, audit))
 
-        moved = state.heading(*self.direction(task, state))
+        moved = state.with_direction(*self.direction(task, state))
         (progress, progress_is_slow), audit = progress.after(moved.gap), audit.after(fall, moved.gap)
         moved = moved._replace(memory=Memory(pairs, progress, audit), understatement=audit.factor)
         return select(accepted, moved._replace(paused=progress_is_slow | (state.rejections >= _TOO_SHORT)), state)
@@ -120,7 +120,7 @@ class LBFGS:
         (pairs, progress, audit), is_hessian = state.memory, state.preconditioner.is_hessian
         begun = progress.window > 0
         pairs = select(begun & (is_hessian | (state.rejections > 0)), pairs.forgotten(), pairs)
-        state = state.heading(*self.direction(task, state._replace(memory=Memory(pairs, progress, audit))))
+        state = state.with_direction(*self.direction(task, state._replace(memory=Memory(pairs, progress, audit))))
         # Measuring a rough preconditioner again gains less each time, so the window doubles.
         window = xp.clip((not is_hessian) * 2 * progress.window, self.window, _LONGEST_WINDOW)
         audit = audit.restarted(state.gap, is_hessian, begun)

@@ -27,7 +27,7 @@ _HEADWAY = 1e-5  # of the null loss: a step that gains more is far from an optim
 
 @pytree
 class Newton:
-    may_round: bool = static(default=False)  # sum the Hessian in float32, in NumPy, while that is precise enough
+    may_use_float32: bool = static(default=False)  # sum the Hessian in float32, in NumPy, while that is precise enough
 
     proximal: ClassVar[bool] = False
     measures_hessian: ClassVar[bool] = True
@@ -48,7 +48,7 @@ class Newton:
         return select(accepted, moved._replace(paused=progress_is_slow | negligible_gap(task, moved)), state)
 
     def refresh(self, task: Task, state: State) -> State:
-        return state.heading(*self.direction(task, state))
+        return state.with_direction(*self.direction(task, state))
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
         """Return d = -H⁻¹g, and the gap gᵀH⁻¹g / 2."""
@@ -79,7 +79,7 @@ class Newton:
 
         Under L1 the factor is given some extra curvature, so its inflation does not show how alike two columns are.
         """
-        if self.may_round and not (problem.penalty.selects and has_alike_columns(state.preconditioner)):
+        if self.may_use_float32 and not (problem.penalty.selects and has_alike_columns(state.preconditioner)):
             last, (least, most) = state.preconditioner, _FLOAT32_RANGE
             if last.inflation.max() < _WELL_CONDITIONED and least < last.diagonal.min() and last.diagonal.max() < most:
                 return replace(problem, data=as_rows(problem.data).in_float32)

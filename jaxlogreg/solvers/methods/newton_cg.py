@@ -25,7 +25,7 @@ _REDUCTIONS = 1e-4, 3e-3  # of the squared residual: near the optimum, where the
 _WITHIN_TOLERANCE = 1e-3  # of it: a residual that small neither moves the fit nor hides any of the gap
 _LEAST_REDUCTION = 0.3  # so that there is a direction for the guards to judge
 _FAR = 1e-3  # gap / L, beyond which the loss is too far from quadratic for a step of length 1 to be the best
-_STRETCHES = np.array([-0.5, 0, 0.3, 0.6, 1, 1.5, 2.5, 4], np.float32)  # to compare; see `stretched_newton.py`
+_STRETCHES = np.array([-0.5, 0, 0.3, 0.6, 1, 1.5, 2.5, 4], np.float32)  # to compare; see `adaptive_newton.py`
 
 
 @pytree
@@ -55,7 +55,9 @@ class NewtonCG(Newton):
         length: Array = 1
         if penalty.is_smooth and may_hold(far := gap > _FAR * point.value):
             length = xp.where(far, _best_length(problem, block, z, point, direction, gap), 1)
-        return state._replace(preconditioner=Diagonal.of_centred_columns(diagonal)).heading(direction, gap, length)
+        return state._replace(preconditioner=Diagonal.of_centred_columns(diagonal)).with_direction(
+            direction, gap, length
+        )
 
 
 def _best_length(problem: Problem, block: Block, z: Array, point: Point, direction: Array, gap: Array) -> Array:

@@ -1,6 +1,7 @@
-"""Proximal Newton and L-BFGS, for a penalty h that is not smooth, such as l1 ‖w‖₁.
+"""Proximal Newton and proximal L-BFGS, for a penalty h that is not smooth, such as l1 ‖w‖₁.
 
-The direction d minimises the model gᵀd + dᵀBd / 2 + h(θ + d), and so has exact zeros. The gap is the model's fall.
+The direction d minimises the model gᵀd + dᵀBd / 2 + h(θ + d), so θ + d has exact zeros. The gap is estimated by the
+decrease in the model along d.
 """
 
 import functools
@@ -16,110 +17,154 @@ from jaxlogreg.objective.problem import Point
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import may_hold, when
 from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
-from jaxlogreg.solvers.methods.curvature import Curvature, model_fall
-from jaxlogreg.solvers.methods.fista import by_descent
+from jaxlogreg.solvers.methods.curvature import Curvature, model_decrease
+from jaxlogreg.solvers.methods.fista import fista_step
 from jaxlogreg.solvers.methods.lbfgs import LBFGS
 from jaxlogreg.solvers.methods.newton import Newton
-from jaxlogreg.solvers.methods.semismooth import under_a_diagonal
+from jaxlogreg.solvers.methods.semismooth import semismooth_step
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.state import State
-from jaxlogreg.solvers.task import Task
+from jaxlogreg.solvers.task import SwitchReason, Task
 
-_DAMPING = 10  # units of rounding on the diagonal, which keep the Hessian of alike columns positive
-_DAMPING_WITHOUT_A_RIDGE = 1e-12  # of the diagonal, or rounding would send a step far along a flat direction
-_WITHIN_BOUNDS = 1e-4  # of its first size, at which the squared residual of conjugate gradients is small enough
+_DAMPING = 10  # times eps, added to the diagonal so that nearly collinear columns keep the Hessian positive definite
+_DAMPING_WITHOUT_A_RIDGE = 1e-12  # without this, rounding would send a step far along a flat direction
+_RESIDUAL_REDUCTION = 1e-4  # conjugate gradients stop at this share of their first squared residual
 
 
 @pytree
 class ProximalNewton(Newton):
+    """Newton's method for a penalty that is not smooth. B is the Hessian."""
+
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        return _without_a_shift(task, state, *minimise_model(task, state, Curvature(state.preconditioner)))
+        direction, gap = minimise_model(task, state, Curvature(state.preconditioner))
+        return _without_a_shift(task, state, direction), gap
 
 
 @pytree
 class ProximalLBFGS(LBFGS):
+    """L-BFGS for a penalty that is not smooth. B is the preconditioner with L-BFGS's corrections."""
+
     proximal: ClassVar[bool] = True
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:
-        preconditioner, pairs = state.preconditioner, state.memory.pairs
+        preconditioner = state.preconditioner
+        pairs = state.memory.pairs
         if task.problem.penalty.selects or in_jax(state.point, task.problem.penalty, preconditioner, pairs):
             direction, gap = minimise_model(task, state, Curvature.corrected(preconditioner, pairs))
         else:
             direction, gap = _within_bounds(task, state)
-        return _without_a_shift(task, state, direction, gap)
+        return _without_a_shift(task, state, direction), gap
 
     def scale(self, preconditioner: Preconditioner, step: Array, change: Array) -> Array:
-        """Only the coefficients that moved count, and a Hessian's inverse says little about so few."""
+        """Return the scale γ of the preconditioner, from only the coefficients that moved.
+
+        The inverse of a Hessian says little about so few coefficients, so for a Hessian B₀ the scale is sᵀB₀s / sᵀy.
+        """
         if preconditioner.is_hessian:
             return dot(step, preconditioner.times(step[:, None])[:, 0]) / dot(step, change)
         return super().scale(preconditioner, step, sum_to_zero(change * (step != 0)))
 
 
+def has_too_many_active_bounds(task: Task, state: State) -> bool:
+    """Return whether the next step of `ProximalLBFGS` has more active bounds than conjugate gradients can afford."""
+    return _count_active_bounds(task, state, _step_ignoring_bounds(task, state)) > costs.MOST_ACTIVE_BOUNDS
+
+
+def _count_active_bounds(task: Task, state: State, step: Array) -> int:
+    """Return the most coefficients of any one member that are on a bound, or that `step` would take to one."""
+    penalty = task.problem.penalty
+    theta = state.point.theta
+    stays_free = penalty.is_free(theta) & penalty.is_free(penalty.project(theta + step))
+    return int(total(~stays_free).max())
+
+
+def _step_ignoring_bounds(task: Task, state: State) -> Array:
+    """Return L-BFGS's step -B⁻¹g, (M, K, P), as if there were no bounds."""
+    return -_solve(state, state.point.gradient, task.problem.penalty.l2)
+
+
+def _solve(state: State, vector: Array, shared_curvature: Array) -> Array:
+    """Return B⁻¹ vector, given the curvature along the direction that moves all the classes alike.
+
+    Where that curvature is zero, the result has no part along that direction.
+    """
+    between_classes = sum_to_zero(vector)
+    shared = (shared_curvature > 0) * (vector - between_classes) / nonzero(shared_curvature)
+    return sum_to_zero(state.memory.pairs.solve(state.preconditioner, between_classes)) + shared
+
+
 def _within_bounds(task: Task, state: State) -> tuple[Array, Array]:
-    """Return L-BFGS's (direction, gap) under bounds alone, in NumPy. The fewer of them are met, the less it costs."""
-    point, penalty, pairs, preconditioner = state.point, task.problem.penalty, state.memory.pairs, state.preconditioner
+    """Return L-BFGS's (direction, gap) where bounds are the only part of the penalty that is not smooth.
 
-    def solved(force: Array, shared_curvature: Array) -> Array:
-        """Return B⁻¹ force, given the curvature along the direction that all classes share. With none, keep off it."""
-        apart = sum_to_zero(force)
-        alike = (shared_curvature > 0) * (force - apart) / nonzero(shared_curvature)
-        return sum_to_zero(pairs.solve(preconditioner, apart)) + alike
-
-    unbounded = -solved(point.gradient, penalty.l2)
-    n_met = total(~(penalty.is_free(point.theta) & penalty.is_free(penalty.project(point.theta + unbounded)))).max()
-    if not (n_met or may_hold(task.stopping.may_separate)):  # or a flat direction might lead to a bound
+    This runs in NumPy, and chooses the cheapest way for the number of active bounds.
+    """
+    point = state.point
+    penalty = task.problem.penalty
+    preconditioner = state.preconditioner
+    unbounded = _step_ignoring_bounds(task, state)
+    n_active = _count_active_bounds(task, state, unbounded)
+    if n_active == 0 and not may_hold(task.stopping.may_separate):  # otherwise a flat direction might lead to a bound
         return unbounded, abs(dot(point.gradient, unbounded)) / 2
-    if n_met > costs.MOST_ACTIVE_BOUNDS and task.plan.diagonal_if_crowded:  # see `better_preconditioner`
-        return np.zeros_like(point.gradient), point.value + np.nan
-    curvature = Curvature.corrected(preconditioner, pairs)
-    if n_met > costs.MOST_ACTIVE_BOUNDS or (
-        preconditioner.is_hessian and point.theta[0].size < costs.PARAMETERS_WORTH_CONJUGATE_GRADIENTS
-    ):
+
+    too_many = n_active > costs.MOST_ACTIVE_BOUNDS
+    if too_many and SwitchReason.MANY_ACTIVE_BOUNDS in task.plan.switches:
+        # The fit is about to switch to the diagonal, so this expensive step is skipped and the gap stays unknown.
+        return np.zeros_like(point.gradient), np.full_like(point.value, np.nan)
+    curvature = Curvature.corrected(preconditioner, state.memory.pairs)
+    small_hessian = preconditioner.is_hessian and point.theta[0].size < costs.PARAMETERS_WORTH_CONJUGATE_GRADIENTS
+    if too_many or small_hessian:
         return minimise_model(task, state, curvature)
-    # Each bound that is met costs conjugate gradients about one iteration. Only a bound moves all the classes alike.
-    at_bounds = penalty.has_corners * preconditioner.diagonal.mean(1, keepdims=True)
-    model = Quadratic(curvature.times, functools.partial(solved, shared_curvature=at_bounds))
-    return minimise_quadratic(point, penalty, model, _WITHIN_BOUNDS)
+
+    # Only a bound gives a reason to move all the classes alike.
+    shared_curvature = penalty.has_corners * preconditioner.diagonal.mean(1, keepdims=True)
+    model = Quadratic(curvature.times, functools.partial(_solve, state, shared_curvature=shared_curvature))
+    return minimise_quadratic(point, penalty, model, _RESIDUAL_REDUCTION)
 
 
-def _without_a_shift(task: Task, state: State, direction: Array, gap: Array) -> tuple[Array, Array]:
-    """Return (the direction to a point with no `needless_shift`, the gap). A damped or rough B can hide that shift."""
-    if direction.shape[1] > 1:
-        direction = direction - task.problem.penalty.needless_shift(state.point.theta + direction)
-    return direction, gap
+def _without_a_shift(task: Task, state: State, direction: Array) -> Array:
+    """Return the direction to a point with no `needless_shift` of all the classes, which an inexact B can hide."""
+    if direction.shape[1] == 1:
+        return direction
+    return direction - task.problem.penalty.needless_shift(state.point.theta + direction)
 
 
 def minimise_model(task: Task, state: State, curvature: Curvature) -> tuple[Array, Array]:
-    """Return (the direction, the gap). In NumPy an exact step is tried first, where B is an array or a diagonal.
+    """Minimise the model, and return (the direction, the gap).
 
-    Descent serves every preconditioner and can be compiled. It takes all the members at once, which is also the
-    quicker way for hundreds of small ones.
+    In NumPy an exact step is tried first, if B is based on the Hessian or on a diagonal. FISTA serves every
+    preconditioner and can be compiled. FISTA also takes all the members at once, which is quicker for hundreds of small
+    ones.
     """
-    point, penalty, eps = state.point, task.problem.penalty.nonsmooth, task.problem.eps
+    point = state.point
+    penalty = task.problem.penalty.nonsmooth
+    eps = task.problem.eps
     assert penalty is not None
-    descend = functools.partial(by_descent, point, penalty, curvature, eps)
-    n_members, n_parameters = len(point.theta), point.theta[0].size
+    by_fista = functools.partial(fista_step, point, penalty, curvature, eps)
+    n_members = len(point.theta)
+    n_parameters = point.theta[0].size
     many_and_small = (
         n_parameters < costs.SMALL_PROXIMAL_PARAMETERS and n_members * n_parameters**0.5 > costs.SIZE_WORTH_ONE_FISTA
     )
     if many_and_small or in_jax(point, penalty, curvature):
-        return descend()
+        return by_fista()
     if isinstance(curvature.preconditioner, Hessian):
-        step = each_member(functools.partial(_exactly, eps), point, penalty, curvature)
+        step = each_member(functools.partial(_exact_step, eps), point, penalty, curvature)
     elif isinstance(curvature.preconditioner, Diagonal):
-        step = under_a_diagonal(point, penalty, curvature, eps)
+        step = semismooth_step(point, penalty, curvature, eps)
     else:
-        return descend()
-    gap = model_fall(point, penalty, step, curvature.times(step))
-    return when(np.isnan(gap) & np.isfinite(point.value), descend, (step, gap))
+        return by_fista()
+    gap = model_decrease(point, penalty, step, curvature.times(step))
+    return when(np.isnan(gap) & np.isfinite(point.value), by_fista, (step, gap))
 
 
-def _exactly(eps: float, point: Point, penalty: Nonsmooth, curvature: Curvature) -> Array:
-    hessian, (scale, rows, signs) = cast(Hessian, curvature.preconditioner), curvature[1:]
+def _exact_step(eps: float, point: Point, penalty: Nonsmooth, curvature: Curvature) -> Array:
+    """Form one member's B as a (Q, Q) matrix, and return the exact minimiser of its model."""
+    hessian = cast(Hessian, curvature.preconditioner)
+    _, scale, rows, signs = curvature
     matrix = hessian.gram[0] / scale[0]
     matrix.flat[:: len(matrix) + 1] += np.broadcast_to(hessian.l2 / scale, point.theta.shape).ravel()
     if rows is not None:

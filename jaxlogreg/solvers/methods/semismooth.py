@@ -32,7 +32,7 @@ class _Trial(NamedTuple):
     error: Array  # its squared length
 
 
-def under_a_diagonal(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> Array:
+def semismooth_step(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> Array:
     """Return the step that minimises the model, or NaN for a member whose step was not found."""
     # B is diagonal for centred columns. Centring moves only the intercept, which no penalty sees.
     preconditioner, signs = cast(Diagonal, curvature.preconditioner), curvature.signs

@@ -173,7 +173,7 @@ def _fits_to_each_fold(rows: SplitRows, stage: Stage) -> Array | None:
 
 def _fitted_roughly(task: Task, start: WarmStart) -> tuple[Array, Array]:
     """Return (theta, whether it is at an optimum or on its way to one)."""
-    ending = minimise(replace(task, plan=replace(task.plan, class_blocks=False)), start)
+    ending = minimise(replace(task, plan=task.plan.without_class_blocks()), start)
     on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
     return ending.point.theta, on_its_way | (ending.status == Status.CONVERGED)
 

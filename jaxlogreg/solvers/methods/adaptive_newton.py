@@ -17,7 +17,7 @@ _FIRST_STRETCH = 0.7  # for two classes of equal weight
 
 
 @pytree
-class StretchedNewton(Newton):
+class AdaptiveNewton(Newton):
     def init(self, task: Task, state: State, start: WarmStart) -> Array:
         """Return the first stretch. Rows at even odds can only lose curvature, but those of a rare class gain it."""
         shares = task.totals.class_weights / task.totals.weight
@@ -28,7 +28,7 @@ class StretchedNewton(Newton):
         """Return the state with Newton's direction, and the length of its first trial."""
         direction, gap = self.direction(task, state)
         length = 1 + state.memory * xp.sqrt(gap / state.point.value)
-        return state.heading(direction, gap, xp.fmin(xp.fmax(length, _SHORTEST), _LONGEST))
+        return state.with_direction(direction, gap, xp.fmin(xp.fmax(length, _SHORTEST), _LONGEST))
 
     def measured(self, task: Task, state: State) -> State:
         """Return the state at its new point, with the stretch that would have left no slope along the last step."""
