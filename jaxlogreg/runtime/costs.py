@@ -153,6 +153,15 @@ SMALL_PROXIMAL_PARAMETERS = 64
 # Beyond this value of members x √parameters, one run of FISTA for all the members beats their exact steps.
 SIZE_WORTH_ONE_FISTA = 1000
 
+# The iterations of FISTA on a huge model cost more than passes. So iterations x parameters is limited to the first
+# number, and the resulting limit on iterations is kept between the other two.
+FISTA_PARAMETER_UPDATES = 1e7
+LEAST_FISTA_LIMIT = 50
+MOST_FISTA_ITERATIONS = 3000
+
+# FISTA checks for convergence after this many iterations, because an accelerator has to stop and report at each check.
+FISTA_ITERATIONS_BETWEEN_CHECKS = 5
+
 # Each active bound costs conjugate gradients about one iteration, so with more than this they are too slow.
 MOST_ACTIVE_BOUNDS = 32
 

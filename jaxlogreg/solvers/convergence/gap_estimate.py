@@ -1,4 +1,4 @@
-"""How far from the optimum a point is that no exact method has chosen, with the guards that theirs pass."""
+"""The gap estimate for points that another optimiser has found, checked by the same guards as an exact fit's."""
 
 from typing import ClassVar, NamedTuple
 
@@ -18,7 +18,7 @@ from jaxlogreg.solvers.task import Task
 
 @pytree
 class GapEstimate(Newton):
-    """Newton's direction and gap under any preconditioner, which only a review measures again."""
+    """Newton's direction and gap under any preconditioner. Only a review measures the preconditioner again."""
 
     measures_hessian: ClassVar[bool] = False
 
@@ -26,13 +26,13 @@ class GapEstimate(Newton):
         """Return d = -B⁻¹g and the gap gᵀB⁻¹g / 2, where g is the smallest subgradient."""
         slope = task.problem.penalty.least_slope(state.point.theta, state.point.gradient)
         direction = -state.preconditioner.solve(slope)
-        return direction, abs(dot(slope, direction)) / 2 + _paid_for_a_shift(task.problem.penalty, state.point.theta)
+        return direction, abs(dot(slope, direction)) / 2 + _ridge_on_the_shift(task.problem.penalty, state.point.theta)
 
 
-def _paid_for_a_shift(penalty: Penalty, theta: Array) -> Array:
-    """Return the part of the ridge that is paid for a needless shift of all the classes alike.
+def _ridge_on_the_shift(penalty: Penalty, theta: Array) -> Array:
+    """Return the part of the ridge penalty that is due to a needless shift of all the classes alike.
 
-    That shift changes no probability, and so preconditioners leave it out. But optimisers such as Adam move along it.
+    Such a shift changes no probability, so preconditioners leave it out. But optimisers such as Adam move along it.
     """
     if theta.shape[1] == 1:
         return 0
@@ -41,33 +41,42 @@ def _paid_for_a_shift(penalty: Penalty, theta: Array) -> Array:
 
 
 def moved_to(task: Task, state: State, point: Point, steps: Array) -> State:
-    """Return the state at a new point, with its gap. It is paused if a review is due there."""
-    state = task.method.refresh(task, state._replace(point=point, steps=steps, paused=state.verdict.status != RUNNING))
-    return paused_if_done(task, state)
+    """Return the state at a new point, with the gap there. The state is paused if a review is due."""
+    state = state._replace(point=point, steps=steps, paused=state.verdict.status != RUNNING)
+    return paused_if_done(task, task.method.refresh(task, state))
 
 
 class Reviewed(NamedTuple):
-    """A run's last review that sent it on, or its start. The gauge remembers no more, so a checkpoint can hold it."""
+    """The point and the verdict of a run's last inconclusive review, or of the run's start.
+
+    The gap estimate's whole state follows from these two, so a checkpoint needs to store nothing else.
+    """
 
     theta: np.ndarray
     verdict: Verdict
 
     def state(self, task: Task) -> State:
+        """Rebuild the gap estimate's state, by measuring the preconditioner at theta."""
         return begin(task, WarmStart(self.theta))._replace(verdict=self.verdict)
 
 
 def first_with_a_verdict(
     task: Task, state: State, points: Point, steps: np.ndarray
 ) -> tuple[State, tuple[int, State] | None]:
-    """Return the gauge's state after a series of one member's points, and the index and state of any verdict.
+    """Review a series of one run's points in order, until one gets a status.
 
-    The points lie along the member axis, so that one product estimates all their gaps.
+    The result is (the gap estimate's state, found), where `found` is the index and the reviewed state of that point, or
+    None. The points lie along the member axis, so that one product estimates all their gaps.
     """
     first = 0
-    while (due := np.flatnonzero(moved_to(task, state, points, steps).paused.ravel()[first:])).size:
+    while True:
+        paused = moved_to(task, state, points, steps).paused.ravel()
+        due = np.flatnonzero(paused[first:])
+        if not due.size:
+            return state, None
         index = first + int(due[0])
         reviewed = review(task, moved_to(task, state, *take_members((points, steps), [index])))
         if reviewed.verdict.status != RUNNING:
             return state, (index, reviewed)
-        state, first = Reviewed(reviewed.point.theta, reviewed.verdict).state(task), index + 1
-    return state, None
+        state = Reviewed(reviewed.point.theta, reviewed.verdict).state(task)
+        first = index + 1

@@ -1,4 +1,4 @@
-"""What follows a pause: a fresh preconditioner if that is called for, the guards, and a verdict."""
+"""The review after a pause. It measures the preconditioner again if needed, runs the guards, and sets a status."""
 
 import functools
 
@@ -25,40 +25,48 @@ from jaxlogreg.solvers.task import Task
 
 
 def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
-    """Return the state with a new verdict for each member that is running. Those that must go on are not paused.
+    """Return the state with a new verdict for each running member. The members that must continue are unpaused.
 
-    Members that are flagged as `unmeasured` have only a placeholder, and get their first preconditioner here.
+    A member flagged as `unmeasured` has only a placeholder, and gets its first preconditioner here.
     """
-    stopping, running = task.stopping, state.verdict.status == RUNNING
+    stopping = task.stopping
+    running = state.verdict.status == RUNNING
     met = tolerance_met(task, state)
     judged = running & ~xp.isinf(state.gap)
     in_trouble = judged & (~met | state.verdict.doubt)
     measured = judged if task.plan.always_confirm else in_trouble | (judged & stopping.may_separate)
     redrawn = in_trouble & (state.steps < stopping.max_steps)
     if unmeasured is not None:
-        measured, redrawn = measured | unmeasured, redrawn & ~unmeasured
+        measured = measured | unmeasured
+        redrawn = redrawn & ~unmeasured
     if task.method.measures_hessian:
-        pass
-    elif _cannot_change(state):  # those members wait, and are reviewed once the host has given each its own
-        running, judged, measured = running & ~measured, judged & ~measured, xp.zeros_like(measured)
+        pass  # the last step has already measured the Hessian at this point
+    elif _cannot_change(state):
+        # The members that need measuring wait, until the runner has given each member a separate preconditioner.
+        running = running & ~measured
+        judged = judged & ~measured
+        measured = xp.zeros_like(measured)
     else:
         state = _measure_again(task, state, measured, redrawn, unmeasured)
         met = tolerance_met(task, state) if may_hold(measured) else met
     state = state._replace(paused=xp.where(measured, xp.isnan(state.gap), state.paused))
 
-    near, neither = judged & (met | (state.gap / stopping.null_loss <= NEAR)), xp.zeros_like(running)
-    unchecked = ~near, neither, ~near
-    if task.method.measures_hessian and is_traced(near):  # beside its steps, this pass costs less than a branch
+    near = judged & (met | (state.gap / stopping.null_loss <= NEAR))
+    no_member = xp.zeros_like(running)
+    unchecked = ~near, no_member, ~near
+    if task.method.measures_hessian and is_traced(near):  # beside Newton's steps, this pass costs less than a branch
         moving, stale, escaping = select(near, moving_stale_or_escaping(task, state), unchecked)
     else:
         moving, stale, escaping = for_members(near, moving_stale_or_escaping, (task, state), unchecked)
-    lost_rank = faded = neither
+    lost_rank = faded = no_member
     has_a_rank = isinstance(state.preconditioner, Hessian | Kronecker)
-    if has_a_rank and not task.plan.confined and may_hold(suspect := near & stopping.may_separate):
-        last = Summary.of(state.preconditioner)
-        flat = (last.nullity > 0) | any_of(too_flat(last, task.problem.eps))
-        compared = task, state.point, last
-        lost_rank, faded = for_members(suspect & flat, lost_rank_or_faded, compared, (neither, neither))
+    if has_a_rank and not task.plan.confined:
+        suspect = near & stopping.may_separate
+        if may_hold(suspect):
+            last = Summary.of(state.preconditioner)
+            flat = (last.nullity > 0) | any_of(too_flat(last, task.problem.eps))
+            compared = task, state.point, last
+            lost_rank, faded = for_members(suspect & flat, lost_rank_or_faded, compared, (no_member, no_member))
     fresh = np.True_ if state.sample is None else redrawn
     found = Findings(met, fresh, moving, escaping, stale & ~measured, lost_rank, faded)
     verdict = select(running, next_verdict(task, state, found), state.verdict)
@@ -66,7 +74,7 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
 
 
 def _cannot_change(state: State) -> bool:
-    """Return whether members share a preconditioner inside a program, where shapes are fixed."""
+    """Return whether members share a preconditioner inside a compiled program, where its shape cannot change."""
     parts = jax.tree.leaves((state.preconditioner, state.sample))
     return is_traced(state.gap) and any(len(part) < len(state.gap) for part in parts)
 
@@ -74,10 +82,12 @@ def _cannot_change(state: State) -> bool:
 def _measure_again(task: Task, state: State, measured: Array, redrawn: Array, unmeasured: Array | None) -> State:
     """Return the state with fresh preconditioners, and the directions that follow, for the `measured` members.
 
-    For those `redrawn`, a second attempt measures on rows drawn by what the first found. A loop compiles it once.
+    The `redrawn` members are measured twice. The first measurement gives the leverages, by which a new sample is drawn
+    for the second. The two are written as a loop so that the code is compiled once.
     """
 
     def attempt(at: tuple[Array, Array, State]) -> tuple[Array, Array, State]:
+        """Map (whether this is the second attempt, the members to measure, the state) to the same for the next."""
         second, wanted, state = at
         state = for_members(wanted, functools.partial(_measure, second), (task, state), state)
         again = redrawn
@@ -87,11 +97,16 @@ def _measure_again(task: Task, state: State, measured: Array, redrawn: Array, un
         return np.True_, again & ~second, state
 
     first: tuple[Array, Array, State] = np.False_, measured, state
-    state = (attempt(first) if state.sample is None else while_any(lambda at: at[1], first, attempt))[2]
+    if state.sample is None:
+        _, _, state = attempt(first)
+    else:
+        _, _, state = while_any(lambda at: at[1], first, attempt)
     return for_members(measured, task.method.refresh, (task, state), state)
 
 
 def _measure(redraw: Array, task: Task, state: State) -> State:
-    theta, size = state.point.theta, task.plan.sample_size or 0
+    """Measure the preconditioner at the state's point, on a newly drawn sample if `redraw` holds."""
+    theta = state.point.theta
+    size = task.plan.sample_size or 0
     sample = when(redraw, lambda: draw_sample(task.on(None), theta, state.preconditioner, size), state.sample)
     return state._replace(sample=sample, preconditioner=task.measure(sample, theta))

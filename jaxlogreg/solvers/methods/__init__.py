@@ -1,1 +1,1 @@
-"""One step of each exact method."""
+"""The optimisation methods. Each defines one step, and the runners in `runners/` repeat that step."""

@@ -1,6 +1,6 @@
 """Conjugate gradients on a quadratic model gᵀd + dᵀBd / 2, within any bounds.
 
-All the members are solved together. With no bounds it may be traced, and with them it runs in NumPy.
+All the members are solved together. Without bounds the code may be traced. With bounds it runs in NumPy.
 """
 
 from collections.abc import Callable
@@ -15,11 +15,13 @@ from jaxlogreg.objective.problem import Point
 from jaxlogreg.runtime.control import while_any
 
 _MOST_ITERATIONS = 1000
-_MOST_GUESSES = 30  # at which coefficients are on their bounds; the next step goes on from the last
-UNFINISHED = 100  # a model that was not minimised may understate the gap by this much
+_MOST_ACTIVE_SETS = 30  # guesses at which bounds are active; the solver's next step continues from the last guess
+UNFINISHED = 100  # a model that was not minimised may understate the gap by this factor
 
 
 class Quadratic(NamedTuple):
+    """The matrix B of a quadratic model, as two functions of arrays of shape (M, K, P)."""
+
     times: Callable[[Array], Array]  # d -> B d
     precondition: Callable[[Array], Array]  # r -> roughly B⁻¹r
 
@@ -29,10 +31,10 @@ class Quadratic(NamedTuple):
 
 
 def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reduction: Array) -> tuple[Array, Array]:
-    """Return (the direction, the gap), once the squared residual has fallen to `reduction` of its first size.
+    """Minimise the model, and return (the direction, the gap). The squared residual falls by the factor `reduction`.
 
-    The penalty may have bounds, and no other corners. A coefficient that its slope presses against a bound is held
-    there, and so is one that reaches a bound on the way. The rest are then solved for again.
+    The penalty may have bounds, but must otherwise be smooth. A coefficient is held at a bound if its slope presses it
+    against the bound, or if it reaches the bound on the way. The other coefficients are then solved for again.
     """
     theta, gradient = point.theta, point.gradient
     if penalty.is_smooth:
@@ -40,42 +42,55 @@ def minimise_quadratic(point: Point, penalty: Penalty, model: Quadratic, reducti
         return step, abs(dot(gradient + product / 2, step)) * xp.where(finished, 1, UNFINISHED)
 
     free = penalty.is_free(theta) | (penalty.least_slope(theta, gradient) != 0)
-    step, slope, going = np.zeros_like(gradient), gradient, np.ones(point.value.shape, bool)
-    finished = going
-    for _ in range(_MOST_GUESSES):
-        move, product, solved = solve_linear(model.on(free), -slope * going, reduction)
-        finished, target = finished & solved, theta + step + move
-        corner = penalty.project(target)
-        crossing = (corner != target) & free
-        if not (going := any_of(crossing)).any():
-            step, slope = step + move, slope + product
+    step = np.zeros_like(gradient)
+    slope = gradient
+    running = np.ones(point.value.shape, bool)
+    finished = running
+    for _ in range(_MOST_ACTIVE_SETS):
+        move, product, solved = solve_linear(model.on(free), -slope * running, reduction)
+        finished = finished & solved
+        target = theta + step + move
+        projected = penalty.project(target)
+        crossing = (projected != target) & free
+        running = any_of(crossing)
+        if not running.any():
+            step = step + move
+            slope = slope + product
             break
-        # Stop at the first bound, unless it is better to hold at its bound each one that would pass it.
-        clipped = np.where(crossing, corner - theta - step, move)
-        of_clipped, shares = model.times(clipped), np.where(crossing, clipped / move, 1)
+        # Stop at the first bound, unless the model is lower with every crossing coefficient clipped to its bound.
+        clipped = np.where(crossing, projected - theta - step, move)
+        clipped_product = model.times(clipped)
+        shares = np.where(crossing, clipped / move, 1)
         share = shares.min((1, 2), keepdims=True)
-        clip = dot(slope + of_clipped / 2, clipped) < share * dot(slope + share * product / 2, move)
+        clip = dot(slope + clipped_product / 2, clipped) < share * dot(slope + share * product / 2, move)
         held = crossing & (clip | (shares <= share))
-        step = np.where(held, corner - theta, step + np.where(clip, clipped, share * move))
-        slope, free = slope + np.where(clip, of_clipped, share * product), free & ~held
-    return step, abs(dot(gradient + slope, step)) / 2 * np.where(finished & ~going, 1, UNFINISHED)
+        step = np.where(held, projected - theta, step + np.where(clip, clipped, share * move))
+        slope = slope + np.where(clip, clipped_product, share * product)
+        free = free & ~held
+    return step, abs(dot(gradient + slope, step)) / 2 * np.where(finished & ~running, 1, UNFINISHED)
 
 
 class _Iterate(NamedTuple):
+    """The state of conjugate gradients."""
+
     step: Array
     residual: Array
     search: Array  # the direction of the next move
-    size: Array  # of the residual r: rᵀ precondition(r), or zero once the member has stopped
-    error: Array  # on which it stops
+    size: Array  # rᵀ precondition(r) for the residual r, or zero once the member has stopped
+    error: Array  # the measure of the residual that decides when to stop
     iterations: Array
 
 
 def solve_linear(
-    model: Quadratic, force: Array, reduction: Array, most: int = _MOST_ITERATIONS, diagonal: Array | None = None
+    model: Quadratic,
+    rhs: Array,
+    reduction: Array,
+    max_iterations: int = _MOST_ITERATIONS,
+    diagonal: Array | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Return (d, B d, whether it got there) for B d = force, once the squared residual is down by `reduction`.
+    """Solve B d = rhs, and return (d, B d, whether the squared residual has fallen by the factor `reduction`).
 
-    The residual is measured by the preconditioner, or by B's `diagonal` if that is given.
+    The residual r is measured as rᵀ precondition(r), or as Σ r² / diagonal if B's `diagonal` is given.
     """
 
     def measured(residual: Array) -> tuple[Array, Array, Array]:
@@ -83,21 +98,23 @@ def solve_linear(
         size = dot(residual, preconditioned)
         return preconditioned, size, size if diagonal is None else dot(residual, residual / diagonal)
 
-    def can_go_on(at: _Iterate) -> Array:
+    def can_continue(at: _Iterate) -> Array:
         return (at.error > enough) & (at.size > 0)
 
     def advance(at: _Iterate) -> _Iterate:
         product = model.times(at.search)
         curvature = dot(at.search, product)
-        going = can_go_on(at) & (curvature > 0)
-        length = xp.where(going, at.size / curvature, 0)
-        step, residual = at.step + length * at.search, at.residual - length * product
+        running = can_continue(at) & (curvature > 0)
+        length = xp.where(running, at.size / curvature, 0)
+        step = at.step + length * at.search
+        residual = at.residual - length * product
         preconditioned, size, error = measured(residual)
-        search = preconditioned + xp.where(going, size / at.size, 0) * at.search
-        return _Iterate(step, residual, search, going * size, error, at.iterations + 1)
+        search = preconditioned + xp.where(running, size / at.size, 0) * at.search
+        return _Iterate(step, residual, search, running * size, error, at.iterations + 1)
 
-    search, size, error = measured(force)
-    no_step = 0 * size * search  # or NaN, which ends the loop at once and must not be lost
-    first, enough = _Iterate(no_step, force, search, size, error, np.int32(0)), reduction * error
-    last = while_any(lambda at: can_go_on(at) & (at.iterations < most), first, advance)
-    return last.step, force - last.residual, ~(last.error > enough)
+    search, size, error = measured(rhs)
+    no_step = 0 * size * search  # a NaN in the input ends the loop at once, and must reach the result
+    first = _Iterate(no_step, rhs, search, size, error, np.int32(0))
+    enough = reduction * error
+    last = while_any(lambda at: can_continue(at) & (at.iterations < max_iterations), first, advance)
+    return last.step, rhs - last.residual, ~(last.error > enough)

@@ -1,4 +1,4 @@
-"""The matrix B of a proximal step's model: a preconditioner, and a few corrections."""
+"""The matrix B in a proximal step's model: a preconditioner plus a correction of low rank."""
 
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ class Curvature(NamedTuple):
 
     preconditioner: Preconditioner
     scale: Array = np.ones((1, 1, 1), np.float32)
-    rows: Array | None = None  # (M, r, Q)
+    rows: Array | None = None  # U, (M, r, Q)
     signs: Array | None = None  # (r,)
 
     @classmethod
@@ -28,12 +28,14 @@ class Curvature(NamedTuple):
         L_ij is s_i · y_j if pair i is newer than pair j, and otherwise 0.
         """
         size = pairs.inverse.shape[1]
-        if not (used := upper_bound(pairs.n_added, size)):
+        used = upper_bound(pairs.n_added, size)
+        if not used:
             return cls(preconditioner, pairs.scale)
         age = (pairs.n_added - 1 - np.arange(used, dtype=np.int32)) % size
         steps, changes = (part[:, :used] * (age < pairs.n_added).mT for part in (pairs.steps, pairs.changes))
         products = preconditioner.times(steps.reshape(*steps.shape[:2], *preconditioner.diagonal.shape[1:]))
-        products, lower = products.reshape(steps.shape) / pairs.scale, matmul(steps, changes.mT) * (age.mT < age)
+        products = products.reshape(steps.shape) / pairs.scale
+        lower = matmul(steps, changes.mT) * (age.mT < age)
         inner = matmul(products, steps.mT) + matmul(lower, lower.mT)
         damping = 100 * np.finfo(inner.dtype).eps * diagonal_of(inner) + (diagonal_of(inner) <= 0)
         removed = matmul(inverse_root(inner + as_diagonal(damping)).mT, products + matmul(lower, changes))
@@ -41,6 +43,7 @@ class Curvature(NamedTuple):
         return cls(preconditioner, pairs.scale, rows, np.repeat(np.array([1, -1], np.float32), used))
 
     def times(self, step: Array) -> Array:
+        """Return B step, (M, K, P)."""
         product = self.preconditioner.times(step[:, None])[:, 0] / self.scale
         if self.rows is None:
             return product
@@ -48,5 +51,5 @@ class Curvature(NamedTuple):
 
 
 def model_decrease(point: Point, penalty: Nonsmooth, step: Array, product: Array) -> Array:
-    """Return how far the model gᵀd + dᵀBd / 2 + h(θ + d) falls along a step, given its `product` with B."""
+    """Return the decrease in the model gᵀd + dᵀBd / 2 + h(θ + d) along the step d, given the `product` B d."""
     return abs(dot(point.gradient + product / 2, step) + penalty.change(point.theta, step))

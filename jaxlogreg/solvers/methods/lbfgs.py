@@ -11,7 +11,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, matmul, pytree, static, xp
 from jaxlogreg.members import dot, flat, overwrite_row
 from jaxlogreg.runtime.control import may_hold, select
-from jaxlogreg.solvers.convergence.guards import Audit
+from jaxlogreg.solvers.convergence.guards import GapAudit
 from jaxlogreg.solvers.methods.line_search import judge_trial, trial_theta
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.state import State, WarmStart
@@ -19,39 +19,41 @@ from jaxlogreg.solvers.task import Task
 
 _SCALE_LIMITS = 0.01, 1e4  # one pair is little evidence that the whole preconditioner is further off than this
 _LONGEST_WINDOW = 200  # steps
-_TOO_SHORT = 8  # rejections in a row; a step that needed so many has gone nowhere, and the next would fare no better
+_MOST_REJECTIONS = 8  # a step that was shortened this often has gone nowhere, and the next would do no better
 
 
 class Pairs(NamedTuple):
-    """The last m pairs (s, y), each scaled so that s · y = 1. The newest takes the row of the oldest."""
+    """The last m pairs (s, y), each scaled so that s · y = 1. A new pair overwrites the oldest."""
 
     steps: Array  # S, (M, m, Q)
     changes: Array  # Y, (M, m, Q)
     inverse: Array  # R⁻¹, (M, m, m), where R_ij = s_i · y_j if pair i is no newer than pair j, and otherwise 0
-    n_added: Array  # since it was last empty
+    n_added: Array  # the number of pairs added since the memory was last emptied
     scale: Array  # γ: before its corrections, B⁻¹ is γ times the preconditioner's inverse
 
     def add(self, step: Array, change: Array, scale: Array) -> "Pairs":
-        """Return the pairs with one more, (M, K, P) each, unless it shows no curvature.
+        """Add the pair (`step`, `change`), each (M, K, P), for the members where the pair shows positive curvature.
 
-        These pairs are used up, as a donated array is: in NumPy a copy of them could cost more than a pass.
+        The old `Pairs` must not be used again, like a donated array. In NumPy a copy could cost more than a pass.
         """
         curvature = dot(step, change)
-        useful, unit = (curvature > 0) & xp.isfinite(scale), 1 / xp.sqrt(curvature)
-        step, change, place = unit * flat(step), unit * flat(change), self.n_added % self.inverse.shape[1]
-        is_new = (place == np.arange(self.inverse.shape[1], dtype=np.int32)).astype(step.dtype)
+        useful = (curvature > 0) & xp.isfinite(scale)
+        unit = 1 / xp.sqrt(curvature)
+        step = unit * flat(step)
+        change = unit * flat(change)
+        row = self.n_added % self.inverse.shape[1]
+        is_new = (row == np.arange(self.inverse.shape[1], dtype=np.int32)).astype(step.dtype)
         inverse = self.inverse * (1 - is_new) * (1 - is_new.mT)
         column = is_new - matmul(matmul(change, self.steps.mT), inverse.mT)
         added = inverse + column.mT * is_new, self.n_added + 1, xp.clip(scale, *_SCALE_LIMITS)
-        steps, changes = (
-            overwrite_row(self.steps, place, step, useful),
-            overwrite_row(self.changes, place, change, useful),
-        )
-        return Pairs(steps, changes, *select(useful, added, tuple(self[2:])))
+        steps = overwrite_row(self.steps, row, step, useful)
+        changes = overwrite_row(self.changes, row, change, useful)
+        return Pairs(steps, changes, *select(useful, added, (self.inverse, self.n_added, self.scale)))
 
     def forgotten(self) -> "Pairs":
-        """Return the pairs emptied."""
-        inverse, n_added = xp.zeros_like(self.inverse), xp.zeros_like(self.n_added)
+        """Return an empty memory of the same shape."""
+        inverse = xp.zeros_like(self.inverse)
+        n_added = xp.zeros_like(self.n_added)
         return self._replace(inverse=inverse, n_added=n_added, scale=xp.ones_like(self.scale))
 
     def solve(self, preconditioner: Preconditioner, gradient: Array) -> Array:
@@ -61,35 +63,41 @@ class Pairs(NamedTuple):
         return r + matmul(matmul(a - matmul(flat(r), self.changes.mT), self.inverse), self.steps).reshape(r.shape)
 
 
-class Progress(NamedTuple):
-    """The gap must fall tenfold within a window of steps, or the preconditioner is measured again."""
+class GapWindow(NamedTuple):
+    """A test for slow progress. The gap must fall tenfold within a window of steps, or the member pauses."""
 
-    window: Array
-    waited: Array
-    first_gap: Array
+    length: Array  # of the window, in steps; zero before the first direction has been computed
+    elapsed: Array  # the steps taken in the present window
+    first_gap: Array  # the gap when the present window began
 
-    def after(self, gap: Array) -> tuple["Progress", Array]:
-        """Return the record after one more step, and whether progress is slow."""
-        ended = self.waited + 1 >= self.window
-        record = Progress(self.window, xp.where(ended, 0, self.waited + 1), xp.where(ended, gap, self.first_gap))
-        return record, ended & ~(gap < self.first_gap / 10)
+    def after(self, gap: Array) -> tuple["GapWindow", Array]:
+        """Return (the window after one more step, whether progress is slow)."""
+        ended = self.elapsed + 1 >= self.length
+        elapsed = xp.where(ended, 0, self.elapsed + 1)
+        first_gap = xp.where(ended, gap, self.first_gap)
+        return GapWindow(self.length, elapsed, first_gap), ended & ~(gap < self.first_gap / 10)
 
 
 class Memory(NamedTuple):
+    """What L-BFGS keeps from one step to the next."""
+
     pairs: Pairs
-    progress: Progress
-    audit: Audit
+    window: GapWindow
+    audit: GapAudit
 
 
 @pytree
 class LBFGS:
+    """Preconditioned L-BFGS with a backtracking line search."""
+
     n_pairs: int = static()
-    window: int = static()  # see `Progress`
+    window: int = static()  # the first length of the `GapWindow`, in steps
 
     proximal: ClassVar[bool] = False
     measures_hessian: ClassVar[bool] = False
 
     def init(self, task: Task, state: State, start: WarmStart) -> Memory:
+        """Return a memory that is empty, except for any pair that the warm start supplies."""
         zero = xp.zeros_like(state.length)
         no_steps = xp.zeros_like(state.rejections)
         gradient = state.point.gradient
@@ -98,33 +106,41 @@ class LBFGS:
         pairs = Pairs(steps, np.zeros(steps.shape, steps.dtype), inverse, no_steps, start.scale + zero)
         if start.pair:
             pairs = pairs.add(*start.pair, self.scale(state.preconditioner, *start.pair))
-        return Memory(pairs, Progress(no_steps, no_steps, zero), Audit(zero, zero, 1 + zero))
+        return Memory(pairs, GapWindow(no_steps, no_steps, zero), GapAudit(zero, zero, 1 + zero))
 
     def step(self, task: Task, state: State) -> State:
-        """Try θ + t d. If that is accepted, remember the pair (s, y), and turn to the new d."""
-        before, (pairs, progress, audit) = state.point, state.memory
-        state, accepted, fall = judge_trial(task, state, task.problem.evaluate(trial_theta(task, state)))
+        """Try θ + t d. If the trial is accepted, remember the pair (s, y) and compute the next direction d."""
+        before = state.point
+        pairs, window, audit = state.memory
+        state, accepted, decrease = judge_trial(task, state, task.problem.evaluate(trial_theta(task, state)))
         if not may_hold(accepted):
             return state
-        step, change = state.point.theta - before.theta, state.point.gradient - before.gradient
+        step = state.point.theta - before.theta
+        change = state.point.gradient - before.gradient
         pairs = pairs.add(step, change, self.scale(state.preconditioner, step, change))
-        state = state._replace(memory=Memory(pairs, progress, audit))
+        state = state._replace(memory=Memory(pairs, window, audit))
 
         moved = state.with_direction(*self.direction(task, state))
-        (progress, progress_is_slow), audit = progress.after(moved.gap), audit.after(fall, moved.gap)
-        moved = moved._replace(memory=Memory(pairs, progress, audit), understatement=audit.factor)
-        return select(accepted, moved._replace(paused=progress_is_slow | (state.rejections >= _TOO_SHORT)), state)
+        window, progress_is_slow = window.after(moved.gap)
+        audit = audit.after(decrease, moved.gap)
+        moved = moved._replace(memory=Memory(pairs, window, audit), understatement=audit.factor)
+        return select(accepted, moved._replace(paused=progress_is_slow | (state.rejections >= _MOST_REJECTIONS)), state)
 
     def refresh(self, task: Task, state: State) -> State:
-        """Return the state with a new direction. The pairs are dropped if the preconditioner is an exact Hessian."""
-        (pairs, progress, audit), is_hessian = state.memory, state.preconditioner.is_hessian
-        begun = progress.window > 0
+        """Return the state with the direction and the gap that follow from a new preconditioner.
+
+        The old pairs are dropped if the preconditioner is a Hessian, or if the last trial was rejected.
+        """
+        pairs, window, audit = state.memory
+        is_hessian = state.preconditioner.is_hessian
+        begun = window.length > 0
         pairs = select(begun & (is_hessian | (state.rejections > 0)), pairs.forgotten(), pairs)
-        state = state.with_direction(*self.direction(task, state._replace(memory=Memory(pairs, progress, audit))))
-        # Measuring a rough preconditioner again gains less each time, so the window doubles.
-        window = xp.clip((not is_hessian) * 2 * progress.window, self.window, _LONGEST_WINDOW)
+        state = state.with_direction(*self.direction(task, state._replace(memory=Memory(pairs, window, audit))))
+        # Measuring an approximate preconditioner again gains less each time, so the window doubles.
+        growth = 0 if is_hessian else 2
+        length = xp.clip(growth * window.length, self.window, _LONGEST_WINDOW)
         audit = audit.restarted(state.gap, is_hessian, begun)
-        memory = Memory(pairs, Progress(window, 0 * window, state.gap), audit)
+        memory = Memory(pairs, GapWindow(length, 0 * length, state.gap), audit)
         return state._replace(memory=memory, understatement=audit.factor)
 
     def direction(self, task: Task, state: State) -> tuple[Array, Array]:

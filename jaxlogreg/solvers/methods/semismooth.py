@@ -1,7 +1,7 @@
-"""The exact proximal step where B is a diagonal D plus a few rows, Uᵀ diag(signs) U. It runs in NumPy.
+"""The exact proximal step for B = D + Uᵀ diag(signs) U, where D is diagonal and U has few rows. It runs in NumPy.
 
-If the few numbers a = U d were known, d would be one proximal step under D alone. So Newton's method solves
-a = U d(a), which under L1 is linear for as long as the same coefficients are free (Becker, Fadili and Ochs 2019).
+If the few numbers a = U d were known, d would be one proximal step under D alone. So a semismooth Newton method solves
+a = U d(a). Under L1 that equation is linear while the same coefficients are free (Becker, Fadili and Ochs 2019).
 """
 
 import functools
@@ -18,25 +18,29 @@ from jaxlogreg.runtime.control import select, when
 from jaxlogreg.solvers.methods.curvature import Curvature
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 
-_MOST_TRIALS = 40  # it takes a few, so beyond this it is cycling
-_SOLVED = 1e-12  # the squared residual, over dᵀDd
-_RIGID = 1e200  # the curvature of a coefficient that is held at a corner
-_NUDGE = 1 + 1e-6  # a coefficient is free if it moves when its target does
+_MOST_TRIALS = 40  # a few trials are normally enough, so beyond this number the search is cycling
+_SOLVED = 1e-12  # the tolerance on the squared residual, relative to dᵀDd
+_RIGID = 1e200  # the curvature given to a coefficient that is held at zero or at a bound
+_NUDGE = 1 + 1e-6  # a coefficient is free if it moves when its target is multiplied by this
 
 
 class _Trial(NamedTuple):
+    """A guess at a = U d, and the step that follows from the guess."""
+
     products: Array  # a, (M, 1, rows)
     target: Array  # the step that would be taken with no penalty
     step: Array  # d(a)
     residual: Array  # U d(a) - a
-    error: Array  # its squared length
+    error: Array  # the squared length of the residual
 
 
 def semismooth_step(point: Point, penalty: Nonsmooth, curvature: Curvature, eps: float) -> Array:
     """Return the step that minimises the model, or NaN for a member whose step was not found."""
-    # B is diagonal for centred columns. Centring moves only the intercept, which no penalty sees.
-    preconditioner, signs = cast(Diagonal, curvature.preconditioner), curvature.signs
-    mean, diagonal = preconditioner.mean, preconditioner.centred / curvature.scale
+    # D is diagonal only for centred columns. Centring changes only the intercept, which has no penalty.
+    preconditioner = cast(Diagonal, curvature.preconditioner)
+    signs = curvature.signs
+    mean = preconditioner.mean
+    diagonal = preconditioner.centred / curvature.scale
     gradient = shift_gradient(point.gradient, -mean)
     if curvature.rows is None:
         return shift_origin(penalty.proximal_step(point.theta, -gradient / diagonal, diagonal), -mean)
@@ -50,6 +54,7 @@ def semismooth_step(point: Point, penalty: Nonsmooth, curvature: Curvature, eps:
         return _Trial(products, target, step, residual, dot(residual, residual))
 
     def newton_move(at: _Trial) -> Array:
+        """Return Newton's change in a, from the Jacobian of the residual U d(a) - a."""
         free = penalty.proximal_step(point.theta, _NUDGE * at.target, diagonal) != at.step
         stiffness = np.where(free, diagonal, _RIGID)
         moves = penalty.response(point.theta + at.step, stiffness, by_class.swapaxes(0, 1)).swapaxes(0, 1)
@@ -60,11 +65,13 @@ def semismooth_step(point: Point, penalty: Nonsmooth, curvature: Curvature, eps:
         return at.error > np.maximum(_SOLVED * dot(at.step, diagonal * at.step), eps**2 * abs(point.value))
 
     at = trial(np.zeros((len(rows), 1, rows.shape[1])))
-    move, better = np.zeros_like(at.products), np.ones(at.error.shape, bool)
+    move = np.zeros_like(at.products)
+    better = np.ones(at.error.shape, bool)
     for _ in range(_MOST_TRIALS):
-        if not (unsolved := is_unsolved(at)).any():
+        unsolved = is_unsolved(at)
+        if not unsolved.any():
             break
-        move = when(better, functools.partial(newton_move, at), move / 3)  # after a failure, a shorter one
+        move = when(better, functools.partial(newton_move, at), move / 3)  # a move that failed is shortened
         found = trial(at.products + move)
         better = unsolved & (found.error < at.error)
         at = select(better, found, at)

@@ -1,6 +1,7 @@
-"""Preconditioners: approximations B to the Hessian that are cheap to invert. They shape steps and estimate the gap.
+"""Preconditioners: approximations B to the Hessian that are cheap to invert.
 
-A member has Q = K P parameters, for K outputs and P = D + 1 columns.
+A preconditioner scales the steps, and gives the estimate gᵀB⁻¹g / 2 of the gap. A member has Q = K P parameters, for K
+outputs and P = D + 1 columns.
 """
 
 import functools
@@ -12,19 +13,23 @@ from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.members import any_of
 from jaxlogreg.objective.problem import Problem
 
-_ALIKE = 100  # a column's variance inflation; the curvature that L1 is given holds that of twins to 500
+# A column with a larger variance inflation is nearly collinear with others. Under L1, `penalty_curvature` limits the
+# inflation of identical columns to 500, so this threshold must be lower than that.
+_NEARLY_COLLINEAR = 100
 
 
 class Preconditioner(Protocol):
-    is_hessian: ClassVar[bool]  # of the rows that it was measured on
+    """An approximation B to the Hessian, measured at one theta."""
+
+    is_hessian: ClassVar[bool]  # whether B is the Hessian of the rows on which it was measured
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> Any:
-        """Return what it needs of the rows, from one pass. Members that differ only in their penalty can share it."""
+        """Return the sums over rows that B needs, from one pass. Members that differ only in penalty can share them."""
 
     @classmethod
     def of(cls, problem: Problem, theta: Array, sums: Any) -> Self:
-        """Return the preconditioner: `sums` with the penalty added, and factorised."""
+        """Add the penalty to `sums`, factorise the result, and return the preconditioner."""
 
     @property
     def diagonal(self) -> Array:
@@ -54,34 +59,37 @@ class Preconditioner(Protocol):
         """Return a vector whose squared length is gᵀB⁻¹g, for half the work of `solve`."""
 
     def probes(self) -> Array:
-        """Return a few draws from N(0, B⁻¹), (M, R, K, P), with which a row's leverage costs R products and not P."""
+        """Return R draws from N(0, B⁻¹), (M, R, K, P). They estimate a row's leverage from R products instead of P."""
 
 
 @pytree
 class Summary:
-    """What reports and guards ask of a preconditioner. It is far less to fetch from a device than the factors are."""
+    """The facts about a preconditioner that reports and guards need. They are far smaller to fetch than its factors."""
 
     nullity: Array
     inflation: Array
     is_hessian: bool = static()
-    diagonal: Array = None  # these three are left out for a batch, unless `in_full`
+    diagonal: Array = None  # these three are None unless the summary was made `in_full`
     variances: Array = None
     flat_columns: Array = None
 
     @classmethod
-    def of(cls, whole: Preconditioner, in_full: bool = True) -> "Summary":
-        rest = (whole.diagonal, whole.variances(), whole.flat_columns()) if in_full else ()
-        return cls(whole.nullity, whole.inflation, whole.is_hessian, *rest)
+    def of(cls, preconditioner: Preconditioner, in_full: bool = True) -> "Summary":
+        """Summarise the preconditioner. Only a summary `in_full` has the arrays with an entry for each column."""
+        by_column: tuple[Array, ...] = ()
+        if in_full:
+            by_column = preconditioner.diagonal, preconditioner.variances(), preconditioner.flat_columns()
+        return cls(preconditioner.nullity, preconditioner.inflation, preconditioner.is_hessian, *by_column)
 
     @classmethod
     def of_a_ridge(cls) -> "Summary":
-        """Return that of a fit in float64 which is penalised in every direction, so that there is nothing to report."""
+        """Return the summary for a fit in float64 with a ridge in every direction, which has nothing to report."""
         return cls(np.zeros((1, 1, 1), np.int32), np.zeros((1, 1, 1)), is_hessian=False)
 
 
-def has_alike_columns(preconditioner: Preconditioner) -> Array:
+def has_collinear_columns(preconditioner: Preconditioner) -> Array:
     """Return whether some column is nearly a combination of the others."""
-    return any_of(preconditioner.diagonal * preconditioner.variances() > _ALIKE)
+    return any_of(preconditioner.diagonal * preconditioner.variances() > _NEARLY_COLLINEAR)
 
 
 @functools.lru_cache(4)

@@ -1,4 +1,4 @@
-"""For many classes whose curvature lies on different rows: the Hessian's diagonal blocks, one for each class."""
+"""The Hessian's diagonal blocks, one for each class. They suit many classes whose curvature lies on different rows."""
 
 from typing import ClassVar
 
@@ -16,16 +16,19 @@ from jaxlogreg.runtime.threads import cpu_cores
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import factorise, penalty_curvature
 
-_ROWS_FOR_A_COLUMN = 8  # in a class's sample, which is then within about a third of its block
-_IMPORTANCE_FLOOR = 0.02  # of the mean, and low, since a curvature is known exactly
+_ROWS_FOR_A_COLUMN = 8  # with this many sampled rows for each column, a block's error is about a third
+_IMPORTANCE_FLOOR = 0.02  # relative to the mean importance; it can be low, since each curvature is known exactly
 
 
 @pytree
 class ClassBlocks:
-    """Each block is summed on rows drawn by that class's own curvature. It is for fits that have a penalty."""
+    """A block-diagonal preconditioner, for penalised fits whose data are `Rows`.
+
+    Each class's block is summed on a sample of rows that are drawn in proportion to their curvature for that class.
+    """
 
     blocks: Array  # (M, K, P, P), with the penalty
-    roots: Array  # of their inverses, as in `Factor`
+    roots: Array  # (M, K, P, P): a block's inverse is root rootᵀ, as in `Factor`
     diagonal: Array
     inflation: Array
 
@@ -34,7 +37,7 @@ class ClassBlocks:
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> None:
-        """There are none to share, since each member draws its own rows."""
+        """Return None. Each member draws different rows, so there are no sums to share."""
 
     @classmethod
     def of(cls, problem: Problem, theta: Array, sums: None) -> "ClassBlocks":
@@ -61,20 +64,24 @@ class ClassBlocks:
 
 
 def _measure(problem: Problem, theta: Array) -> ClassBlocks:
-    """Each class is taken as a member of its own, whose weights are its curvatures."""
-    rows, (outputs, width) = as_rows(problem.data), theta.shape[1:]
+    """Measure one member's blocks. Each class is treated as a member whose row weights are that class's curvatures."""
+    rows = as_rows(problem.data)
+    outputs, width = theta.shape[1:]
     curvatures = rows.per_row(_curvatures, problem.likelihood, theta)
     unweighted = Rows(rows.X, rows.y, None, None, rows.placement, rows.intercept, centre=rows.centre)
 
     def of_class(index: Array, curvatures: Array) -> tuple[Array, Array, Array]:
-        sample = unweighted.take(rows.compute(_draw, curvatures, index, fixed=(_ROWS_FOR_A_COLUMN * width,)))
+        """Return one class's (block, root of the inverse, inflation)."""
+        choice = rows.compute(_draw, curvatures, index, fixed=(_ROWS_FOR_A_COLUMN * width,))
+        sample = unweighted.take(choice)
         gram = sample.total(_gram, None, gram=width)
         added = penalty_curvature(problem.penalty, diagonal_of(gram))
 
         def in_basis(basis: Array) -> Array:
             return sample.total(_gram, basis, gram=width) + matmul_transposed(basis * added, basis)
 
-        factor = factorise(block := gram + as_diagonal(added), in_basis, problem.eps)
+        block = gram + as_diagonal(added)
+        factor = factorise(block, in_basis, problem.eps)
         return block, factor.root, factor.inflation
 
     classes = np.arange(outputs, dtype=np.int32).reshape(-1, 1, 1)
@@ -84,15 +91,17 @@ def _measure(problem: Problem, theta: Array) -> ClassBlocks:
 
 
 def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> Array:
+    """Return each row's weighted curvature for each class, (M, K, n)."""
     return block.weight * likelihood.curvature(likelihood.tempered(block.log_odds(theta), block.y))
 
 
 def _draw(size: int, curvatures: Array, index: Array) -> Choice:
-    """Return rows whose factors hold their curvature."""
-    own = xp.take(curvatures, index[0, 0], axis=1)
-    choice = choose_by_importance(size, _IMPORTANCE_FLOOR, own)
-    return choice._replace(factor=choice.factor * own[0, 0][choice.indices])
+    """Draw `size` rows by their curvature for the class `index`. Each row's factor includes that curvature."""
+    of_class = xp.take(curvatures, index[0, 0], axis=1)
+    choice = choose_by_importance(size, _IMPORTANCE_FLOOR, of_class)
+    return choice._replace(factor=choice.factor * of_class[0, 0][choice.indices])
 
 
 def _gram(block: Block, directions: Array | None) -> Array:
+    """Return Σ weight x xᵀ, or the same Gram matrix in the basis whose rows are `directions`."""
     return block.gram(block.weight) if directions is None else weighted_gram(block.times(directions).mT, block.weight)

@@ -1,4 +1,4 @@
-"""For very many columns: the diagonal of the Hessian that centred columns would have."""
+"""The diagonal that the Hessian would have if the columns were centred. It suits very many columns."""
 
 from typing import ClassVar
 
@@ -12,14 +12,16 @@ from jaxlogreg.objective.params import shift_gradient, shift_origin, sum_to_zero
 from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
 
-_CANCELLATION = 100  # units of rounding: a variance below this share of the mean square may be rounding alone
+_CANCELLATION = 100  # a variance below this many times eps times the mean square may be only rounding error
 
 
 @pytree
 class Diagonal:
-    mean: Array  # (M, K, D), weighted by curvature; X itself is never centred, and stays sparse
-    centred: Array  # (M, K, P): the diagonal about that mean
-    diagonal: Array
+    """A preconditioner that is diagonal for centred columns. X itself is never centred, so a sparse X stays sparse."""
+
+    mean: Array  # (M, K, D): the columns' means, weighted by curvature
+    centred: Array  # (M, K, P): the Hessian's diagonal for columns centred on those means
+    diagonal: Array  # (M, K, P): the Hessian's diagonal for the columns as they are
     inflation: Array
 
     is_hessian: ClassVar[bool] = False
@@ -31,7 +33,9 @@ class Diagonal:
 
     @classmethod
     def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array]) -> "Diagonal":
-        first, squares, weight = sums[0], sums[1][..., :-1], sums[1][..., -1:]
+        first, second = sums
+        squares = second[..., :-1]
+        weight = second[..., -1:]  # the intercept's column is all ones
         mean = first / nonzero(weight)
         variance = xp.maximum(squares - mean * first, _CANCELLATION * problem.eps * squares)
         centred = xp.concatenate([variance, weight], axis=-1) + problem.penalty.l2

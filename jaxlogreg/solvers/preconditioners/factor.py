@@ -10,14 +10,16 @@ from jaxlogreg.members import total
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime.control import when
 
-STEP_ERROR = 0.03  # the relative error in H⁻¹ that steps and the estimated gap can bear
-_PART_IN_NULL = 1e-4  # of the largest: a coordinate with less has its part in a null direction from rounding alone
-_L1_CURVATURE = 1e-3  # of a column's own: enough to settle collinear columns, as L1 does, and to change little else
+STEP_ERROR = 0.03  # the relative error in H⁻¹ that steps and the estimated gap can tolerate
+_PART_IN_NULL = 1e-4  # a part in a null direction that is under this share of the largest part is only rounding
+_L1_CURVATURE = 1e-3  # this share of a column's curvature resolves collinear columns, and changes little else
 
 
 class Factor(NamedTuple):
+    """A square root of the inverse of a Hessian H."""
+
     root: Array  # (M, Q, Q): H⁻¹ = root rootᵀ
-    null: Array  # (M, 1, Q): the columns of root along which H has no curvature; they are given a little
+    null: Array  # (M, 1, Q): flags the columns of root along which H has no curvature; these get a small stand-in
     inflation: Array  # Σ H_jj (H⁻¹)_jj
 
     def log_det(self) -> Array:
@@ -32,11 +34,12 @@ class Factor(NamedTuple):
 
 
 def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, error: float = STEP_ERROR) -> Factor:
-    """Factorise (M, Q, Q) by Cholesky, unless rounding at `eps` would leave the inverse wrong by more than `error`.
+    """Factorise (M, Q, Q) Hessians, so that the inverse has a relative error of at most `error`.
 
-    Summing x xᵀ squares the condition number. So in that case the rounded sum only picks a basis in which H is near the
-    identity. Its directions are the rows of W, and `in_basis(W)` sums W H Wᵀ again from the rows of X. That is as
-    accurate as a QR factorisation of X, and is still a plain sum over its rows.
+    Cholesky is used if rounding at `eps` allows that accuracy. Summing x xᵀ squares the condition number, so for nearly
+    collinear columns it does not. The rounded Hessian then only chooses a basis W in which H is near the identity, and
+    `in_basis(W)` sums W H Wᵀ again from the rows of X. That is as accurate as a QR factorisation of X, and is still a
+    plain sum over rows.
     """
     diagonal = diagonal_of(hessian)
 
@@ -48,7 +51,8 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
         units = xp.sqrt(xp.where(diagonal == 0, 1, diagonal))
         rough, vectors = eigh(hessian / units / units.mT)
         basis = vectors.mT / xp.sqrt(abs(rough.mT) + least) / units
-        values, vectors = eigh(whitened := in_basis(basis))
+        whitened = in_basis(basis)
+        values, vectors = eigh(whitened)
         null = values < least
         nan_if_overflowed = 0 * total(diagonal + diagonal_of(whitened))
         return with_root(matmul(basis.mT, vectors / xp.sqrt(xp.where(null, 1, values) + nan_if_overflowed)), null)
@@ -60,7 +64,10 @@ def factorise(hessian: Array, in_basis: Callable[[Array], Array], eps: float, er
 
 
 def penalty_curvature(penalty: Penalty, of_rows: Array) -> Array:
-    """Return what the penalty adds to the diagonal `of_rows`. L1 has no curvature, but settles collinear columns."""
+    """Return what the penalty adds to the diagonal of the rows' Hessian, `of_rows`.
+
+    L1 has no curvature, but it does decide between collinear columns. So a column with L1 is given a little curvature.
+    """
     if penalty.is_smooth:
         return penalty.l2 + 0 * of_rows
     return penalty.l2 + (penalty.strength > 0) * xp.where(of_rows > 0, _L1_CURVATURE * of_rows, 1)

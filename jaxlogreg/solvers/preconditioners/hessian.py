@@ -23,18 +23,24 @@ from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR, Factor, factorise, penalty_curvature
 
-USEFUL_HESSIAN = 2048  # and up to here it still saves more passes than it costs
-_NULL_EMPHASIS = 30  # among probes: a direction that a sample missed altogether is the one to look for
-_INFERENCE_ERROR = 1e-3  # in H⁻¹, for standard errors
+USEFUL_HESSIAN = 2048  # up to this many parameters, the Hessian saves more passes than it costs
+_NULL_EMPHASIS = 30  # probes stress null directions this much, so that the next sample finds the rows that were missed
+_INFERENCE_ERROR = 1e-3  # the relative error in H⁻¹ that standard errors can tolerate
 
 
 @pytree
 class Hessian:
-    gram: Array  # the rows' part of H, which members can share; None unless there are proximal steps to need it
+    """The factorised Hessian.
+
+    With more than two classes, adding the same vector to every class's parameters changes no probability. The rows give
+    H no curvature along such a shift, so some is added before H is factorised.
+    """
+
+    gram: Array  # the rows' part of H, which members can share; None unless proximal steps need it
     l2: Array
     diagonal: Array
-    factor: Factor  # of H; for K > 2 classes, with `gauge` added along the direction that all classes share
-    gauge: Array  # (M, 1, P); None for two classes
+    factor: Factor  # the factor of H, including the added curvature
+    gauge: Array  # (M, 1, P): the curvature added along a shift of all the classes; None for two classes
 
     is_hessian: ClassVar[bool] = True
 
@@ -44,19 +50,24 @@ class Hessian:
 
     @classmethod
     def of(cls, problem: Problem, theta: Array, sums: Array, error: float = STEP_ERROR) -> "Hessian":
-        penalty, (outputs, width) = problem.penalty, theta.shape[1:]
+        """Add the penalty to the rows' Hessian `sums`, (M, Q, Q), and factorise it to the relative `error`."""
+        penalty = problem.penalty
+        outputs, width = theta.shape[1:]
         of_rows = diagonal_of(sums).reshape(-1, outputs, width)
         added = penalty_curvature(penalty, of_rows)
-        hessian, gauge = sums + as_diagonal(flat(added)), None
+        hessian = sums + as_diagonal(flat(added))
+        shift_curvature = None
         if outputs > 1:
-            gauge = nonzero((of_rows + added).mean(1, keepdims=True))  # or an empty column has K flat directions
-            hessian = hessian + xp.tile(as_diagonal(gauge / outputs), (1, outputs, outputs))
+            # Without `nonzero`, an empty column would have K flat directions.
+            shift_curvature = nonzero((of_rows + added).mean(1, keepdims=True))
+            hessian = hessian + xp.tile(as_diagonal(shift_curvature / outputs), (1, outputs, outputs))
 
         def in_basis(basis: Array) -> Array:
+            """Return W H Wᵀ for the basis W, from another pass over the rows."""
             directions = basis.reshape(len(basis), -1, outputs, width)
             rows = (xp.sqrt(added)[:, None] * directions).reshape(basis.shape)
             if outputs > 1:
-                rows = xp.concatenate([rows, xp.sqrt(gauge / outputs) * directions.sum(2)], axis=2)
+                rows = xp.concatenate([rows, xp.sqrt(shift_curvature / outputs) * directions.sum(2)], axis=2)
             along = problem.data.total(_gram_along, problem.likelihood, theta, directions, gram=outputs * width)
             return along + matmul_transposed(rows, rows)
 
@@ -64,7 +75,7 @@ class Hessian:
         gram = None
         if not penalty.is_smooth:
             gram = sums if outputs == 1 else _flat_across_classes(sums, outputs)
-        return cls(gram, penalty.l2, of_rows + penalty.l2, factor, gauge)
+        return cls(gram, penalty.l2, of_rows + penalty.l2, factor, shift_curvature)
 
     @property
     def inflation(self) -> Array:
@@ -93,18 +104,23 @@ class Hessian:
         return small_product(flat(gradient), self.factor.root, axis=-2)
 
     def probes(self) -> Array:
-        shape, null = self.diagonal.shape[1:], self.factor.null
+        shape = self.diagonal.shape[1:]
+        null = self.factor.null
         draws = normal_draws(7 if shape[0] == 1 else 3, null.shape[-1]) * xp.where(null, _NULL_EMPHASIS, 1)
         return matmul_transposed(draws, self.factor.root).reshape(len(null), -1, *shape)
 
 
 def exact_hessian(problem: Problem, theta: Array, error: float = _INFERENCE_ERROR) -> Hessian:
-    """Return the true Hessian, which is not tempered as a solver's is. Nearly collinear columns cost a second pass."""
+    """Return the true Hessian at theta. Nearly collinear columns cost a second pass.
+
+    A solver's Hessian differs from this one, because it is tempered: badly misfitted rows keep some curvature.
+    """
     problem = replace(problem, likelihood=untempered(problem.likelihood))
     return Hessian.of(problem, theta, Hessian.sums(problem, theta), error)
 
 
 def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: Array) -> Array:
+    """Return one block's part of W H Wᵀ, (M, Q, Q), where the rows of W are the `directions`, (M, Q, K, P)."""
     z = likelihood.tempered(block.log_odds(theta), block.y)
     h, change = likelihood.curvature_along(z[:, None], block.times(directions))
     rows = xp.sqrt(block.weight[:, None] * h) * change
@@ -113,9 +129,10 @@ def _gram_along(block: Block, likelihood: Likelihood, theta: Array, directions: 
 
 
 def _flat_across_classes(gram: Array, outputs: int) -> Array:
-    """Remove the curvature that rounding has left along the direction that all classes share, for proximal steps.
+    """Remove the curvature that rounding has left along a shift of all the classes, for proximal steps.
 
-    A sum in float32 is not quite symmetric either, and Cholesky, which reads one triangle, would find it curved again.
+    The matrix is also made symmetric. A sum in float32 is not quite symmetric, and Cholesky reads only one triangle, so
+    it would find curvature along the shift again.
     """
     by_class = (gram / 2 + gram.mT / 2).reshape(len(gram), outputs, -1, outputs, gram.shape[-1] // outputs)
     by_class = by_class - by_class.mean(1, keepdims=True)

@@ -13,18 +13,20 @@ from jaxlogreg.objective.problem import Problem
 from jaxlogreg.solvers.preconditioners import normal_draws
 from jaxlogreg.solvers.preconditioners.factor import STEP_ERROR, Factor, factorise, penalty_curvature
 
-_LEAST_CLASS_CURVATURE = 1e-6  # of the mean; a class that has none would otherwise take an infinite step
+_LEAST_CLASS_CURVATURE = 1e-6  # relative to the mean; a class with no curvature would take an infinite step
 
 
 @pytree
 class Kronecker:
+    """The preconditioner A ⊗ G + l2, which is inverted in a basis of classes and a basis of features."""
+
     classes: Array  # A, with a mean eigenvalue of 1
     features: Array  # G
     l2: Array
-    class_basis: Array  # in these two bases the preconditioner is diagonal,
-    feature_basis: Array
-    spectrum: Array  # and this is the diagonal, (M, K, P)
-    factor: Factor  # of G + l2
+    class_basis: Array  # (M, K, K)
+    feature_basis: Array  # (M, P, P)
+    spectrum: Array  # (M, K, P): the preconditioner is diagonal in those two bases, and this is the diagonal
+    factor: Factor  # the factor of G + l2
     diagonal: Array
 
     is_hessian: ClassVar[bool] = False
@@ -35,7 +37,10 @@ class Kronecker:
 
     @classmethod
     def of(cls, problem: Problem, theta: Array, sums: tuple[Array, Array], error: float = STEP_ERROR) -> "Kronecker":
-        (classes, features), (n_classes, width), l2 = sums, theta.shape[1:], problem.penalty.l2
+        """Find the bases in which the summed A and G, and the penalty, are all diagonal."""
+        classes, features = sums
+        n_classes, width = theta.shape[1:]
+        l2 = problem.penalty.l2
         added = penalty_curvature(problem.penalty, diagonal_of(features))
 
         def in_basis(basis: Array) -> Array:
@@ -43,7 +48,7 @@ class Kronecker:
             return of_rows + matmul_transposed(basis * added, basis)
 
         classes = classes * (n_classes - 1) / total(diagonal_of(classes))
-        class_values, class_basis = eigh(classes + 1 / n_classes)  # lifts the direction that all classes share
+        class_values, class_basis = eigh(classes + 1 / n_classes)  # gives a shift of all the classes some curvature
         # Adding zero puts the factorisations in order. Under `vmap`, two at once can deadlock JAX 0.10 on two cores.
         factor = factorise(features + as_diagonal(added) + 0 * total(class_values), in_basis, problem.eps, error)
         penalty_share, rotation = eigh(matmul(factor.root.mT * added, factor.root))
@@ -84,17 +89,19 @@ class Kronecker:
 
 
 def _curvatures(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array, Array]:
-    """Return (the probabilities, each class's own curvature, each row's weighted mean curvature)."""
+    """Return (the probabilities, each class's curvature, each row's weighted mean curvature)."""
     z = likelihood.tempered(block.log_odds(theta), block.y)
-    own = likelihood.curvature(z)
-    return likelihood.probabilities(z), own, block.weight * over_classes(own) / (likelihood.outputs - 1)
+    by_class = likelihood.curvature(z)
+    return likelihood.probabilities(z), by_class, block.weight * over_classes(by_class) / (likelihood.outputs - 1)
 
 
 def _sums(block: Block, likelihood: Likelihood, theta: Array) -> tuple[Array, Array]:
-    y, own, mean = _curvatures(block, likelihood, theta)
+    """Return one block's part of A, (M, K, K), before it is normalised, and of G, (M, P, P)."""
+    y, by_class, mean = _curvatures(block, likelihood, theta)
     same_class = np.eye(likelihood.outputs, dtype=bool)
-    return xp.where(same_class, matmul(block.weight, own.mT), -weighted_gram(y.mT, block.weight)), block.gram(mean)
+    return xp.where(same_class, matmul(block.weight, by_class.mT), -weighted_gram(y.mT, block.weight)), block.gram(mean)
 
 
 def _features_along(block: Block, likelihood: Likelihood, theta: Array, basis: Array) -> Array:
+    """Return one block's part of W G Wᵀ for the basis W."""
     return weighted_gram(block.times(basis).mT, _curvatures(block, likelihood, theta)[2])
