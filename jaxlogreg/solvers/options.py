@@ -1,4 +1,4 @@
-"""The keywords that an exact solver reads. `inputs/request.py` adds the rest, and checks them."""
+"""The keywords that an exact solver reads. `inputs/request.py` adds the other keywords, and checks them all."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +9,8 @@ _DEFAULT_MAX_STEPS = 1000
 
 @dataclass(frozen=True)
 class Options:
+    """The solver's keywords, with the meanings that they have in `fit`."""
+
     solver: Any = "auto"
     reduction: str = "sum"
     label_smoothing: Any = 0.0
@@ -18,4 +20,5 @@ class Options:
 
     @property
     def most_steps(self) -> int:
+        """`max_steps`, or its default."""
         return _DEFAULT_MAX_STEPS if self.max_steps is None else self.max_steps

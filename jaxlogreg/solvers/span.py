@@ -1,10 +1,12 @@
-"""The span of the rows of X, in which the optimum under a ridge lies. It is found in NumPy or in JAX, as X is.
+"""The span of the rows of X, in which the optimum under a ridge lies. The code runs in NumPy or in JAX, as X does.
 
-At the optimum l2 w = -Σ weight (y - t) x. With an intercept Σ weight (y - t) = 0, so the rows may be measured from any
-centre. In an orthonormal basis V of their span, w = c V has the penalty of c, and the rows X Vᵀ give the same log odds.
-So a problem with more columns than its N rows can be solved on N columns, which `wide.py` does.
+At the optimum, l2 w = -Σ weight (y - t) x, so w is a combination of the rows. With an intercept, Σ weight (y - t) = 0,
+so the rows may be measured from any centre. Let V be an orthonormal basis of their span. Then w = c V has the same
+penalty as c, and the rows X Vᵀ give c the same log odds as X gives w. So a problem with more columns than its N rows
+can be solved on N columns, which `wide.py` does.
 
-A strength for each column becomes one strength for all in other units. Columns with bounds are left as they are.
+Different strengths for the columns become one common strength once the columns are rescaled. A column with bounds stays
+a separate direction.
 """
 
 from typing import NamedTuple
@@ -14,7 +16,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, eigh, is_traced, matmul, matmul_transposed, orthonormal_rows, xp
 from jaxlogreg.objective.params import shift_gradient, shift_origin
 
-_LEAST_EIGENVALUE = 1e-9  # of the largest, at which a Gram matrix in float64 gives a basis that is right to 7 digits
+_LEAST_EIGENVALUE = 1e-9  # relative to the largest; above this, a Gram matrix in float64 gives a basis to 7 digits
 _PROJECTIONS = 4  # each gains 7 digits in float32, and a column that is 1e12 times the others needs 24 of them
 
 
@@ -22,15 +24,15 @@ class Span(NamedTuple):
     """The R directions in which a fit with more columns than rows is solved."""
 
     basis: Array  # (R, D), orthonormal
-    coordinates: Array  # (N, R), of the rows
-    units: Array  # (D,), or (1,) if they are all alike: the basis is of the columns divided by these
-    bounded: Array  # in the same shape: whether each column is a direction of its own; those directions are the last
+    coordinates: Array  # (N, R): the rows in that basis
+    units: Array  # (D,), or (1,) if all are equal: the columns are divided by these before the basis is found
+    bounded: Array  # shaped like `units`: whether each column is a separate direction; such directions come last
     mean: Array | None = None  # (D,): the row from which the coordinates are measured, if not from zero
 
     def ridge(self, l2: Array) -> Array:
-        """Return the strength for each direction and the intercept, (M, 1, R + 1), given those for the columns.
+        """Return the strength for each direction and the intercept, (M, 1, R + 1), given the strengths of the columns.
 
-        The strength of a bounded column is left for the caller to put right.
+        The caller must fill in the strengths of bounded columns.
         """
         strength = xp.where(self.bounded, 0, l2[..., : len(self.units)] / self.units**2).max(-1, keepdims=True)
         return xp.where(np.arange(len(self.basis) + 1) < len(self.basis), strength, l2[..., -1:])
@@ -41,7 +43,10 @@ class Span(NamedTuple):
         return _with_intercept(matmul_transposed(theta[..., :-1] * self.units, self.basis), theta)
 
     def widened(self, theta: Array, outside: Array = 0) -> Array:
-        """Return a theta in the span as one on all the columns. `outside` is added to it, in the span's units."""
+        """Return a theta in the span as a theta on all the columns: (M, K, R + 1) -> (M, K, D + 1).
+
+        `outside`, (M, K, D), is a part outside the span that is added to the coefficients. It is in the span's units.
+        """
         theta = _with_intercept((matmul(theta[..., :-1], self.basis) + outside) / self.units, theta)
         return theta if self.mean is None else shift_origin(theta, -self.mean)
 
@@ -61,11 +66,15 @@ class Span(NamedTuple):
 
 
 def basis_of_rows(X: Array, rank: int) -> tuple[Array, Array]:
-    """Return (V, X Vᵀ) for rows of at most this rank. The columns of X Vᵀ are orthogonal too, or nearly so."""
+    """Return (V, X Vᵀ), where V is an orthonormal basis of the rows of X, whose rank is at most `rank`.
+
+    The columns of X Vᵀ are orthogonal too, or nearly so.
+    """
     values, vectors = eigh(-matmul_transposed(X, X))  # negated, so that the longest direction is the first
     values = -values[0, :rank]
     if not is_traced(X) and values[-1] > _LEAST_EIGENVALUE * values[0]:
-        lengths, vectors = np.sqrt(values), vectors[:, :rank]
+        lengths = np.sqrt(values)
+        vectors = vectors[:, :rank]
         return (vectors / lengths).T @ X, vectors * lengths
 
     # Rows may repeat, or a few columns may dwarf the rest, and then the Gram matrix shows only the longest directions.

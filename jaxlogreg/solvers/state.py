@@ -1,4 +1,4 @@
-"""Where a fit starts, where it stands, and how it ended. Each number for a member is (M, 1, 1)."""
+"""The start, the running state and the ending of an exact fit. A number for each member has shape (M, 1, 1)."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,34 +15,34 @@ from jaxlogreg.solvers.status import RUNNING, Status
 
 
 class WorkingSet(NamedTuple):
-    """The few columns that a sparse fit is solved on."""
+    """The few columns on which a fit with sparse coefficients is solved."""
 
-    places: np.ndarray  # in theta, rising, so that the intercept's is the last
-    rows: Rows  # on those columns
+    places: np.ndarray  # the columns' indices in theta, in rising order, so the intercept's index is the last
+    rows: Rows  # the data, with only those columns
 
 
 class WarmStart(NamedTuple):
-    """Where to start, and whatever earlier work has left that saves a pass."""
+    """The parameters at which to start, and any results of earlier work that save a pass."""
 
     theta: Array
-    point: Point | None = None  # at theta
-    pair: tuple[Array, Array] | None = None  # an earlier step, and the change in the gradient along it
-    sample: Sample | None = None  # rows that have proved fit to measure a preconditioner on
+    point: Point | None = None  # the objective and the gradient at theta
+    pair: tuple[Array, Array] | None = None  # an earlier step, and the change in the gradient along that step
+    sample: Sample | None = None  # rows that have proved good enough for measuring a preconditioner
     preconditioner: Preconditioner | None = None
-    scale: Array = np.float32(1)  # that preconditioner's curvature over each member's own, where they share it
+    scale: Array = np.float32(1)  # a shared preconditioner's curvature, divided by each member's curvature
     working_set: WorkingSet | None = None
-    steps: Array = np.int32(0)  # taken already
+    steps: Array = np.int32(0)  # the number of steps already taken
     span: Span | None = None
 
 
 class Verdict(NamedTuple):
-    """A status, and what the reviews so far have seen."""
+    """Each member's status, and what the reviews so far have found."""
 
     status: Array
-    doubt: Array  # the gap was small, and could not be believed
-    idle_rounds: Array  # in a row, without progress
-    least_gap: Array
-    last_value: Array
+    doubt: Array  # whether the last review found a small gap that the guards did not accept
+    idle_rounds: Array  # the number of consecutive rounds without progress
+    least_gap: Array  # the smallest gap at any review
+    last_value: Array  # the objective at the last review
 
     @classmethod
     def before_any_review(cls, valid: Array, value: Array) -> "Verdict":
@@ -52,44 +52,46 @@ class Verdict(NamedTuple):
 
 
 class State(NamedTuple):
+    """Everything that one step of a method passes to the next."""
+
     point: Point
-    direction: Array  # (M, K, P): the estimated way to the optimum,
-    gap: Array  # and L - L*, as far as the objective would fall along it
-    understatement: Array  # how many times larger the true gap may be
-    length: Array  # of the next trial step, as a share of the direction
-    rejections: Array  # of trial steps, in a row
+    direction: Array  # (M, K, P): the estimated step to the optimum
+    gap: Array  # the estimate of L - L*, which is the predicted decrease along the direction; NaN if there is none
+    understatement: Array  # how many times larger than its estimate the true gap may be
+    length: Array  # the next trial step is this multiple of the direction
+    rejections: Array  # the number of consecutive trial steps that were rejected
     steps: Array
-    paused: Array  # for a review: the method seems to have arrived, or has slowed down
+    paused: Array  # whether the member waits for a review, because it seems to have converged or has slowed down
     preconditioner: Preconditioner
-    sample: Sample | None  # on which that is measured; None stands for all the rows
+    sample: Sample | None  # the rows on which the preconditioner is measured; None stands for all the rows
     verdict: Verdict
-    memory: Any = None  # the method's own
+    memory: Any = None  # what the method remembers, such as L-BFGS's pairs
 
     def with_direction(self, direction: Array, gap: Array, length: Array = 1) -> "State":
-        """Return the state with a new direction, whose first trial step is of this length."""
-        length, rejections = xp.zeros_like(self.length) + length, xp.zeros_like(self.rejections)
-        return self._replace(direction=direction, gap=gap, length=length, rejections=rejections)
+        """Return the state with a new direction and gap. The first trial step is `length` times the direction."""
+        length = xp.zeros_like(self.length) + length
+        return self._replace(direction=direction, gap=gap, length=length, rejections=xp.zeros_like(self.rejections))
 
 
 class Ending(NamedTuple):
-    """What is left of a fit in which every member has a verdict."""
+    """The result of a fit in which every member has a status."""
 
     point: Point
     gap: Array
     steps: Array
     status: Array
-    curvature: Summary  # of the last preconditioner
+    curvature: Summary  # a summary of the last preconditioner
     sample: Sample | None
-    working_set: WorkingSet | None = None  # the only columns that `curvature` knows
+    working_set: WorkingSet | None = None  # if there is one, `curvature` covers only these columns
     runaway: Array | None = None  # a direction in which the objective falls for ever, if `curvature` does not show it
-    span: Span | None = None  # in which it was solved
-    preconditioner: Preconditioner | None = None  # a single fit's last, where the host has it
+    span: Span | None = None  # the span in which the fit was solved, if any
+    preconditioner: Preconditioner | None = None  # the last one, for a single fit whose loop ran in Python
 
     @classmethod
     def of(cls, state: State, curvature: Summary) -> "Ending":
         return cls(state.point, state.gap, state.steps, state.verdict.status, curvature, state.sample)
 
 
-# It is shown (the indices of some members, their point, their steps) at the start and after each step, in NumPy.
-# It returns a flag for each that is to stop there.
+# An observer is called at the start and after each step, with the indices of some members, their point and their step
+# counts, all in NumPy. It returns a flag for each of those members, which is True if the member should stop.
 Observer = Callable[[np.ndarray, Point, np.ndarray], np.ndarray]

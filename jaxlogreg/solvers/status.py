@@ -2,24 +2,26 @@
 
 import enum
 
-RUNNING = -1  # in place of a status, until there is one
+RUNNING = -1  # stands in for the status of a fit that has not ended
 
 
 class Status(enum.IntEnum):
+    """The reason why a fit ended."""
+
     CONVERGED = 0
-    """At the optimum, to the tolerance."""
+    """The fit is at the optimum, to within the tolerance."""
     MAX_STEPS = 1
-    """Out of steps before that."""
+    """The fit used up `max_steps` before it converged."""
     STALLED = 2
-    """Rounding error hides the rest of the way."""
+    """Rounding error prevents further progress, or prevents confirming the optimum."""
     DIVERGED = 3
     """The objective rose: the learning rate is too large."""
     SEPARATED = 4
     """There is no optimum: some coefficients grow without end."""
     INVALID_INPUT = 5
-    """A NaN, an infinity, a negative weight or strength, or a label that is no class."""
+    """The input has a NaN, an infinity, a negative weight or strength, or a label that is not a class."""
     STOPPED_EARLY = 6
-    """A callback or a goal stopped it; or under `patience` its parameters are those of an earlier, better step."""
+    """A callback or a goal stopped the fit, or `patience` restored the parameters of an earlier, better step."""
     NOT_FITTED = 7
     """The parameters were given to `Model.from_params`."""
 

@@ -40,7 +40,7 @@ class Runner(Protocol):
         """Whether each new shape costs a compilation."""
 
     def minimise(self, task: "Task", start: WarmStart, observe: Observer | None = None) -> Ending:
-        """Return the ending, in NumPy, once every member has a verdict."""
+        """Return the ending, in NumPy, once every member has a status."""
 
 
 class SwitchReason(enum.Enum):

@@ -99,8 +99,8 @@ def test_a_fit_that_goes_on_in_float64_continues_its_history():
     X, y = logistic(3000)
     X[:, 1] = X[:, 0] + 3e-5 * X[:, 1]
     for fit in (jlr.fit, lambda X, y, **more: jlr.sweep(X, y, {"l2": [0.0]}, **more).model(0)):
-        heard = []
-        model = fit(X.astype(np.float32), y, callback=heard.append)
-        assert [entry.step for entry in heard] == list(range(model.steps + 1))
+        entries = []
+        model = fit(X.astype(np.float32), y, callback=entries.append)
+        assert [entry.step for entry in entries] == list(range(model.steps + 1))
         assert (np.diff(model.history_cost["passes"]) == 1).all()
         assert model.objective == pytest.approx(jlr.fit(X.astype(np.float32).astype(float), y).objective, rel=1e-6)
