@@ -41,7 +41,7 @@ def test_only_a_recent_card_is_given_bfloat16_products(kind, rounds):
         minimise.side_effect = InterruptedError  # the plan is all that is asked about
         with pytest.raises(InterruptedError):
             jlr.fit(X.astype(np.float32), y, l2=1.0)
-    assert minimise.call_args.args[0].ladder == rounds
+    assert minimise.call_args.args[0].mixed_precision == rounds
 
 
 def test_an_unknown_device_is_given_no_float64():

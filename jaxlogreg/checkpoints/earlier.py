@@ -1,4 +1,4 @@
-"""Restoring checkpoints of formats 1 to 4, which knew a call by checksums, and a run by its place in the grid.
+"""Restoring checkpoints of formats 1 to 4, which knew a call by checksums, and a run by its position in the grid.
 
 Such a file says nothing but those checksums, so the only way to check it is to compute them again for the present call.
 """
@@ -96,12 +96,16 @@ def restore_sweep(
     data = checkpoint.data.earlier()
     _check(checkpoint, files, [data | identity for identity in identities])
     for file in sorted(files, key=lambda file: not file.fields["finished"]):
-        for place, (arrays, fields) in file.states.items():
-            finished, places = file.fields["finished"], fields.pop("keys", None)
-            if places and are_folds:  # they began at a fit to their held-out rows too, and so are only a start
+        for name, (arrays, fields) in file.states.items():
+            finished = file.fields["finished"]
+            exact_members = fields.pop("keys", None)  # their positions; a training run is named by its own
+            if exact_members and are_folds:  # they began at a fit to their held-out rows too, and so are only a start
                 arrays, fields, finished = {"theta": arrays["theta"]}, {"progress": [False]}, False
-            runs = [run_key(setting_keys[each // n_splits], each % n_splits) for each in places or [int(place)]]
-            checkpoint.add_stored(state := Saved(runs, arrays, fields), finished)
+            positions = exact_members or [int(name)]
+            state = Saved(
+                [run_key(setting_keys[each // n_splits], each % n_splits) for each in positions], arrays, fields
+            )
+            checkpoint.add_stored(state, finished)
             checkpoint.put(state, finished)
     checkpoint.write()
     if jax.process_index():

@@ -1,6 +1,6 @@
 """The files of a checkpoint: the state of each run, written atomically, beside the records that identify it.
 
-A single fit has a file. A batch has a folder, in which a finished fit is written once and only running ones again.
+A single fit has a file. A sweep has a folder, in which a finished fit is written once and only running ones again.
 """
 
 import os
@@ -56,7 +56,7 @@ class Checkpoint:
         self._stored = from_the_first_process(gather, lambda: list(map(_read, self._files())))
 
     def open_for(self, settings: dict[str, Fields]) -> list[StoredFile]:
-        """Take up the stored runs, or refuse by name unless each is on these data and has one of these settings.
+        """Load the stored runs, or refuse by name unless each is on these data and has one of these settings.
 
         Return the files of earlier formats, which are left to `earlier.py`.
         """
@@ -86,7 +86,7 @@ class Checkpoint:
         self.refuse(f"differs in its {KIND if KIND in names else ', '.join(names)}")
 
     def saved(self, run: str) -> tuple[Saved, int] | None:
-        """Return any stored state that holds a run, and the run's place in it."""
+        """Return any stored state that holds a run, and the run's index in it."""
         return self._saved.get(run)
 
     def put(self, state: Saved, finished: bool = False) -> None:
@@ -148,6 +148,8 @@ class Checkpoint:
 
 
 class SweepCheckpoint(Checkpoint):
+    """A folder, with one file for the fits that are running and one for each write of finished ones."""
+
     def put(self, state: Saved, finished: bool = False) -> None:
         with self._lock:
             self._running.pop(key := digest(state.runs), None)
@@ -162,7 +164,7 @@ class SweepCheckpoint(Checkpoint):
 
     def _files(self) -> list[Path]:
         if self.path.is_file():
-            self.refuse("is a file, and a batch keeps a folder")
+            self.refuse("is a file, and a sweep keeps a folder")
         self.path.mkdir(exist_ok=True)
         return sorted(self.path.glob("fits-*.safetensors"))
 

@@ -123,7 +123,7 @@ def _print_version(asked: bool) -> None:
 
 
 @app.callback()
-def about(
+def minus(
     _: Annotated[bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
 ) -> None:
     """Logistic regression on JAX. Start with: jaxlogreg fit data.csv --target outcome

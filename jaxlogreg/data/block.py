@@ -200,7 +200,7 @@ class Data(Protocol):
     def typical_row(self) -> Array:
         """Return a (D,) centre in the bulk of the rows. See `Matrix.typical_row`."""
 
-    def about(self, centre: Array) -> Self:
+    def minus(self, centre: Array) -> Self:
         """Return the rows minus `centre`, which is subtracted in each block."""
 
     def centred(self, centre: Array) -> Self:
@@ -224,5 +224,5 @@ class Data(Protocol):
     def widened(self) -> Self:
         """Return the same rows, with passes in the device's widest float. X is not copied: each block is widened."""
 
-    def beside(self, tree: T) -> T:
+    def put_on_device(self, tree: T) -> T:
         """Return a tree of NumPy arrays copied to the device of the rows, or to each of their devices."""

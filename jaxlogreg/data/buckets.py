@@ -52,7 +52,9 @@ class Buckets:
 
 
 @contextmanager
-def dealt(chunks: Iterable[Observations], n_rows: int, count: int, spec: ModelSpec, seed: int) -> Iterator[Buckets]:
+def shuffled_into_buckets(
+    chunks: Iterable[Observations], n_rows: int, count: int, spec: ModelSpec, seed: int
+) -> Iterator[Buckets]:
     """Read the stream once, and yield its rows in `count` buckets.
 
     Of every `count` consecutive rows, each bucket receives one, in a random order. The file has no name, and so does

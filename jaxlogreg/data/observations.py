@@ -149,7 +149,7 @@ class Observations:
                 wide = wide.sent(placement, rows.shape[0])
         return replace(rows, y=wide.y, weight=wide.weight, offset=wide.offset, placement=placement, variant=None)
 
-    def beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
+    def place_beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
         """Return these rows placed as `data` are: over the same mesh, or on one device."""
         return self.shard(spec, data.mesh, gather) if isinstance(data, Sharded) else self.place(spec, padded)
 

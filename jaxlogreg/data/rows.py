@@ -104,7 +104,7 @@ class Rows:
             X = X.take(np.linspace(0, X.shape[0] - 1, n_taken, dtype=int))
         return fetch(self.compute(_typical_row, stop_gradient(X), fixed=(self.dtype,)))
 
-    def about(self, centre: Array | None) -> "Rows":
+    def minus(self, centre: Array | None) -> "Rows":
         """Return the rows minus `centre`, which is subtracted in each block. None gives the rows as they were given."""
         if self.origin is None:
             return replace(self, centre=centre)
@@ -113,7 +113,7 @@ class Rows:
 
     def centred(self, centre: Array) -> "Rows":
         """Return the rows minus `centre`, for many passes. Small rows on the host are centred once, in a copy."""
-        rows = self.about(centre)
+        rows = self.minus(centre)
         X = self.X
         few_levels = isinstance(X, Coded) and X.shape[1] <= costs.MOST_GROWTH_OF_A_CODED_COPY * X.width
         small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= costs.MOST_BYTES_TO_COPY
@@ -174,7 +174,7 @@ class Rows:
     def widened(self) -> "Rows":
         return replace(self, placement=self.placement.widest())
 
-    def beside(self, tree: T) -> T:
+    def put_on_device(self, tree: T) -> T:
         return jax.device_put(tree, self.placement.device)
 
     def without_columns(self) -> "Rows":
@@ -252,7 +252,7 @@ class Rows:
         X = send_matrix(self.X, placement, n_rows, origin, **layout)
         y, weight, offset = jax.tree.map(lambda a: send(a, placement.device, n_rows), (self.y, weight, self.offset))
         rows = replace(self, X=X, y=y, weight=weight, offset=offset, placement=placement)
-        return rows if origin is None else replace(rows, origin=origin).about(None)
+        return rows if origin is None else replace(rows, origin=origin).minus(None)
 
     def copied_to(self, device: Any) -> "Rows":
         """Return a copy of the rows on another device, or the same rows if they are on `device` already."""
@@ -262,7 +262,7 @@ class Rows:
         return replace(copy, placement=self.placement.moved_to(device))
 
     @functools.cached_property
-    def lent(self) -> "Rows":
+    def on_device(self) -> "Rows":
         """The same rows as JAX arrays on their device, for many calls. A CPU copies no X that is stored by rows."""
         if not self.placement.on_host:
             return self
@@ -276,9 +276,9 @@ class Rows:
         return replace(rows, variant=variant, choice=choice)
 
     @functools.cached_property
-    def lent_without_columns(self) -> "Rows":
+    def on_device_without_columns(self) -> "Rows":
         """The labels, weights and offsets as JAX arrays on their device, for many calls."""
-        return self.without_columns().lent
+        return self.without_columns().on_device
 
     @functools.cached_property
     def in_float32(self) -> "Rows":

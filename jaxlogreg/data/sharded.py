@@ -30,7 +30,7 @@ class Shard(NamedTuple):
     rows: Rows
 
     @staticmethod
-    def place() -> Array:
+    def device_index() -> Array:
         """Return the index of this device in the mesh."""
         return jax.lax.axis_index(_AXIS)
 
@@ -106,11 +106,11 @@ class Sharded:
         row = fetch(in_xla(_on_each, (_typical_row, ()), self.pooled(), ()))
         return row if self.origin is None else row + self.origin
 
-    def about(self, centre: Array) -> "Sharded":
+    def minus(self, centre: Array) -> "Sharded":
         return replace(self, centre=centre if self.origin is None else centre - self.origin)
 
     def centred(self, centre: Array) -> "Sharded":
-        return self.about(centre)
+        return self.minus(centre)
 
     def preview(self, size: int) -> Sample:
         on_a_device = choose_evenly(self._rows_on_a_device, math.ceil(size / self.mesh.size))
@@ -138,7 +138,7 @@ class Sharded:
     def widened(self) -> "Sharded":
         return replace(self, parts=self.parts.widened())
 
-    def beside(self, tree: T) -> T:
+    def put_on_device(self, tree: T) -> T:
         def send(leaf: np.ndarray) -> Array:
             return jax.make_array_from_callback(leaf.shape, NamedSharding(self.mesh, _REPLICATED), lambda _: leaf)
 
@@ -148,7 +148,7 @@ class Sharded:
         """Return `function(a device's rows, *args)`, which must be the same on every device. Call it under `jit`."""
 
         def on_a_device(rows: Rows, centre: Array, variant: Variant | None, choice: Choice | None, args: Any) -> T:
-            return function(replace(rows, variant=variant, choice=choice).about(centre), *args)
+            return function(replace(rows, variant=variant, choice=choice).minus(centre), *args)
 
         variant_specs = None
         if self.variant is not None:

@@ -64,14 +64,14 @@ class Streamed:
     def typical_row(self) -> Array:
         return self.sample.typical_row()
 
-    def about(self, centre: Array) -> "Streamed":
+    def minus(self, centre: Array) -> "Streamed":
         return replace(self, centre=centre)
 
     def centred(self, centre: Array) -> "Streamed":
-        return self.about(centre)
+        return self.minus(centre)
 
     def preview(self, size: int) -> Rows:
-        return self.sample.about(self.centre)
+        return self.sample.minus(self.centre)
 
     def draw(self, size: int, importance: Term, *args: Any) -> Rows:
         """Return a sample that is drawn by importance, to which each chunk contributes in proportion to its length."""
@@ -84,7 +84,7 @@ class Streamed:
             return chunk.take(indices, choice.factor.ravel())
 
         sample = Observations.joined(list(self._map_chunks(share_of)))
-        return sample.place(self.spec).about(self.centre)
+        return sample.place(self.spec).minus(self.centre)
 
     def sampled(self, sample: Sample) -> Rows:
         return sample
@@ -98,8 +98,8 @@ class Streamed:
     def widened(self) -> "Streamed":
         return replace(self, sample=self.sample.widened(), spec=replace(self.spec, placement=self.placement.widest()))
 
-    def beside(self, tree: T) -> T:
-        return self.sample.beside(tree)
+    def put_on_device(self, tree: T) -> T:
+        return self.sample.put_on_device(tree)
 
     def _map_chunks(self, function: Callable[[Observations, Rows], T]) -> Iterator[T]:
         """Read the stream once, and yield `function(chunk, the chunk placed and centred)` for each chunk."""
@@ -108,7 +108,7 @@ class Streamed:
         chunks = in_chunks_of(math.ceil(self.n_rows / n_chunks), self.read())
 
         def of_chunk(chunk: Observations) -> T:
-            return function(chunk, chunk.place_like_others(self.spec).about(self.centre))
+            return function(chunk, chunk.place_like_others(self.spec).minus(self.centre))
 
         # On an accelerator, a second worker sends one chunk while the previous chunk is being computed.
         return map_overlapping(of_chunk, chunks, 2 if self.placement.accelerated else 1)

@@ -115,7 +115,7 @@ def _among_all_features(flags: np.ndarray, ending: Ending, encoding: Encoding) -
     flags = flags.ravel()
     if ending.working_set is None:
         return flags
-    flagged_features = ending.working_set.places[np.flatnonzero(flags)]
+    flagged_features = ending.working_set.indices[np.flatnonzero(flags)]
     return np.isin(np.arange(encoding.n_features), flagged_features)
 
 
@@ -134,7 +134,7 @@ def _runaway_columns(task: Task, ending: Ending) -> np.ndarray:
     theta = ending.point.theta
     if ending.working_set is not None:
         task = restricted(task, ending.working_set)
-        theta = theta[..., ending.working_set.places]
+        theta = theta[..., ending.working_set.indices]
     at_start = Summary.of(task.measure(None, task.cold_start()))
     at_end = ending.curvature
     with np.errstate(all="ignore"):

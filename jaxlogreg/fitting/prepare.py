@@ -91,7 +91,9 @@ def prepare(
         else:
             data = rows.place(spec, arrangement.padded)
         held = (
-            None if validation is None else validation.beside(data, spec, inputs.gather, arrangement.validation_padded)
+            None
+            if validation is None
+            else validation.place_beside(data, spec, inputs.gather, arrangement.validation_padded)
         )
     return Prepared(data, held, checkpoint)
 
@@ -108,7 +110,10 @@ def shuffled_if_streamed(stack: ExitStack, data: Data, requests: Sequence[Reques
     count = min(-(-cells // buckets.CELLS_IN_BUCKET), data.n_rows // max(sizes))
     with data.placement.arithmetic():
         return replace(
-            data, buckets=stack.enter_context(buckets.dealt(data.read(), data.n_rows, count, data.spec, seed))
+            data,
+            buckets=stack.enter_context(
+                buckets.shuffled_into_buckets(data.read(), data.n_rows, count, data.spec, seed)
+            ),
         )
 
 

@@ -1,6 +1,6 @@
 """Profile likelihood intervals: where the objective, minimised over all else, has risen by χ²₁ / 2.
 
-Each end is a member of one batch, which holds its own parameter by a stiff spring.
+The ends are solved together. Each is a member that holds its own parameter by a stiff spring.
 """
 
 from dataclasses import replace

@@ -75,9 +75,9 @@ class Request(RunOptions):
         None, ["solve", "fit_stream", "fit_many"], "it is for standard errors in fit, for sweep and for bootstrap"
     )
     categorical: Any = keyword(None, *_NOT_PURE)
-    mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a batch")
+    mesh: Any = keyword(None, ["solve", "fit_stream"], "it is for rows in memory, in fit or in a sweep")
     checkpoint: Any = keyword(None, *_NOT_PURE)
-    max_members: int | None = keyword(None, ["fit", "solve", "fit_stream"], "it is for a batch of fits")
+    max_members: int | None = keyword(None, ["fit", "solve", "fit_stream"], "it is for sweep, bootstrap and fit_many")
 
     @classmethod
     def of(cls, caller: str, keywords: Mapping[str, Any], **named: Any) -> "Request":

@@ -67,7 +67,7 @@ def standardised(penalty: Penalty, spread: np.ndarray) -> Penalty:
 
 def _spread_about(data: Data, centre: Array, tries: int) -> Array:
     """Squares about a far centre cancel, so a member whose own mean is far from it sums them again."""
-    first, second = data.about(centre).total(_moments)
+    first, second = data.minus(centre).total(_moments)
     mean, mean_square = first / first[..., -1:], second / first[..., -1:]
     variance, eps = mean_square - mean**2, np.finfo(data.placement.dtype).eps
     rounding = 100 * eps * mean_square + (tries < _MOST_RECENTRINGS) * (eps * np.append(centre, 0)) ** 2

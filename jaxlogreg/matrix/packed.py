@@ -11,7 +11,7 @@ from jaxlogreg.matrix.base import gather
 
 
 class Entries(NamedTuple):
-    """Each part is (..., capacity). Spare places have the value 0."""
+    """Each part is (..., capacity). Unused entries have the value 0."""
 
     values: Array
     rows: Array  # within the batch
@@ -27,23 +27,23 @@ def pack(X: Any, indices: Array, capacity: int) -> Entries:
     """Return the entries of batches of rows, whose `indices` are (..., size). No batch may exceed the `capacity`."""
     leading, size = indices.shape[:-1], indices.shape[-1]
     lengths, firsts = row_lengths(X, indices).reshape(-1, size), gather(X.starts, indices).reshape(-1, size)
-    # One more row in each batch takes its spare places.
+    # One more row in each batch takes its unused entries.
     lengths = xp.concatenate([lengths, capacity - lengths.sum(1, keepdims=True, dtype=lengths.dtype)], axis=1).ravel()
     firsts = xp.concatenate([firsts, xp.zeros_like(firsts[:, :1])], axis=1).ravel()
-    n_places, library = len(lengths) // (size + 1) * capacity, jnp if in_jax(lengths) else np
+    n_entries, library = len(lengths) // (size + 1) * capacity, jnp if in_jax(lengths) else np
 
     def for_each_entry(by_row: Array) -> Array:
-        known_length = {"total_repeat_length": n_places} if library is jnp else {}
+        known_length = {"total_repeat_length": n_entries} if library is jnp else {}
         return library.repeat(by_row, lengths, **known_length).reshape(*leading, capacity)
 
     rows = for_each_entry(library.arange(len(lengths), dtype=np.int32) % (size + 1))
     shifts = firsts - (lengths.cumsum(dtype=firsts.dtype) - lengths)
-    at = library.arange(n_places, dtype=firsts.dtype).reshape(rows.shape) + for_each_entry(shifts)
+    at = library.arange(n_entries, dtype=firsts.dtype).reshape(rows.shape) + for_each_entry(shifts)
     values, columns = (xp.take(part, at, mode="clip") for part in (X.values, X.columns))
-    spare = rows == size
-    # A spare place repeats its batch's first column, so that a lazy update sees no column that the batch lacks.
-    columns = xp.where(spare, columns[..., :1], columns).astype(np.int32)
-    return Entries(xp.where(spare, 0, values), xp.minimum(rows, size - 1), columns)
+    unused = rows == size
+    # An unused entry repeats its batch's first column, so that a lazy update sees no column that the batch lacks.
+    columns = xp.where(unused, columns[..., :1], columns).astype(np.int32)
+    return Entries(xp.where(unused, 0, values), xp.minimum(rows, size - 1), columns)
 
 
 def distinct_columns(entries: Entries, n_columns: int) -> tuple[Entries, Array]:

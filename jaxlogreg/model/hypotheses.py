@@ -132,7 +132,7 @@ def profile_interval(model: Predictor, rows: Observations, level: float) -> tupl
         data, theta = rows.place(ModelSpec(placement, 2, stats.intercept)), to_theta(model.params)
         kind, centre = FirthProblem if stats.estimate == FIRTH else Problem, data.typical_row() * stats.intercept
         problem = kind(data.centred(0 * centre), likelihood_for(2), Penalty(0.0).for_theta(width, stats.intercept))
-        here = replace(problem, data=data.about(centre)).evaluate(shift_origin(theta, centre)).value
+        here = replace(problem, data=data.minus(centre)).evaluate(shift_origin(theta, centre)).value
         same = np.isclose(here, model.objective * stats.weight / (stats.objective_weight or stats.weight), 1e-4, 1e-4)
         if not (same and np.isclose(rows.weights().sum(), stats.weight)):
             raise ValueError("these are not the rows of the fit: give its X and y, and any weights, trials and offsets")

@@ -249,4 +249,4 @@ def _of_part(X: Array, params: Params) -> np.ndarray:
     with spec.placement.arithmetic():
         rows = Observations(X, jax.numpy.zeros(len(X), np.int8)).place(spec, padded=False)
         centre = rows.typical_row()
-        return rows_first(fetch(rows.about(centre).per_row(Block.times, shift_origin(to_theta(params), centre))))
+        return rows_first(fetch(rows.minus(centre).per_row(Block.times, shift_origin(to_theta(params), centre))))

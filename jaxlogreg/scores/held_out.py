@@ -1,4 +1,4 @@
-"""Scoring all the members of a batch, on rows that stay where they are."""
+"""Scoring many fits at once, on rows that stay where they are."""
 
 import functools
 from dataclasses import replace

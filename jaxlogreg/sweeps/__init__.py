@@ -1,1 +1,1 @@
-"""Batches of fits: the one solver under `vmap`, with every member reading the same blocks of X."""
+"""Many fits at once, which all read the same blocks of X. Start at `sweep.py`."""

@@ -1,5 +1,6 @@
-"""A grid's axes as columns, with an entry for each setting. A seed is no setting, but a replicate of one."""
+"""A grid's axes as columns, with an entry for each setting. Settings that differ only in their seed are replicates."""
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from jaxlogreg.training.rules.optax_rule import is_optimiser
 
 
 class Described(str):
-    """What a stored sweep keeps of a function or an optimiser. Like those, it is known by its identity."""
+    """What a stored sweep keeps of a function or an optimiser. Like the original, it is compared by its identity."""
 
     __slots__ = ()
 
@@ -17,8 +18,10 @@ def as_columns(points: list[dict[str, Any]]) -> dict[str, np.ndarray]:
     """Return each key's values, with NaN for a point that lacks it. Schedules, None and mixtures are objects."""
 
     def as_column(values: list[Any]) -> np.ndarray:
-        numbers = all(np.asarray(value).dtype.kind in "biuf" for value in values)
-        return np.array(values) if numbers and len(set(map(np.shape, values))) == 1 else np.fromiter(values, object)
+        arrays = list(map(np.asarray, values))
+        are_numbers = all(array.dtype.kind in "biuf" for array in arrays)
+        have_one_shape = len({array.shape for array in arrays}) == 1
+        return np.array(values) if are_numbers and have_one_shape else np.fromiter(values, object)
 
     names = dict.fromkeys(name for point in points for name in point)
     return {name: as_column([point.get(name, np.nan) for point in points]) for name in names}
@@ -30,6 +33,7 @@ def is_absent(value: Any) -> bool:
 
 
 def describe_value(value: Any) -> str:
+    """Return a short label for a value of a grid. A function is known by its name."""
     if is_absent(value):
         return ""
     if callable(value):
@@ -40,56 +44,62 @@ def describe_value(value: Any) -> str:
 
 
 def levels(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """(each setting's place among an axis's distinct values, their labels)"""
-    places: dict[Any, int] = {}
-    found = np.array([places.setdefault(_key(value), len(places)) for value in values])
-    distinct, labels = values[np.unique(found, return_index=True)[1]], []
-    seen: dict[str, int] = {}
+    """Return the index of each setting's value among the axis's distinct values, and the labels of those values."""
+    indices = _indices_of_levels(values)
+    distinct = values[np.unique(indices, return_index=True)[1]]
+    labels, uses = [], collections.Counter[str]()
     for value in distinct:
         label = describe_value(value)
-        seen[label] = seen.get(label, 0) + 1
-        labels.append(f"{label} #{seen[label]}" if seen[label] > 1 and _is_opaque(value) else label)
-    return found, labels
+        uses[label] += 1
+        labels.append(f"{label} #{uses[label]}" if uses[label] > 1 and _is_opaque(value) else label)
+    return indices, labels
 
 
 def labelled(values: np.ndarray) -> np.ndarray:
-    places, labels = levels(values)
-    return np.array(labels)[places]
+    """Return the label of each setting's value."""
+    indices, labels = levels(values)
+    return np.array(labels)[indices]
 
 
 def first_replicates(settings: dict[str, np.ndarray]) -> np.ndarray:
-    """For each setting, the first that differs from it in nothing but the seed."""
+    """Return, for each setting, the index of the first setting that differs from it in nothing but the seed."""
     count = len(next(iter(settings.values())))
     if "seed" not in settings:
         return np.arange(count)
-    others = [np.zeros(count, int), *(levels(values)[0] for name, values in settings.items() if name != "seed")]
-    _, first, group = np.unique(others, axis=1, return_index=True, return_inverse=True)
-    return first[group.ravel()]
+    others = [_indices_of_levels(values).tolist() for name, values in settings.items() if name != "seed"]
+    first: dict[tuple[int, ...], int] = {}
+    return np.array([first.setdefault(tuple(axis[index] for axis in others), index) for index in range(count)])
 
 
 def over_replicates(values: np.ndarray, first: np.ndarray) -> np.ndarray:
-    """Each setting's values, along the first axis, replaced by the mean of its replicates'."""
+    """Return each setting's values, along the first axis, replaced by their mean over the setting's seeds."""
     totals = np.zeros_like(values)
     np.add.at(totals, first, values)
     return (totals[first].T / np.bincount(first)[first]).T
 
 
 def spread_of_replicates(values: np.ndarray, first: np.ndarray) -> np.ndarray:
-    """(S,): their standard deviation."""
+    """Return the standard deviation of each setting's value over its seeds."""
     count = np.bincount(first)[first]
-    return np.sqrt(
-        over_replicates((values - over_replicates(values, first)) ** 2, first) * count / np.maximum(count - 1, 1)
-    )
+    mean_square = over_replicates((values - over_replicates(values, first)) ** 2, first)
+    return np.sqrt(mean_square * count / np.maximum(count - 1, 1))
 
 
 def is_value(value: Any, wanted: Any) -> bool:
-    """A function that has been stored is known by its name."""
+    """Return whether a value of an axis is the `wanted` one. A function that has been stored is known by its name."""
     if isinstance(value, Described) and not isinstance(wanted, Described):
         return value == describe_value(wanted)
     return value is wanted or (not _is_opaque(value) and np.array_equal(value, wanted))
 
 
+def _indices_of_levels(values: np.ndarray) -> np.ndarray:
+    """Return the index of each value among the distinct ones, which are numbered as they first appear."""
+    seen: dict[Any, int] = {}
+    return np.array([seen.setdefault(_key(value), len(seen)) for value in values])
+
+
 def _is_opaque(value: Any) -> bool:
+    """Return whether a value can be compared only by its identity."""
     return callable(value) or is_optimiser(value) or isinstance(value, Described)
 
 

@@ -14,7 +14,7 @@ from jaxlogreg.objective.params import from_theta
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.sweeps.axes import as_columns, first_replicates
 from jaxlogreg.sweeps.refit import fit_to_all_the_rows
-from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, marks_of
+from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, row_fingerprints
 from jaxlogreg.sweeps.scoring.leave_one_out import Shifts, score_left_out, shifts_of
 from jaxlogreg.sweeps.scoring.selection import NEEDS_HELD_OUT, best_setting, needs_held_out, score_members
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
@@ -74,7 +74,7 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
         held_by = np.zeros((1, len(dataset.observations)), np.int8)
     marks = None
     if held_by is not None and not isinstance(shared_data.data, Sharded):
-        marks = marks_of(dataset.observations.X, held_by)
+        marks = row_fingerprints(dataset.observations.X, held_by)
     return SweepResult(
         columns,
         *from_theta(results.theta),

@@ -30,7 +30,7 @@ from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
 from jaxlogreg.sweeps.splitting.splits import Splits, resamples, resamples_of_clusters
-from jaxlogreg.sweeps.splitting.targets import as_proportions, read_targets, stand_in, target_variant
+from jaxlogreg.sweeps.splitting.targets import as_proportions, placeholder_labels, read_targets, target_variant
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +108,7 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
     n_rows = np.shape(X)[0]
     if n_rows != len(targets):
         raise ValueError(f"X has {n_rows} rows, but Y has shape {targets.shape}: it needs a column for each target")
-    inputs = _read_rows(X, stand_in(targets), request)
+    inputs = _read_rows(X, placeholder_labels(targets), request)
     dataset = inputs.dataset
     targets = targets if dataset.kept is None else targets[dataset.kept]
 
@@ -119,7 +119,7 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
         held_targets = read_targets(held_Y, request.missing)
         if held_targets.shape[1] != targets.shape[1]:
             raise ValueError(f"Y has {targets.shape[1]} columns, and in validation {held_targets.shape[1]}")
-        request = replace(request, validation=(held_X, stand_in(held_targets), *rest))
+        request = replace(request, validation=(held_X, placeholder_labels(held_targets), *rest))
     row_bytes = 16 if targets.dtype.kind == "f" else 1
     splits = Splits(
         "targets", targets.shape[1], functools.partial(target_variant, targets, dataset.observations), row_bytes

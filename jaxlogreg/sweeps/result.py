@@ -25,7 +25,7 @@ from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelle
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
 
 LEFT_OUT = "The scores are by approximate leave-one-out."
-_MOST_MARKED_ROWS = 256  # see `marks_of`
+_MOST_MARKED_ROWS = 256  # see `row_fingerprints`
 
 # A summary shows the most severe status among a setting's members. The two good statuses come first in that order.
 _STATUSES_BY_SEVERITY = sorted(Status, key=lambda status: status not in (Status.CONVERGED, Status.STOPPED_EARLY))
@@ -64,7 +64,7 @@ class SweepResult:
     _seconds: Any = None  # each member's share of the running time
     _held_by: np.ndarray | None = None  # `Folds.held_by` of the best setting's folds
     _shifts: np.ndarray | None = None  # (N,) or (K, N): under cv="loo", the shifts of the best setting's log odds
-    _marks: np.ndarray | None = None  # see `marks_of`
+    _marks: np.ndarray | None = None  # see `row_fingerprints`
 
     def model(self, setting: int | Mapping[str, Any], fold: int = 0) -> Model:
         """Return the fit of one setting to one fold, as a `Model`.
@@ -119,7 +119,7 @@ class SweepResult:
         n_rows = self._held_by.shape[1]
         if matrix.shape[0] != n_rows:
             raise ValueError(f"X has {matrix.shape[0]:,} rows, and the sweep was given {n_rows:,}: pass the same X")
-        if _marks_differ(marks_of(matrix, self._held_by), self._marks):
+        if _marks_differ(row_fingerprints(matrix, self._held_by), self._marks):
             raise ValueError("these are not the sweep's rows in their order, so the folds would leak: pass the same X")
         if self._shifts is not None:
             offset = self._shifts.T + (0 if offset is None else offset)
@@ -274,7 +274,7 @@ class SweepResult:
         return int(chosen.argmax())
 
 
-def marks_of(X: HostMatrix, held_by: np.ndarray) -> np.ndarray | None:
+def row_fingerprints(X: HostMatrix, held_by: np.ndarray) -> np.ndarray | None:
     """Return a fixed projection of a few held-out rows, by which `out_of_fold` can recognise the same X.
 
     For an X on an accelerator, return None.
@@ -302,7 +302,7 @@ def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
 
 
 def _marks_differ(marks: np.ndarray | None, known: np.ndarray | None) -> bool:
-    """Return whether two results of `marks_of` show that they come from different rows."""
+    """Return whether two results of `row_fingerprints` show that they come from different rows."""
     if marks is None or known is None:
         return False
     return not np.allclose(marks, known, rtol=0, atol=1e-4 * abs(known).max())

@@ -98,7 +98,7 @@ def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | N
                 drawn[seeds.tobytes()] = group.sampler.draw_on_the_host(data, steps, seeds)
             sampling, batches = group.sampler.sampling, drawn[seeds.tobytes()]
             n_columns = None if batches.columns is None else batches.columns.shape[-1]
-            data = data.lent if batches.entries is None else data.lent_without_columns
+            data = data.on_device if batches.entries is None else data.on_device_without_columns
         else:
             sampling, batches = group.sampler.sampling_on_a_device(data), None
             n_columns = min(sampling.capacity, data.shape[1]) if sampling.lazy else None

@@ -93,7 +93,7 @@ def row_numbers(sampling: Sampling, n_rows: int, seed: Array, counts: Array) -> 
     assert sampling.size is not None
     epoch, step_in_epoch = xp.divmod(counts[..., None], np.int32(sampling.steps_in_an_epoch))
     if sampling.n_shards:
-        epoch = epoch * sampling.n_shards + Shard.place()
+        epoch = epoch * sampling.n_shards + Shard.device_index()
     return shuffled(step_in_epoch * sampling.size + np.arange(sampling.size, dtype=np.int32), n_rows, seed, epoch)
 
 

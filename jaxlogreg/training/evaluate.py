@@ -133,7 +133,7 @@ def _compiled(
     """Return `function(*fixed, data, given, thetas)` from XLA. Repeats fill the thetas out to the compiled size."""
     size, count = _thetas_in_a_call(group), len(thetas)
     filled_out = np.arange(size) % count
-    data = take_members(data.lent if isinstance(data, Rows) else data, variants[filled_out])
+    data = take_members(data.on_device if isinstance(data, Rows) else data, variants[filled_out])
     arguments = in_dtype((given, thetas if count == size else thetas[filled_out]), data.placement.dtype)
     return [for_each_member(part, size)[:count] for part in fetch(in_xla(function, fixed, data, *arguments))]
 

@@ -139,14 +139,16 @@ class Group:
         """Return the states at step 0, in which the program has yet to initialise the optimisers."""
         state = self.runs[0].config.placeholder_state(self.first_theta)
         repeated = jax.tree.map(lambda leaf: np.broadcast_to(leaf, (self.shape.width, *leaf.shape)), state)
-        return RunStates(0, [Slice(runs, data, data.beside(repeated)) for runs, data in self._slices_of(running)])
+        return RunStates(
+            0, [Slice(runs, data, data.put_on_device(repeated)) for runs, data in self._slices_of(running)]
+        )
 
     def states_from(self, step: int, by_run: dict[int, RunState]) -> RunStates:
         """Return the states of some runs, which are given in NumPy, on the group's devices."""
         slices = []
         for runs, data in self._slices_of(np.array(sorted(by_run), int)):
             states = jax.tree.map(lambda *leaves: np.stack(leaves), *(by_run[run] for run in runs))
-            slices.append(Slice(runs, data, data.beside(states)))
+            slices.append(Slice(runs, data, data.put_on_device(states)))
         return RunStates(step, slices)
 
     def without_stopped_runs(self, states: RunStates, running: np.ndarray) -> RunStates:

@@ -41,7 +41,7 @@ def set_sizes(monkeypatch):
     monkeypatch.setattr(
         working_set,
         "restricted",
-        lambda task, chosen: sizes.append(len(chosen.places)) or restricted(task, chosen),
+        lambda task, chosen: sizes.append(len(chosen.indices)) or restricted(task, chosen),
     )
     return sizes
 

@@ -41,13 +41,13 @@ def ridge_path():
 
 
 def test_each_stage_starts_where_the_last_ended():
-    cold = mock.patch.object(path, "_at_the_last_end", lambda task, ends: WarmStart(task.cold_start()))
+    cold = mock.patch.object(path, "_start_at_last_optimum", lambda task, ends: WarmStart(task.cold_start()))
     assert share_of_the_work(ridge_path, cold) < 0.5
 
 
 def test_a_stage_has_its_first_point_without_a_pass():
-    after = path._after
-    unknown = mock.patch.object(path, "_after", lambda *args: after(*args)._replace(point=None))
+    after = path._start_after_stage
+    unknown = mock.patch.object(path, "_start_after_stage", lambda *args: after(*args)._replace(point=None))
     assert (
         cells_read(ridge_path, unknown)["loss_and_gradient"] - cells_read(ridge_path)["loss_and_gradient"]
         == 29 * X.size
@@ -59,9 +59,11 @@ def test_the_step_between_stages_is_the_first_pair():
         tall, y = logistic(12_000, 40)
         return jlr.sweep(tall, y, {"l2": np.geomspace(1e4, 1, 30)}, tol=1e-6, max_members=2, refit=False)
 
-    after = path._at_the_last_end
+    after = path._start_at_last_optimum
     assert (
-        share_of_the_work(run, mock.patch.object(path, "_at_the_last_end", lambda task, ends: after(task, ends[-1:])))
+        share_of_the_work(
+            run, mock.patch.object(path, "_start_at_last_optimum", lambda task, ends: after(task, ends[-1:]))
+        )
         < 0.95
     )
 
@@ -94,7 +96,7 @@ def test_a_sample_that_misses_a_column_is_drawn_again():
     assert result.steps.max() <= 15
 
 
-def test_finished_members_leave_a_batch():
+def test_finished_members_cost_no_more_passes():
     fits = []
     cells = cells_read(lambda: fits.append(jlr.fit_many(X, np.c_[Y, X[:, 1] > 1, X[:, 0] > 0], l2=0.01)))
     assert np.ptp(fits[0].steps) > 3
@@ -108,7 +110,7 @@ def test_a_wide_l1_fit_reads_few_of_its_columns():
 
 
 def test_classes_that_lie_on_their_own_rows_get_a_block_each():
-    assert share_of_the_work(lambda: jlr.fit(PIXELS / 16, DIGITS, l2=0.01), planned(class_blocks=False)) < 0.7
+    assert share_of_the_work(lambda: jlr.fit(PIXELS / 16, DIGITS, l2=0.01), planned(switches=frozenset())) < 0.7
 
 
 def test_newton_measures_no_hessian_after_its_last_step():
@@ -127,7 +129,7 @@ def test_newton_sums_a_well_conditioned_hessian_in_float32_and_no_other():
 
 @pytest.mark.parametrize(("n_resamples", "exact"), [(5, True), (400, False)])
 def test_an_l1_step_is_exact_for_a_few_members_and_by_descent_for_hundreds(n_resamples, exact):
-    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "by_descent") as together:
+    with calls_of(Lasso, "exact_step") as one_by_one, calls_of(proximal, "fista_step") as together:
         jlr.bootstrap(X[:200], Y[:200], n_resamples, l1=2.0)
     assert together.called != exact and (one_by_one.call_count >= 2 * n_resamples) == exact
 
@@ -138,7 +140,7 @@ def test_a_run_with_no_tolerance_measures_no_preconditioner():
     assert not cells["_moments"] and not cells["data_hessian"]
 
 
-def test_stretched_trials_save_newton_steps():
+def test_adaptive_step_lengths_save_newton_steps():
     def steps(solver):
         return sum(jlr.fit(PIXELS, digit == DIGITS, l2=1.0, solver=solver).steps for digit in range(4))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxlogreg.members import any_of
 from jaxlogreg.objective.params import shift_origin
 from jaxlogreg.solvers.convergence.guards import too_flat
-from jaxlogreg.solvers.convergence.stopping import FINEST_TOLERANCE, gap_if_alike, promised_gap
+from jaxlogreg.solvers.convergence.stopping import FINEST_TOLERANCE, gap_if_collinear, promised_gap
 from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
@@ -66,6 +66,6 @@ def _is_unresolved(task: Task, ending: Ending) -> np.ndarray:
     unresolved = np.maximum(ending.gap, of_gradient) > asked
     may_have_had_the_diagonal = task.plan.preconditioner is Diagonal or task.method.proximal
     if may_have_had_the_diagonal and not ending.curvature.is_hessian:  # whose gap does not show alike columns
-        hidden = gap_if_alike(penalty, ending.point, penalty.l2 + penalty.strength > 0)
+        hidden = gap_if_collinear(penalty, ending.point, penalty.l2 + penalty.strength > 0)
         unresolved = unresolved | (hidden > promised_gap(task, ending.point))
     return np.asarray(unresolved)

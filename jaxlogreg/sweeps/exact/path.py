@@ -188,7 +188,7 @@ def _solve_and_save(
 
     results = with_failures_solved_alone(rows, settings, solved.finished.results)
     finished = solved.finished._replace(results=results)
-    if not solved.called_off:  # a later call may have a callback that lets the stage go on
+    if not solved.stopped_by_callback:  # a later call may have a callback that lets the stage go on
         saved.finish(finished)
     return replace(solved, finished=finished)
 
@@ -205,7 +205,7 @@ def _prepare_stage(
             task, start, passes = _start_on_a_stream(rows.shared_data, task)
             spent = np.ravel(passes) + spent
         elif so_far.ends:
-            start = _after(task, take_members(so_far.ends, split_of_member), so_far.ending)
+            start = _start_after_stage(task, take_members(so_far.ends, split_of_member), so_far.ending)
         elif rough_theta is not None:
             start = WarmStart(take_members(rough_theta, split_of_member))
         else:
@@ -238,16 +238,16 @@ def _by_setting(array: np.ndarray, n_settings: int, n_splits: int) -> np.ndarray
 # --------------------
 
 
-def _after(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
+def _start_after_stage(task: Task, ends: list[Point], last: Ending | None) -> WarmStart:
     """Return a start at the previous setting's optimum, with the `last` stage's sample, working set and span."""
-    start = _at_the_last_end(task, ends)
+    start = _start_at_last_optimum(task, ends)
     if last is None:
         return start
     sample = last.sample if count_members(last.sample) == 1 else None
     return start._replace(sample=sample, working_set=last.working_set, span=last.span)
 
 
-def _at_the_last_end(task: Task, ends: list[Point]) -> WarmStart:
+def _start_at_last_optimum(task: Task, ends: list[Point]) -> WarmStart:
     """Return a start at the previous setting's optimum, whose objective and gradient are known without a pass.
 
     The step between the last two optima is L-BFGS's first pair. A split whose previous fit failed starts cold.
@@ -296,7 +296,7 @@ def _fit_to_all_rows(
     shared_data: SharedData, template: Task, stage: Stage, split_groups: list[Sequence[int]]
 ) -> Array | None:
     """Return a rough fit of the stage's middle setting to all the rows, or None if the stage should not start there."""
-    if not shared_data.splits.near_all_rows:
+    if not shared_data.splits.may_start_from_all_rows:
         return None
     middle = stage[len(stage) // 2]
     if middle.penalty.selects and shared_data.splits.count == 1 and len(stage) > 1:  # a lasso path begins near zero
@@ -334,7 +334,7 @@ def _rough_setting(setting: Setting, solver: Any) -> Setting:
 
 def _fit_roughly(task: Task, start: WarmStart) -> tuple[Array, Array]:
     """Return (theta, whether each member is at an optimum or on its way to one)."""
-    plan = replace(task.plan, class_blocks=False)
+    plan = task.plan.without_class_blocks()
     ending = minimise(replace(task, plan=plan), start)
     on_its_way = (ending.status == Status.MAX_STEPS) & ~task.stopping.may_separate
     return ending.point.theta, on_its_way | (ending.status == Status.CONVERGED)

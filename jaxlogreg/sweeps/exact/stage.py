@@ -82,7 +82,7 @@ class Solved:
     finished: Finished
     ending: Ending
     widened: bool  # whether it went on in float64
-    called_off: bool  # whether a callback stopped one of its members
+    stopped_by_callback: bool  # whether a callback stopped one of its members
 
 
 def solve_stage(

@@ -119,7 +119,7 @@ def score_left_out(
     n_unscored = 0
     centre = rows.typical_row() * rows.intercept
     fits = _fits_at_an_optimum(results, shared_data, settings, centre)
-    for group in _leave_out_in_groups(rows.about(centre), fits):
+    for group in _leave_out_in_groups(rows.minus(centre), fits):
         shifts = xp.where(alone, shift_without_class, group.shifts) if alone.any() else group.shifts
         z = group.log_odds + shifts
         for name, values in zip(scores.names, scores.of_log_odds(z, y, weight).T, strict=True):

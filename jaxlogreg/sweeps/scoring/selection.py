@@ -28,58 +28,66 @@ from jaxlogreg.sweeps.splitting.folds import Folds
 RULES = ("best", "one_se")
 NEEDS_HELD_OUT = "The training rows always favour the weakest penalty, so none is chosen: pass cv or validation."
 _PENALTIES = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength", "weight_decay", "label_smoothing")
+_AXES_WITHOUT_EDGES = ("seed", "batch_size", "epochs", "max_steps", "l1_ratio")
 _ROUNDING = 1e-12  # of a score
-_BYTES_TO_RANK = 32  # a log odds, its place in the order, and the weights beside it
+_BYTES_TO_RANK = 32  # for one logit, its rank, and the weights beside it
 
 
 def score_members(
     results: Results, shared_data: SharedData, settings: Sequence[Setting], folds: Folds, rows: Data, scores: Scores
 ) -> dict[str, np.ndarray]:
-    """Return name -> (S, F). Under `score_class_weights`, each fold's `rows` carry those that it was fitted with."""
-    thetas = results.theta
-    used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
-    if isinstance(rows, Rows) and rows.placement.on_host and 0 < len(used) < rows.shape[1] / 8:
-        rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
-    thetas = thetas if np.isfinite(thetas).all() else np.nan_to_num(thetas)
-    if not all(setting.options.first_order for setting in settings):  # runs are scored as they were trained
-        centre = rows.typical_row() * rows.intercept
-        rows, thetas = rows.about(centre), shift_origin(thetas, centre)
-
-    def of_fold(scores: Scores, fold: int, factors: np.ndarray | None) -> np.ndarray:
-        weighted = replace(rows, variant=None if factors is None else Variant.of(factors=factors))  # type: ignore[type-var]
-        return _of_fits(scores, folds.scored_rows(fold, weighted), thetas[:, fold])
-
-    by_fold, log_loss = [], scores.names.index("log_loss")
-    loss_alone = Scores(read_scores(["log_loss"], (), shared_data.n_classes))
-    for fold, seen in enumerate(np.asarray(~results.lacking.any(0))):
-        factors = (
-            shared_data.splits.class_factors(fold, shared_data.rows, likelihood_for(shared_data.n_classes))
-            if shared_data.request.score_class_weights
-            else None
-        )
-        by_fold.append(of_fold(scores, fold, factors))
-        if seen.sum() < 2:
-            by_fold[fold][:] = np.nan
-        elif not seen.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
-            by_fold[fold][:, log_loss] = of_fold(loss_alone, fold, seen * (1.0 if factors is None else factors))[:, 0]
-    values = np.where(
-        (results.blown_up | (results.status == Status.INVALID_INPUT))[..., None], np.nan, np.stack(by_fold, 1)
-    )
+    """Return each score of each member, (settings, folds). A member that has no meaningful parameters has NaN."""
+    rows, thetas = _ready_to_score(rows, results.theta, settings)
+    by_fold = []
+    for fold, seen_classes in enumerate(np.asarray(~results.lacking.any(0))):
+        factors = None
+        if shared_data.request.score_class_weights:  # the rows then carry the weights that this fold was fitted with
+            factors = shared_data.splits.class_factors(fold, shared_data.rows, likelihood_for(shared_data.n_classes))
+        found = _scores_of_fits(scores, folds.scored_rows(fold, _with_class_weights(rows, factors)), thetas[:, fold])
+        if seen_classes.sum() < 2:
+            found[:] = np.nan
+        elif not seen_classes.all():  # an unseen class's loss has no bound, and tells only where each fit gave up
+            only_seen = _with_class_weights(rows, seen_classes * (1.0 if factors is None else factors))
+            log_loss = Scores(read_scores(["log_loss"], (), shared_data.n_classes))
+            of_seen = _scores_of_fits(log_loss, folds.scored_rows(fold, only_seen), thetas[:, fold])
+            found[:, scores.names.index("log_loss")] = of_seen[:, 0]
+        by_fold.append(found)
+    is_meaningless = results.blown_up | (results.status == Status.INVALID_INPUT)
+    values = np.where(is_meaningless[..., None], np.nan, np.stack(by_fold, 1))
     named = dict(zip(scores.names, np.moveaxis(values, -1, 0), strict=True))
     return named | ({"log_evidence": results.log_evidence} if shared_data.evidence else {})
 
 
-def _of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
-    """Return (fits, scores), for as many at a time as there is room to hold the log odds of."""
-    together = len(thetas)
+def _ready_to_score(rows: Data, thetas: np.ndarray, settings: Sequence[Setting]) -> tuple[Data, np.ndarray]:
+    """Return rows and thetas with the same logits: on only the columns in use if those are few, and centred."""
+    used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
+    few_are_used = 0 < len(used) < rows.shape[1] * costs.SHARE_OF_COLUMNS_WORTH_COPYING
+    if few_are_used and isinstance(rows, Rows) and rows.placement.on_host:
+        rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
+    if not np.isfinite(thetas).all():
+        thetas = np.nan_to_num(thetas)
+    if all(setting.options.first_order for setting in settings):  # runs are scored as they were trained
+        return rows, thetas
+    centre = rows.typical_row() * rows.intercept
+    return rows.minus(centre), shift_origin(thetas, centre)
+
+
+def _with_class_weights(rows: Any, factors: np.ndarray | None) -> Data:
+    return replace(rows, variant=None if factors is None else Variant.of(factors=factors))
+
+
+def _scores_of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
+    """Return the scores, (fits, scores). A score that ranks rows takes as many fits at once as there is room for."""
+    n_fits, n_rows = len(thetas), rows.shape[0]
+    at_once = n_fits
     if not scores.additive:
-        together = max(1, rows.placement.budget // (_BYTES_TO_RANK * rows.shape[0] * thetas.shape[1]))
+        at_once = max(1, rows.placement.budget // (_BYTES_TO_RANK * n_rows * thetas.shape[1]))
         if rows.placement.on_host:
-            together = min(len(thetas), together, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // rows.shape[0]))
-        else:  # each size compiles
-            together = 1 << min((len(thetas) - 1).bit_length(), together.bit_length() - 1)
-    groups = np.resize(thetas, (-(-len(thetas) // together), together, *thetas.shape[1:]))
-    return np.concatenate([scores.on(rows, group) for group in groups])[: len(thetas), 0]
+            at_once = min(n_fits, at_once, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // n_rows))
+        else:  # each size compiles, so it is a power of two
+            at_once = 1 << min((n_fits - 1).bit_length(), at_once.bit_length() - 1)
+    chunks = np.resize(thetas, (-(-n_fits // at_once), at_once, *thetas.shape[1:]))
+    return np.concatenate([scores.on(rows, chunk) for chunk in chunks])[:n_fits, 0]
 
 
 def needs_held_out(axes: Mapping[str, Any], select: str) -> bool:
@@ -89,6 +97,7 @@ def needs_held_out(axes: Mapping[str, Any], select: str) -> bool:
 
 
 def check_rule(rule: str, n_folds: int, axes: set[str]) -> None:
+    """Raise `ValueError` for an unknown `rule`, or for one that the sweep cannot apply."""
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
     if rule == "one_se" and (n_folds < 2 or not axes & {"l2", "l1", "prior_std", "alpha", "strength"}):
@@ -125,7 +134,8 @@ def best_setting(
     unusable = over_replicates(np.isin(status, UNUSABLE).astype(float), first) > 0
     losses = over_replicates(scores[select], first) * (-1 if higher_is_better(select) else 1)
     strengths = [setting.strengths for setting in settings]
-    tied = choose(losses, np.where(unusable, Status.DIVERGED, status), strengths, weights, rule)
+    status = np.where(unusable, Status.DIVERGED, status)  # one unusable seed rules out all the seeds of its setting
+    tied = choose(losses, status, strengths, weights, rule)
     if not tied.size:
         return None
     log_losses = np.nan_to_num(over_replicates(scores["log_loss"], first)[tied]).mean(1)
@@ -166,15 +176,16 @@ def _is_least(values: np.ndarray) -> np.ndarray:
 
 
 def warn_if_on_edge(best: dict[str, Any], points: list[dict[str, Any]]) -> None:
-    """Zero is no edge, since nothing lies beyond it. Nor is either of only two values."""
+    """Warn if the best point has the smallest or the largest value of an axis, beyond which a better one may lie.
+
+    Zero is no edge, since nothing lies beyond it. Nor is either of only two values.
+    """
     edges = []
-    for name, values in ((name, [point[name] for point in points if name in point]) for name in best):
-        ordered = name not in ("seed", "batch_size", "epochs", "max_steps", "l1_ratio") and all(
-            isinstance(value, Real) for value in values
-        )
-        if ordered and len(set(values)) > 2 and best[name] != 0 and best[name] in (min(values), max(values)):
-            edges.append(
-                f"{name} = {best[name]:g} is its {'smallest' if best[name] == min(values) else 'largest'} value"
-            )
+    for name, chosen in best.items():
+        values = [point[name] for point in points if name in point]
+        if name in _AXES_WITHOUT_EDGES or not all(isinstance(value, Real) for value in values):
+            continue
+        if len(set(values)) > 2 and chosen != 0 and chosen in (min(values), max(values)):
+            edges.append(f"{name} = {chosen:g} is its {'smallest' if chosen == min(values) else 'largest'} value")
     if edges:
         warn(f"The best setting is on the edge of the grid: {', and '.join(edges)}. Extend the grid that way.")

@@ -30,7 +30,7 @@ class Splits:
         return self.kind == "cv"
 
     @property
-    def near_all_rows(self) -> bool:
+    def may_start_from_all_rows(self) -> bool:
         """Whether the splits may start from a fit to all the rows.
 
         A fold may not, since that fit has seen the fold's held-out rows. Each target has different labels altogether.

@@ -53,7 +53,7 @@ def as_proportions(Y: Any, request: Request) -> tuple[np.ndarray, Request]:
     return proportions, replace(request, trials=None, sample_weight=counts[0].weight)
 
 
-def stand_in(targets: np.ndarray) -> np.ndarray:
+def placeholder_labels(targets: np.ndarray) -> np.ndarray:
     """Return a placeholder y, so that the rows can be read as for one fit. It is NaN where every target is missing."""
     if targets.dtype.kind != "f":
         return np.full(len(targets), 0.5)
