@@ -161,6 +161,9 @@ def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     cells = work.rows * (work.width + work.members * work.outputs)
     if together and reads_little_of_x and cells <= costs.MOST_CELLS_IN_ONE_BATCH_BLOCK:
         size = work.rows
+    elif together and rows.X.layout == "dense":  # the last block overlaps its neighbour, and equal blocks waste least
+        n_blocks = math.ceil(work.rows / size)
+        size = min(size, math.ceil(work.rows / n_blocks / 16) * 16)
 
     most_rows = math.ceil(work.rows / blocking.threads) if blocking.in_numpy else work.rows
     return blocking._replace(rows=min(size, most_rows))

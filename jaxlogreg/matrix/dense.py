@@ -107,6 +107,8 @@ class OnCpu(Dense):
 
     def times(self, coef: Array) -> Array:
         """Fused with the loss, a product takes up to three times as long, but for the one vector of an exact fit."""
+        if coef.ndim == 2 and len(coef) > 1:  # or XLA would merge a kernel's transpose into a slower product
+            coef = jax.lax.optimization_barrier(coef)
         product = self._product(matmul_transposed, coef)
         return product if coef.shape[:-1] == (1, 1) else jax.lax.optimization_barrier(product)
 

@@ -5,9 +5,12 @@ from a rounded probability. So the values, and their first and second derivative
 well or badly a row is fitted.
 """
 
+import functools
 from typing import NamedTuple
 
-from jaxlogreg.arrays import Array, is_traced, stop_gradient, xp
+import jax
+
+from jaxlogreg.arrays import Array, is_traced, xp
 
 
 class RowTerms(NamedTuple):
@@ -89,9 +92,20 @@ def _odds_against_the_prediction(z: Array) -> tuple[Array, Array, Array]:
 
 def _relative_to_the_largest(z: Array, axis: int) -> Array:
     """Return z - max z, which has the same softmax and cannot overflow."""
-    shifted = z - stop_gradient(z.max(axis, keepdims=True))
-    if not is_traced(z):
-        return shifted
-    # This subtracts zero. It makes autodiff find the largest logit's slope as minus the sum of the other slopes,
-    # and not as y - 1, which rounds to 0. Ties do no harm, since no shift that all the logits share changes a softmax.
-    return shifted - xp.where(shifted == 0, shifted, 0).sum(axis, keepdims=True)
+    return _shifted_in_jax(z, axis) if is_traced(z) else z - z.max(axis, keepdims=True)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=[1])
+def _shifted_in_jax(z: Array, axis: int) -> Array:
+    return z - z.max(axis, keepdims=True)
+
+
+@_shifted_in_jax.defjvp
+def _(axis: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Differentiate only the shift, which moves with the largest logit. Autodiff does the rest of the loss.
+
+    It then finds the largest logit's slope as minus the sum of the other slopes, and not as y - 1, which rounds to 0.
+    Ties do no harm, since no shift that all the logits share changes a softmax.
+    """
+    shifted, (change,) = _shifted_in_jax(*primals, axis), tangents
+    return shifted, change - xp.where(shifted == 0, change, 0).sum(axis, keepdims=True)

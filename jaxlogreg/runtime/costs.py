@@ -390,11 +390,17 @@ MOST_CELLS_IN_A_SEGMENT = 1 << 22
 SECONDS_WORTH_A_CALL = 30e-6
 SECONDS_WORTH_A_CALL_ON_AN_ACCELERATOR = 200e-6
 
+# Runs are split among calls only if a call then takes at most this share of its time. Few logits wait for X anyway.
+SHARE_OF_TIME_WORTH_A_CALL = 0.75
+
 # If the runs of one seed have a shorter step than this, one call for all the seeds is quicker than a call for each.
 SECONDS_WORTH_SEPARATING_SEEDS = 60e-6
 
 # The logits and the state of more runs than this no longer stay in a core's cache.
 MOST_RUNS_IN_A_CALL_ON_A_CPU = 128
+
+# A step's heavy work is in XLA's own library. At this level the rest runs as fast, and compiles a fifth sooner.
+OPTIMISATION_LEVEL_OF_STEPS = 1
 
 # More threads than this mostly wait for Python's lock.
 MOST_TRAINING_THREADS = 8
@@ -406,7 +412,7 @@ LOGITS_FOR_A_FAST_PRODUCT = 32
 LOGITS_BOUND_BY_MEMORY = 16
 
 # One call evaluates at most this many logits for each row. A last call is padded to that size, which is then wasted.
-EVALUATED_LOGITS_ON_A_CPU = 256
+EVALUATED_LOGITS_ON_A_CPU = 640
 EVALUATED_LOGITS_ON_AN_ACCELERATOR = 4096
 
 # Sparse entries are packed into batches this many at a time, so that NumPy's temporary arrays stay in cache.
@@ -450,6 +456,10 @@ class StepWork(NamedTuple):
             return ACCELERATOR_STEP_SECONDS + seconds / ACCELERATOR_SPEEDUP
         packing = 30e-9 * self.batch_cells if self.is_minibatch and self.whole_pass.layout == "sparse" else 0
         return 3e-6 + seconds + packing
+
+    def share_left_after_splitting(self, n_runs: int, fewer: int) -> float:
+        """Return the time of a step's products for `fewer` runs over that for `n_runs`. Each call reads all the batch."""
+        return self._product_seconds(1, fewer) / self._product_seconds(1, n_runs)
 
     def evaluation_seconds(self, n_runs: int) -> float:
         """Return roughly how long it takes to evaluate so many runs on all the rows."""

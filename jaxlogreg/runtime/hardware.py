@@ -16,8 +16,10 @@ class Hardware(NamedTuple):
     float64: bool = False
     bfloat16_products: bool = False
 
-    def compiler_options(self) -> dict[str, Any]:
-        """Return the options with which to compile a program for it."""
+    def compiler_options(self, cpu_optimisation_level: int | None = None) -> dict[str, Any]:
+        """Return the options with which to compile a program for the device."""
+        if self.platform == "cpu" and cpu_optimisation_level is not None:
+            return {"xla_backend_optimization_level": cpu_optimisation_level}
         return _QUICK_TO_COMPILE if self.platform == "gpu" and _xla_has_the_options() else {}
 
 

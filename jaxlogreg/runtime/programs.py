@@ -1,6 +1,7 @@
 """Compiled programs, of which only the most recent are kept, and the one way back from a device."""
 
 import functools
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -14,7 +15,20 @@ from jaxlogreg.runtime.scopes import inside_a_trace, under_mesh
 from jaxlogreg.runtime.timing import count_as_compiling
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
+_looking_up = threading.Lock()
+_optimisation_levels: dict[Callable[..., Any], int] = {}
+
+
+def optimised_at_level(level: int) -> Callable[[F], F]:
+    """Return a decorator that sets how hard LLVM works on a function's program for a CPU: from 0 to XLA's usual 3."""
+
+    def register(function: F) -> F:
+        _optimisation_levels[function] = level
+        return function
+
+    return register
 
 
 def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
@@ -23,8 +37,10 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
         return cast(T, _part_of_a_trace(function, len(fixed))(*fixed, *args))
     leaves, structure = jax.tree.flatten(args)
     shapes = tuple((getattr(leaf, "shape", ()), getattr(leaf, "dtype", None)) for leaf in leaves)
+    with _looking_up:  # or threads that came together would each make a program, and compile it
+        program = _program(function, fixed, structure, shapes)
     with under_mesh(None):  # rows have devices, and a mesh, of their own
-        return cast(T, _program(function, fixed, structure, shapes)(*leaves))
+        return cast(T, program(*leaves))
 
 
 def fetch(tree: T) -> T:
@@ -52,7 +68,7 @@ def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
         return result
 
     program.__name__ = function.__name__
-    return jax.jit(program, compiler_options=hardware.describe().compiler_options())
+    return jax.jit(program, compiler_options=hardware.describe().compiler_options(_optimisation_levels.get(function)))
 
 
 @functools.cache

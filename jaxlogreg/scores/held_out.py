@@ -10,7 +10,7 @@ from jaxlogreg.arrays import Array, in_dtype, in_jax, is_traced, pytree, static,
 from jaxlogreg.data.block import Block, Data, rows_first
 from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.members import count_members, each_member, total
+from jaxlogreg.members import count_members, each_member, for_each_member, total
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.runtime.threads import cpu_cores
@@ -80,17 +80,21 @@ def _compiled_whole(scores: Scores, rows: Rows, theta: Array) -> Array:
 
 
 def _of_all_rows(scores: Scores, z: Array, y: Array, weight: Array, *, threads: int = 1) -> Array:
-    return each_member(functools.partial(_of_one_member, scores), z, y, weight, threads=threads)
-
-
-def _of_one_member(scores: Scores, *arrays: Array) -> Array:
+    """Return each member's scores from all its logits, (M, 1, scores)."""
+    if threads > 1:
+        return each_member(functools.partial(_of_all_rows, scores), z, y, weight, threads=threads)
     values = [
-        _mean_ratio(*score.function(*arrays))
+        _mean_ratio(*score.function(z, y, weight))
         if score.additive
-        else _as_users_hold_them(score, *map(rows_first, arrays))
+        else each_member(functools.partial(_of_one_member, score), z, y, weight)
         for score in scores.each
     ]
-    return xp.concatenate([xp.reshape(value, (1, 1, 1)) for value in values], axis=-1)
+    return xp.concatenate([for_each_member(value, count_members(z, y, weight)) for value in values], axis=-1)
+
+
+def _of_one_member(score: Score, *arrays: Array) -> Array:
+    """Return a score that is not additive, (1, 1, 1)."""
+    return xp.reshape(_as_users_hold_them(score, *map(rows_first, arrays)), (1, 1, 1))
 
 
 def _as_users_hold_them(score: Score, logits: Array, y: Array, weight: Array) -> Array:

@@ -1,6 +1,5 @@
 """Evaluating snapshots on all the rows: their objectives, and their held-out scores. Many share one matrix product."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +32,16 @@ class Metrics(NamedTuple):
     sums: Sums | None  # from which the objectives come; None at the start
 
 
+class _Pass(NamedTuple):
+    """A pass over some rows for many thetas: `function(*fixed, rows, given, thetas)`."""
+
+    function: Callable[..., Sequence[Array]]
+    fixed: tuple[Any, ...]
+    rows: Data
+    given: Any  # the loss, or the scores
+    compiles: bool  # if not, the function is called as it is, and works in NumPy
+
+
 def evaluate(group: Group, snapshots: Snapshots) -> Metrics:
     """Return the objective and the held-out scores of each snapshot, for rows in memory."""
     if not snapshots.steps.size:
@@ -42,9 +51,8 @@ def evaluate(group: Group, snapshots: Snapshots) -> Metrics:
 
 
 def sums_over(data: Data, group: Group, snapshots: Snapshots) -> Sums:
-    """Return the sums over some training rows at each snapshot. Only the test of a `tol` needs the gradient."""
-    term = loss_of_block if group.options.takes_every_step else loss_and_gradient
-    return _at_each_snapshot(group, snapshots, functools.partial(_sums, group, term, data))
+    """Return the sums over some training rows at each snapshot."""
+    return _at_each_snapshot(group, snapshots, _pass_for_sums(group, data))
 
 
 def metrics_from(group: Group, snapshots: Snapshots, sums: Sums) -> Metrics:
@@ -57,7 +65,8 @@ def held_out_scores(group: Group, snapshots: Snapshots) -> np.ndarray:
     """Return the scores of each snapshot, (R, E, scores). There are none without held-out rows."""
     if group.training.held_out is None:
         return np.empty((*snapshots.penalties.shape, 0))
-    return _at_each_snapshot(group, snapshots, functools.partial(_scores, group))[0][:, :, 0]
+    n_thetas = _thetas_in_a_segment(group) if snapshots.last_step else len(snapshots.runs)  # the start has only a few
+    return _at_each_snapshot(group, snapshots, _pass_for_scores(group, n_thetas))[0][:, :, 0]
 
 
 def loss_of_block(block: Block, loss: Any, theta: Array) -> tuple[Array]:
@@ -65,17 +74,56 @@ def loss_of_block(block: Block, loss: Any, theta: Array) -> tuple[Array]:
     return (data_loss(block, loss, block.log_odds(theta)),)
 
 
-def _at_each_snapshot(group: Group, snapshots: Snapshots, compute: Callable[..., Sequence[np.ndarray]]) -> Sums:
-    """Return the arrays of `compute(thetas, variants)` with the leading axes (R, E). It gets a few at a time."""
+def _pass_for_sums(group: Group, data: Data) -> _Pass:
+    """Return the pass that sums the loss. Only the test of a `tol` needs the gradient too."""
+    term = loss_of_block if group.options.takes_every_step else loss_and_gradient
+    loss = group.runs[0].config.loss
+    compiles = isinstance(loss, RowLoss) or _repays_compiling(data, _thetas_in_a_segment(group))
+    return _Pass(_total, (term,), data, loss, compiles)
+
+
+def _pass_for_scores(group: Group, n_thetas: int) -> _Pass:
+    """Return the pass that scores the held-out rows for about so many thetas."""
+    assert group.training.held_out is not None
+    rows, scores = group.training.held_out.rows, group.training.held_out.scores
+    if scores.additive:
+        compiles = _repays_compiling(rows, n_thetas)
+    else:  # on a CPU, NumPy sorts many times faster than XLA; but a user's score may be called often, so it is compiled
+        compiles = isinstance(rows, Rows) and (scores.any_users or rows.placement.accelerated)
+    return _Pass(_scores_on, (), rows, scores, compiles)
+
+
+def _repays_compiling(data: Data, n_thetas: int) -> bool:
+    """Return whether XLA should evaluate so many thetas. Only rows in host memory have the choice of NumPy."""
+    return not (isinstance(data, Rows) and data.placement.blocking(data.work._replace(members=n_thetas)).in_numpy)
+
+
+def _at_each_snapshot(group: Group, snapshots: Snapshots, evaluation: _Pass) -> Sums:
+    """Return the arrays of a pass with the leading axes (R, E). The group's threads each take some thetas at a time."""
     began, shape = running_seconds(), snapshots.thetas.shape[:2]
     thetas = snapshots.thetas.reshape(-1, *snapshots.thetas.shape[2:])
     variants = group.variants[snapshots.runs].repeat(shape[1])
     size = _thetas_in_a_call(group)
-    chunks = [slice(first, first + size) for first in range(0, len(thetas), size)]
-    found = map_in_threads(lambda chunk: compute(thetas[chunk], variants[chunk]), chunks, group.workers.n_threads)
+
+    def of_chunk(first: int) -> Sequence[np.ndarray]:
+        return _call(group, evaluation, thetas[first : first + size], variants[first : first + size])
+
+    found = map_in_threads(of_chunk, range(0, len(thetas), size), group.workers.n_threads)
     arrays = [np.concatenate(parts) for parts in zip(*found, strict=True)]
     group.evaluating_seconds[snapshots.runs] += group.workers.share * max(running_seconds() - began, 0) / shape[0]
     return tuple(array.reshape(*shape, *array.shape[1:]) for array in arrays)
+
+
+def _call(group: Group, evaluation: _Pass, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
+    """Return the arrays of a pass for some thetas, each on its own variant of the rows."""
+    function, fixed, rows, given, compiles = evaluation
+    if not compiles:
+        return function(*fixed, take_members(rows, variants), given, thetas)
+    size, count = _thetas_in_a_call(group), len(thetas)
+    filled_out = np.arange(size) % count  # with repeats, up to the one size that is compiled
+    rows = take_members(rows.on_device if isinstance(rows, Rows) else rows, variants[filled_out])
+    arguments = in_dtype((given, thetas if count == size else thetas[filled_out]), rows.placement.dtype)
+    return [for_each_member(part, size)[:count] for part in fetch(in_xla(function, fixed, rows, *arguments))]
 
 
 def _thetas_in_a_segment(group: Group) -> int:
@@ -87,55 +135,10 @@ def _thetas_in_a_segment(group: Group) -> int:
 
 
 def _thetas_in_a_call(group: Group) -> int:
-    """Return the one number of thetas for which the evaluation is compiled."""
+    """Return the number of thetas in one call of a pass."""
     accelerated = group.training.data.placement.accelerated
     logits = costs.EVALUATED_LOGITS_ON_AN_ACCELERATOR if accelerated else costs.EVALUATED_LOGITS_ON_A_CPU
     return even_share(_thetas_in_a_segment(group), max(1, logits // group.training.outputs))
-
-
-def _sums(group: Group, term: Term, data: Data, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
-    """Return the sums of `term` at some thetas, each on its own variant of the rows."""
-    loss = group.runs[0].config.loss
-    if not isinstance(loss, RowLoss) and _is_quicker_in_numpy(group, data):
-        return take_members(data, variants).total(term, loss, thetas)
-    return _compiled(group, _total, (term,), data, loss, thetas, variants)
-
-
-def _scores(group: Group, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
-    """Return the held-out scores of some thetas, (n, 1, scores)."""
-    assert group.training.held_out is not None
-    rows, scores = group.training.held_out.rows, group.training.held_out.scores
-    if scores.additive:
-        compiles = not _is_quicker_in_numpy(group, rows)
-    else:  # on a CPU, NumPy sorts many times faster than XLA; but a user's score may be called often, so it is compiled
-        compiles = isinstance(rows, Rows) and (scores.any_users or rows.placement.accelerated)
-    if compiles:
-        return _compiled(group, _scores_on, (), rows, scores, thetas, variants)
-    return [scores.on(take_members(rows, variants), thetas)]
-
-
-def _is_quicker_in_numpy(group: Group, data: Data) -> bool:
-    """Return whether a segment's evaluations are too little work to repay compiling."""
-    if not isinstance(data, Rows):
-        return False
-    return data.placement.blocking(data.work._replace(members=_thetas_in_a_segment(group))).in_numpy
-
-
-def _compiled(
-    group: Group,
-    function: Callable[..., Sequence[Array]],
-    fixed: tuple[Any, ...],
-    data: Data,
-    given: Any,
-    thetas: np.ndarray,
-    variants: np.ndarray,
-) -> list[np.ndarray]:
-    """Return `function(*fixed, data, given, thetas)` from XLA. Repeats fill the thetas out to the compiled size."""
-    size, count = _thetas_in_a_call(group), len(thetas)
-    filled_out = np.arange(size) % count
-    data = take_members(data.on_device if isinstance(data, Rows) else data, variants[filled_out])
-    arguments = in_dtype((given, thetas if count == size else thetas[filled_out]), data.placement.dtype)
-    return [for_each_member(part, size)[:count] for part in fetch(in_xla(function, fixed, data, *arguments))]
 
 
 def _total(term: Term, data: Data, loss: Any, theta: Array) -> Any:

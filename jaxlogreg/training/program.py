@@ -15,6 +15,8 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.objective.params import Params
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.programs import optimised_at_level
 from jaxlogreg.training.batches import BatchIndices, BatchSource, Sampling, draw_batches
 from jaxlogreg.training.config import RunState, StepConfig
 from jaxlogreg.training.stacking import map_over_runs
@@ -46,6 +48,7 @@ class Advanced(NamedTuple):
     penalties: jax.Array  # (parts,): the penalty at each theta, or NaN if that theta is not finite
 
 
+@optimised_at_level(costs.OPTIMISATION_LEVEL_OF_STEPS)
 def advance_runs(
     sampling: Sampling, data: Rows | Sharded, steps: StepRange, inputs: RunInputs, states: RunState
 ) -> Advanced:

@@ -86,11 +86,16 @@ def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) ->
     wanted = math.ceil(n_runs / n_workers)
     if may_stop_early:
         wanted = min(wanted, math.ceil(costs.LOGITS_FOR_A_FAST_PRODUCT / work.whole_pass.outputs))
+    # On a CPU, `vmap` of a sparse product of many classes is slower than the same products one after another.
+    vmap_is_slow = work.whole_pass.layout == "sparse" and work.whole_pass.outputs > 1 and not work.accelerated
+    if vmap_is_slow:
+        wanted = 1
     on_one_accelerator = work.accelerated and n_workers == 1
     least_seconds = costs.SECONDS_WORTH_A_CALL_ON_AN_ACCELERATOR if on_one_accelerator else costs.SECONDS_WORTH_A_CALL
     while width > wanted:
         narrower = max(wanted, math.ceil(width / 2))
-        if work.step_seconds(narrower) < least_seconds:
+        gains_little = work.share_left_after_splitting(width, narrower) > costs.SHARE_OF_TIME_WORTH_A_CALL
+        if gains_little or work.step_seconds(narrower) < least_seconds:
             break
         width = narrower
     return even_share(n_runs, width)
