@@ -415,6 +415,9 @@ LOGITS_BOUND_BY_MEMORY = 16
 EVALUATED_LOGITS_ON_A_CPU = 640
 EVALUATED_LOGITS_ON_AN_ACCELERATOR = 4096
 
+# If runs may stop early a CPU's calls are smaller, since the few runs that remain would be padded to the full size.
+EVALUATED_LOGITS_AS_RUNS_STOP = 128
+
 # Sparse entries are packed into batches this many at a time, so that NumPy's temporary arrays stay in cache.
 ENTRIES_PACKED_AT_ONCE = 1 << 16
 
@@ -458,7 +461,7 @@ class StepWork(NamedTuple):
         return 3e-6 + seconds + packing
 
     def share_left_after_splitting(self, n_runs: int, fewer: int) -> float:
-        """Return the time of a step's products for `fewer` runs over that for `n_runs`. Each call reads all the batch."""
+        """Return the time of a step's products for `fewer` runs over that for `n_runs`. Both read the whole batch."""
         return self._product_seconds(1, fewer) / self._product_seconds(1, n_runs)
 
     def evaluation_seconds(self, n_runs: int) -> float:

@@ -28,7 +28,7 @@ class Snapshots(NamedTuple):
     penalties: np.ndarray  # (R, E)
     seconds: np.ndarray  # (R, E): spent on each run's steps so far
     last_step: int  # of the segment
-    overflowed: np.ndarray  # (R,): whether the parameters are no longer finite there
+    overflowed_at: np.ndarray  # (R,): the first step at which the saved parameters were not finite, or else -1
 
 
 class _Call(NamedTuple):
@@ -62,8 +62,10 @@ def advance(
     seconds_so_far = group.stepping_seconds[running, None] + seconds * share_of_segment
     group.stepping_seconds[running] += seconds
 
-    last_step, overflowed = int(stops[-1]), ~np.isfinite(penalties[:, steps.n_parts - 1])
-    snapshots = Snapshots(running, stops[due], thetas, penalties[:, due], seconds_so_far, last_step, overflowed)
+    has_overflowed = ~np.isfinite(penalties[:, : steps.n_parts])
+    overflowed_at = np.where(has_overflowed.any(1), stops[has_overflowed.argmax(1)], -1)
+    last_step = int(stops[-1])
+    snapshots = Snapshots(running, stops[due], thetas, penalties[:, due], seconds_so_far, last_step, overflowed_at)
     return RunStates(last_step, slices), snapshots
 
 

@@ -136,8 +136,12 @@ def _thetas_in_a_segment(group: Group) -> int:
 
 def _thetas_in_a_call(group: Group) -> int:
     """Return the number of thetas in one call of a pass."""
-    accelerated = group.training.data.placement.accelerated
-    logits = costs.EVALUATED_LOGITS_ON_AN_ACCELERATOR if accelerated else costs.EVALUATED_LOGITS_ON_A_CPU
+    if group.training.data.placement.accelerated:
+        logits = costs.EVALUATED_LOGITS_ON_AN_ACCELERATOR
+    elif group.options.may_stop_early:
+        logits = costs.EVALUATED_LOGITS_AS_RUNS_STOP
+    else:
+        logits = costs.EVALUATED_LOGITS_ON_A_CPU
     return even_share(_thetas_in_a_segment(group), max(1, logits // group.training.outputs))
 
 

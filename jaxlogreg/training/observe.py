@@ -19,9 +19,12 @@ def observe(group: Group, observed: Observed, metrics: Metrics) -> Observed:
     """Return what is known of the runs after the evaluations of one segment, and add those to any history."""
     snapshots, checks = metrics.snapshots, observed.checks
     before = _of_runs(observed.progress, snapshots.runs)
+    # A run that is seldom evaluated may overflow long before its next evaluation.
+    first_evaluation = snapshots.steps.min(initial=int(group.limits.max_steps))
+    overflowed = (snapshots.overflowed_at >= 0) & (snapshots.overflowed_at < first_evaluation)
+    before = with_runs_stopped(before, overflowed, Status.DIVERGED, snapshots.overflowed_at)
     if not snapshots.steps.size:
-        after = with_runs_stopped(before, snapshots.overflowed, Status.DIVERGED, snapshots.last_step)
-        return Observed(_with_runs(observed.progress, snapshots.runs, after), checks)
+        return Observed(_with_runs(observed.progress, snapshots.runs, before), checks)
 
     verdicts = np.full(metrics.objectives.shape, RUNNING, np.int32)
     if not group.options.takes_every_step:

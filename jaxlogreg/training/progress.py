@@ -85,12 +85,12 @@ def update_progress(progress: Progress, found: Evaluation, verdicts: Array, limi
     return progress._replace(last=last, best=best, status=status, stopped_at=stopped_at)
 
 
-def with_runs_stopped(progress: Progress, flags: np.ndarray, status: Status, step: int) -> Progress:
+def with_runs_stopped(progress: Progress, flags: np.ndarray, status: Status, step: Array) -> Progress:
     """Return the progress with the flagged runs stopped at a step, unless something else has stopped them early."""
-    flags = flags & np.isin(progress.status, (RUNNING, Status.MAX_STEPS))
+    flags = flags & ((progress.status == RUNNING) | (progress.status == Status.MAX_STEPS))
     return progress._replace(
         status=np.where(flags, np.int32(status), progress.status),
-        stopped_at=np.where(flags, np.int32(step), progress.stopped_at),
+        stopped_at=np.where(flags, step, progress.stopped_at).astype(np.int32),
     )
 
 

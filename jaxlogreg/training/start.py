@@ -65,4 +65,4 @@ def _one_run_of_each_variant(group: Group) -> tuple[np.ndarray, np.ndarray]:
 def _snapshots_at(theta: np.ndarray, runs: np.ndarray) -> Snapshots:
     """Return the snapshots of some runs at step 0, where all have the same theta."""
     thetas, zeros = np.broadcast_to(theta, (len(runs), 1, *theta.shape)), np.zeros((len(runs), 1))
-    return Snapshots(runs, np.zeros(1, np.int32), thetas, zeros, zeros, 0, np.zeros(len(runs), bool))
+    return Snapshots(runs, np.zeros(1, np.int32), thetas, zeros, zeros, 0, np.full(len(runs), -1))

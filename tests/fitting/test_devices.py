@@ -89,6 +89,7 @@ def test_a_sweep_spreads_its_members(monkeypatch):
     monkeypatch.setattr(precision, "minimise", spy)
     strengths = [1.0, 10.0, 100.0, 1000.0]
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
+    monkeypatch.undo()
     assert used == set(DEVICES[1:3])
     assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in strengths], atol=1e-6)
 
