@@ -84,7 +84,7 @@ def _times(run: Callable[[Any], Any], settings: Sequence[Any], gap: Callable[[An
 
 
 def main() -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need some of the card
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need some of the GPU
     os.environ.setdefault("SCIPY_ARRAY_API", "1")  # for scikit-learn on it
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     sections, size = chosen_sections(__doc__), "cpu" if apart(jax.default_backend) == "cpu" else "accelerator"

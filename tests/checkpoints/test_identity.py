@@ -157,3 +157,14 @@ def test_a_stored_folder_resumes(version, tmp_path):
     assert_allclose(result.coef, LN9, rtol=1e-4)
     assert min(entry.step for entry in heard if "epochs" in entry.setting) == 20
     assert_array_equal(jlr.sweep(*two_by_two(), grid, **run).history, result.history)
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint")  # another version of JAX cannot check its optimiser
+def test_a_stored_grid_of_rates_resumes(tmp_path):
+    """It is of format 4, which traced a grid of optax's own optimiser in another way, and has had 10 steps."""
+    folder, heard = shutil.copytree(STORED / "checkpoint-folder-4-adam", tmp_path / "sweep"), []
+    grid = {"learning_rate": [0.01, 0.1]}
+    run = {"solver": optax.adam, "epochs": 30, "reduction": "mean", "history": 5, "refit": False}
+    result = jlr.sweep(*two_by_two(), grid, checkpoint=folder, callback=heard.append, **run)
+    assert min(entry.step for entry in heard) == 15
+    assert_allclose(result.history, jlr.sweep(*two_by_two(), grid, **run).history)
