@@ -43,7 +43,7 @@ def of_run(training: TrainingSet, run: Run, make: Any = None, arguments: Mapping
     rule: Any = training.traces.rule_of(built(run.options.solver), training.layer)
     rate = (arguments or {}).get("learning_rate")
     is_from_optax = str(getattr(getattr(make, "func", make), "__module__", "")).startswith("optax.")
-    traced_alone = OptaxRule(rule.start, rule.step, rule.direct)
+    traced_alone = OptaxRule(rule.traced_init, rule.traced_update, rule.direct)
     if is_from_optax and isinstance(rate, float):
         return _with_a_traced_rate(functools.partial(make, **arguments or {}), rate, training) or traced_alone
     return traced_alone
@@ -71,7 +71,11 @@ def _with_a_traced_rate(make: Any, rate: float, training: TrainingSet) -> OptaxR
         rule = optax_rule.OptaxRule.of_function(lambda rate: make(learning_rate=rate), 1, extras, training.layer)
     except Exception:  # of any kind, from code that is not ours
         return None
-    return None if rule.direct else OptaxRule(_closed_over(rule.start, rate), _closed_over(rule.step, rate), None)
+    return (
+        None
+        if rule.direct
+        else OptaxRule(_closed_over(rule.traced_init, rate), _closed_over(rule.traced_update, rate), None)
+    )
 
 
 def _closed_over(function: Lifted, rate: float) -> Lifted:

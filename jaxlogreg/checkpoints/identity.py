@@ -19,6 +19,7 @@ from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.matrix.host import Codes, HostMatrix, slices
+from jaxlogreg.objective.likelihoods import count_outputs
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.held_out import HeldOut
@@ -71,7 +72,7 @@ def record_of_scores(held_out: HeldOut | None, n_classes: int) -> Fields:
     if held_out is None or not held_out.scores.any_users:
         return {"scores": held_out and list(held_out.scores.names)}
     scores, rows = held_out.scores, held_out.rows
-    outputs, width = n_classes if n_classes > 2 else 1, rows.shape[1] + 1
+    outputs, width = count_outputs(n_classes), rows.shape[1] + 1
     theta = np.random.default_rng(0).normal(size=(1, outputs, width)) / np.sqrt(width)
     values = zip(scores.each, scores.on(rows, theta)[0, 0], strict=True)
     return {"scores": [[score.name, f"{value:.4g}" if score.users else None] for score, value in values]}
@@ -175,7 +176,7 @@ def _functions_of_solver(solver: Any, training: TrainingSet) -> list[Lifted]:
         schedule = solver.learning_rate
         return [Lifted.of(schedule, np.int32(0))] if callable(schedule) else []
     rule: Any = training.traces.rule_of(built(solver), training.layer)
-    return [rule.start, rule.step]
+    return [rule.traced_init, rule.traced_update]
 
 
 def _functions_of_loss(request: Request, training: TrainingSet) -> list[Lifted]:

@@ -73,7 +73,7 @@ class SavedRuns:
         _, arrays, fields = stored
         if "version 3" in fields:
             like, divisor = jax.tree.leaves(self._placeholder(run)), float(run.config.divisor)
-            null_objective = self._training.null_losses()[run.variant] / divisor
+            null_objective = self._training.null_losses()[run.variant_index] / divisor
             share = run.options.passes_in_a_step(self._training.n_rows)
             arrays, fields = run_of_version_3(arrays, fields, like, null_objective, divisor, share)
 

@@ -210,7 +210,7 @@ def _solver(given: Given) -> Given:
 
 def _exit_code(status: api.Status, keywords: Given) -> int:
     of_a_run: Given = {name: keywords.get(name) for name in ("solver", "tol", "batch_size", "epochs", "loss")}
-    every_step = Request(**of_a_run).with_its_tol().takes_every_step
+    every_step = Request(**of_a_run).with_default_tol().takes_every_step
     as_asked = status == api.Status.STOPPED_EARLY or (every_step and status == api.Status.MAX_STEPS)
     return 0 if status == api.Status.CONVERGED or as_asked else NOT_CONVERGED
 

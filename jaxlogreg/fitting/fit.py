@@ -117,7 +117,7 @@ def fit_inputs(inputs: Inputs, request: Request) -> Model:
         spec = dataset.spec(request)
         penalty = read_penalty(request, dataset.encoding)
         inputs = replace(inputs, validation=read_validation(request, dataset)[0])
-        request = with_curves(request).on(inputs.n_rows)
+        request = with_curves(request).for_rows(inputs.n_rows)
         uncertainty = Uncertainty.of(request, dataset, penalty)
         if request.clusters is not None and (is_spread or row_shards(dataset.observations.X)):
             raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")

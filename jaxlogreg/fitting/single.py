@@ -81,12 +81,12 @@ class SingleFit:
         data, request = self._data, self._request
         totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
         training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)
-        run, saved = Run(request, training.config_of(request, self._penalty_on(data)), variant=0), None
+        run, saved = Run(request, training.config_of(request, self._penalty_on(data)), variant_index=0), None
         if checkpoint:
             key = open_for_one_fit(checkpoint, self._record() | record_of_training(request, training), (training, run))
             run = run._replace(key=key)
             saved = SavedRuns(checkpoint, training, [run])
-        with showing(f"{request.most_steps:,} steps", 1) as bar, bar.part(1):
+        with showing(f"{request.most_steps:,} steps", 1) as bar, bar.section(1):
             results = train(training, [run], saved)
         return Outcome.trained(training, run, results.at((0, 0)))
 

@@ -32,8 +32,8 @@ from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.pure_fit import End, minimise_purely
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.training.for_solve import TracedRun, run_to_the_end
 from jaxlogreg.training.rules.optax_rule import OptaxRule
-from jaxlogreg.training.traced import TracedRun, run_to_the_end
 from jaxlogreg.training.training_set import TrainingSet
 
 
@@ -78,7 +78,7 @@ def solve(
     check_count("n_classes", n_classes, least=2)
     request = Request.of("solve", keywords, l2=l2, l1=l1)
     rows, n_classes = _read_rows(X, y, n_classes, request)
-    request = request.on(rows.shape[0])
+    request = request.for_rows(rows.shape[0])
     request = replace(request, tol=fetch(stop_gradient(request.tol)), init=_read_init(request.init, rows))
     if request.history and is_traced(request.max_steps):
         raise ValueError("history needs a max_steps that is not traced, because that sets its length")

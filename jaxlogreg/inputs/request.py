@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
-from jaxlogreg.inputs.solver import asks_to_be_told, check_solver
+from jaxlogreg.inputs.solver import check_solver, needs_only_run_arguments, run_arguments_of
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
 from jaxlogreg.runtime.scopes import Scope
@@ -92,25 +92,30 @@ class Request(RunOptions):
             given["callback"] = Scope.current().bind(given["callback"])
         return cls(**given | {"seed": as_seed(given.get("seed", 0))})
 
-    def on(self, n_rows: int) -> Self:
-        """Return the request for so many rows, checked: with its counts in steps, and a factory's solver made."""
+    def for_rows(self, n_rows: int) -> Self:
+        """Return the checked request for so many rows.
+
+        Its `epochs` and `history="epoch"` become numbers of steps, and a function that makes its solver is called.
+        """
         request = self._in_steps(n_rows)
-        if told := asks_to_be_told(self.solver):
-            facts = self.facts_for_a_solver(n_rows)
-            request = replace(request, solver=self.solver(**{name: facts[name] for name in told}))
+        if needs_only_run_arguments(self.solver):
+            request = replace(request, solver=self.solver(**self.run_arguments(n_rows)))
         request.check()
         if request.history and not is_traced(request.max_steps) and request.n_entries > MOST_ENTRIES:
             raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k")
         return request
 
-    def facts_for_a_solver(self, n_rows: int) -> dict[str, int]:
-        """Return what a function that makes the solver is told, if it names it."""
-        return {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": self._in_steps(n_rows).most_steps}
+    def run_arguments(self, n_rows: int) -> dict[str, int]:
+        """Return the values of `batch_size` and `max_steps`, if the function that makes the solver names them."""
+        if not (names := run_arguments_of(self.solver)):
+            return {}
+        values = {"batch_size": self.minibatch(n_rows) or n_rows, "max_steps": self._in_steps(n_rows).most_steps}
+        return {name: values[name] for name in names}
 
     def _in_steps(self, n_rows: int) -> Self:
         """Return the request with its default `tol`, and with `epochs` and `history` as numbers of steps."""
         self._check_counts()
-        request, epoch = self.with_its_tol(), self.steps_in_an_epoch(n_rows)
+        request, epoch = self.with_default_tol(), self.steps_in_an_epoch(n_rows)
         if self.epochs is not None:
             check_count("epochs x steps in an epoch", self.epochs * epoch, least=0)
             request = replace(request, max_steps=self.epochs * epoch, epochs=None)
@@ -129,10 +134,10 @@ class Request(RunOptions):
         """The most entries that its history can have."""
         return self.most_steps // int(self.history) + 1 if self.history else 0
 
-    def with_its_tol(self) -> Self:
-        """Return it with tol=0, unless that is given, for a run that is to do as it is told and seek no optimum."""
-        told = self.batch_size or self.epochs is not None or callable(self.loss)
-        return replace(self, tol=0) if self.tol is None and told else self
+    def with_default_tol(self) -> Self:
+        """Return the request with `tol` defaulting to 0, if it has `batch_size`, `epochs` or a loss of the user's."""
+        takes_every_step = self.batch_size or self.epochs is not None or callable(self.loss)
+        return replace(self, tol=0) if self.tol is None and takes_every_step else self
 
     @property
     def is_likelihood(self) -> bool:
@@ -184,8 +189,11 @@ class Request(RunOptions):
             "loss='squared'": self.loss == "squared",
             "a loss of your own": callable(self.loss),
         }
-        for name in () if self.first_order else filter(given.get, given):
-            raise ValueError(f"{name} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser")
+        names = [name for name, is_given in given.items() if is_given]
+        if names and not self.first_order:
+            raise ValueError(
+                f"{names[0]} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser"
+            )
         if not callable(self.loss):
             return
         if is_traced(self.tol) or self.tol:

@@ -12,17 +12,23 @@ from jaxlogreg.training.rules.family import GridOptimiser
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.rules.optax_rule import is_optimiser
 
-TOLD = ("batch_size", "max_steps")  # to a function that makes a solver, if it names them
+_RUN_ARGUMENTS = ("batch_size", "max_steps")  # a function that makes a solver is given these, if it names them
 
 
-def asks_to_be_told(solver: Any) -> list[str]:
-    """Return what a function that makes a solver asks to be told, if it needs nothing else."""
-    if not callable(solver):
-        return []
-    arguments, bound = inspect.signature(solver).parameters, getattr(solver, "keywords", {})
-    told = [name for name in TOLD if name in arguments and name not in bound]
-    lacking = (each for name, each in arguments.items() if each.default is each.empty and name not in told)
-    return [] if any(each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in lacking) else told
+def run_arguments_of(solver: Any) -> list[str]:
+    """Return which of `batch_size` and `max_steps` a function that makes a solver takes, and has not been given."""
+    arguments = inspect.signature(solver).parameters if callable(solver) else {}
+    return [name for name in _RUN_ARGUMENTS if name in arguments and name not in getattr(solver, "keywords", {})]
+
+
+def needs_only_run_arguments(solver: Any) -> bool:
+    """Return whether `solver` is a function that can make a solver from `batch_size` and `max_steps` alone."""
+    if not (names := run_arguments_of(solver)):
+        return False
+    others = [each for name, each in inspect.signature(solver).parameters.items() if name not in names]
+    return all(
+        each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in others
+    )
 
 
 def check_solver(solver: Any) -> None:
@@ -34,7 +40,7 @@ def check_solver(solver: Any) -> None:
         if callable(rate) and not is_traced(decay) and decay:
             raise ValueError("weight_decay with a schedule has no fixed optimum (it acts as l2 = decay / rate): use l2")
     elif callable(solver):
-        if not asks_to_be_told(solver):
+        if not needs_only_run_arguments(solver):
             name = getattr(solver, "__name__", solver)
             raise ValueError(f"solver is the function {name}: call it, as in optax.adam(0.01)")
     elif not (is_optimiser(solver) or isinstance(solver, GridOptimiser) or solver in NAMED_SOLVERS):

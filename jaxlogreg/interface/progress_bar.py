@@ -34,7 +34,7 @@ def showing(description: str, total: float | None = None) -> Iterator["ProgressB
 
 
 def reach(share: float) -> None:
-    """Say how much is done of the `ProgressBar.part` in hand, if there is one."""
+    """Say how much is done of the `ProgressBar.section` in hand, if there is one."""
     if report := _report.get():
         report(share)
 
@@ -46,7 +46,7 @@ class ProgressBar:
         self._lock = threading.Lock()
 
     @contextmanager
-    def part(self, amount: float) -> Iterator[None]:
+    def section(self, amount: float) -> Iterator[None]:
         """The scope of some work, which may call `reach` as it goes."""
         done = 0.0
 

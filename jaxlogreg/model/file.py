@@ -24,7 +24,7 @@ from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-VERSIONS = {"model": 5, "sweep": 3, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
+VERSIONS = {"model": 5, "sweep": 4, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
 _OPEN_FILES = "/proc/self/fd"
 
 

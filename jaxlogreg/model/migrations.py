@@ -27,16 +27,8 @@ def upgrade(kind: str, version: int, arrays: Arrays, fields: Fields) -> None:
         _model(version, arrays, fields)
     elif kind == "checkpoint" and version < 4:
         _checkpoint(arrays, fields)
-    elif kind == "sweep" and version in _MODEL_IN_SWEEP:
-        fields["history_cost"], status = None, arrays["status"]
-        arrays["_history_every"] = np.full(len(status), fields["statistics"][0].get("history_every", 1))
-        arrays["_seconds"] = np.full(status.shape, np.nan)
-        _fits(_MODEL_IN_SWEEP[version], arrays, fields["encoding"], fields["statistics"])
-        if fields["best"]:
-            _model(_MODEL_IN_SWEEP[version], arrays, fields["best"], prefix="best.")
-        for statistics in fields["statistics"]:
-            if any(note.startswith(_LEFT_OUT) for note in statistics["notes"]):
-                statistics["notes"][:1] = [f"{_LEFT_OUT}.", "Under a strong penalty its roc_auc is far too low."]
+    elif kind == "sweep" and version < 4:
+        _sweep(version, arrays, fields)
 
 
 def files_of_unlisted_run(version: str, results: Fields, stems: Iterable[str], models: Iterable[str]) -> set[str]:
@@ -113,6 +105,22 @@ def _checkpoint(arrays: Arrays, fields: Fields) -> None:
         arrays[f"0.{name}"] = arrays.pop(name)
     fields.clear()
     fields |= {"identity": identity, "versions": None, "finished": False, "fits": {"0": own}}
+
+
+def _sweep(version: int, arrays: Arrays, fields: Fields) -> None:
+    status = arrays["status"]
+    arrays["_draws"] = np.zeros(len(status))  # only the first seed's folds were described
+    if version == 3:
+        return
+    fields["history_cost"] = None
+    arrays["_history_every"] = np.full(len(status), fields["statistics"][0].get("history_every", 1))
+    arrays["_seconds"] = np.full(status.shape, np.nan)
+    _fits(_MODEL_IN_SWEEP[version], arrays, fields["encoding"], fields["statistics"])
+    if fields["best"]:
+        _model(_MODEL_IN_SWEEP[version], arrays, fields["best"], prefix="best.")
+    for statistics in fields["statistics"]:
+        if any(note.startswith(_LEFT_OUT) for note in statistics["notes"]):
+            statistics["notes"][:1] = [f"{_LEFT_OUT}.", "Under a strong penalty its roc_auc is far too low."]
 
 
 def _model(version: int, arrays: Arrays, fields: Fields, prefix: str = "") -> None:

@@ -188,6 +188,11 @@ def likelihood_for(n_classes: int) -> Likelihood:
     return Bernoulli() if n_classes == 2 else Softmax(n_classes)
 
 
+def count_outputs(n_classes: int) -> int:
+    """Return K, the number of logits for each row. Two classes need only one."""
+    return n_classes if n_classes > 2 else 1
+
+
 def smoothed(likelihood: Likelihood, smoothing: Array) -> Likelihood:
     """Return the likelihood with label smoothing, unless that is known to be zero."""
     if is_traced(smoothing):

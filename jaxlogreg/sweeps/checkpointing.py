@@ -16,8 +16,9 @@ from jaxlogreg.checkpoints.identity import (
     record_of_training,
 )
 from jaxlogreg.checkpoints.store import SweepCheckpoint
+from jaxlogreg.inputs.solver import run_arguments_of
 from jaxlogreg.objective.likelihoods import likelihood_for
-from jaxlogreg.sweeps.grid_settings import split_points, told_names
+from jaxlogreg.sweeps.grid_settings import split_points
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.shared_data import SharedData
 from jaxlogreg.sweeps.training_runs import runs_of
@@ -88,7 +89,7 @@ def _in_earlier_formats(shared_data: SharedData, settings: Sequence[Setting]) ->
     training, runs = runs_of(shared_data, trained, [0])
     points = split_points([setting.point or {} for setting in trained], shared_data.request)
     rules = [
-        earlier_rules.of_run(training, run, None if told_names(point.solver) else point.solver, point.arguments)
+        earlier_rules.of_run(training, run, None if run_arguments_of(point.solver) else point.solver, point.arguments)
         for run, point in zip(runs, points, strict=True)
     ]
     return earlier.of_sweep([setting.options for setting in settings], training, runs, rules, shared)

@@ -30,10 +30,14 @@ class Scored(NamedTuple):
 
 
 def fit_and_score(study: Study) -> Scored:
-    """Fit every setting to every fold, and score each fit on the rows that it has held out."""
-    parts, indices, scores, shifts = [], [], [], None
-    for folds in study.folds.values():
-        indices.append([index for index, setting in enumerate(study.settings) if study.folds_of(setting) is folds])
+    """Fit every setting to every fold, and score each fit on the rows that it has held out.
+
+    With `cv=k` each seed has drawn its own folds, so the seeds are then fitted one after another.
+    """
+    all_results, indices, scores, shifts = [], [], [], None
+    draws = study.draws()
+    for draw, folds in enumerate(study.folds.values()):
+        indices.append(np.flatnonzero(draws == draw))
         settings = [study.settings[index] for index in indices[-1]]
         shared_data = study.shared_data_for(folds)
         results = fit_settings(shared_data, settings)
@@ -43,11 +47,11 @@ def fit_and_score(study: Study) -> Scored:
             else:
                 rows = study.validation or shared_data.rows
                 found = score_members(results, shared_data, settings, folds, rows, study.scores)
-        parts.append(results)
+        all_results.append(results)
         scores.append(found)
     order = np.argsort(np.concatenate(indices))
     by_name = {name: np.concatenate([each[name] for each in scores])[order] for name in scores[0]}
-    return Scored(Results.in_order(parts, indices), by_name, shifts)
+    return Scored(Results.in_order(all_results, indices), by_name, shifts)
 
 
 def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResult:
@@ -60,7 +64,8 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
     first_seed = first_replicates(columns)
 
     cannot_choose = not study.holds_out and needs_held_out(columns, study.select)
-    index, best = None if cannot_choose else _best_index(study, scored, first_seed, rule), None
+    index = None if cannot_choose else _best_index(study, scored, first_seed, rule)
+    best = None
     if index is not None and refit:
         setting = study.settings[index]
         outcome = fit_to_all_the_rows(study, setting, results.at(first_seed == index))
@@ -92,6 +97,7 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
         **results.curves(shared_data.score_names)._asdict(),
         _encoding=dataset.encoding,
         _statistics=_statistics(study, results, cannot_choose),
+        _draws=study.draws(),
         _history_every=np.array([int(setting.options.history) or 1 for setting in study.settings]),
         _seconds=results.seconds,
         _held_by=_by_given_row(study, held_by, filler=-1),
@@ -102,7 +108,8 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
 
 def _best_index(study: Study, scored: Scored, first_seed: np.ndarray, rule: str) -> int | None:
     """Return the index of the best setting, or None with a warning if no setting can be trusted."""
-    weights = study.folds_of(study.settings[0]).held_weights
+    by_draw = [np.broadcast_to(folds.held_weights, folds.count) for folds in study.folds.values()]
+    weights = np.array(by_draw, float)[study.draws()]
     index = best_setting(study.settings, first_seed, scored.results.status, scored.scores, study.select, weights, rule)
     if index is None:
         warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
@@ -120,8 +127,8 @@ def _by_given_row(study: Study, by_row: np.ndarray | None, filler: int) -> np.nd
 
 
 def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[Statistics, ...]:
-    """Return, for each fold, what its members have in common."""
-    shared_data, dataset, folds = study.shared_data, study.dataset, study.folds_of(study.settings[0])
+    """Return what the fits to one fold have in common, for each fold of each draw in turn."""
+    shared_data, dataset, draws = study.shared_data, study.dataset, study.draws()
     shared = replace(
         Statistics("", 0, 0, shared_data.rows.intercept, 0, None, None, shared_data.rows.placement.device_kind),
         notes=_notes(study, cannot_choose),
@@ -129,11 +136,15 @@ def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[St
         dropped=dataset.dropped,
         offset=dataset.observations.offset is not None,
     )
-    by_fold = np.broadcast_arrays(folds.rows, folds.weights, results.weight[0], folds.held_weights)
-    return tuple(
-        replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)
-        for count, weight, total, held in np.array(by_fold, float).T.tolist()
-    )
+    statistics = []
+    for draw, folds in enumerate(study.folds.values()):
+        objective_weights = results.weight[np.argmax(draws == draw)]
+        by_fold = np.broadcast_arrays(folds.rows, folds.weights, objective_weights, folds.held_weights)
+        statistics += [
+            replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)
+            for count, weight, total, held in np.array(by_fold, float).T.tolist()
+        ]
+    return tuple(statistics)
 
 
 def _notes(study: Study, cannot_choose: bool) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ from jaxlogreg.sweeps.axes import Described, describe_value, is_absent, levels
 
 # The fields of a `SweepResult` that hold arrays. Their names are also the names in the file.
 _FLOAT_ARRAYS = ("coef", "intercept", "objective", "history", "_shifts", "_marks", "_seconds")
-_INTEGER_ARRAYS = ("status", "steps", "best_step", "_held_by", "_history_every")
+_INTEGER_ARRAYS = ("status", "steps", "best_step", "_held_by", "_history_every", "_draws")
 _DICTS_OF_ARRAYS = ("scores", "validation_history", "history_cost")
 
 _INTEGER_SETTINGS = ("batch_size", "epochs", "max_steps", "seed")

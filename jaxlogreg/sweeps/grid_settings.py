@@ -13,19 +13,16 @@ from typing import Any, NamedTuple
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.request import Request
-from jaxlogreg.inputs.solver import TOLD
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime.scopes import Scope
-from jaxlogreg.sweeps.grid import Point, arguments_of, keys_of_the_fit, with_keywords
-from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.grid import Point, keys_of_the_fit, with_keywords
+from jaxlogreg.sweeps.settings import PENALTY_KEYS, Setting
 from jaxlogreg.sweeps.shared_data import SharedData
 from jaxlogreg.training.rules import layer_like
 from jaxlogreg.training.rules.family import GridOptimiser
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.rules.optax_rule import is_optimiser
-
-_PENALTY_KEYS = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength")
 
 
 class SplitPoint(NamedTuple):
@@ -43,14 +40,14 @@ def settings_of(
     """Return a setting for each point. Call it under the user's own settings of JAX, since it calls their functions."""
     split = split_points(points, request)
     requests = _once_for_each_value([each.keywords for each in split], functools.partial(with_keywords, request))
-    solvers = _solvers(_with_told_arguments(split, requests, n_rows), shared_data)
+    solvers = _solvers(_with_run_arguments(split, requests, n_rows), shared_data)
 
     checked: dict[tuple[int, int], Request] = {}
     options = []
     for own, solver in zip(requests, solvers, strict=True):
         kind = id(own), id(solver.family if isinstance(solver, GridOptimiser) else solver)
         if kind not in checked:
-            checked[kind] = own.with_solver(solver).on(n_rows)
+            checked[kind] = own.with_solver(solver).for_rows(n_rows)
         options.append(checked[kind].with_solver(solver))
 
     def penalty_of(keywords: Point) -> Penalty:
@@ -70,28 +67,22 @@ def split_points(points: Sequence[Point], request: Request) -> list[SplitPoint]:
             fit_keys[id(solver)] = keys_of_the_fit(request.penalty, solver)
         own = SplitPoint({}, {}, solver, {})
         for name, value in point.items():
-            is_for_the_fit = name in fit_keys[id(solver)]
-            part = own.arguments if not is_for_the_fit else own.penalty if name in _PENALTY_KEYS else own.keywords
-            part[name] = value
+            if name not in fit_keys[id(solver)]:
+                own.arguments[name] = value
+            elif name in PENALTY_KEYS:
+                own.penalty[name] = value
+            else:
+                own.keywords[name] = value
         split.append(own)
     return split
 
 
-def told_names(solver: Any) -> list[str]:
-    """Return which of `batch_size` and `max_steps` a function that makes a solver must be told."""
-    return [name for name in TOLD if name in arguments_of(solver) and name not in getattr(solver, "keywords", {})]
-
-
-def _with_told_arguments(points: list[SplitPoint], requests: list[Request], n_rows: int) -> list[SplitPoint]:
-    """Return the points, with the facts that their solvers ask to be told added to the solvers' arguments."""
-    told: dict[int, Point] = {}  # for each distinct request, which has the solver among its keywords
-    for request in requests:
-        if id(request) not in told:
-            told[id(request)] = {name: request.facts_for_a_solver(n_rows)[name] for name in told_names(request.solver)}
+def _with_run_arguments(points: list[SplitPoint], requests: list[Request], n_rows: int) -> list[SplitPoint]:
+    """Return the points, with `batch_size` and `max_steps` among the arguments of any solver that names them."""
+    distinct = {id(request): request for request in requests}  # a request has its solver among its keywords
+    extra = {key: request.run_arguments(n_rows) for key, request in distinct.items()}
     pairs = zip(points, requests, strict=True)
-    return [
-        point._replace(arguments=point.arguments | told[id(own)]) if told[id(own)] else point for point, own in pairs
-    ]
+    return [point._replace(arguments=point.arguments | extra[id(request)]) for point, request in pairs]
 
 
 def _solvers(points: list[SplitPoint], shared_data: SharedData) -> list[Any]:

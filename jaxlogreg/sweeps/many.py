@@ -146,7 +146,7 @@ def _fit_to_each_split(
 ) -> F:
     """Return the fits of one setting to each resample, or to each of the `targets`, as a `kind` of `Fits`."""
     dataset = inputs.dataset
-    request = with_curves(request).on(inputs.n_rows)
+    request = with_curves(request).for_rows(inputs.n_rows)
     validation, kept = read_validation(request, dataset)
     if held_targets is not None and kept is not None:
         held_targets = held_targets[kept]
@@ -165,7 +165,7 @@ def _fit_to_each_split(
         shared_data = replace(SharedData.of(request, dataset, data, splits), checkpoint=checkpoint)
         if held and validation:
             held_rows = functools.partial(_held_out_rows, held, validation, held_targets)
-            shared_data = replace(shared_data, scores=curve_scores(request, dataset), held_rows=held_rows)
+            shared_data = replace(shared_data, curve_scores=curve_scores(request, dataset), held_rows=held_rows)
         if checkpoint:
             of_splits = record_of_splits(shared_data, held_targets, checkpoint)
             (setting,) = open_checkpoint(checkpoint, shared_data, [setting], [of_splits])

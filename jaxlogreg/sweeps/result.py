@@ -57,7 +57,8 @@ class SweepResult:
     validation_history: dict[str, np.ndarray] | None = None  # score -> its values at the steps of `history`
     best_step: np.ndarray | None = None  # under `patience`, the step whose parameters each member has
     _encoding: Encoding | None = None
-    _statistics: tuple[Statistics, ...] = ()  # what each fold's members have in common
+    _statistics: tuple[Statistics, ...] = ()  # what a fold's members have in common: F for each draw of the folds
+    _draws: Any = None  # (S,): the index of each setting's draw, since each seed may draw its own folds
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
     history_cost: dict[str, np.ndarray] | None = None  # "passes" and "seconds" at the steps of `history`
     _history_every: Any = None  # (S,): the steps between each setting's entries
@@ -219,7 +220,7 @@ class SweepResult:
         estimate = self._described(index)
         if n_folds > 1:
             estimate += f", fold {fold % n_folds}"
-        of_fold = self._statistics[fold]
+        of_fold = self._statistics[self._draws[index] * n_folds + fold % n_folds]
         coef = self.coef[index, fold]
         n_contrasts = len(self.classes) - 1
         n_coefficients = min(int(np.count_nonzero(coef)), n_contrasts * coef.shape[-1])
@@ -241,7 +242,8 @@ class SweepResult:
         if not scored.any():
             return scores[:, 0]
         weights = np.array([fold.held_out_weight for fold in self._statistics])
-        return np.average(scores[:, scored], axis=1, weights=weights[scored])
+        weights = weights.reshape(-1, len(scored))[self._draws]
+        return np.average(scores[:, scored], axis=1, weights=weights[:, scored])
 
     def _described(self, index: int) -> str:
         """Return a setting in words, such as "l2 = 0.1, l1 = 1"."""

@@ -11,6 +11,7 @@ from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.curves import Label
 
+PENALTY_KEYS = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength")  # of a grid
 _TIGHT = 1e-6  # a tolerance; where a fit stops within it, its start moves a log loss by about a millionth
 _AMPLE_STEPS = 100  # in which most fits converge from any start
 

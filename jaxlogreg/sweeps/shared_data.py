@@ -18,7 +18,7 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of
-from jaxlogreg.objective.likelihoods import likelihood_for
+from jaxlogreg.objective.likelihoods import count_outputs, likelihood_for
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
@@ -32,6 +32,8 @@ from jaxlogreg.training.rules.tracing import Traces
 
 @dataclass(frozen=True)
 class SharedData:
+    """A split is one fold, resample or target. Each setting is fitted to each split."""
+
     request: Request
     data: Data  # the rows, as a single fit would be given them
     rows: Data  # the same, but centred if all the solvers are exact
@@ -41,9 +43,9 @@ class SharedData:
     init: Params | None
     spread: np.ndarray | None  # each column's standard deviation in all the rows, under `standardize`
     evidence: bool = False  # whether each fit's log evidence is wanted
-    scores: Scores | None = None  # of the held-out curves, if any are kept
+    curve_scores: Scores | None = None  # on held-out rows at each entry of the history, if any are computed
     held_rows: Callable[[np.ndarray], Data] | None = None  # consecutive splits -> the rows of their curves
-    held_apart: bool = False  # each split has held-out rows of its own, and so is fitted apart from the others
+    one_fold_at_a_time: bool = False  # for curves under `cv`: fits that go together must share their held-out rows
     checkpoint: SweepCheckpoint | None = None
     traces: Traces = field(default_factory=Traces)
 
@@ -66,7 +68,7 @@ class SharedData:
     @property
     def outputs(self) -> int:
         """The number of logits for each row."""
-        return self.n_classes if self.n_classes > 2 else 1
+        return count_outputs(self.n_classes)
 
     @property
     def devices(self) -> list[Any]:
@@ -76,12 +78,12 @@ class SharedData:
 
     @property
     def score_names(self) -> list[str]:
-        return self.scores.names if self.scores else []
+        return self.curve_scores.names if self.curve_scores else []
 
     @property
     def most_splits(self) -> int:
         """The number of splits that can be worked on at once."""
-        return 1 if self.held_apart else self.splits.most_at_once(self.rows)
+        return 1 if self.one_fold_at_a_time else self.splits.most_at_once(self.rows)
 
     def task(self, setting: Setting, in_sweep: bool = False) -> Task:
         """Return the task of one setting on all the rows."""
@@ -94,7 +96,10 @@ class SharedData:
         return penalty.for_theta(self.rows.shape[1], self.rows.intercept)
 
     def split(self, rows: Data, splits: Sequence[int]) -> tuple[Data, Totals, np.ndarray | None]:
-        """Return `rows` with a member for each of some consecutive splits, and those splits' totals and `spread`."""
+        """Return `rows` under the weights of some consecutive splits, and those splits' totals and `spread`.
+
+        X is not copied. The splits' weights or labels are a `Variant` of the rows, whose first axis is the splits.
+        """
         likelihood = likelihood_for(self.n_classes)
         split_rows = self.splits.of(np.array(splits), rows, likelihood)
         if self.splits.make is None:
@@ -103,12 +108,12 @@ class SharedData:
 
     def held_out(self, splits: Sequence[int], training: Data) -> HeldOut | None:
         """Return the held-out rows of some consecutive splits, with any class weights of their `training` rows."""
-        if self.scores is None or self.held_rows is None:
+        if self.curve_scores is None or self.held_rows is None:
             return None
         held: Any = self.held_rows(np.array(splits))
         if self.request.score_class_weights and training.variant and training.variant.factors is not None:
             held = replace(held, variant=replace(held.variant or Variant.of(), factors=training.variant.factors))
-        return HeldOut(held, self.scores)
+        return HeldOut(held, self.curve_scores)
 
 
 def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Inputs:

@@ -23,10 +23,10 @@ def fit_settings(shared_data: SharedData, settings: Sequence[Setting]) -> Result
     trained = [index for index, setting in enumerate(settings) if setting.options.first_order]
     n_fits = len(settings) * shared_data.splits.count
     with shared_data.rows.placement.arithmetic(), showing(f"{n_fits:,} fits", n_fits) as bar:
-        parts = [solve_exactly(shared_data, [settings[index] for index in path], bar) for path in paths]
+        results = [solve_exactly(shared_data, [settings[index] for index in path], bar) for path in paths]
         if trained:
-            parts.append(train_settings(shared_data, [settings[index] for index in trained], bar))
-    return Results.in_order(parts, [*paths, trained])
+            results.append(train_settings(shared_data, [settings[index] for index in trained], bar))
+    return Results.in_order(results, [*paths, trained])
 
 
 def _paths_of_exact_fits(settings: Sequence[Setting]) -> list[list[int]]:

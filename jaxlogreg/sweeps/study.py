@@ -46,7 +46,7 @@ class Study:
     shared_data: SharedData
     folds: dict[int, Folds]  # by seed, since each seed of a grid draws a number of folds anew
     validation: Data | None
-    scores: Scores
+    scores: Scores  # of each finished fit
     select: str  # the name of the score that chooses the best setting
     loo: bool  # whether the scores are by approximate leave-one-out
     gather: Gather
@@ -55,14 +55,16 @@ class Study:
     def of(
         cls, X: Any, y: Any, grids: list[Grid], request: Request, cv: Any, select: Any, rule: str, stack: ExitStack
     ) -> "Study":
-        """Return the study. Its checkpoint, and a stream's temporary file, stay open for as long as `stack` does."""
+        """Read the call, place its rows, make its settings, and check them.
+
+        The checkpoint, and a stream's temporary file, stay open for as long as `stack` does.
+        """
         loo = isinstance(cv, str) and cv == "loo"
         axes = {name for grid in grids for name in grid}
         _check_held_out(request, cv, loo, is_stream=callable(X))
-        # If any setting is a training run, the rows must be placed as a training run needs them.
-        solvers = [solver for grid in grids for solver in grid.get("solver", [request.solver])]
-        for_placing = replace(request, solver=max(solvers, key=lambda solver: not isinstance(solver, str)))
+        for_placing = _request_for_placing(request, grids)
 
+        # Read the rows, the scores and the folds. If one of several processes refuses them, all do.
         with among_processes(request.mesh) as gather:
             inputs = _read(X, y, request, cv, grids, gather, stack)
             dataset = inputs.dataset
@@ -76,25 +78,30 @@ class Study:
             check_rule(rule, first_folds.count, axes)
             spec = dataset.spec(for_placing, sum(map(count_settings, grids)) * first_folds.count)
 
+        # Place the rows, from which any "auto" path of strengths follows.
         with spec.placement.arithmetic():
             data, validation, checkpoint = _prepare(stack, inputs, for_placing, spec, list(folds.values()))
             shared_data = SharedData.of(for_placing, dataset, data, first_folds.training)
             points = points_of(grids, request, shared_data, dataset.encoding)
-        settings = settings_of(points, request, shared_data, dataset.encoding, inputs.n_rows)
 
+        # This calls the user's function for the optimiser, so it is outside the fit's settings of JAX.
+        settings = settings_of(points, request, shared_data, dataset.encoding, inputs.n_rows)
+        options = [setting.options for setting in settings]
+        has_held_out_rows = first_folds.training.are_folds or validation is not None
+        has_curves = has_held_out_rows and (options[0].history or request.patience)
+        shared_data = replace(
+            shared_data,
+            evidence=name_of(select) == "log_evidence",
+            curve_scores=curve_scores(request, dataset) if has_curves else None,
+            checkpoint=checkpoint,
+        )
+
+        # Check all that can be checked, and only then shuffle a stream, which reads the whole of it.
         with spec.placement.arithmetic():
-            shared_data = replace(shared_data, evidence=name_of(select) == "log_evidence", checkpoint=checkpoint)
             _check_ahead(settings, shared_data, dataset, loo)
-            has_held_out_rows = first_folds.training.are_folds or validation is not None
-            if has_held_out_rows and (settings[0].options.history or request.patience):
-                shared_data = replace(shared_data, scores=curve_scores(request, dataset))
-            options = [setting.options for setting in settings]
-            shared_data = replace(
-                shared_data, data=shuffled_if_streamed(stack, shared_data.data, options, request.seed)
-            )
-            if scores.any_users:  # they are tried now, since one that raised later would lose the whole sweep
-                theta = np.zeros((1, shared_data.outputs, data.shape[1] + 1))
-                scores.on(first_folds.scored_rows(0, validation or shared_data.rows), theta)
+            _try_user_scores(scores, first_folds, shared_data, validation)
+            shuffled = shuffled_if_streamed(stack, shared_data.data, options, request.seed)
+        shared_data = replace(shared_data, data=shuffled)
         study = cls(dataset, settings, shared_data, folds, validation, scores, name_of(select), loo, gather)
         return study._with_keys(checkpoint) if checkpoint else study
 
@@ -111,6 +118,11 @@ class Study:
         """Return the folds on which a setting is fitted, which its seed may have drawn."""
         return self.folds[setting.options.seed] if len(self.folds) > 1 else next(iter(self.folds.values()))
 
+    def draws(self) -> np.ndarray:
+        """Return the index of each setting's folds among the values of `folds`, (S,)."""
+        indices = {id(folds): index for index, folds in enumerate(self.folds.values())}
+        return np.array([indices[id(self.folds_of(setting))] for setting in self.settings])
+
     def shared_data_for(self, folds: Folds) -> SharedData:
         """Return the shared data whose splits are these folds."""
         shared_data, validation = self.shared_data, self.validation
@@ -119,8 +131,8 @@ class Study:
             return validation or folds.scored_rows(splits[0], replace(shared_data.data, variant=None))  # type: ignore[type-var]
 
         splits = replace(folds.training, balanced=shared_data.splits.balanced)
-        held_apart = bool(shared_data.scores) and validation is None
-        return replace(shared_data, splits=splits, held_rows=held_rows, held_apart=held_apart)
+        has_curves_on_folds = shared_data.curve_scores is not None and validation is None
+        return replace(shared_data, splits=splits, held_rows=held_rows, one_fold_at_a_time=has_curves_on_folds)
 
     def _with_keys(self, checkpoint: SweepCheckpoint) -> "Study":
         """Return the study with its settings' keys in the checkpoint, which is refused if it holds other runs."""
@@ -143,6 +155,13 @@ def _check_held_out(request: Request, cv: Any, loo: bool, is_stream: bool) -> No
         )
     if request.validation is None and (cv is None or loo):
         refuse_held_out_stopping(request, "pass validation=(X, y), or cv with folds")
+
+
+def _request_for_placing(request: Request, grids: list[Grid]) -> Request:
+    """Return the request with a first-order solver, if the grid has any. The rows are then placed as training needs."""
+    solvers = [solver for grid in grids for solver in grid.get("solver", [request.solver])]
+    first_order = [solver for solver in solvers if not isinstance(solver, str)]  # an exact solver is given by its name
+    return replace(request, solver=(first_order or solvers)[0])
 
 
 def _read(X: Any, y: Any, request: Request, cv: Any, grids: list[Grid], gather: Gather, stack: ExitStack) -> Inputs:
@@ -219,6 +238,13 @@ def _check_ahead(settings: list[Setting], shared_data: SharedData, dataset: Data
                 "log_evidence needs the cross-entropy and a Gaussian prior in every setting: "
                 "l2 > 0 or prior_std, and no l1, penalty or label_smoothing"
             )
+
+
+def _try_user_scores(scores: Scores, folds: Folds, shared_data: SharedData, validation: Data | None) -> None:
+    """Call the user's scores once, at zero. One that raised after the fits would lose the whole sweep."""
+    if scores.any_users:
+        rows = shared_data.rows if validation is None else validation
+        scores.on(folds.scored_rows(0, rows), np.zeros((1, shared_data.outputs, rows.shape[1] + 1)))
 
 
 def _has_an_evidence(setting: Setting) -> bool:

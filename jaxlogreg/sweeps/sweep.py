@@ -33,13 +33,15 @@ def sweep(
         X, y: As for `fit`. Or X is a stream, as for `fit_stream`, y is None, and each pass serves all the settings.
         grid: name -> values. The names are l2, l1, prior_std, alpha, l1_ratio, label_smoothing, batch_size, epochs,
             max_steps, seed, solver, the `strength` of `penalty`, and the arguments of `solver`, which is then a
-            function that makes one, such as `optax.adam`. If it names `batch_size` or `max_steps`, it is given them.
-            Seeds are replicates, over which the scores are averaged.
+            function that makes one, such as `optax.adam`. If that function has an argument named `batch_size` or
+            `max_steps`, it is given the run's value.
+            Seeds are replicates, over which the scores are averaged. With `cv=k`, each seed draws its own folds.
             For l1, alpha or strength, "auto" is a path of 50, down from where the first coefficient enters.
             For l2 it is 50 strengths whose range follows from the scale of X.
             Or a list of such grids or of single points, each with its own keys.
         cv: A number of stratified folds, each row's fold, a scikit-learn splitter, or what its `split` yields.
             Or "loo", for approximate leave-one-out from one fit of each setting.
+            A fold's minibatches are drawn from all the rows, and its held-out rows have no weight in them.
         validation: (X, y), (X, y, sample_weight) or (X, y, sample_weight, offset), in place of `cv`.
             With neither, the scores are of the training rows, which choose no penalty: `best` is then None.
         scores: Beside log_loss, accuracy, brier and roc_auc: "f1", "average_precision", "top_5_accuracy" and the

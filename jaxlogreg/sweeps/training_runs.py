@@ -20,18 +20,22 @@ from jaxlogreg.training.training_set import Run, TrainingSet
 
 
 def train_settings(shared_data: SharedData, settings: list[Setting], bar: ProgressBar) -> Results:
-    """Return the results of a training run of every setting on every split."""
-    parts = []
+    """Return the results of a training run of every setting on every split.
+
+    All the splits train together if memory allows. Folds with held-out curves or `patience` train one at a time. A
+    fold's batches are drawn from all N rows, in which its held-out rows have no weight.
+    """
+    by_chunk = []
     for splits in in_chunks(range(shared_data.splits.count), shared_data.most_splits):
         training, runs = runs_of(shared_data, settings, splits)
         checkpoint = SavedRuns(shared_data.checkpoint, training, runs) if shared_data.checkpoint else None
-        with bar.part(len(runs)):
+        with bar.section(len(runs)):
             results = train(training, runs, checkpoint, shared_data.devices, shared_data.request.max_members)
         if shared_data.evidence:
             for index in np.flatnonzero(results.status == Status.CONVERGED):
                 results.log_evidence[index] = _log_evidence(training, runs[index], results.at((index, 0)))
-        parts.append(Results(*(field.reshape(len(settings), len(splits), *field.shape[2:]) for field in results)))
-    return Results.joined(parts, axis=1)
+        by_chunk.append(Results(*(field.reshape(len(settings), len(splits), *field.shape[2:]) for field in results)))
+    return Results.joined(by_chunk, axis=1)
 
 
 def runs_of(
@@ -43,12 +47,12 @@ def runs_of(
     training = TrainingSet(data, shared_data.n_classes, totals, held_out, shared_data.init, shared_data.traces)
     runs = []
     for setting in settings:
-        for variant, split in enumerate(splits):
+        for index, split in enumerate(splits):
             penalty = setting.penalty
             if spread is not None:
-                penalty = standardised(penalty, take_members(spread, [variant]))
-            config = training.config_of(setting.options, penalty, variant)
-            runs.append(Run(setting.options, config, variant, setting.label(split), setting.run_key(split)))
+                penalty = standardised(penalty, take_members(spread, [index]))
+            config = training.config_of(setting.options, penalty, index)
+            runs.append(Run(setting.options, config, index, setting.label(split), setting.run_key(split)))
     return training, runs
 
 

@@ -57,7 +57,7 @@ def advance(
     stops = steps.stops[: steps.n_parts]
     due = np.flatnonzero(group.is_evaluated_at(stops))
     thetas, penalties = _saved_by_each_run(running, slices, advanced, due)
-    seconds = group.workers.share * max(running_seconds() - began, 1e-9) / len(running)
+    seconds = group.workers.fraction * max(running_seconds() - began, 1e-9) / len(running)
     share_of_segment = (stops[due] - states.step) / max(stops[-1] - states.step, 1)
     seconds_so_far = group.stepping_seconds[running, None] + seconds * share_of_segment
     group.stepping_seconds[running] += seconds
@@ -86,7 +86,8 @@ def _next_steps(group: Group, step: int, observed: Observed) -> StepRange:
         boundaries.append(stop)
     firsts, stops = np.array(boundaries[:-1]), np.array(boundaries[1:], np.int32)
     counts = np.minimum(firsts[:, None] + np.arange(shape.part_steps), _LARGEST_COUNT).astype(np.int32)
-    return StepRange(counts, stops, np.int32((firsts < end).sum() or 1))
+    n_parts = max((firsts < end).sum(), 1)  # with no step to take, one empty part still saves the parameters
+    return StepRange(counts, stops, np.int32(n_parts))
 
 
 def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | None) -> list[_Call]:
@@ -106,9 +107,9 @@ def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | N
             n_columns = min(sampling.capacity, data.shape[1]) if sampling.lazy else None
         configs = take_runs(group.configs, each.runs)
         lazy_configs = None if n_columns is None else take_runs(group.lazy_configs(n_columns), each.runs)
-        calls.append(
-            _Call(sampling, take_members(data, [0]), RunInputs(configs, lazy_configs, seeds, batches), each.states)
-        )
+        # The rows are shared by all the runs. Each run's fold reaches the step through its `config.variant`.
+        rows = take_members(data, [0])
+        calls.append(_Call(sampling, rows, RunInputs(configs, lazy_configs, seeds, batches), each.states))
     return calls
 
 

@@ -22,7 +22,7 @@ from jaxlogreg.training.training_set import Run, TrainingSet
 def gap_estimator_of(training: TrainingSet, run: Run) -> Task:
     """Return the task by which the exact solvers judge a run: that of the objective which the run really minimises."""
     config = run.config
-    data, totals = take_members((training.data, training.totals), [run.variant])
+    data, totals = take_members((training.data, training.totals), [run.variant_index])
     penalty = config.penalty_with_decay().for_theta(data.shape[1], config.fit_intercept)
     problem = Problem(data, cast(Likelihood, config.loss), penalty.scaled(config.divisor, config.divisor))
     return make_gap_estimator(problem, totals, run.options)

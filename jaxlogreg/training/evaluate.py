@@ -17,7 +17,7 @@ from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.training.advance import Snapshots
 from jaxlogreg.training.group import Group
-from jaxlogreg.training.program_shape import even_share
+from jaxlogreg.training.program_shape import equal_chunk_size
 from jaxlogreg.training.row_loss import RowLoss
 
 Sums = tuple[np.ndarray, ...]  # the loss of the rows, (..., 1, 1), and if there is a `tol` its gradient, (..., K, P)
@@ -98,25 +98,25 @@ def _repays_compiling(data: Data, n_thetas: int) -> bool:
     return not (isinstance(data, Rows) and data.placement.blocking(data.work._replace(members=n_thetas)).in_numpy)
 
 
-def _at_each_snapshot(group: Group, snapshots: Snapshots, evaluation: _Pass) -> Sums:
+def _at_each_snapshot(group: Group, snapshots: Snapshots, over_rows: _Pass) -> Sums:
     """Return the arrays of a pass with the leading axes (R, E). The group's threads each take some thetas at a time."""
     began, shape = running_seconds(), snapshots.thetas.shape[:2]
     thetas = snapshots.thetas.reshape(-1, *snapshots.thetas.shape[2:])
-    variants = group.variants[snapshots.runs].repeat(shape[1])
+    variants = group.variant_indices[snapshots.runs].repeat(shape[1])
     size = _thetas_in_a_call(group)
 
     def of_chunk(first: int) -> Sequence[np.ndarray]:
-        return _call(group, evaluation, thetas[first : first + size], variants[first : first + size])
+        return _call(group, over_rows, thetas[first : first + size], variants[first : first + size])
 
     found = map_in_threads(of_chunk, range(0, len(thetas), size), group.workers.n_threads)
     arrays = [np.concatenate(parts) for parts in zip(*found, strict=True)]
-    group.evaluating_seconds[snapshots.runs] += group.workers.share * max(running_seconds() - began, 0) / shape[0]
+    group.evaluating_seconds[snapshots.runs] += group.workers.fraction * max(running_seconds() - began, 0) / shape[0]
     return tuple(array.reshape(*shape, *array.shape[1:]) for array in arrays)
 
 
-def _call(group: Group, evaluation: _Pass, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
+def _call(group: Group, over_rows: _Pass, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
     """Return the arrays of a pass for some thetas, each on its own variant of the rows."""
-    function, fixed, rows, given, compiles = evaluation
+    function, fixed, rows, given, compiles = over_rows
     if not compiles:
         return function(*fixed, take_members(rows, variants), given, thetas)
     size, count = _thetas_in_a_call(group), len(thetas)
@@ -142,7 +142,7 @@ def _thetas_in_a_call(group: Group) -> int:
         logits = costs.EVALUATED_LOGITS_AS_RUNS_STOP
     else:
         logits = costs.EVALUATED_LOGITS_ON_A_CPU
-    return even_share(_thetas_in_a_segment(group), max(1, logits // group.training.outputs))
+    return equal_chunk_size(_thetas_in_a_segment(group), max(1, logits // group.training.outputs))
 
 
 def _total(term: Term, data: Data, loss: Any, theta: Array) -> Any:

@@ -29,7 +29,7 @@ class Workers(NamedTuple):
 
     copies: Sequence[Data]  # of the rows, one on each of its devices
     n_threads: int
-    share: float  # of the whole machine, by which the group's seconds are multiplied
+    fraction: float  # of the whole machine, by which the group's seconds are multiplied
 
 
 class Slice(NamedTuple):
@@ -81,7 +81,7 @@ class Group:
         self.training, self.runs, self.workers = training, runs, workers
         self.options = options = runs[0].options
         self.seeds = np.array([run.options.seed for run in runs], np.int32)
-        self.variants = np.array([run.variant for run in runs])
+        self.variant_indices = np.array([run.variant_index for run in runs])
         self.divisors = np.array([run.config.divisor for run in runs], float)
         self.first_theta = np.asarray(training.first_theta(runs[0].config.penalty))
 

@@ -75,7 +75,7 @@ def bytes_of_a_run(training: TrainingSet, run: Run) -> int:
     return training.data.placement.dtype.itemsize * cells + 8 * preconditioner_cells
 
 
-def even_share(total: int, most: int) -> int:
+def equal_chunk_size(total: int, most: int) -> int:
     """Return the size of the fewest equal parts, of at most `most`, that cover `total`."""
     return math.ceil(total / math.ceil(total / most))
 
@@ -98,7 +98,7 @@ def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) ->
         if gains_little or work.step_seconds(narrower) < least_seconds:
             break
         width = narrower
-    return even_share(n_runs, width)
+    return equal_chunk_size(n_runs, width)
 
 
 def _part_steps(training: TrainingSet, options: RunOptions, work: StepWork, width: int, most: int) -> int:
@@ -109,9 +109,9 @@ def _part_steps(training: TrainingSet, options: RunOptions, work: StepWork, widt
         return min(most, math.ceil(seconds / work.step_seconds(width)))
 
     if interval := options.evaluation_interval(training.n_rows):
-        return even_share(interval, steps_in(costs.LONGEST_PART_SECONDS))
+        return equal_chunk_size(interval, steps_in(costs.LONGEST_PART_SECONDS))
     epoch, short = options.steps_in_an_epoch(training.n_rows), steps_in(costs.SHORTEST_PART_SECONDS)
-    return short // epoch * epoch or even_share(epoch, steps_in(costs.LONGEST_PART_SECONDS))
+    return short // epoch * epoch or equal_chunk_size(epoch, steps_in(costs.LONGEST_PART_SECONDS))
 
 
 def _parts(training: TrainingSet, options: RunOptions, work: StepWork, width: int, part_steps: int, n_runs: int) -> int:

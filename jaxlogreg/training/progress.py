@@ -77,11 +77,11 @@ def update_progress(progress: Progress, found: Evaluation, verdicts: Array, limi
     status = xp.where(verdicts == RUNNING, status, verdicts)
     status = xp.where(is_sound, status, np.int32(Status.DIVERGED))
 
-    stops = is_new & (status != RUNNING)
-    counts = is_new & (xp.cumsum(stops, axis=1) == stops)  # no earlier evaluation has stopped the run
-    last = _latest(counts & is_sound, found, progress.last)
-    best = None if progress.best is None else _latest(counts & is_sound & improves, found, progress.best)
-    status, stopped_at = _latest(counts & stops, (status, found.step), (progress.status, progress.stopped_at))
+    is_stop = is_new & (status != RUNNING)
+    is_counted = is_new & (xp.cumsum(is_stop, axis=1) == is_stop)  # no earlier evaluation has stopped the run
+    last = _latest(is_counted & is_sound, found, progress.last)
+    best = None if progress.best is None else _latest(is_counted & is_sound & improves, found, progress.best)
+    status, stopped_at = _latest(is_counted & is_stop, (status, found.step), (progress.status, progress.stopped_at))
     return progress._replace(last=last, best=best, status=status, stopped_at=stopped_at)
 
 
@@ -95,16 +95,22 @@ def with_runs_stopped(progress: Progress, flags: np.ndarray, status: Status, ste
 
 
 def final(progress: Progress, dtype: np.dtype) -> Final:
-    """Return the parameters and the status with which each stopped run ends. `dtype` is that of its arithmetic."""
+    """Return the parameters and the status with which each stopped run ends. `dtype` is that of its arithmetic.
+
+    - A run returns its last parameters. If it took all its steps and ended above its ceiling, it is DIVERGED.
+    - Under `patience` it returns its best parameters instead, and is STOPPED_EARLY if those were not its last.
+    - Such a run is still DIVERGED if it blew up, or if it never improved on its start and ended above twice its
+      ceiling. The factor allows for noisy steps around a start that was already good.
+    """
     last, best, steps = progress.last, progress.best, progress.stopped_at
     has_risen = last.objective > progress.ceiling + _ROUNDING * np.finfo(dtype).eps * xp.abs(last.objective)
     status = xp.where((progress.status == Status.MAX_STEPS) & has_risen, np.int32(Status.DIVERGED), progress.status)
     if best is None:
         return Final(last, status, steps)
 
-    never_fell = (best.step == 0) & (last.objective > 2 * progress.ceiling)
+    never_improved = (best.step == 0) & (last.objective > 2 * progress.ceiling)
     status_of_best = np.where(best.step < steps, np.int32(Status.STOPPED_EARLY), status)
-    status_of_best[(progress.status == Status.DIVERGED) | never_fell] = Status.DIVERGED
+    status_of_best[(progress.status == Status.DIVERGED) | never_improved] = Status.DIVERGED
     last_is_better = last.held_out_loss < best.held_out_loss  # the last step need not be a regular evaluation
     return select(last_is_better, Final(last, status, steps), Final(best, status_of_best, steps))
 

@@ -16,7 +16,7 @@ def results_of(group: Group) -> Results:
     training, n_runs, observed = group.training, len(group.runs), group.observed
     dtype = training.data.placement.dtype
     returned, status, steps = final(observed.progress, dtype)
-    class_weights = for_each_member(training.totals.class_weights, len(training.weights))[group.variants, :, 0]
+    class_weights = for_each_member(training.totals.class_weights, len(training.weights))[group.variant_indices, :, 0]
     needs_every_class = training.data.intercept and not group.options.label_smoothing  # to have an optimum
     by_run = Results(
         theta=as_reported(returned.theta, group.runs[0].config.penalty, dtype),

@@ -17,7 +17,7 @@ from jaxlogreg.training.saving import SavedRun
 def start(group: Group) -> tuple[RunStates, Observed]:
     """Return the runs at step 0, once their starting point has been evaluated and observed."""
     training, n_runs, theta = group.training, len(group.runs), group.first_theta
-    null_losses = training.null_losses()[group.variants]
+    null_losses = training.null_losses()[group.variant_indices]
     losses_at_zero = null_losses
     if not training.loss_at_zero_is_null_loss(group.options):
         losses_at_zero = _losses_at(group, np.zeros_like(theta))
@@ -59,7 +59,7 @@ def _losses_at(group: Group, theta: np.ndarray) -> np.ndarray:
 
 def _one_run_of_each_variant(group: Group) -> tuple[np.ndarray, np.ndarray]:
     """Return one run for each variant of the rows, and for every run the index of its variant among those."""
-    return np.unique(group.variants, return_index=True, return_inverse=True)[1:]
+    return np.unique(group.variant_indices, return_index=True, return_inverse=True)[1:]
 
 
 def _snapshots_at(theta: np.ndarray, runs: np.ndarray) -> Snapshots:

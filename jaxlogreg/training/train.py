@@ -38,7 +38,7 @@ def train(
     if most_at_once is None:
         most_bytes = max(bytes_of_a_run(training, runs[indices[0]]) for indices in alike)
         most_at_once = max(1, max(len(devices), 1) * training.data.placement.budget // most_bytes)
-    groups = [part for indices in alike for part in np.array_split(indices, -(-len(indices) // most_at_once))]
+    groups = [group for indices in alike for group in np.array_split(indices, -(-len(indices) // most_at_once))]
 
     trainer = _Trainer(training, runs, saved, checkpoint)
     groups_at_once = min(len(groups), most_at_once // max(map(len, groups)))
@@ -48,10 +48,10 @@ def train(
         found = [results for turn in turns for results in trainer.train_together(turn, workers)]
     else:
         # A callback is called in the caller's thread.
-        shares = _share_the_machine(training, devices, 1 if runs[0].options.callback else groups_at_once)
-        if len(shares) > 1:  # the longest groups start first, so that the workers finish together
+        all_workers = _share_the_machine(training, devices, 1 if runs[0].options.callback else groups_at_once)
+        if len(all_workers) > 1:  # the longest groups start first, so that the workers finish together
             groups.sort(key=lambda indices: -_estimated_seconds(training, runs[indices[0]], len(indices)))
-        found = trainer.train_side_by_side(groups, shares)
+        found = trainer.train_side_by_side(groups, all_workers)
     return Results.in_order(found, groups)
 
 
@@ -71,10 +71,10 @@ class _Trainer:
         self._saver = Saver(checkpoint, stopped)
         self._share_done = np.zeros(len(runs))  # of each run
 
-    def train_side_by_side(self, groups: Sequence[np.ndarray], shares: Sequence[Workers]) -> list[Results]:
-        """Return the results of groups on rows in memory. Each takes the next share of the machine that is idle."""
+    def train_side_by_side(self, groups: Sequence[np.ndarray], all_workers: Sequence[Workers]) -> list[Results]:
+        """Return the results of groups on rows in memory. Each group takes the next workers that are idle."""
         idle: queue.SimpleQueue[Workers] = queue.SimpleQueue()
-        for workers in shares:
+        for workers in all_workers:
             idle.put(workers)
 
         def train_one(indices: np.ndarray) -> Results:
@@ -84,7 +84,7 @@ class _Trainer:
             finally:
                 idle.put(workers)
 
-        return list(map_in_threads(train_one, groups, len(shares)))
+        return list(map_in_threads(train_one, groups, len(all_workers)))
 
     def train_together(self, indices_of_groups: Sequence[np.ndarray], workers: Workers) -> list[Results]:
         """Return the results of one group on rows in memory, or of several that share the reading of a stream."""
@@ -139,8 +139,8 @@ def _share_the_machine(training: TrainingSet, devices: Sequence[Any], most_group
     if devices and isinstance(data, Rows):
         copies = [data.copied_to(device) for device in devices]
         n_groups = min(most_groups, len(copies))
-        shares = [copies[first::n_groups][: len(copies) // n_groups] for first in range(n_groups)]
-        return [Workers(own, len(own), 1 / n_groups) for own in shares]
+        copies_of_groups = [copies[first::n_groups][: len(copies) // n_groups] for first in range(n_groups)]
+        return [Workers(own, len(own), 1 / n_groups) for own in copies_of_groups]
     n_threads = min(cpu_cores(), costs.MOST_TRAINING_THREADS)
     n_groups = min(most_groups, n_threads)
     return [Workers([data], n_threads // n_groups, 1 / n_groups)] * n_groups

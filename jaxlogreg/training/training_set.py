@@ -15,7 +15,7 @@ from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.members import count_members, for_each_member, take_members
-from jaxlogreg.objective.likelihoods import Squared, likelihood_for, smoothed
+from jaxlogreg.objective.likelihoods import Squared, count_outputs, likelihood_for, smoothed
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
@@ -35,14 +35,14 @@ class Run(NamedTuple):
 
     options: RunOptions
     config: StepConfig
-    variant: int  # the index of its fold, resample or target among those of the training set
+    variant_index: int  # of its fold, resample or target, among those of the training set
     label: Label = Label()  # by which a callback knows it
     key: str = ""  # by which a checkpoint knows it
 
 
 @dataclass(frozen=True, eq=False)
 class TrainingSet:
-    """The rows that some runs share. `data`, `totals` and `held_out` have a member for each variant of the rows."""
+    """The rows that some runs share. `data`, `totals` and `held_out` have an entry for each variant of the rows."""
 
     data: Data
     n_classes: int
@@ -58,7 +58,7 @@ class TrainingSet:
 
     @property
     def outputs(self) -> int:
-        return self.n_classes if self.n_classes > 2 else 1
+        return count_outputs(self.n_classes)
 
     @property
     def score_names(self) -> list[str]:
@@ -94,15 +94,15 @@ class TrainingSet:
         """The total weight of the rows in each variant, (V,)."""
         return for_each_member(self.totals.weight, count_members(self.data.variant, self.totals))[:, 0, 0]
 
-    def config_of(self, options: RunOptions, penalty: Penalty, variant: int = 0) -> StepConfig:
+    def config_of(self, options: RunOptions, penalty: Penalty, variant_index: int = 0) -> StepConfig:
         """Return the step configuration of a run on one variant of the rows. A bad combination raises `ValueError`."""
         check_run(options, penalty, self.n_classes)
         if options.lazy and not (self.is_sparse and options.minibatch(self.n_rows)):
             raise ValueError("lazy=True needs a sparse X, and a batch_size under its number of rows")
-        divisor = self.weights[variant] if options.reduction == "mean" else np.float64(1)
+        divisor = self.weights[variant_index] if options.reduction == "mean" else np.float64(1)
         loss, solver = self.loss_of(options), options.solver
         if isinstance(solver, GradientDescent) and solver.learning_rate is None:
-            solver = replace(solver, learning_rate=self._safe_rate(options, loss, penalty, divisor, variant))
+            solver = replace(solver, learning_rate=self._safe_rate(options, loss, penalty, divisor, variant_index))
         if options.lazy:
             self.traces.once(options.solver, "lazy", lambda: check_lazy(self.traces, solver, self.layer))
         return StepConfig(
@@ -111,7 +111,7 @@ class TrainingSet:
             penalty=Penalty(1.0 * penalty.l2, penalty.nonsmooth),
             divisor=divisor,
             average_decay=None if options.average is None else 1.0 * options.average,
-            variant=self._variants[variant],
+            variant=self._variants[variant_index],
             fit_intercept=self.data.intercept,
         )
 
@@ -150,14 +150,14 @@ class TrainingSet:
         bare = Variant(whole.index, factors=whole.factors)
         return [take_members(bare, [index]) for index in range(len(self.weights))]
 
-    def _safe_rate(self, options: RunOptions, loss: Any, penalty: Penalty, divisor: Array, variant: int) -> Any:
+    def _safe_rate(self, options: RunOptions, loss: Any, penalty: Penalty, divisor: Array, variant_index: int) -> Any:
         """Return 1 / (the largest curvature that the objective can have on a batch), the default learning rate."""
         size = options.minibatch(self.n_rows)
         rows = self.data if self.data.in_memory else self.example_rows
         share = 0.0 if size is None else max(1 / size - 1 / rows.shape[0], 0)
         if size not in self._squared_norms:
             self._squared_norms[size] = squared_spectral_norm(rows, share)
-        squared_norm = take_members(self._squared_norms[size], [variant]).squeeze()
+        squared_norm = take_members(self._squared_norms[size], [variant_index]).squeeze()
         return 1 / (loss.curvature_bound * squared_norm / divisor + xp.max(penalty.l2))
 
 

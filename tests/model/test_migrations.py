@@ -40,10 +40,11 @@ def test_a_file_of_version_4_keeps_its_gaps():
     assert_allclose(model.predict_proba({"arm": ["control", None]})[:, 1], [0.25, 0.75])
 
 
-def test_files_of_model_version_5_and_sweep_version_3_keep_their_costs():
+@pytest.mark.parametrize("version", [3, 4])
+def test_files_of_model_version_5_and_later_sweeps_keep_their_costs(version):
     """Of 300 steps of gradient descent on the 2 x 2 table with 10 and 30 positives in 40."""
-    result = jlr.load(STORED / "sweep-3.safetensors")
-    assert result.table()["seconds"][0] > 0
+    result = jlr.load(STORED / f"sweep-{version}.safetensors")
+    assert result.table()["seconds"][0] > 0 and "0.56234" in result.summary()
     for model in (jlr.load(STORED / "version-5.safetensors"), result.model(0)):
         assert_allclose(model.coef, [LN9], rtol=1e-5)
         assert_allclose(model.history_cost["passes"], [0, 100, 200, 300])

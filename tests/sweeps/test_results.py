@@ -35,6 +35,26 @@ def test_seeds_are_replicates():
         result.model({"l2": 1.0})
 
 
+def test_each_seed_weighs_its_own_folds(tmp_path):
+    weight = np.random.default_rng(0).integers(1, 6, len(Y)) ** 4
+    sweep = functools.partial(jlr.sweep, X, Y, cv=3, sample_weight=weight, refit=False)
+    strengths = np.geomspace(30, 3000, 100).tolist()
+    alone = [sweep({"l2": strengths}, seed=seed) for seed in range(3)]
+    trained_on = np.array([[each.model(0, fold).statistics.weight for fold in range(3)] for each in alone])
+    means = [
+        np.average(each.scores["log_loss"], 1, weight.sum() - own) for each, own in zip(alone, trained_on, strict=True)
+    ]
+    best = np.mean(means, 0).argmin()
+
+    for seeds in ([0, 1, 2], [2, 1, 0]):
+        result = sweep({"seed": seeds, "l2": strengths})
+        result.save(tmp_path / "sweep")
+        for each in (result, jlr.load(tmp_path / "sweep")):
+            assert each.best_setting["l2"] == strengths[best]
+            assert f"{np.mean(means, 0)[best]:.5f} ± {np.std(means, 0, ddof=1)[best]:.5f}" in each.summary()
+            assert each.model({"seed": 1, "l2": strengths[0]}, 2).statistics.weight == trained_on[1, 2]
+
+
 def test_plots_average_seeds_and_say_what_they_do_with_a_third_axis():
     means = seeded().scores["log_loss"].mean(1).reshape(3, 2, 2, 2).mean(0)
     ax = plots.heat_map(seeded())

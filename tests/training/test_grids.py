@@ -82,6 +82,7 @@ def with_a_random_scale(rate):
         lambda rate: optax.adam(rate) if rate < 0.1 else jlr.GradientDescent(rate),
         lambda rate: optax.sgd(optax.cosine_decay_schedule(rate, 18) if isinstance(rate, float) else rate),
         lambda rate: optax.adamw(0.1, weight_decay=rate if isinstance(rate, float) else 0.0),
+        lambda rate: optax.adam(rate, b1=0.0 if isinstance(rate, float) else 0.9),
         lambda rate: optax.sgd(optax.warmup_cosine_decay_schedule(0.0, rate, 3, 18)),
         lambda rate: optax.sgd(float(np.sqrt(rate))),
         with_a_random_scale,

@@ -160,7 +160,7 @@ def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | N
     so_far = _PathSoFar(ends=[], passes=np.zeros(n_splits), ending=None)
     by_stage = []
     for settings in stages:
-        with progress.part(len(settings) * n_splits):
+        with progress.section(len(settings) * n_splits):
             saved = _saved_stage(rows.shared_data, settings, rows.splits)
             finished = saved.finished()
             if finished is None:

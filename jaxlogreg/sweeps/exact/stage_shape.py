@@ -26,8 +26,8 @@ def stage_shape(
 
     # The workers share out the splits only if there are too few settings to go round.
     workers_on_splits = n_workers if n_settings < n_workers else 1
-    splits_at_once = _even_share(n_splits, min(most_members, most_splits), workers_on_splits)
-    settings_at_once = _even_share(n_settings, max(1, wanted_members // splits_at_once), n_workers)
+    splits_at_once = _equal_chunk_size(n_splits, min(most_members, most_splits), workers_on_splits)
+    settings_at_once = _equal_chunk_size(n_settings, max(1, wanted_members // splits_at_once), n_workers)
     return settings_at_once, splits_at_once
 
 
@@ -45,7 +45,7 @@ def _efficient_logits(task: Task) -> int:
     return costs.STAGE_LOGITS_UNDER_L1
 
 
-def _even_share(total: int, most: int, n_workers: int) -> int:
+def _equal_chunk_size(total: int, most: int, n_workers: int) -> int:
     """Return a size, up to `most`, that cuts `total` items into nearly equal groups, equally many for each worker."""
     groups_for_each_worker = math.ceil(total / (most * n_workers))
     return math.ceil(total / (n_workers * groups_for_each_worker))

@@ -21,13 +21,13 @@ from jaxlogreg.scores.registry import higher_is_better, read_scores
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import describe_value, levels, over_replicates
-from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.settings import PENALTY_KEYS, Setting
 from jaxlogreg.sweeps.shared_data import SharedData
 from jaxlogreg.sweeps.splitting.folds import Folds
 
 RULES = ("best", "one_se")
 NEEDS_HELD_OUT = "The training rows always favour the weakest penalty, so none is chosen: pass cv or validation."
-_PENALTIES = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength", "weight_decay", "label_smoothing")
+_PENALTIES = (*PENALTY_KEYS, "weight_decay", "label_smoothing")
 _AXES_WITHOUT_EDGES = ("seed", "batch_size", "epochs", "max_steps", "l1_ratio")
 _ROUNDING = 1e-12  # of a score
 _BYTES_TO_RANK = 32  # for one logit, its rank, and the weights beside it
@@ -100,7 +100,7 @@ def check_rule(rule: str, n_folds: int, axes: set[str]) -> None:
     """Raise `ValueError` for an unknown `rule`, or for one that the sweep cannot apply."""
     if rule not in RULES:
         raise ValueError(unknown("rule", rule, RULES))
-    if rule == "one_se" and (n_folds < 2 or not axes & {"l2", "l1", "prior_std", "alpha", "strength"}):
+    if rule == "one_se" and (n_folds < 2 or not axes & (set(PENALTY_KEYS) - {"l1_ratio"})):
         raise ValueError(
             "rule='one_se' picks the strongest penalty within a standard error over folds: "
             "it needs cv with folds, and a penalty in the grid"
@@ -124,18 +124,21 @@ def best_setting(
     status: np.ndarray,
     scores: Mapping[str, np.ndarray],
     select: str,
-    weights: Any,
+    weights: np.ndarray,
     rule: str,
 ) -> int | None:
     """Return the index of the best setting's first seed, or None if no setting can be trusted.
 
     `first` has that index for every setting. A setting is judged by its mean over the seeds, and needs all of them.
+    `weights`, (S, F), is the weight that each fit has held out. It differs between seeds that draw their own folds.
     """
     unusable = over_replicates(np.isin(status, UNUSABLE).astype(float), first) > 0
-    losses = over_replicates(scores[select], first) * (-1 if higher_is_better(select) else 1)
+    mean_weights = over_replicates(weights, first)
+    relative_weights = np.divide(weights, mean_weights, out=np.ones_like(weights), where=mean_weights > 0)
+    losses = over_replicates(relative_weights * scores[select], first) * (-1 if higher_is_better(select) else 1)
     strengths = [setting.strengths for setting in settings]
     status = np.where(unusable, Status.DIVERGED, status)  # one unusable seed rules out all the seeds of its setting
-    tied = choose(losses, status, strengths, weights, rule)
+    tied = choose(losses, status, strengths, mean_weights, rule)
     if not tied.size:
         return None
     log_losses = np.nan_to_num(over_replicates(scores["log_loss"], first)[tied]).mean(1)
@@ -159,11 +162,11 @@ def choose(
     if (trusted := trusted_losses(losses, status)) is None:
         return np.arange(0)
     scored = ~np.isnan(trusted[0])
-    losses, weights = trusted[:, scored], np.broadcast_to(weights, scored.shape)[scored]
+    losses, weights = trusted[:, scored], np.broadcast_to(weights, trusted.shape)[:, scored]
     means = np.average(losses, 1, weights)
     near = _is_least(means)
     if rule == "one_se" and losses.shape[1] > 1:
-        variances = np.average((losses[near] - means[near, None]) ** 2, 1, weights) / (losses.shape[1] - 1)
+        variances = np.average((losses[near] - means[near, None]) ** 2, 1, weights[near]) / (losses.shape[1] - 1)
         near |= means <= means.min() + np.sqrt(variances.min())
     strongest = max(strengths[index] for index in np.flatnonzero(near).tolist())
     near &= [own == strongest for own in strengths]

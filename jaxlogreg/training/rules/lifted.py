@@ -74,6 +74,11 @@ class Lifted:
         operands = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
         return any(atom is variable for atom in operands)
 
+    def literals_among(self, variables: set[Any]) -> list[float]:
+        """Return the floats in the function's code that some variables of its jaxpr stand for."""
+        pairs = zip(self.program.jaxpr.invars, self.literals, strict=False)  # the literals are the first inputs
+        return [value for variable, value in pairs if variable in variables]
+
     def identity(self) -> Hashable:
         """Return a value that only functions which compute the same, with the same numbers, can share."""
         return self.program, fingerprint([self.literals, self.bound])

@@ -42,11 +42,11 @@ class _Direct:
 class OptaxRule:
     """The `Rule` of an optax optimiser. Random keys in its state are held as raw data, so a state is plain arrays."""
 
-    start: Lifted  # (*numbers, params) -> state
-    step: Lifted  # (*numbers, params, state, value, gradient) -> (params, state)
+    traced_init: Lifted  # (*numbers, params) -> state
+    traced_update: Lifted  # (*numbers, params, state, value, gradient) -> (params, state)
     numbers: Array  # (H,): the hyperparameters that a grid varies; empty for an optimiser that was already built
     extras: tuple[str, ...] = static()  # the keywords that the optimiser's `update` is given
-    direct: _Direct | None = static()  # is called in place of `step`
+    direct: _Direct | None = static()  # is called in place of `traced_update`
 
     autodiff: ClassVar[bool] = True
     implied_l2: ClassVar[float] = 0.0
@@ -81,23 +81,23 @@ class OptaxRule:
 
         numbers = [jax.ShapeDtypeStruct((), like.coef.dtype, weak_type=True)] * n_numbers  # weak, as a float is
         value = jax.ShapeDtypeStruct((), like.coef.dtype)
-        start = Lifted.of(optimiser.init, numbers, like)
-        step = Lifted.of(update, numbers, like, start.shapes, value, like)
-        direct = _Direct(step.identity(), optimiser.update) if evaluates_the_objective else None
-        return cls(start, step, np.zeros(n_numbers), extras, direct)
+        traced_init = Lifted.of(optimiser.init, numbers, like)
+        traced_update = Lifted.of(update, numbers, like, traced_init.shapes, value, like)
+        direct = _Direct(traced_update.identity(), optimiser.update) if evaluates_the_objective else None
+        return cls(traced_init, traced_update, np.zeros(n_numbers), extras, direct)
 
     @property
     def state_shapes(self) -> Any:
-        return self.start.shapes
+        return self.traced_init.shapes
 
     def init(self, params: Params) -> Any:
-        return self.start(list(self.numbers), params)
+        return self.traced_init(list(self.numbers), params)
 
     def update(
         self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
     ) -> tuple[Params, Any]:
         if self.direct is None:
-            return self.step(list(self.numbers), params, state, value, gradient)
+            return self.traced_update(list(self.numbers), params, state, value, gradient)
         return self.direct.update(list(self.numbers), params, state, value, gradient, _value_alone(objective))
 
     def evaluated_at(self, params: Params, state: Any) -> Params:

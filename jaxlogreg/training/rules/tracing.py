@@ -56,9 +56,11 @@ class Traces:
             traced = self._rule_of_family(family, like)
         except Exception:  # of any kind, from code that is not ours; a true fault is named when a point is traced alone
             return None
-        pairs = (traced.start, real.start), (traced.step, real.step)
+        pairs = (traced.traced_init, real.traced_init), (traced.traced_update, real.traced_update)
         is_the_same = all(_same_operations(*pair, n_numbers=len(names)) for pair in pairs)
-        uses_each_number = all(traced.start.uses(index) or traced.step.uses(index) for index in range(len(names)))
+        uses_each_number = all(
+            traced.traced_init.uses(index) or traced.traced_update.uses(index) for index in range(len(names))
+        )
         return family if is_the_same and uses_each_number else None
 
     def _rule_of_optimiser(self, optimiser: Any, like: Params) -> OptaxRule:
@@ -70,20 +72,30 @@ class Traces:
 
 
 def _same_operations(traced: Lifted, real: Lifted, n_numbers: int) -> bool:
-    """Return whether two functions do the same operations, but for arithmetic on the first arguments of `traced`.
+    """Return whether two functions have the same operations and floats, but for arithmetic on a grid's numbers.
 
-    Python has done that arithmetic for `real`, whose numbers were floats.
+    Those numbers are the first arguments of `traced`. In `real` they were floats, so Python has done that arithmetic.
     """
     numbers = set(traced.arguments[:n_numbers])
     constants = set(traced.program.jaxpr.invars) - set(traced.arguments)
-    on_numbers = []
+    on_numbers, others = [], []
     for equation in traced.program.jaxpr.eqns:
-        inputs = {atom for atom in equation.invars if not isinstance(atom, Literal)} - constants
+        inputs = _variables_in([equation]) - constants
         if inputs and inputs <= numbers:
             numbers.update(equation.outvars)
             on_numbers.append(equation)
-    everything, expected = _counted(traced.program.jaxpr.eqns), _counted(real.program.jaxpr.eqns)
-    return everything - _counted(on_numbers) <= expected <= everything
+        else:
+            others.append(equation)
+    # For counters, `a <= b` means that `b` has at least as many of each operation.
+    has_the_operations = _counted(others) <= _counted(real.program.jaxpr.eqns) <= _counted(others + on_numbers)
+    floats = traced.literals_among(_variables_in(others))
+    has_the_floats = set(map(float.hex, floats)) <= set(map(float.hex, real.literals))  # as text, NaN equals itself
+    return has_the_operations and has_the_floats
+
+
+def _variables_in(equations: list[Any]) -> set[Any]:
+    """Return the variables that some equations read."""
+    return {atom for equation in equations for atom in equation.invars if not isinstance(atom, Literal)}
 
 
 def _counted(equations: list[Any]) -> collections.Counter[str]:

@@ -25,7 +25,7 @@ from jaxlogreg.training.config import RunState, StepConfig, as_layer
 from jaxlogreg.training.convergence import gap_estimator_of
 from jaxlogreg.training.evaluate import loss_of_block
 from jaxlogreg.training.options import RunOptions
-from jaxlogreg.training.program_shape import even_share
+from jaxlogreg.training.program_shape import equal_chunk_size
 from jaxlogreg.training.progress import Evaluation, Limits, Progress, before_the_start, final, update_progress
 from jaxlogreg.training.sampler import sampling_of
 from jaxlogreg.training.step import take_steps
@@ -139,7 +139,7 @@ def _advance(run: TracedRun, state: RunState, step: Array) -> tuple[RunState, Ar
     """Return the state at the next evaluation, and the number of steps there."""
     interval, sampling = run.interval or run.fixed_steps, run.sampling
     most = max(1, min(costs.MOST_STEPS_IN_A_TRACED_SCAN, costs.MOST_CELLS_IN_A_SEGMENT // (sampling.size or 1)))
-    length = even_share(interval, most) if interval else most
+    length = equal_chunk_size(interval, most) if interval else most
     stop = jnp.minimum(step + interval, run.max_steps) if interval else jnp.asarray(run.max_steps)
     source = BatchSource(run.rows, sampling, run.rows.shape[1])
 
