@@ -135,7 +135,7 @@ def fit_inputs(inputs: Inputs, request: Request) -> Model:
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:
-    """`fit`, on the terms of a formula such as "y ~ np.log(a) * C(b) + bs(c, df=4)". It needs the `formula` extra.
+    """Fit the terms of a formula such as "y ~ np.log(a) * C(b) + bs(c, df=4)". It needs the `formula` extra.
 
     The model predicts from frames, with the training rows' levels and knots. "successes + failures ~ ..." gives
     counts. `sample_weight`, `offset`, `trials` and `clusters` may name columns, and `validation` may be a frame.
@@ -154,7 +154,7 @@ def fit_gaussian(
     class_weight: Any = None,
     categorical: Any = None,
 ) -> Model:
-    """The generative classifier (LDA), in closed form: Gaussian classes that share a covariance.
+    """Fit the generative classifier (LDA) in closed form: Gaussian classes that share a covariance.
 
     Bayes' rule turns it into a logistic model, so the result is a `Model`, whose `objective` is its cross-entropy.
 

@@ -78,6 +78,7 @@ class SingleFit:
         return make_task(data, self._n_classes, self._penalty_on(data), self._request, self._totals)
 
     def _trained(self, checkpoint: Checkpoint | None) -> Outcome:
+        """Return how a training run ends. It is trained as a group of one."""
         data, request = self._data, self._request
         totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
         training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)

@@ -49,7 +49,7 @@ F = TypeVar("F", bound=Callable[..., Solution])
 
 
 def _with_rank_promotion(function: F) -> F:
-    """JAX's own decorator would hide the function's types."""
+    """Return the function with NumPy's broadcasting allowed inside it. JAX's own decorator would hide its types."""
     return cast(F, jax.numpy_rank_promotion("allow")(function))
 
 

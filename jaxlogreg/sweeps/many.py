@@ -99,7 +99,7 @@ def bootstrap(
 
 @takes_a_request
 def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
-    """One binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. The keywords are as for `sweep`."""
+    """Make one binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. It takes `sweep`'s keywords."""
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     if request.trials is not None:

@@ -24,7 +24,7 @@ _NUDGE = 0.25  # in log odds: near zero, but with a difference in the loss that 
 
 @pytree
 class RowLoss:
-    """It is traced for one row, and so serves blocks of any size."""
+    """The user's loss. It is traced for one row, and so serves blocks of any size."""
 
     of_one_row: Lifted
 
@@ -45,6 +45,7 @@ class RowLoss:
 
     @classmethod
     def _checked(cls, function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> "RowLoss":
+        """Return the traced loss. Raise `ValueError` unless it pulls each class towards itself."""
         lifted = _traced(function, logits, y)
         pulls = _evaluate(_pulls_each_class, lifted, *_examples(logits, y))
         if is_traced(pulls):  # it closes over a tracer, so only the run's status can tell of a fault
@@ -74,6 +75,7 @@ class RowLoss:
 
 
 def _traced(function: LossFunction, logits: jax.ShapeDtypeStruct, y: jax.ShapeDtypeStruct) -> Lifted:
+    """Return the function traced for one row. Raise `ValueError` unless it gives one loss for that row."""
     wanted = "loss must take logits and y, of shapes (n, ...), and give a loss for each row."
     wanted += f" For {logits.shape} and {y.shape}"
     try:

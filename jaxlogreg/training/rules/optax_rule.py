@@ -101,6 +101,7 @@ class OptaxRule:
         return self.direct.update(list(self.numbers), params, state, value, gradient, _value_alone(objective))
 
     def evaluated_at(self, params: Params, state: Any) -> Params:
+        """Return the parameters to score. SAM and the schedule-free optimisers keep those in their state."""
         import optax  # slow to load, and whoever has an optimiser has loaded it
 
         def filled_in(stored: Params) -> Params:
