@@ -80,7 +80,14 @@ def total(rows: Blockable, term: Term, args: Any, gram: int) -> Any:
         if count_members(rows.choice) > 1:
             return each_member(lambda rows, args: total(rows, term, args, gram), rows, args)
         return add_up([total(piece, term, args, gram) for piece in rows.in_pieces()])
-    return _total_by_groups(rows, term, args, work)
+
+    groups = _groups(rows, work)
+    jobs = [_jobs_of(group, rows, term, args, len(groups)) for group in groups]
+    # On an accelerator all the jobs are started first, so that the host waits only once.
+    started = list(map_in_threads(_add_range, list(itertools.chain(*jobs)), rows.placement.blocking(work).threads))
+    by_job = iter(fetch(started))
+    by_group = [add_up([next(by_job) for _ in own_jobs]) for own_jobs in jobs]
+    return _joined(by_group, groups, work.members)
 
 
 def per_row(rows: Blockable, term: Term, args: Any, gram: int) -> Array:
@@ -115,27 +122,22 @@ def add_up(parts: list[Any]) -> Any:
     return parts[0] if len(parts) == 1 else jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
 
 
-def _total_by_groups(rows: Blockable, term: Term, args: Any, work: Work) -> Any:
-    """Return `total` in NumPy, from one job for each group of members and each range of rows."""
-    groups = _groups(rows, work)
-    jobs = []
-    job_counts = []
-    for indices, blocking in groups:
-        group_rows, group_args = (rows, args) if indices is None else take_members((rows, args), indices)
-        ranges = _row_ranges(rows, blocking, len(groups))
-        jobs += [_Job(group_rows, group_args, term, blocking, row_range) for row_range in ranges]
-        job_counts.append(len(ranges))
+def _jobs_of(group: _Group, rows: Blockable, term: Term, args: Any, n_groups: int) -> list[_Job]:
+    """Return a job for each range of rows that a group of members goes through."""
+    ranges = _row_ranges(rows, group.blocking, n_groups)
+    if group.indices is not None:
+        rows, args = take_members((rows, args), group.indices)
+    return [_Job(rows, args, term, group.blocking, row_range) for row_range in ranges]
 
-    # On an accelerator all the jobs are started first, so that the host waits only once.
-    started = list(map_in_threads(_add_range, jobs, rows.placement.blocking(work).threads))
-    by_job = iter(fetch(started))
-    by_group = [add_up(list(itertools.islice(by_job, count))) for count in job_counts]
+
+def _joined(by_group: list[Any], groups: list[_Group], n_members: int) -> Any:
+    """Return the sums of all the members, from those of each group."""
     if groups[0].indices is None:
         return by_group[0]
 
     def join(*sums: Array) -> Array:
         parts = [for_each_member(part, group.blocking.members) for part, group in zip(sums, groups, strict=True)]
-        return np.concatenate(parts)[: work.members]  # without the padding of the last group
+        return np.concatenate(parts)[:n_members]  # without the padding of the last group
 
     return jax.tree.map(join, *by_group)
 

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import numpy as np
 
@@ -11,12 +11,12 @@ from jaxlogreg.data.hosts import alone, among_processes, check_agreement
 from jaxlogreg.data.observations import row_shards
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import device_names, finish, null_deviance
-from jaxlogreg.fitting.outcome import reported
+from jaxlogreg.fitting.outcome import Outcome, reported
 from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare, shuffled_if_streamed
-from jaxlogreg.fitting.single import SingleFit
+from jaxlogreg.fitting.single import ExactFit, SingleFit, TrainedFit
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inference.gaussian import gaussian_theta
-from jaxlogreg.inputs.dataset import read_dataset
+from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.strengths import read_penalty
@@ -107,11 +107,33 @@ def fit(
                 check_agreement(vars(request), gather)
             dataset = read_dataset(X, y, request, gather, on_device=request.mesh is None)
             inputs = Inputs.in_memory(dataset, gather)
-        return replace(fit_inputs(inputs, request), timing=timing())
+        with ExitStack() as stack:
+            prepared = prepare_fit(stack, inputs, request)
+            model = prepared.model_of(prepared.fit.run())
+        return replace(model, timing=timing())
 
 
-def fit_inputs(inputs: Inputs, request: Request) -> Model:
-    """Return the model of one fit to rows that have been read, in memory or from a stream."""
+class PreparedFit(NamedTuple):
+    """A fit, and what is needed to make a model of its outcome."""
+
+    fit: SingleFit
+    dataset: Dataset
+    uncertainty: Uncertainty | None
+    mesh: Any
+
+    def model_of(self, outcome: Outcome) -> Model:
+        """Return the model. Raise `ValueError` if the fit has failed because X is not finite."""
+        if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
+            with among_processes(self.mesh):
+                refuse_non_finite(self.dataset.observations.X, self.dataset.encoding)
+        return finish(outcome, self.dataset, self.uncertainty)
+
+
+def prepare_fit(stack: ExitStack, inputs: Inputs, request: Request) -> PreparedFit:
+    """Prepare one fit to rows that have been read, in memory or from a stream.
+
+    The fit's files stay open, and its settings of JAX stay in force, for as long as `stack` does.
+    """
     dataset, is_spread = inputs.dataset, request.mesh is not None
     with among_processes(request.mesh):
         spec = dataset.spec(request)
@@ -123,15 +145,12 @@ def fit_inputs(inputs: Inputs, request: Request) -> Model:
             raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
 
     arrangement = Arrangement(is_spread, with_class_weights=True, padded=request.batch_size is None)
-    with spec.placement.arithmetic(), ExitStack() as stack:
-        data, validation, checkpoint = prepare(stack, inputs, request, spec, arrangement, Checkpoint)
-        data = shuffled_if_streamed(stack, data, [request], request.seed)
-        held_out = HeldOut(validation, curve_scores(request, dataset)) if validation else None
-        outcome = SingleFit(data, held_out, penalty, request, dataset).run(checkpoint)
-        if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
-            with among_processes(request.mesh):
-                refuse_non_finite(dataset.observations.X, dataset.encoding)
-        return finish(outcome, dataset, uncertainty)
+    stack.enter_context(spec.placement.arithmetic())
+    data, validation, checkpoint = prepare(stack, inputs, request, spec, arrangement, Checkpoint)
+    data = shuffled_if_streamed(stack, data, [request], request.seed)
+    held_out = HeldOut(validation, curve_scores(request, dataset)) if validation else None
+    kind = TrainedFit if request.first_order else ExactFit
+    return PreparedFit(kind(data, held_out, penalty, request, dataset, checkpoint), dataset, uncertainty, request.mesh)
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:

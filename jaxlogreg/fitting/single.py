@@ -1,5 +1,7 @@
 """One fit to rows that have been placed: in memory, on a mesh, in a stream, or left there by a sweep."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from jaxlogreg.checkpoints.identity import (
@@ -25,8 +27,8 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.scores.curves import History, Label
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import minimise_in_enough_precision
-from jaxlogreg.solvers.dispatch import find_start
+from jaxlogreg.solvers.convergence.precision import continued_in_float64, leaving_steps_for_float64
+from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
 from jaxlogreg.solvers.task import Task
@@ -34,62 +36,27 @@ from jaxlogreg.training.train import train
 from jaxlogreg.training.training_set import Run, TrainingSet
 
 
-class SingleFit:
+class SingleFit(ABC):
     """A fit that is ready to be made. `penalty` is as the user stated it, before any standardising."""
 
     def __init__(
-        self, data: Data, held_out: HeldOut | None, penalty: Penalty, request: Request, dataset: Dataset
+        self,
+        data: Data,
+        held_out: HeldOut | None,
+        penalty: Penalty,
+        request: Request,
+        dataset: Dataset,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
         self._data, self._held_out, self._penalty, self._request = data, held_out, penalty, request
+        self._checkpoint = checkpoint
         self._totals = dataset.totals
         self._n_classes = len(dataset.classes.labels)
         self._init = read_init(request.init, dataset.classes.labels, dataset.encoding)
 
-    def run(self, checkpoint: Checkpoint | None = None) -> Outcome:
-        """Make the fit, or go on with it from a checkpoint, and return how it ended."""
-        with self._data.placement.arithmetic():
-            if self._request.first_order:
-                return self._trained(checkpoint)
-            start = SoFar(self._init, steps=0)
-            if checkpoint is None:
-                return self.solved_from(start)
-            saved = SavedFit(checkpoint, self._record() | record_of_exact_solver(self._request))
-            return self.solved_from(saved.resumed(self._request) or start, saved)
-
-    def solved_from(self, so_far: SoFar, saved: SavedFit | None = None) -> Outcome:
-        """Return how an exact fit ends, which continues the steps and the history that it has made `so_far`."""
-        history = self._request.new_history(self._held_out.scores.names if self._held_out else [], [Label()])
-        if history and so_far.entries is not None:
-            history.restore(0, so_far.entries)
-        with self._data.placement.arithmetic():
-            task = self._task_on(self._data)
-            recorder = Recorder(task, history, self._held_out) if history else None
-            start, passes = find_start(task, so_far.params)
-            if recorder:
-                recorder.add_passes(passes)
-            observer = _saving(task, saved, history, recorder) if saved else recorder
-            start = start._replace(steps=np.int32(so_far.steps))
-            task, ending = minimise_in_enough_precision(
-                task, start, observer, task_in_float64=lambda: self._task_on(self._data.widened())
-            )
-            return Outcome.solved(task, ending, history)
-
-    def _task_on(self, data: Data) -> Task:
-        return make_task(data, self._n_classes, self._penalty_on(data), self._request, self._totals)
-
-    def _trained(self, checkpoint: Checkpoint | None) -> Outcome:
-        """Return how a training run ends. It is trained as a group of one."""
-        data, request = self._data, self._request
-        totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
-        training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)
-        run, saved = Run(request, training.config_of(request, self._penalty_on(data)), variant_index=0), None
-        if checkpoint:
-            key = open_for_one_fit(checkpoint, self._record() | record_of_training(request, training), (training, run))
-            run = run._replace(key=key)
-            saved = SavedRuns(checkpoint, training, [run])
-        with showing(f"{request.most_steps:,} steps", 1) as bar, bar.section(1):
-            results = train(training, [run], saved)
-        return Outcome.trained(training, run, results.at((0, 0)))
+    @abstractmethod
+    def run(self) -> Outcome:
+        """Make the fit, or go on with it from its checkpoint, and return how it ended."""
 
     def _penalty_on(self, data: Data) -> Penalty:
         """Return the penalty on the coefficients of X as it is."""
@@ -99,6 +66,54 @@ class SingleFit:
         """Return what a checkpoint knows the fit by, apart from its rows and its solver."""
         scores = record_of_scores(self._held_out, self._n_classes)
         return record_of_fit(self._request, self._penalty, self._init) | scores
+
+
+class ExactFit(SingleFit):
+    """A fit by an exact solver."""
+
+    def run(self, so_far: SoFar | None = None) -> Outcome:
+        """Return how the fit ends. It continues any steps and history that it has made `so_far`, or has saved."""
+        with self._data.placement.arithmetic():
+            saved = None
+            if self._checkpoint:
+                saved = SavedFit(self._checkpoint, self._record() | record_of_exact_solver(self._request))
+                so_far = saved.resumed(self._request)
+            so_far = so_far or SoFar(self._init, steps=0)
+            history = self._request.new_history(self._held_out.scores.names if self._held_out else [], [Label()])
+            if history and so_far.entries is not None:
+                history.restore(0, so_far.entries)
+
+            task = self._task_on(self._data)
+            recorder = Recorder(task, history, self._held_out) if history else None
+            start, passes = find_start(task, so_far.params)
+            if recorder:
+                recorder.add_passes(passes)
+            observer = _saving(task, saved, history, recorder) if saved else recorder
+            ending = minimise(leaving_steps_for_float64(task), start._replace(steps=np.int32(so_far.steps)), observer)
+            task, ending = continued_in_float64(task, ending, observer, lambda: self._task_on(self._data.widened()))
+            return Outcome.solved(task, ending, history)
+
+    def _task_on(self, data: Data) -> Task:
+        return make_task(data, self._n_classes, self._penalty_on(data), self._request, self._totals)
+
+
+class TrainedFit(SingleFit):
+    """A training run, which is trained as a group of one."""
+
+    def run(self) -> Outcome:
+        data, request = self._data, self._request
+        with data.placement.arithmetic():
+            totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
+            training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)
+            run = Run(request, training.config_of(request, self._penalty_on(data)), variant_index=0)
+            saved = None
+            if self._checkpoint:
+                record = self._record() | record_of_training(request, training)
+                run = run._replace(key=open_for_one_fit(self._checkpoint, record, (training, run)))
+                saved = SavedRuns(self._checkpoint, training, [run])
+            with showing(f"{request.most_steps:,} steps", 1) as bar, bar.section(1):
+                results = train(training, [run], saved)
+            return Outcome.trained(training, run, results.at((0, 0)))
 
 
 def _saving(task: Task, saved: SavedFit, history: History | None, recorder: Recorder | None) -> Observer:

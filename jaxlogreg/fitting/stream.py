@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Unpack
 
-from jaxlogreg.fitting.fit import fit_inputs
+from jaxlogreg.fitting.fit import prepare_fit
 from jaxlogreg.fitting.prepare import Inputs, check_batch_sizes_for_a_stream
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.source import Source
@@ -42,4 +43,7 @@ def fit_stream(
     check_batch_sizes_for_a_stream([request])
     with stopwatch() as timing, showing("reading") as bar:
         inputs = Inputs.from_a_stream(Source(chunks, y, request, bar))
-        return replace(fit_inputs(inputs, request), timing=timing())
+        with ExitStack() as stack:
+            prepared = prepare_fit(stack, inputs, request)
+            model = prepared.model_of(prepared.fit.run())
+        return replace(model, timing=timing())

@@ -4,12 +4,13 @@ import contextvars
 import functools
 import itertools
 import os
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import scipy.linalg  # noqa: F401 (SciPy has a BLAS of its own, which must be loaded for `_BLAS` to find it)
 from threadpoolctl import ThreadpoolController
@@ -28,6 +29,25 @@ _limiting = threading.Lock()
 def cpu_cores() -> int:
     """Return the number of cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pool(Generic[T]):
+    """Some things, such as devices, of which a thread needs one to itself while it works."""
+
+    def __init__(self, items: Sequence[T]) -> None:
+        self.size = len(items)
+        self._idle: queue.SimpleQueue[T] = queue.SimpleQueue()
+        for item in items:
+            self._idle.put(item)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[T]:
+        """Wait for an idle item, and give it back at the end of the block."""
+        item = self._idle.get()
+        try:
+            yield item
+        finally:
+            self._idle.put(item)
 
 
 def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:

@@ -1,6 +1,5 @@
 """The entry to the exact solvers. It chooses where a task starts, and on which columns the task is solved."""
 
-import functools
 import math
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from jaxlogreg.solvers.convergence.wide_separation import with_separation_found
 from jaxlogreg.solvers.options import Options
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
-from jaxlogreg.solvers.rounds import begin, for_all_members, step
+from jaxlogreg.solvers.rounds import begin, for_all_members, paused_if_done
 from jaxlogreg.solvers.runners.host import descend
 from jaxlogreg.solvers.runners.resident import Resident
 from jaxlogreg.solvers.start import initial_theta, with_preconditioner
@@ -85,7 +84,9 @@ def _fit_to_the_sample(task: Task, start: WarmStart) -> tuple[Array, Array]:
     pilot = replace(task, problem=problem, method=method, stopping=stopping)
     state = begin(pilot, start)
     if is_traced(state):
-        state = while_any(lambda state: ~state.paused, state, functools.partial(step, pilot))
+        state = while_any(
+            lambda state: ~state.paused, state, lambda state: paused_if_done(pilot, method.step(pilot, state))
+        )
     else:
         state = descend(pilot, state)
     return state.point.theta, state.steps

@@ -26,11 +26,6 @@ def begin(task: Task, start: WarmStart) -> State:
     return paused_if_done(task, task.method.refresh(task, state))
 
 
-def step(task: Task, state: State) -> State:
-    """Return the state after one pass. A rejected trial counts as a step, and a paused member does not move."""
-    return paused_if_done(task, task.method.step(task, state))
-
-
 def for_all_members(task: Task, start: WarmStart) -> WarmStart:
     """Return the start with a theta for each member."""
     return start._replace(theta=for_each_member(start.theta, count_members(task, start)))
@@ -78,7 +73,10 @@ def _new_state(task: Task, start: WarmStart, point: Point, verdict: Verdict) -> 
 
 
 def paused_if_done(task: Task, state: State) -> State:
-    """Pause each member that is out of steps, has no estimate of its gap, or seems to have converged."""
+    """Pause each member that is out of steps, has no estimate of its gap, or seems to have converged.
+
+    A runner calls this after each of the method's steps.
+    """
     out_of_steps = state.steps >= task.stopping.max_steps
     done = out_of_steps | xp.isnan(state.gap) | tolerance_met(task, state, _STALE_MARGIN)
     return state._replace(paused=state.paused | done) if may_hold(done) else state

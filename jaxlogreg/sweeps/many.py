@@ -99,7 +99,7 @@ def bootstrap(
 
 @takes_a_request
 def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
-    """Make one binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. It takes `sweep`'s keywords."""
+    """Make a binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. Keywords are as for `sweep`."""
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     if request.trials is not None:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from jaxlogreg.checkpoints.saved_fit import SoFar
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.fitting.outcome import Outcome
-from jaxlogreg.fitting.single import SingleFit
+from jaxlogreg.fitting.single import ExactFit, TrainedFit
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.curves import without_filler
+from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.settings import Setting
@@ -36,7 +37,7 @@ def fit_to_all_the_rows(study: Study, setting: Setting, members: Results) -> Out
         return _as_solved(study, setting, request, member)
     if not study.shared_data.data.in_memory:  # a stream's passes are expensive, and its member has made this very fit
         request = replace(request, init=from_theta(member.theta))
-    return _single_fit(study, setting, request).run()
+    return _exact_fit(study, setting, request).run()
 
 
 def _as_trained(study: Study, setting: Setting, member: Results) -> Outcome:
@@ -50,7 +51,7 @@ def _as_trained(study: Study, setting: Setting, member: Results) -> Outcome:
 def _as_solved(study: Study, setting: Setting, request: Request, member: Results) -> Outcome:
     """Return the outcome of an exact member that stopped short. The solver takes no step, and only describes it."""
     so_far = SoFar(from_theta(member.theta), int(member.steps), without_filler(member.history))
-    outcome = _single_fit(study, setting, replace(request, max_steps=so_far.steps)).solved_from(so_far)
+    outcome = _exact_fit(study, setting, replace(request, max_steps=so_far.steps)).run(so_far)
     return replace(outcome, status=Status(int(member.status)))
 
 
@@ -64,16 +65,20 @@ def _trained_again(study: Study, setting: Setting, request: Request, members: Re
     if of_sweep := study.shared_data.checkpoint:
         checkpoint = Checkpoint(of_sweep.file_of_refit(setting.key, request.most_steps), of_sweep.data, study.gather)
     with checkpoint or nullcontext():
-        outcome = _single_fit(study, setting, request).run(checkpoint)
+        data, held_out = study.shared_data.data, _held_out(study, setting)
+        outcome = TrainedFit(data, held_out, setting.penalty, request, study.dataset, checkpoint).run()
     if not stopped_early:
         return outcome
     status = Status.STOPPED_EARLY if outcome.status == Status.MAX_STEPS else outcome.status
     return replace(outcome, status=status, best_step=outcome.steps if setting.options.patience else None)
 
 
-def _single_fit(study: Study, setting: Setting, request: Request) -> SingleFit:
-    """Return a fit to all the rows, which has held-out curves only if the sweep was given `validation`."""
-    data, held_out = study.shared_data.data, None
-    if study.validation:
-        held_out = study.shared_data_for(study.folds_of(setting)).held_out([0], data)
-    return SingleFit(data, held_out, setting.penalty, request, study.dataset)
+def _exact_fit(study: Study, setting: Setting, request: Request) -> ExactFit:
+    return ExactFit(study.shared_data.data, _held_out(study, setting), setting.penalty, request, study.dataset)
+
+
+def _held_out(study: Study, setting: Setting) -> HeldOut | None:
+    """Return the rows of the refit's held-out curves. It has some only if the sweep was given `validation`."""
+    if not study.validation:
+        return None
+    return study.shared_data_for(study.folds_of(setting)).held_out([0], study.shared_data.data)

@@ -1,6 +1,5 @@
 """The way in to training: runs are sorted into groups, and the groups are shared among the cores or devices."""
 
-import queue
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.interface import progress_bar
 from jaxlogreg.runtime import costs
-from jaxlogreg.runtime.threads import cpu_cores, map_in_threads, stop_if_abandoned
+from jaxlogreg.runtime.threads import Pool, cpu_cores, map_in_threads, stop_if_abandoned
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.training.group import Group, Workers
 from jaxlogreg.training.loop import train_group, train_on_a_stream
@@ -73,18 +72,13 @@ class _Trainer:
 
     def train_side_by_side(self, groups: Sequence[np.ndarray], all_workers: Sequence[Workers]) -> list[Results]:
         """Return the results of groups on rows in memory. Each group takes the next workers that are idle."""
-        idle: queue.SimpleQueue[Workers] = queue.SimpleQueue()
-        for workers in all_workers:
-            idle.put(workers)
+        pool = Pool(all_workers)
 
         def train_one(indices: np.ndarray) -> Results:
-            workers = idle.get()
-            try:
+            with pool.borrowed() as workers:
                 return self.train_together([indices], workers)[0]
-            finally:
-                idle.put(workers)
 
-        return list(map_in_threads(train_one, groups, len(all_workers)))
+        return list(map_in_threads(train_one, groups, pool.size))
 
     def train_together(self, indices_of_groups: Sequence[np.ndarray], workers: Workers) -> list[Results]:
         """Return the results of one group on rows in memory, or of several that share the reading of a stream."""

@@ -78,18 +78,17 @@ def test_a_sharded_array_stays_where_it_is():
 
 
 def test_a_sweep_spreads_its_members(monkeypatch):
-    from jaxlogreg.solvers.convergence import precision
+    from jaxlogreg.sweeps.exact import stage
 
-    used, run = set(), precision.minimise
+    used, run = set(), stage.minimise
 
     def spy(task, *args):
         used.update(task.problem.data.X.values.devices())
         return run(task, *args)
 
-    monkeypatch.setattr(precision, "minimise", spy)
+    monkeypatch.setattr(stage, "minimise", spy)
     strengths = [1.0, 10.0, 100.0, 1000.0]
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
-    monkeypatch.undo()
     assert used == set(DEVICES[1:3])
     assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in strengths], atol=1e-6)
 

@@ -1,4 +1,7 @@
-"""Going on in float64, when a fit in float32 has ended only where rounding made it."""
+"""Going on in float64, when a fit in float32 has ended only where rounding made it.
+
+A fit minimises `leaving_steps_for_float64(task)`, and then passes the ending to `continued_in_float64`.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,15 +21,13 @@ from jaxlogreg.solvers.task import Task
 _MOST_STEPS_IN_FLOAT32 = 100  # under the Hessian; a fit that needs more is creeping along a direction that it blurs
 
 
-def minimise_in_enough_precision(
-    task: Task, start: WarmStart, observer: Observer | None, task_in_float64: Callable[[], Task]
+def continued_in_float64(
+    task: Task, ending: Ending, observer: Observer | None, task_in_float64: Callable[[], Task]
 ) -> tuple[Task, Ending]:
-    """Return the ending, and the task that reached it. If float32 is too coarse, `task_in_float64()` goes on.
+    """Return the last task and its ending. They are the given ones, unless float32 has proved too coarse.
 
-    The steps are counted on, and the same `observer` sees them, so a history simply continues.
+    Then `task_in_float64()` goes on. Its steps are counted on, and `observer` sees them, so a history simply continues.
     """
-    with task.problem.data.placement.arithmetic():
-        ending = minimise(_leaving_steps_for_float64(task), start, observer)
     if not _float64_would_go_further(task, ending):
         return task, ending
     with task.problem.data.placement.widest().arithmetic():
@@ -35,7 +36,7 @@ def minimise_in_enough_precision(
         return wider, minimise(wider, WarmStart(theta, steps=ending.steps), observer)
 
 
-def _leaving_steps_for_float64(task: Task) -> Task:
+def leaving_steps_for_float64(task: Task) -> Task:
     """Return the task with few enough steps that float32 cannot use up those which float64 would need."""
     if not (task.problem.data.placement.can_widen and task.plan.preconditioner.is_hessian):
         return task
@@ -46,7 +47,7 @@ def _leaving_steps_for_float64(task: Task) -> Task:
 def _float64_would_go_further(task: Task, ending: Ending) -> bool:
     """Return whether any member was cut short, has a direction too flat to resolve, or is on a rounding floor.
 
-    `task` has all the steps that were asked for, and not only those of `_leaving_steps_for_float64`.
+    `task` has all the steps that were asked for, and not only those of `leaving_steps_for_float64`.
     """
     status, curvature = ending.status, ending.curvature
     cut_short = (status == Status.MAX_STEPS) & (ending.steps < task.stopping.max_steps)

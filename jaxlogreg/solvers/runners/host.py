@@ -8,11 +8,11 @@ from jaxlogreg.members import put_members, take_members
 from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.preconditioners import Summary
-from jaxlogreg.solvers.rounds import begin, step, stop_members
+from jaxlogreg.solvers.rounds import begin, paused_if_done, stop_members
 from jaxlogreg.solvers.state import Ending, Observer, State, WarmStart
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.solvers.switching import reason_to_switch, switched
-from jaxlogreg.solvers.task import SwitchReason, Task
+from jaxlogreg.solvers.task import Task
 
 
 @dataclass(frozen=True)
@@ -23,28 +23,22 @@ class Host:
 
     def minimise(self, task: Task, start: WarmStart, observe: Observer | None = None) -> Ending:
         """Run rounds, and switch the preconditioner where that is called for, until every member has a status."""
-        state, reason = _run_rounds(task, start, observe)
-        while reason is not None:
-            task, start = switched(task, state, reason)
-            state, reason = _run_rounds(task, start, observe)
+        state = _observed(begin(task, start), observe)
+        is_first_pause = True  # under this kind of preconditioner
+        while True:
+            state = descend(task, state, observe)
+            reason = reason_to_switch(task, state, is_first_pause)
+            if reason is not None:
+                task, start = switched(task, state, reason)
+                state = _observed(begin(task, start), observe)
+                is_first_pause = True
+                continue
+            state = review(task, state)
+            is_first_pause = False
+            if not may_hold(state.verdict.status == RUNNING):
+                break
         ending = Ending.of(state, Summary.of(state.preconditioner, in_full=not task.plan.in_sweep))
         return ending if task.plan.in_sweep else ending._replace(preconditioner=state.preconditioner)
-
-
-def _run_rounds(task: Task, start: WarmStart, observe: Observer | None) -> tuple[State, SwitchReason | None]:
-    """Run rounds under one kind of preconditioner, until every member has a status or there is a reason to switch."""
-    state = begin(task, start)
-    state = _observed(np.arange(len(state.gap)), state, observe)
-    first_pause = True
-    while True:
-        state = descend(task, state, observe)
-        reason = reason_to_switch(task, state, first_pause)
-        if reason is not None:
-            return state, reason
-        state = review(task, state)
-        if not may_hold(state.verdict.status == RUNNING):
-            return state, None
-        first_pause = False
 
 
 def descend(task: Task, state: State, observe: Observer | None = None) -> State:
@@ -66,9 +60,13 @@ def descend(task: Task, state: State, observe: Observer | None = None) -> State:
             is_present = np.isin(np.arange(len(is_present)), members)
             task, state = take_members((task, state), remaining)
             as_taken = state
-        state = _observed(members, step(task, state), observe)
+        state = task.method.step(task, state)
+        state = _observed(paused_if_done(task, state), observe, members)
 
 
-def _observed(members: np.ndarray, state: State, observe: Observer | None) -> State:
-    """Show the state to the observer, if there is one, and stop the members that the observer flags."""
-    return state if observe is None else stop_members(state, observe(members, state.point, state.steps))
+def _observed(state: State, observe: Observer | None, members: np.ndarray | None = None) -> State:
+    """Show the state of some `members`, or of all, to any observer. Stop the members that the observer flags."""
+    if observe is None:
+        return state
+    members = np.arange(len(state.gap)) if members is None else members
+    return stop_members(state, observe(members, state.point, state.steps))

@@ -28,7 +28,6 @@ from jaxlogreg.solvers.rounds import (
     paused_if_done,
     state_at,
     state_before,
-    step,
     stop_members,
 )
 from jaxlogreg.solvers.runners.mixed_precision import FULL_PRECISION, at_level, needs_more_precision, raise_precision
@@ -137,7 +136,8 @@ def _first_carry(mixed_precision: bool, task: Task, start: WarmStart) -> _Carry:
 
 def _step(task: Task, carry: _Carry) -> _Carry:
     """Take one step at the present level of precision, and record it in any history."""
-    state = step(at_level(task, carry.level), carry.state)
+    task_at_level = at_level(task, carry.level)
+    state = paused_if_done(task_at_level, task.method.step(task_at_level, carry.state))
     return _recorded(carry._replace(state=_paused_for_precision(state, carry.level)))
 
 

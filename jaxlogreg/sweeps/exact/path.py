@@ -4,9 +4,10 @@ A member is one setting on one split of the rows. A stage is a few consecutive s
 together. A path is a sequence of stages, each of which starts where the previous one ended.
 """
 
+import functools
 import math
-import queue
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -22,12 +23,12 @@ from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import select, when
-from jaxlogreg.runtime.threads import map_in_threads
+from jaxlogreg.runtime.threads import Pool, map_in_threads
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.start import with_preconditioner
-from jaxlogreg.solvers.state import Ending, WarmStart
+from jaxlogreg.solvers.state import Ending, Observer, WarmStart
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.wide import suits_the_span
@@ -68,8 +69,8 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
     The settings differ only in the strengths of their penalties, and are in `walking_order`.
     """
     template = shared_data.task(settings[-1], in_sweep=True)
-    rows_of_workers = _rows_for_each_worker(shared_data, template.problem.data)
-    n_workers = len(rows_of_workers)
+    copies = Pool(_rows_for_each_worker(shared_data, template.problem.data))
+    n_workers = copies.size
     few_rows = trains_on_few_rows(shared_data.splits, template.problem)
     paths, split_groups = _divide_the_work(shared_data, template, settings, n_workers, few_rows)
 
@@ -81,7 +82,8 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
         for splits in split_groups:
             jobs.append(_Job(stages, splits, shared_start, starts_from_each_fold))
 
-    by_job = _solve_jobs(shared_data, jobs, rows_of_workers, template.totals, progress)
+    solve_job = functools.partial(_solve_job, shared_data, copies, template.totals, progress)
+    by_job = list(map_in_threads(solve_job, jobs, n_workers))
     by_path = [Results.joined(parts, axis=1) for parts in in_chunks(by_job, len(split_groups))]
     results = Results.joined(by_path, axis=0)
 
@@ -124,27 +126,16 @@ def _divide_the_work(
     return paths, split_groups
 
 
-def _solve_jobs(
-    shared_data: SharedData, jobs: list[_Job], rows_of_workers: list[Data], totals: Totals, progress: ProgressBar
-) -> list[Results]:
-    """Return the results of each job. A job has one worker's copy of the rows to itself until it ends."""
-    idle_rows: queue.SimpleQueue[Data] = queue.SimpleQueue()
-    for data in rows_of_workers:
-        idle_rows.put(data)
-
-    def solve_job(job: _Job) -> Results:
-        data = idle_rows.get()
-        try:
-            with data.placement.arithmetic():
-                rows = SplitRows.of(shared_data, data, totals, job.splits)
-                rough_theta = job.shared_start
-                if job.starts_from_each_fold:
-                    rough_theta = _fits_to_each_fold(rows, job.stages[0])
-                return _solve_path(rows, job.stages, rough_theta, progress)
-        finally:
-            idle_rows.put(data)
-
-    return list(map_in_threads(solve_job, jobs, len(rows_of_workers)))
+def _solve_job(
+    shared_data: SharedData, copies: Pool[Data], totals: Totals, progress: ProgressBar, job: _Job
+) -> Results:
+    """Return the results of a job, which has one of the `copies` of the rows to itself until it ends."""
+    with copies.borrowed() as data, data.placement.arithmetic():
+        rows = SplitRows.of(shared_data, data, totals, job.splits)
+        rough_theta = job.shared_start
+        if job.starts_from_each_fold:
+            rough_theta = _fits_to_each_fold(rows, job.stages[0])
+        return _solve_path(rows, job.stages, rough_theta, progress)
 
 
 # One path
@@ -164,8 +155,10 @@ def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | N
             saved = _saved_stage(rows.shared_data, settings, rows.splits)
             finished = saved.finished()
             if finished is None:
-                solved = _solve_and_save(rows, settings, saved, so_far, rough_theta)
-                finished = solved.finished
+                task, start, spent = _prepare_stage(rows, settings, so_far, rough_theta)
+                with _saving_each_step(saved, settings, task, start) as (start, saving):
+                    solved = solve_stage(rows, settings, task, start, spent, saving)
+                finished = _finish_and_save(rows, settings, solved, saved)
                 so_far = so_far._replace(ending=solved.ending)
                 if solved.widened:  # the later stages would need float64 too
                     rows = replace(rows, data=rows.data.widened())
@@ -174,23 +167,26 @@ def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | N
     return Results.joined(by_stage, axis=0)
 
 
-def _solve_and_save(
-    rows: SplitRows, settings: Stage, saved: SavedStage, so_far: _PathSoFar, rough_theta: Array | None
-) -> Solved:
-    """Solve one stage. Any checkpoint receives the parameters while the stage runs, and the results at its end."""
-    task, start, spent = _prepare_stage(rows, settings, so_far, rough_theta)
+@contextmanager
+def _saving_each_step(
+    saved: SavedStage, settings: Stage, task: Task, start: WarmStart
+) -> Iterator[tuple[WarmStart, Observer | None]]:
+    """Give a stage's start, with any parameters that the checkpoint has, and an observer that saves each step."""
     if settings[0].depends_on_its_start:  # if such a stage is interrupted it must begin again, so nothing is saved yet
-        solved = solve_stage(rows, settings, task, start, spent, None)
-    else:
-        start = saved.resumed(start)
-        with saved.observing(task) as saving:
-            solved = solve_stage(rows, settings, task, start, spent, saving)
+        yield start, None
+        return
+    start = saved.resumed(start)
+    with saved.observing(task) as saving:
+        yield start, saving
 
+
+def _finish_and_save(rows: SplitRows, settings: Stage, solved: Solved, saved: SavedStage) -> Finished:
+    """Return a stage's results, once any fold that failed has been solved alone, and give them to the checkpoint."""
     results = with_failures_solved_alone(rows, settings, solved.finished.results)
     finished = solved.finished._replace(results=results)
     if not solved.stopped_by_callback:  # a later call may have a callback that lets the stage go on
         saved.finish(finished)
-    return replace(solved, finished=finished)
+    return finished
 
 
 def _prepare_stage(

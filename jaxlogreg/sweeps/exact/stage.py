@@ -17,7 +17,8 @@ from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.curves import tables_of
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import minimise_in_enough_precision
+from jaxlogreg.solvers.convergence.precision import continued_in_float64, leaving_steps_for_float64
+from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.results import Results
@@ -105,7 +106,9 @@ def solve_stage(
     def in_float64() -> Task:
         return replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
 
-    last_task, ending = minimise_in_enough_precision(task, start, observer, in_float64)
+    with task.problem.data.placement.arithmetic():
+        ending = minimise(leaving_steps_for_float64(task), start, observer)
+    last_task, ending = continued_in_float64(task, ending, observer, in_float64)
     with last_task.problem.data.placement.arithmetic():
         results = _results(last_task, ending, shared_data.evidence, running_seconds() - began)
     results = results._replace(history=tables_of(history, len(labels), len(shared_data.score_names)))
