@@ -21,7 +21,7 @@ _CUDA_ALIGNMENT = 16  # bytes; XLA refuses to run on an argument that does not s
 
 
 def is_frame(X: Any) -> bool:
-    if isinstance(X, np.ndarray | list | jax.Array) or scipy.sparse.issparse(X):  # which need not load narwhals
+    if isinstance(X, np.ndarray | list | tuple | jax.Array) or scipy.sparse.issparse(X):  # these need no narwhals
         return False
     if is_pandas(X):
         return True
