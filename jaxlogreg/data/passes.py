@@ -20,6 +20,7 @@ from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense, OnCpu
 from jaxlogreg.members import count_members, each_member, for_each_member, take_members
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.costs import Work
 from jaxlogreg.runtime.placement import Blocking, Placement
 from jaxlogreg.runtime.programs import fetch, in_xla
@@ -164,8 +165,7 @@ def _blocking(rows: Blockable, work: Work, together: bool = False) -> Blocking:
     if together and reads_little_of_x and cells <= costs.MOST_CELLS_IN_ONE_BATCH_BLOCK:
         size = work.rows
     elif together and rows.X.layout == "dense":  # the last block overlaps its neighbour, and equal blocks waste least
-        n_blocks = math.ceil(work.rows / size)
-        size = min(size, math.ceil(work.rows / n_blocks / 16) * 16)
+        size = min(size, math.ceil(equal_chunk_size(work.rows, size) / 16) * 16)
 
     most_rows = math.ceil(work.rows / blocking.threads) if blocking.in_numpy else work.rows
     return blocking._replace(rows=min(size, most_rows))

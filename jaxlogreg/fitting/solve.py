@@ -19,7 +19,7 @@ from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.members import total
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row, nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
-from jaxlogreg.objective.likelihoods import likelihood_for
+from jaxlogreg.objective.likelihoods import count_outputs, likelihood_for
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
@@ -98,7 +98,7 @@ def _read_rows(X: Any, y: Any, n_classes: int, request: Request) -> tuple[Rows, 
     check_is_matrix(X)
     n_classes = max(n_classes, y.shape[1]) if y.ndim == 2 else n_classes
     class_axis = (n_classes,) if n_classes > 2 else ()
-    placement, outputs = Placement.of_pure_call(X, request.precision), max(class_axis, default=1)
+    placement, outputs = Placement.of_pure_call(X, request.precision), count_outputs(n_classes)
     weight = read_weight(request.sample_weight, X, placement.dtype)
     labels = labels_of_rows(y, weight, X, outputs)
     labels = labels[:, 0] if labels.shape[1] == 1 else labels

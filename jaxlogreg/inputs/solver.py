@@ -1,6 +1,8 @@
 """The keyword `solver`: a name, a `GradientDescent`, an optax optimiser, or a function that makes one."""
 
+import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,9 +17,20 @@ from jaxlogreg.training.rules.optax_rule import is_optimiser
 _RUN_ARGUMENTS = ("batch_size", "max_steps")  # a function that makes a solver is given these, if it names them
 
 
+def arguments_of(solver: Any) -> Mapping[str, inspect.Parameter]:
+    """Return the arguments that a grid may give a solver: a function's, or the fields of a `GradientDescent`."""
+    function = GradientDescent if isinstance(solver, GradientDescent) else solver
+    if not callable(function):
+        return {}
+    return (_cached_signature if inspect.isfunction(function) else inspect.signature)(function).parameters
+
+
+_cached_signature = functools.lru_cache(8)(inspect.signature)  # a long list of points asks for it at each one
+
+
 def run_arguments_of(solver: Any) -> list[str]:
     """Return which of `batch_size` and `max_steps` a function that makes a solver takes, and has not been given."""
-    arguments = inspect.signature(solver).parameters if callable(solver) else {}
+    arguments = arguments_of(solver)
     return [name for name in _RUN_ARGUMENTS if name in arguments and name not in getattr(solver, "keywords", {})]
 
 
@@ -25,7 +38,7 @@ def needs_only_run_arguments(solver: Any) -> bool:
     """Return whether `solver` is a function that can make a solver from `batch_size` and `max_steps` alone."""
     if not (names := run_arguments_of(solver)):
         return False
-    others = [each for name, each in inspect.signature(solver).parameters.items() if name not in names]
+    others = [each for name, each in arguments_of(solver).items() if name not in names]
     return all(
         each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL) for each in others
     )

@@ -35,9 +35,8 @@ def fit_and_score(study: Study) -> Scored:
     With `cv=k` each seed has drawn its own folds, so the seeds are then fitted one after another.
     """
     all_results, indices, scores, shifts = [], [], [], None
-    draws = study.draws()
     for draw, folds in enumerate(study.folds.values()):
-        indices.append(np.flatnonzero(draws == draw))
+        indices.append(np.flatnonzero(study.draws == draw))
         settings = [study.settings[index] for index in indices[-1]]
         shared_data = study.shared_data_for(folds)
         results = fit_settings(shared_data, settings)
@@ -97,7 +96,7 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
         **results.curves(shared_data.score_names)._asdict(),
         _encoding=dataset.encoding,
         _statistics=_statistics(study, results, cannot_choose),
-        _draws=study.draws(),
+        _draws=study.draws,
         _history_every=np.array([int(setting.options.history) or 1 for setting in study.settings]),
         _seconds=results.seconds,
         _held_by=_by_given_row(study, held_by, filler=-1),
@@ -109,7 +108,7 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
 def _best_index(study: Study, scored: Scored, first_seed: np.ndarray, rule: str) -> int | None:
     """Return the index of the best setting, or None with a warning if no setting can be trusted."""
     by_draw = [np.broadcast_to(folds.held_weights, folds.count) for folds in study.folds.values()]
-    weights = np.array(by_draw, float)[study.draws()]
+    weights = np.array(by_draw, float)[study.draws]
     index = best_setting(study.settings, first_seed, scored.results.status, scored.scores, study.select, weights, rule)
     if index is None:
         warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
@@ -128,7 +127,7 @@ def _by_given_row(study: Study, by_row: np.ndarray | None, filler: int) -> np.nd
 
 def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[Statistics, ...]:
     """Return what the fits to one fold have in common, for each fold of each draw in turn."""
-    shared_data, dataset, draws = study.shared_data, study.dataset, study.draws()
+    shared_data, dataset = study.shared_data, study.dataset
     shared = replace(
         Statistics("", 0, 0, shared_data.rows.intercept, 0, None, None, shared_data.rows.placement.device_kind),
         notes=_notes(study, cannot_choose),
@@ -138,7 +137,7 @@ def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[St
     )
     statistics = []
     for draw, folds in enumerate(study.folds.values()):
-        objective_weights = results.weight[np.argmax(draws == draw)]
+        objective_weights = results.weight[np.argmax(study.draws == draw)]
         by_fold = np.broadcast_arrays(folds.rows, folds.weights, objective_weights, folds.held_weights)
         statistics += [
             replace(shared, rows=int(count), weight=weight, objective_weight=total, held_out_weight=held)

@@ -1,7 +1,5 @@
 """Reading and checking a grid, and telling which of its keys are for the solver."""
 
-import functools
-import inspect
 import itertools
 import math
 from collections.abc import Mapping
@@ -12,9 +10,9 @@ import numpy as np
 
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.scalars import as_seed
+from jaxlogreg.inputs.solver import arguments_of
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.sweeps.axes import describe_value
-from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.rules.optax_rule import is_optimiser
 
 Grid = dict[str, Any]  # name -> a list of values, or "auto" for a path of strengths
@@ -59,17 +57,6 @@ def with_keywords(request: Request, keywords: Point) -> Request:
     if "strength" in keywords:
         keywords["penalty"] = replace(request.penalty, strength=keywords.pop("strength"))
     return replace(request, **keywords)
-
-
-def arguments_of(solver: Any) -> Mapping[str, inspect.Parameter]:
-    """Return the arguments that a grid may give a solver: a function's, or the fields of a `GradientDescent`."""
-    function = GradientDescent if isinstance(solver, GradientDescent) else solver
-    if not callable(function):
-        return {}
-    return (_cached_signature if inspect.isfunction(function) else inspect.signature)(function).parameters
-
-
-_cached_signature = functools.lru_cache(8)(inspect.signature)  # a long list of points asks for it at each one
 
 
 def _takes_any_keyword(solver: Any) -> bool:

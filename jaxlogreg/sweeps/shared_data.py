@@ -126,8 +126,3 @@ def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Input
 def is_too_large_to_copy(dataset: Dataset, spec: ModelSpec, mesh: Any) -> bool:
     """Return whether a sweep must spread its rows over the mesh. Otherwise each device has a copy, and its own fits."""
     return mesh is not None and (mesh.is_multi_process or not spec.placement.holds(dataset.observations.nbytes))
-
-
-def in_chunks(items: Sequence[Any], length: int) -> list[Any]:
-    """Return the items in consecutive chunks of at most `length`."""
-    return [items[first : first + length] for first in range(0, len(items), length)]

@@ -1,5 +1,6 @@
 """A sweep before its fits: everything is read, placed and checked first, so that no mistake costs any of the work."""
 
+import functools
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -118,8 +119,9 @@ class Study:
         """Return the folds on which a setting is fitted, which its seed may have drawn."""
         return self.folds[setting.options.seed] if len(self.folds) > 1 else next(iter(self.folds.values()))
 
+    @functools.cached_property
     def draws(self) -> np.ndarray:
-        """Return the index of each setting's folds among the values of `folds`, (S,)."""
+        """The index of each setting's folds among the values of `folds`, (S,)."""
         indices = {id(folds): index for index, folds in enumerate(self.folds.values())}
         return np.array([indices[id(self.folds_of(setting))] for setting in self.settings])
 
@@ -136,11 +138,10 @@ class Study:
 
     def _with_keys(self, checkpoint: SweepCheckpoint) -> "Study":
         """Return the study with its settings' keys in the checkpoint, which is refused if it holds other runs."""
-        by_folds = {
-            id(folds): record_of_splits(self.shared_data_for(folds), folds.held_by, checkpoint)
-            for folds in self.folds.values()
-        }
-        splits = [by_folds[id(self.folds_of(setting))] for setting in self.settings]
+        by_draw = [
+            record_of_splits(self.shared_data_for(folds), folds.held_by, checkpoint) for folds in self.folds.values()
+        ]
+        splits = [by_draw[draw] for draw in self.draws]
         shared_data = self.shared_data_for(next(iter(self.folds.values())))
         return replace(self, settings=open_checkpoint(checkpoint, shared_data, self.settings, splits))
 

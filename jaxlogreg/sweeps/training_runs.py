@@ -9,11 +9,12 @@ from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.inputs.strengths import standardised
 from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import take_members
+from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
+from jaxlogreg.sweeps.shared_data import SharedData
 from jaxlogreg.training.convergence import examined
 from jaxlogreg.training.train import train
 from jaxlogreg.training.training_set import Run, TrainingSet

@@ -86,7 +86,7 @@ def _next_steps(group: Group, step: int, observed: Observed) -> StepRange:
         boundaries.append(stop)
     firsts, stops = np.array(boundaries[:-1]), np.array(boundaries[1:], np.int32)
     counts = np.minimum(firsts[:, None] + np.arange(shape.part_steps), _LARGEST_COUNT).astype(np.int32)
-    n_parts = max((firsts < end).sum(), 1)  # with no step to take, one empty part still saves the parameters
+    n_parts = max(int((firsts < end).sum()), 1)  # with no step to take, one empty part still saves the parameters
     return StepRange(counts, stops, np.int32(n_parts))
 
 

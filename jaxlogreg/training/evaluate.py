@@ -11,13 +11,13 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import for_each_member, take_members
 from jaxlogreg.objective.sums import data_loss, loss_and_gradient
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.programs import fetch, in_xla
 from jaxlogreg.runtime.threads import map_in_threads
 from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.training.advance import Snapshots
 from jaxlogreg.training.group import Group
-from jaxlogreg.training.program_shape import equal_chunk_size
 from jaxlogreg.training.row_loss import RowLoss
 
 Sums = tuple[np.ndarray, ...]  # the loss of the rows, (..., 1, 1), and if there is a `tol` its gradient, (..., K, P)

@@ -12,6 +12,7 @@ from jaxlogreg.arrays import Array, pytree, static, stop_gradient, xp
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.control import like, repeat, select, when, while_any
 from jaxlogreg.solvers.convergence.gap_estimate import moved_to
 from jaxlogreg.solvers.convergence.review import review
@@ -25,7 +26,6 @@ from jaxlogreg.training.config import RunState, StepConfig, as_layer
 from jaxlogreg.training.convergence import gap_estimator_of
 from jaxlogreg.training.evaluate import loss_of_block
 from jaxlogreg.training.options import RunOptions
-from jaxlogreg.training.program_shape import equal_chunk_size
 from jaxlogreg.training.progress import Evaluation, Limits, Progress, before_the_start, final, update_progress
 from jaxlogreg.training.sampler import sampling_of
 from jaxlogreg.training.step import take_steps

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxlogreg.arrays import in_dtype
 from jaxlogreg.data.block import Data
+from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.solvers.status import RUNNING
 from jaxlogreg.training.config import RunState, StepConfig
 from jaxlogreg.training.convergence import ConvergenceCheck
@@ -165,5 +166,5 @@ class Group:
         separates_seeds = self.sampler.sampling.size is not None and not self.shape.mixes_seeds
         for run, seed in zip(runs.tolist(), self.seeds[runs].tolist(), strict=True):
             by_seed[seed if separates_seeds else None].append(run)
-        slices = [own[first : first + width] for own in by_seed.values() for first in range(0, len(own), width)]
+        slices = [chunk for own in by_seed.values() for chunk in in_chunks(own, width)]
         return [(np.resize(own, width), data) for own, data in zip(slices, itertools.cycle(self.workers.copies))]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.costs import StepWork
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.training_set import Run, TrainingSet
@@ -73,11 +74,6 @@ def bytes_of_a_run(training: TrainingSet, run: Run) -> int:
     cells = 2 * optimiser_state + 8 * work.parameters + logits + ranked
     preconditioner_cells = 0 if run.options.takes_every_step else 4 * min(work.parameters, 2048) ** 2
     return training.data.placement.dtype.itemsize * cells + 8 * preconditioner_cells
-
-
-def equal_chunk_size(total: int, most: int) -> int:
-    """Return the size of the fewest equal parts, of at most `most`, that cover `total`."""
-    return math.ceil(total / math.ceil(total / most))
 
 
 def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) -> int:

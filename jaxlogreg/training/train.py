@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.interface import progress_bar
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.runtime.threads import Pool, cpu_cores, map_in_threads, stop_if_abandoned
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.training.group import Group, Workers
@@ -43,7 +44,7 @@ def train(
     groups_at_once = min(len(groups), most_at_once // max(map(len, groups)))
     if training.buckets:
         (workers,) = _share_the_machine(training, devices, 1)
-        turns = [groups[first : first + groups_at_once] for first in range(0, len(groups), groups_at_once)]
+        turns = in_chunks(groups, groups_at_once)
         found = [results for turn in turns for results in trainer.train_together(turn, workers)]
     else:
         # A callback is called in the caller's thread.

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.solvers.convergence.guards import too_flat
 from jaxlogreg.solvers.preconditioners import Summary
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -21,7 +22,7 @@ from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.sweeps.exact.stage import SplitRows, solve_stage
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
+from jaxlogreg.sweeps.shared_data import SharedData
 
 
 def must_be_apart(shared_data: SharedData, template: Task, settings: Sequence[Setting]) -> bool:

@@ -22,6 +22,7 @@ from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.runtime.control import select, when
 from jaxlogreg.runtime.threads import Pool, map_in_threads
 from jaxlogreg.solvers.dispatch import find_start, minimise
@@ -37,7 +38,7 @@ from jaxlogreg.sweeps.exact.isolation import must_be_apart, with_failures_solved
 from jaxlogreg.sweeps.exact.stage import Solved, SplitRows, solve_stage
 from jaxlogreg.sweeps.exact.stage_shape import stage_shape
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.shared_data import SharedData, in_chunks
+from jaxlogreg.sweeps.shared_data import SharedData
 
 Stage = Sequence[Setting]
 

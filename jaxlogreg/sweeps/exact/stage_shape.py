@@ -1,9 +1,8 @@
 """How many settings and splits of a sweep of exact fits are solved together."""
 
-import math
-
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
 from jaxlogreg.solvers.task import Task
@@ -26,8 +25,8 @@ def stage_shape(
 
     # The workers share out the splits only if there are too few settings to go round.
     workers_on_splits = n_workers if n_settings < n_workers else 1
-    splits_at_once = _equal_chunk_size(n_splits, min(most_members, most_splits), workers_on_splits)
-    settings_at_once = _equal_chunk_size(n_settings, max(1, wanted_members // splits_at_once), n_workers)
+    splits_at_once = equal_chunk_size(n_splits, min(most_members, most_splits), workers_on_splits)
+    settings_at_once = equal_chunk_size(n_settings, max(1, wanted_members // splits_at_once), n_workers)
     return settings_at_once, splits_at_once
 
 
@@ -43,12 +42,6 @@ def _efficient_logits(task: Task) -> int:
     if task.problem.penalty.is_smooth:
         return costs.STAGE_LOGITS_ON_A_CPU
     return costs.STAGE_LOGITS_UNDER_L1
-
-
-def _equal_chunk_size(total: int, most: int, n_workers: int) -> int:
-    """Return a size, up to `most`, that cuts `total` items into nearly equal groups, equally many for each worker."""
-    groups_for_each_worker = math.ceil(total / (most * n_workers))
-    return math.ceil(total / (n_workers * groups_for_each_worker))
 
 
 def _members_that_fit(task: Task, n_workers: int) -> int:
