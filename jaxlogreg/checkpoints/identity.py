@@ -5,6 +5,7 @@ A run is one setting on one split of the rows. A refusal names the fields that d
 
 import collections
 import importlib.metadata
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from jaxlogreg.objective.likelihoods import count_outputs
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.scores.held_out import HeldOut
+from jaxlogreg.training.records import Records
 from jaxlogreg.training.row_loss import RowLoss
 from jaxlogreg.training.rules.family import built
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
@@ -32,6 +34,7 @@ from jaxlogreg.training.training_set import TrainingSet
 Fields = dict[str, Any]  # of JSON's values
 
 KIND = "kind of solver"
+RECORD = "record"
 _WIRING = "wiring"  # the one field that is compared only under the same versions of JAX and optax
 _OF_EVERY_FIT = ("reduction", "label_smoothing", "fit_intercept", "standardize", "history", "goal")
 _OF_EXACT_FITS = ("solver", "firth")
@@ -59,12 +62,19 @@ def record_of_stream(source: Source, dataset: Dataset, validation: Observations 
 def record_of_fit(request: Request, penalty: Penalty, init: Params | None) -> Fields:
     """Return what decides the course of any fit, but for its rows, its solver and its scores."""
     nonsmooth = penalty.nonsmooth
-    return _keywords(request, _OF_EVERY_FIT) | {
-        "penalty (l2)": _of_numbers(penalty.l2),
-        "penalty (l1, bounds or groups)": nonsmooth and [nonsmooth.name, _of_numbers(nonsmooth)],
-        "init": _of_numbers(init),
-        "precision": str(request.precision),
-    }
+    # A run that has neither keyword has the record, and so the key, that it had before there were any.
+    recorded = {RECORD: _of_records(request.record)} if request.record else {}
+    recorded |= {} if request.record_objective else {"record_objective": False}
+    return (
+        _keywords(request, _OF_EVERY_FIT)
+        | recorded
+        | {
+            "penalty (l2)": _of_numbers(penalty.l2),
+            "penalty (l1, bounds or groups)": nonsmooth and [nonsmooth.name, _of_numbers(nonsmooth)],
+            "init": _of_numbers(init),
+            "precision": str(request.precision),
+        }
+    )
 
 
 def record_of_scores(held_out: HeldOut | None, n_classes: int) -> Fields:
@@ -166,6 +176,16 @@ def _of_matrix(X: HostMatrix) -> str:
     return digest([X.shape, digests])
 
 
+def _of_records(records: Records) -> Any:
+    """Each function is known by its name, its shape, and a weighted sum of its values for some fixed coefficients."""
+    random, width = np.random.default_rng(0), records.theta_shape[1]
+    values = records.at(random.normal(size=(1, *records.theta_shape)) / np.sqrt(width), usual_count=1)[0]
+    weighted = np.nan_to_num(values, posinf=0, neginf=0) * random.uniform(1, 2, len(values))
+    parts = np.split(weighted, np.cumsum([math.prod(shape) for shape in records.shapes.values()])[:-1])
+    described = zip(records.shapes.items(), parts, strict=True)
+    return [[name, list(shape), f"{part.sum():.4g}"] for (name, shape), part in described]
+
+
 def _of_numbers(tree: Any) -> str | None:
     return digest_of_arrays(jax.tree.map(lambda leaf: np.asarray(leaf, float), tree))
 
@@ -193,5 +213,5 @@ def _keywords(request: Request, names: Sequence[str]) -> Fields:
 
 def _plain(value: Any) -> Any:
     """Return a keyword's value in JSON's types, with all numbers as floats, so that True, 1 and 1.0 are the same."""
-    value = dict(value) if hasattr(value, "items") else value
+    value = dict(value) if hasattr(value, "items") else list(value) if isinstance(value, tuple) else value
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, str) else float(leaf), value)

@@ -1,6 +1,5 @@
 """A single fit's checkpoint: opening it, and for an exact fit to a stream, all that it holds."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ class SavedFit:
         if options.max_steps is not None and steps > options.max_steps:
             self._checkpoint.refuse(f"is at step {steps:,}, which is beyond max_steps")
         if options.history and steps:  # an entry at this very step is made again, since it may stop the fit
-            entries = arrays["history"][: math.ceil(steps / options.history)]
+            entries = arrays["history"][: options.entry_steps.count_through(steps - 1)]
         return SoFar(split(arrays["theta"]), steps, entries)
 
     def save(self, so_far: SoFar) -> None:

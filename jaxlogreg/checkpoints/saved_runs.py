@@ -16,6 +16,7 @@ from jaxlogreg.training.config import RunState
 from jaxlogreg.training.convergence import ConvergenceCheck
 from jaxlogreg.training.observe import as_reported
 from jaxlogreg.training.progress import Evaluation, Progress
+from jaxlogreg.training.rules.counting import UNKNOWN_EVALUATIONS
 from jaxlogreg.training.saving import SavedRun
 from jaxlogreg.training.training_set import Run, TrainingSet
 
@@ -72,7 +73,8 @@ class SavedRuns:
         """Return the run exactly as it was stored."""
         _, arrays, fields = stored
         if "version 3" in fields:
-            like, divisor = jax.tree.leaves(self._placeholder(run)), float(run.config.divisor)
+            like = jax.tree.leaves(self._placeholder(run)._replace(evaluations=None))
+            divisor = float(run.config.divisor)
             null_objective = self._training.null_losses()[run.variant_index] / divisor
             share = run.options.passes_in_a_step(self._training.n_rows)
             arrays, fields = run_of_version_3(arrays, fields, like, null_objective, divisor, share)
@@ -112,10 +114,14 @@ class SavedRuns:
         stored = [arrays[name] for name in sorted(arrays) if name.startswith("run")]
         if not stored:
             return None
-        like, structure = jax.tree.flatten(self._placeholder(run))
+        like, structure = jax.tree.flatten(self._placeholder(run)._replace(evaluations=None))
         if list(map(np.shape, stored)) != list(map(np.shape, like)):
             self._checkpoint.refuse_for(["solver"])
-        return jax.tree.unflatten(structure, [leaf.astype(own.dtype) for leaf, own in zip(stored, like, strict=True)])
+        leaves = [leaf.astype(own.dtype) for leaf, own in zip(stored, like, strict=True)]
+        state: RunState = jax.tree.unflatten(structure, leaves)
+        if run.config.counts_evaluations:  # which earlier formats did not
+            return state._replace(evaluations=arrays.get("evaluations", UNKNOWN_EVALUATIONS))
+        return state
 
     def _placeholder(self, run: Run) -> RunState:
         return run.config.placeholder_state(np.asarray(self._training.first_theta(run.config.penalty)))
@@ -164,7 +170,9 @@ def _arrays_of(saved: SavedRun) -> Arrays:
     if reviewed := saved.check.reviewed:
         arrays["reviewed"] = reviewed.theta
         arrays |= {f"review {name}": part for name, part in reviewed.verdict._asdict().items()}
-    for index, leaf in enumerate(jax.tree.leaves(saved.state)):
+    if saved.state and saved.state.evaluations is not None:
+        arrays["evaluations"] = saved.state.evaluations
+    for index, leaf in enumerate(jax.tree.leaves(saved.state and saved.state._replace(evaluations=None))):
         arrays[f"run{index:06}"] = leaf.astype(np.float32) if leaf.dtype.kind == "V" else leaf  # V is bfloat16's
     return arrays
 

@@ -39,12 +39,16 @@ class SavedStage:
         """Whether the checkpoint holds a state, finished or not, for every member."""
         return self._checkpoint is not None and all(self._stored)
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the checkpoint holds a finished state for every member."""
+        return self.has_begun and all(member and member[0].fields["progress"] == [True] for member in self._stored)
+
     def finished(self) -> Finished | None:
         """Return the stage if all its members have finished, or else None. They need not have been solved together."""
-        stored = [member for member in self._stored if member]
-        if not self.has_begun or any(state.fields["progress"] != [True] for state, _ in stored):
+        if not self.has_ended:
             return None
-        members = [_arrays_of_member(state, index) for state, index in stored]
+        members = [_arrays_of_member(*member) for member in self._stored if member]
 
         # `Results.joined` pads histories of different lengths. It needs an axis of settings, which is dropped again.
         parts = [Results(*(arrays[name][None] for name in Results._fields)) for arrays in members]

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jaxlogreg.checkpoints.digests import digest
-from jaxlogreg.checkpoints.identity import KIND, DataIdentity, Fields, differences, setting_key_of
+from jaxlogreg.checkpoints.identity import KIND, RECORD, DataIdentity, Fields, differences, setting_key_of
 from jaxlogreg.data.hosts import Gather, alone, from_the_first_process
 from jaxlogreg.model.file import read_record, write_record
 
@@ -62,6 +62,8 @@ class Checkpoint:
         """
         self._settings, stored, self._stored = settings, self._stored, []
         earlier = [file for file in stored if "identity" in file.fields]
+        if earlier and any(RECORD in record for record in settings.values()):  # their entries have no records
+            self.refuse_for([RECORD])
         for file in stored:
             if "identity" not in file.fields:
                 self._check(file.fields["data"], file.fields["settings"])

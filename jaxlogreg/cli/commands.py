@@ -96,7 +96,7 @@ def sweep(given: Given) -> int:
     else:
         print(result.summary(_MOST_LINES), _summary(best) if best else "", sep="\n\n")
     if table:
-        writing.save_csv(writing.sweep_table(result, goal), table)
+        writing.save_csv(result.table(), table)
     if plot:
         writing.save_sweep_plot(plot, result, goal)
     if best:
@@ -162,13 +162,18 @@ def _keywords(given: Given, function: str, selection: Selection) -> Given:
     keywords = {name: given[name] for name in keywords_of(function) if name in given and name not in _OF_THE_FILE}
     keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categories}
     keywords |= {"missing": selection.missing.replace("drop", "error")}
-    history, (score, _, value) = given["history"], (given["goal"] or "").partition("=")
-    keywords |= {"history": int(history) if history.isdecimal() else history, "loss": loss_from(given["loss"])}
+    score, _, value = (given["goal"] or "").partition("=")
+    keywords |= {"history": _history(given["history"]), "loss": loss_from(given["loss"])}
     keywords |= {"goal": {score: (_values("goal", value) or [None])[0]} if score else None}
     factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
     sides = [_values("bounds", text) for text in given["bounds"] or ()]
     bounds = [side[0] if len(side) == 1 else side for side in sides]
     return keywords | {"penalty_factor": factors or None, "bounds": bounds or None}
+
+
+def _history(text: str) -> Any:
+    """Return an interval, a list of steps, or a word such as "epoch"."""
+    return _values("history", text) if "," in text else int(text) if text.isdecimal() else text
 
 
 def _selection(given: Given) -> Selection:
@@ -210,6 +215,7 @@ def _solver(given: Given) -> Given:
 
 def _exit_code(status: api.Status, keywords: Given) -> int:
     of_a_run: Given = {name: keywords.get(name) for name in ("solver", "tol", "batch_size", "epochs", "loss")}
+    of_a_run["record_objective"] = keywords["record_objective"]
     every_step = Request(**of_a_run).with_default_tol().takes_every_step
     as_asked = status == api.Status.STOPPED_EARLY or (every_step and status == api.Status.MAX_STEPS)
     return 0 if status == api.Status.CONVERGED or as_asked else NOT_CONVERGED

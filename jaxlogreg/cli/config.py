@@ -23,6 +23,7 @@ _FROM_DATA = (
     "categorical",
     "init",
     "callback",
+    "record",
     "mesh",
     "validation",
     "formula",
@@ -43,10 +44,10 @@ _KINDS: dict[str, Any] = {
     **dict.fromkeys(["validation", "trials", "generator", "dataset", "precision", "select", "rule", "checkpoint"], str),
     **dict.fromkeys(["rows", "columns", "classes"], int),
     **dict.fromkeys(["header", "exact_levels", "standardise", "check_gradient", "refit"], bool),
-    **dict.fromkeys(["data", "fit", "fits", "sweep", "goal"], dict),
+    **dict.fromkeys(["data", "fit", "fits", "sweep", "sweeps", "goal"], dict),
     "grid": dict | list,
     "loss": str | dict,
-    "history": int | str,
+    "history": int | str | list,
     "features": list,
     "na": list,
     "categorical": list | dict,
@@ -64,20 +65,30 @@ def read_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     except ValueError as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
     changed = [_override(raw, override) for override in overrides]
-    config = _filled(raw, {"data": None, "fit": {}, "fits": {}, "sweep": None, "check_gradient": False}, "the config")
+    tables: Config = {"data": None, "fit": {}, "fits": {}, "sweep": None, "sweeps": {}}
+    config = _filled(raw, tables | {"check_gradient": False}, "the config")
     if config["data"] is None:
         raise ValueError(f"{path} needs a [data] table")
     shared, fit_defaults = config.pop("fit"), _defaults(api.fit)
     _filled(shared, fit_defaults, "[fit]")
-    if config["sweep"] is not None:
-        config["sweep"] = _sweep(config["sweep"], shared, fit_defaults)
-    fits = config["fits"] or ({} if config["sweep"] else {"fit": {}})
+    given = [*config["fits"].values(), *config["sweeps"].values(), *filter(None, [config["sweep"]])]
+    if clashes := sorted(config["sweeps"].keys() & config["fits"].keys()):
+        raise ValueError(f"{clashes[0]!r} names both a fit and a sweep, which share one figure: rename one")
+    if config["sweeps"]:  # `[sweep]` then holds what they share
+        of_sweeps, config["sweep"] = config["sweep"] or {}, None
+        _filled(of_sweeps, fit_defaults | _defaults(api.sweep) | {"grid": None}, "[sweep]")
+        config["sweeps"] = {
+            name: _sweep(own, {"history": "epoch"} | shared | of_sweeps, f"[sweeps.{name}]")
+            for name, own in config["sweeps"].items()
+        }
+    elif config["sweep"] is not None:
+        config["sweep"] = _sweep(config["sweep"], shared, "[sweep]")
+    fits = config["fits"] or ({} if config["sweep"] or config["sweeps"] else {"fit": {}})
     config["fits"] = {
         name: _filled(own, fit_defaults | {"history": True} | shared, f"[fits.{name}]") for name, own in fits.items()
     }
-    tables = [*fits.values(), *([raw["sweep"]] if config["sweep"] else [])]
     for key in (keys[1] for keys in changed if keys[0] == "fit" and len(keys) > 1):
-        if all(key in table for table in tables):
+        if given and all(key in table for table in given):
             raise ValueError(f"--set fit.{key} would change nothing: each fit sets its own, as in fits.NAME.{key}")
     config["data"] = _data(config["data"], path.parent)
     return config
@@ -101,18 +112,18 @@ def _override(config: Config, assignment: str) -> list[str]:
         if not nested:
             table[key] = value
             return keys
-        if keys[:-1] == ["fits"] and key not in table:
-            raise ValueError(f"--set {dotted}: {unknown('fit', key, list(table))}")
+        if keys[:-1] in (["fits"], ["sweeps"]) and key not in table:
+            raise ValueError(f"--set {dotted}: {unknown(keys[0].removesuffix('s'), key, list(table))}")
         table[key] = {} if table.get(key) is None else table[key]
         table = table[key]
     raise ValueError(f"--set {dotted}: {'.'.join(keys) or 'the config'} is not a table")
 
 
-def _sweep(given: Config, shared: Config, fit_defaults: Config) -> Config:
-    sweep = _filled(given, fit_defaults | _defaults(api.sweep) | {"grid": None} | shared, "[sweep]")
+def _sweep(given: Config, shared: Config, where: str) -> Config:
+    sweep = _filled(given, _defaults(api.fit) | _defaults(api.sweep) | {"grid": None} | shared, where)
     grids = sweep["grid"] if isinstance(sweep["grid"], list) else [sweep["grid"]]
     if not (grids and all(isinstance(grid, dict) for grid in grids)):
-        raise ValueError("[sweep] needs a grid, such as grid = { l2 = [0.1, 1, 10] }, or a list of points")
+        raise ValueError(f"{where} needs a grid, such as grid = {{ l2 = [0.1, 1, 10] }}, or a list of points")
     swept = {name for grid in grids for name in grid}
     return {name: value for name, value in sweep.items() if name not in swept or name in given or name in shared}
 

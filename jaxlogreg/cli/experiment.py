@@ -17,7 +17,7 @@ import jaxlogreg
 from jaxlogreg import api
 from jaxlogreg.cli import datasets, writing
 from jaxlogreg.cli.config import Config, read_config
-from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, model_files_of, stems_of
+from jaxlogreg.cli.folder import Folder, Writers, checkpoints_of, model_files_of, stems_of, sweeps_of
 from jaxlogreg.cli.reading import Loaded, Selection, as_proportions, load, load_validation, note
 from jaxlogreg.cli.solvers import loss_from, penalty_from, solver_from, with_schedules
 from jaxlogreg.inputs.dataset import read_dataset
@@ -28,6 +28,8 @@ from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.interface.text import aligned, printable
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
+
+_MOST_LINES = 100  # of a printed sweep
 
 
 def run(
@@ -41,13 +43,14 @@ def run(
     folder.check()
     data, loaded = _data(config["data"])
     fits = {name: _keywords(keywords, data) for name, keywords in config["fits"].items()}
-    for name in fits.keys() & (checkpoints := checkpoints_of(config)).keys():
-        folder.path.mkdir(parents=True, exist_ok=True)
-        fits[name]["checkpoint"] = folder.path / checkpoints[name]
-    sweep = config["sweep"] and _keywords(config["sweep"], data)
-    goal = writing.read_goal(sweep) if sweep else None
-    if sweep:
-        sweep["checkpoint"] = folder.for_the_sweep()
+    sweeps = {stem: _keywords(keywords, data) for stem, keywords in sweeps_of(config).items()}
+    goals = {stem: writing.read_goal(keywords) for stem, keywords in sweeps.items()}
+    for (kind, name), checkpoint in checkpoints_of(config).items():
+        if kind == "fits":
+            folder.path.mkdir(parents=True, exist_ok=True)
+            fits[name]["checkpoint"] = folder.path / checkpoint
+    for stem, keywords in sweeps.items():
+        keywords["checkpoint"] = folder.for_a_sweep(stem)
     can_plot = importlib.util.find_spec("matplotlib") is not None
     if not can_plot:
         note("There will be no plots, which need matplotlib: the `plot` extra has it.")
@@ -61,24 +64,23 @@ def run(
     try:
         if fits:
             results["fits"] = _run_fits(fits, loaded, models)
-        result = api.sweep(**sweep) if sweep else None
+        found = {stem: _run_sweep(keywords, loaded) for stem, keywords in sweeps.items()}
     except BaseException:
         folder.set_aside({file: models[name].save for name, file in model_files_of(fits).items() if name in models})
         raise
-    writers = _files_of(models)
-    devices = {record["device"] for record in results.get("fits", {}).values()}
-    if result:
-        if loaded and result._encoding:
-            best = result.best and loaded.described(result.best)
-            result = replace(result, best=best, _encoding=loaded.encoding(result._encoding))
-        print(result.summary(100))
-        results["sweep"] = writing.sweep_record(result)
-        writers["sweep.csv"] = partial(writing.save_csv, writing.sweep_table(result, goal))
-        writers["sweep.safetensors"] = result.save
-        writers["sweep.png"] = partial(writing.save_sweep_plot, result=result, goal=goal)
-        if result.best:
-            devices.add(result.best.statistics.device)
-            writers["sweep-best.safetensors"] = result.best.save
+    tuned = dict(zip(config["sweeps"], found.values(), strict=False))  # a lone `[sweep]` has no name
+    writers = _files_of(models) | _loss_curves_of(tuned | models)
+    for stem, result in found.items():
+        writers |= _files_of_a_sweep(stem, result, goals[stem])
+    if tuned:
+        results["sweeps"] = {name: writing.sweep_record(result) for name, result in tuned.items()}
+        print(*(f"\n{printable(name)}: {result.summary(_MOST_LINES)}" for name, result in tuned.items()), sep="\n")
+    elif found:
+        results["sweep"] = writing.sweep_record(found["sweep"])
+        print(found["sweep"].summary(_MOST_LINES))
+    devices = {
+        model.statistics.device for model in (*models.values(), *(each.best for each in found.values())) if model
+    }
     writers = {name: write for name, write in writers.items() if can_plot or not name.endswith(".png")}
     folder.publish(results, writers, _environment())
     ran_on = f"Ran on {' and '.join(sorted(devices))}. " if devices else ""
@@ -112,22 +114,62 @@ def _run_fits(fits: dict[str, Config], loaded: Loaded | None, models: dict[str, 
     }
 
 
-def _files_of(models: dict[str, api.Model]) -> Writers:
-    def plot(name: str, shown: Any, **options: Any) -> Callable[[Path], None]:
-        return partial(writing.save_plot, draw=lambda plots, ax: getattr(plots, name)(shown, ax, **options))
+def _run_sweep(keywords: Config, loaded: Loaded | None) -> api.SweepResult:
+    result = api.sweep(**keywords)
+    if not (loaded and result._encoding):
+        return result
+    return replace(
+        result, best=result.best and loaded.described(result.best), _encoding=loaded.encoding(result._encoding)
+    )
 
+
+def _plot(name: str, shown: Any, **options: Any) -> Callable[[Path], None]:
+    """Return what writes the plot of that `name`."""
+    return partial(writing.save_plot, draw=lambda plots, ax: getattr(plots, name)(shown, ax, **options))
+
+
+def _files_of(models: dict[str, api.Model]) -> Writers:
     writers: Writers = {file: models[name].save for name, file in model_files_of(models).items()}
     for stem, model in zip(stems_of(models).values(), models.values(), strict=True):
         writers[f"{stem}.csv"] = partial(writing.save_csv, coefficient_table(model, posterior_if_any(model), 0.95))
-        writers[f"{stem}.png"] = plot("coefficients", model)
+        writers[f"{stem}.png"] = _plot("coefficients", model)
     if validated := {name: model for name, model in models.items() if model.validation_history}:
-        writers["learning_curves.png"] = plot("learning_curves", validated)
-    if curves := {name: model for name, model in models.items() if model.history is not None}:
-        one_objective = len({model.statistics.estimate for model in curves.values()}) == 1
-        solved = [model.objective for model in curves.values() if model.converged]
-        optimum = min(solved) if one_objective and solved else None
-        writers["loss_curves.png"] = plot("loss_curves", curves, optimum=optimum, x="passes")
+        writers["learning_curves.png"] = _plot("learning_curves", validated)
     return writers
+
+
+def _files_of_a_sweep(stem: str, result: api.SweepResult, goal: writing.Goal) -> Writers:
+    writers: Writers = {
+        f"{stem}.csv": partial(writing.save_csv, result.table()),
+        f"{stem}.safetensors": result.save,
+        f"{stem}.png": partial(writing.save_sweep_plot, result=result, goal=goal),
+    }
+    return writers | ({f"{stem}-best.safetensors": result.best.save} if result.best else {})
+
+
+def _loss_curves_of(fitted: dict[str, Any]) -> Writers:
+    """Return the figure that compares the named fits and sweeps, if any has a curve of its objective."""
+    models = {name: each if isinstance(each, api.Model) else _best_run(each) for name, each in fitted.items()}
+    drawn = {
+        name: model
+        for name, model in models.items()
+        if model and model.history is not None and not np.isnan(model.history).any()
+    }
+    if not drawn:
+        return {}
+    have_one_objective = len({model.statistics.estimate for model in drawn.values()}) == 1
+    solved = [model.objective for model in drawn.values() if model.converged]
+    optimum = min(solved) if have_one_objective and solved else None
+    passes = [fitted[name].history_cost["passes"][~np.isnan(fitted[name].history)] for name in drawn]
+    x = "steps" if np.isnan(np.concatenate(passes)).any() else "passes"
+    return {"loss_curves.png": _plot("loss_curves", {name: fitted[name] for name in drawn}, optimum=optimum, x=x)}
+
+
+def _best_run(result: api.SweepResult) -> api.Model | None:
+    """Return a fit of the best setting. Without folds the refit is that fit, and its `estimate` names its objective."""
+    if result.best and result.status.shape[1] == 1:
+        return result.best
+    return None if result.best_index is None else result.model(result.best_index)
 
 
 def _labelled(data: Config) -> tuple[Any, ...]:
@@ -137,9 +179,10 @@ def _labelled(data: Config) -> tuple[Any, ...]:
 
 def _held_out_loss(model: api.Model) -> float:
     """The entry at the step whose parameters it has, or the last before it."""
-    assert model.validation_history is not None
+    assert model.validation_history is not None and model.history_steps is not None
     step = model.steps if model.best_step is None else model.best_step
-    return float(model.validation_history["log_loss"][: step // model.statistics.history_every + 1][-1])
+    so_far = model.validation_history["log_loss"][model.history_steps <= step]
+    return float(so_far[-1]) if so_far.size else np.nan
 
 
 def _data(config: Config) -> tuple[Config, Loaded | None]:

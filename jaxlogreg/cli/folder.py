@@ -20,7 +20,6 @@ from jaxlogreg.model.migrations import files_of_unlisted_run
 
 Writers = dict[str, Callable[[Path], object]]  # a file's name -> what writes it
 _HIDDEN = ".jaxlogreg-"  # which starts the name of each folder that a run makes for itself
-_SWEEP_IN_HAND = f"{_HIDDEN}sweep"  # the checkpoint of a sweep whose config names none, until its results are in
 _ENVIRONMENT, _CONFIG = _FIRST = ("environment.json", "config.json")  # which say what the other files are
 _RESULTS = "results.json"  # which arrives last, and so says that they are all there
 
@@ -56,12 +55,15 @@ class Folder:
                 "or --overwrite to put the results beside them"
             )
 
-    def for_the_sweep(self) -> Path:
-        """Return the folder of the sweep's checkpoint, from which an interrupted run resumes."""
+    def for_a_sweep(self, stem: str) -> Path:
+        """Return the folder of a sweep's checkpoint, from which an interrupted run resumes.
+
+        If the config names none, it is a hidden folder that lasts until the results are in.
+        """
         self.path.mkdir(parents=True, exist_ok=True)
         if self.overwrite:
-            shutil.rmtree(self.path / _SWEEP_IN_HAND, ignore_errors=True)
-        return self.path / checkpoints_of(self.config).get(None, _SWEEP_IN_HAND)
+            shutil.rmtree(self.path / (_HIDDEN + stem), ignore_errors=True)
+        return self.path / checkpoints_of(self.config).get(("sweeps", stem), _HIDDEN + stem)
 
     def publish(self, results: dict[str, Any], writers: Writers, environment: dict[str, Any]) -> None:
         """Write all the files in a hidden folder, and then move them in. If that fails, they stay where they are."""
@@ -84,7 +86,8 @@ class Folder:
             note(f"This run's results are kept in {stage}.")
             raise
         shutil.rmtree(stage)
-        shutil.rmtree(self.path / _SWEEP_IN_HAND, ignore_errors=True)
+        for stem in sweeps_of(self.config):
+            shutil.rmtree(self.path / (_HIDDEN + stem), ignore_errors=True)
 
     def set_aside(self, writers: Writers) -> None:
         """Write what a failed run had finished in a hidden folder, and leave any earlier results as they are."""
@@ -148,38 +151,45 @@ def stems_of(fits: Mapping[str, object]) -> dict[str, str]:
     return {name: f"{index}-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}" for index, name in enumerate(fits, 1)}
 
 
+def sweeps_of(config: Config) -> dict[str, Config]:
+    """Return the name of each sweep's files -> its table."""
+    named = config.get("sweeps", {})
+    stems = {f"sweep-{stem}": named[name] for name, stem in stems_of(named).items()}
+    return stems | ({"sweep": config["sweep"]} if config["sweep"] else {})
+
+
 def model_files_of(fits: Mapping[str, object]) -> dict[str, str]:
     """Return each fit's name -> its model's file: that name itself, if it suits any system and is no other result's."""
     taken = Counter(["sweep", "sweep-best", *map(str.lower, fits)])
 
     def is_plain(name: str) -> bool:
-        return bool(re.fullmatch(r"[A-Za-z][\w-]{0,60}", name, re.ASCII)) and taken[name.lower()] == 1
+        return (
+            bool(re.fullmatch(r"(?!(?i:sweep)-\d+-)[A-Za-z][\w-]{0,60}", name, re.ASCII)) and taken[name.lower()] == 1
+        )
 
     return {name: f"{name if is_plain(name) else stem}.safetensors" for name, stem in stems_of(fits).items()}
 
 
-def checkpoints_of(config: Config) -> dict[str | None, str]:
-    """Return a fit's name, or None for the sweep -> its checkpoint's. These alone are written as the run goes."""
-    tables: list[tuple[str | None, object, Config]] = [
-        (name, index, fit) for index, (name, fit) in enumerate(config["fits"].items(), 1)
-    ]
-    tables += [(None, "sweep", config["sweep"])] * bool(config["sweep"])
-    return {name: f"{index}-{Path(own['checkpoint']).name}" for name, index, own in tables if own.get("checkpoint")}
+def checkpoints_of(config: Config) -> dict[tuple[str, str], str]:
+    """Return ("fits", a name) or ("sweeps", a stem) -> its checkpoint's name. These alone are written as a run goes."""
+    tables = [(("fits", name), str(index), fit) for index, (name, fit) in enumerate(config["fits"].items(), 1)]
+    tables += [(("sweeps", stem), stem, sweep) for stem, sweep in sweeps_of(config).items()]
+    return {key: f"{prefix}-{Path(own['checkpoint']).name}" for key, prefix, own in tables if own.get("checkpoint")}
 
 
 def _results_of(config: Config) -> set[str]:
     """Return the names of the results that a config is expected to have."""
-    fits, sweep = config["fits"], config["sweep"]
+    fits = config["fits"]
     names = {*_FIRST, _RESULTS, *model_files_of(fits).values()}
     names |= {stem + suffix for stem in stems_of(fits).values() for suffix in (".csv", ".png")}
-    if any(fit["history"] for fit in fits.values()):
+    if any(own["history"] for own in (*fits.values(), *config["sweeps"].values())):
         names.add("loss_curves.png")
     if fits and config["data"].get("validation"):
         names.add("learning_curves.png")
-    if sweep:
-        names |= {"sweep.csv", "sweep.png", "sweep.safetensors"}
-    if sweep and sweep["refit"]:
-        names.add("sweep-best.safetensors")
+    for stem, sweep in sweeps_of(config).items():
+        names |= {stem + suffix for suffix in (".csv", ".png", ".safetensors")}
+        if sweep["refit"]:
+            names.add(f"{stem}-best.safetensors")
     return names
 
 

@@ -83,7 +83,10 @@ Validation = Annotated[Path | None, Option(metavar="FILE", help="Held-out rows, 
 Patience = Annotated[
     int | None, Option(help="Stop a first-order solver after this many epochs with no better held-out log loss.")
 ]
-History = Annotated[str, Option(metavar="K", help="Keep the curves at every K-th step, or at each 'epoch'.")]
+History = Annotated[
+    str, Option(metavar="K", help="Keep the curves at every K-th step, at each 'epoch', or at the steps A,B,...")
+]
+RecordObjective = Annotated[bool, Option(help="Whether a first-order solver's curves include the training objective.")]
 Goal = Annotated[
     str | None, Option(metavar="SCORE=VALUE", help="Stop a fit once a held-out score, or the objective, is this good.")
 ]
@@ -182,6 +185,7 @@ def fit(
     validation: Validation = None,
     patience: Patience = None,
     history: History = "0",
+    record_objective: RecordObjective = True,
     goal: Goal = None,
     loss: Loss = "cross_entropy",
     average: Average = None,
@@ -233,8 +237,13 @@ def sweep(
         Option(metavar="K", help="Stratified folds: 5 by default, without --validation; 0 for none; or loo."),
     ] = None,
     select: Annotated[
-        str, Option(metavar="SCORE", help="log_loss, accuracy, brier, roc_auc, log_evidence, or as in --scores.")
-    ] = "log_loss",
+        str | None,
+        Option(
+            metavar="SCORE",
+            help="log_loss, accuracy, brier, roc_auc, log_evidence, objective, steps_to_goal, or as in --scores. "
+            "By default log_loss, or for a first-order solver with no held-out rows the objective.",
+        ),
+    ] = None,
     rule: Annotated[
         Literal["best", "one_se"],
         Option(help="one_se takes the strongest penalty within a standard error of the best."),
@@ -267,6 +276,7 @@ def sweep(
     validation: Validation = None,
     patience: Patience = None,
     history: History = "0",
+    record_objective: RecordObjective = True,
     goal: Goal = None,
     loss: Loss = "cross_entropy",
     average: Average = None,

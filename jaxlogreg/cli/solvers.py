@@ -8,6 +8,7 @@ from typing import Any
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.group_lasso import GroupLasso
 from jaxlogreg.solvers.options import NAMED_SOLVERS
+from jaxlogreg.sweeps.grid import GRID_KEYS_OF_THE_FIT
 from jaxlogreg.training.options import LOSSES
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
@@ -28,8 +29,46 @@ def solver_from(given: Any, swept: Collection[str] = (), in_grid: bool = False) 
     for argument, value in arguments.items():
         if not isinstance(value, int | float | Mapping):
             raise ValueError(f"{argument} must be a number or a schedule, but is {value!r}")
+    own = inspect.signature(factory).parameters
+    owners = {key: _schedule_that_takes(key, arguments) for key in swept if key not in (*own, *GRID_KEYS_OF_THE_FIT)}
+    if owners := {key: owner for key, owner in owners.items() if owner is not None}:
+        return _with_swept_schedules(name, factory, arguments, owners, swept)
     make = _bound(f"the solver {name!r}", factory, with_schedules(arguments), swept)
-    return make if in_grid or inspect.signature(factory).parameters.keys() & set(swept) else make()
+    return make if in_grid or own.keys() & set(swept) else make()
+
+
+def _schedule_that_takes(key: str, arguments: Mapping[str, Any]) -> str | None:
+    """Return the name of the solver's argument whose schedule takes `key`, preferring one that has no value for it."""
+    schedules = {
+        argument: given for argument, given in arguments.items() if isinstance(given, Mapping) and "name" in given
+    }
+    takers = [
+        each for each, given in schedules.items() if key in inspect.signature(_schedule(given["name"])).parameters
+    ]
+    takers = [each for each in takers if key not in schedules[each]] or takers
+    if len(takers) > 1:
+        raise ValueError(
+            f"the grid's {key} could be that of the schedule for {' or for '.join(takers)}: "
+            "leave it out of one schedule, and give it in the others"
+        )
+    return takers[0] if takers else None
+
+
+def _with_swept_schedules(
+    name: str, factory: Any, arguments: Mapping[str, Any], owners: Mapping[str, str], swept: Collection[str]
+) -> Any:
+    """Return the function that makes a solver from a point of the grid. `owners` says which schedule has each key."""
+
+    def make(**point: Any) -> Any:
+        given = dict(arguments)
+        for key in owners.keys() & point.keys():
+            given[owners[key]] = {**given[owners[key]], key: point.pop(key)}
+        return _bound(f"the solver {name!r}", factory, with_schedules(given) | point)()
+
+    keys = [*owners, *(key for key in inspect.signature(factory).parameters if key in swept)]
+    parameters = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in keys]
+    make.__signature__, make.__qualname__ = inspect.Signature(parameters), name  # type: ignore[attr-defined]
+    return make
 
 
 def penalty_from(given: Any) -> Any:
@@ -59,17 +98,21 @@ def with_schedules(given: Any) -> Any:
         return given
     if "name" not in given:
         return {int(key) if key.isdecimal() else key: with_schedules(value) for key, value in given.items()}
-    import optax
-
     name, arguments = _name_and_arguments(given)
-    known = {name: each for name, each in _functions(optax.schedules).items() if not name.startswith("inject")}
-    if name not in known:
-        raise ValueError(unknown("schedule", name, list(known)))
-    make = _bound(f"the schedule {name!r}", known[name], with_schedules(arguments))
+    make = _bound(f"the schedule {name!r}", _schedule(name), with_schedules(arguments))
     try:
         return make()
     except (TypeError, AttributeError) as error:
         raise ValueError(f"the schedule {name!r} cannot take {arguments}: {error}") from error
+
+
+def _schedule(name: str) -> Any:
+    import optax
+
+    known = {name: each for name, each in _functions(optax.schedules).items() if not name.startswith("inject")}
+    if name not in known:
+        raise ValueError(unknown("schedule", name, list(known)))
+    return known[name]
 
 
 def _name_and_arguments(given: Any) -> tuple[str, dict[str, Any]]:

@@ -44,6 +44,7 @@ def model_record(model: Model) -> dict[str, Any]:
         "device": stats.device,
         "notes": stats.notes,
         "best_step": model.best_step,
+        "history_steps": model.history_steps,
         "validation_history": model.validation_history,
         "history_cost": model.history_cost,
     }
@@ -120,10 +121,6 @@ def read_goal(keywords: dict[str, Any]) -> Goal:
         raise ValueError(f"the goal must be one score and a number, such as log_loss=0.3, but is {goal}")
     keywords["history"] = keywords.get("history") or True
     return next(iter(goal.items()))
-
-
-def sweep_table(result: SweepResult, goal: Goal) -> dict[str, Any]:
-    return result.table() | ({"steps_to_goal": result.steps_to(*goal).ravel()} if goal else {})
 
 
 def save_sweep_plot(path: Path, result: SweepResult, goal: Goal) -> None:

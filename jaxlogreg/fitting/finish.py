@@ -122,7 +122,6 @@ def _statistics(outcome: Outcome, dataset: Dataset, thorough: bool, notes: tuple
         sampling_weights=dataset.sampling_weights,
         deviance_error=4 * problem.eps * abs(loss),
         offset=dataset.observations.offset is not None,
-        history_every=outcome.history_every,
         objective_weight=class_weights.sum().item() / outcome.divisor,
     )
 

@@ -20,7 +20,7 @@ from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.strengths import read_penalty
-from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves
+from jaxlogreg.inputs.validation import curve_scores, read_validation, with_curves, with_records
 from jaxlogreg.interface.types import ArrayLike, ByFeature, Features, FitKeywords, FormulaKeywords, Targets
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.model.model import Model
@@ -76,7 +76,11 @@ def fit(
         batch_size, seed: Minibatches, for a first-order solver. A JAX key is a seed too.
         lazy: For minibatches of a sparse X with no penalty: the optimiser sees only the batch's columns.
         average: Score and return the mean of the iterates, with weights `average ** age`.
-        history: Keep the objective at every step, at every k-th, or at each "epoch".
+        history: Keep the objective at every step, at every k-th, at each "epoch", or at the steps in a list.
+        record: Named functions of `Params`, such as {"norm": f}, for `model.records`. They are compiled, and
+            evaluated at each entry of the history.
+        record_objective: With False, a training run's entries make no pass over the training rows, and `history`
+            is NaN between its ends.
         callback: A function that is given each `Entry` of the history as the fit goes. It returns True to stop the fit.
         goal: Such as {"log_loss": 0.3}: stop at the first entry whose held-out scores, or "objective", are as good.
         validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
@@ -139,7 +143,7 @@ def prepare_fit(stack: ExitStack, inputs: Inputs, request: Request) -> PreparedF
         spec = dataset.spec(request)
         penalty = read_penalty(request, dataset.encoding)
         inputs = replace(inputs, validation=read_validation(request, dataset)[0])
-        request = with_curves(request).for_rows(inputs.n_rows)
+        request = with_records(with_curves(request).for_rows(inputs.n_rows), spec, dataset.encoding.n_features)
         uncertainty = Uncertainty.of(request, dataset, penalty)
         if request.clusters is not None and (is_spread or row_shards(dataset.observations.X)):
             raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")

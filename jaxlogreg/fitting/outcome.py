@@ -11,7 +11,7 @@ from jaxlogreg.data.block import Data
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime.control import may_hold
-from jaxlogreg.scores.curves import Curves, History, without_filler
+from jaxlogreg.scores.curves import Curves, History
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.state import Ending
 from jaxlogreg.solvers.status import UNUSABLE, Status
@@ -41,7 +41,6 @@ class Outcome:
     penalty: Penalty  # by feature and as users state it, with any weight decay that amounts to a ridge
     divisor: float
     curves: Curves
-    history_every: int
     proof: Proof | None  # None for a run that had no `tol`, or that diverged
     best_step: int | None = None
 
@@ -60,8 +59,7 @@ class Outcome:
             likelihood=problem.likelihood,
             penalty=by_feature.scaled(1 / divisor, 1 / divisor),
             divisor=divisor,
-            curves=Curves.of(history.entries_of(0), history.names) if history else Curves(),
-            history_every=history.every if history else 1,
+            curves=Curves.of_one_fit(history.entries_of(0), history.steps, history.columns) if history else Curves(),
             proof=Proof(task, ending),
         )
 
@@ -71,6 +69,7 @@ class Outcome:
         options, config, theta = run.options, run.config, result.theta
         status, steps, objective = Status(int(result.status)), int(result.steps), float(result.objective)
         penalty_value = float(config.penalty_at(theta)) if np.any(config.penalty.l2) else 0
+        columns = options.columns(training.score_names)
         has_proof = not options.takes_every_step and status not in UNUSABLE
         return cls(
             params=_contiguous(from_theta(theta)),
@@ -82,8 +81,7 @@ class Outcome:
             likelihood=config.loss,
             penalty=config.penalty_with_decay(),
             divisor=float(config.divisor),
-            curves=Curves.of(without_filler(result.history), training.score_names) if options.history else Curves(),
-            history_every=int(options.history) or 1,
+            curves=Curves.of_one_fit(result.history, options.entry_steps, columns) if options.history else Curves(),
             proof=Proof(*examined(training, run, theta, steps)) if has_proof else None,
             best_step=int(result.best_step) if options.patience else None,
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.fitting.outcome import as_params
+from jaxlogreg.fitting.outcome import as_params, reported
 from jaxlogreg.members import for_each_member, take_members
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.problem import Point
@@ -13,6 +13,7 @@ from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.curves import History
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.task import Task
+from jaxlogreg.training.records import Records
 
 
 class Recorder:
@@ -21,8 +22,8 @@ class Recorder:
     Its clock starts when it is made, and stands still while it scores and calls back.
     """
 
-    def __init__(self, task: Task, history: History, held_out: HeldOut | None) -> None:
-        self._task, self._history, self._held_out = task, history, held_out
+    def __init__(self, task: Task, history: History, held_out: HeldOut | None, records: Records | None) -> None:
+        self._task, self._history, self._held_out, self._records = task, history, held_out, records
         if held_out and task.centre.any():
             self._held_out = replace(held_out, rows=held_out.rows.centred(task.centre))
         self._passes, self._seconds = history.costs_beyond_steps()
@@ -48,6 +49,9 @@ class Recorder:
         if self._held_out:
             scores = self._held_out.scores.on(take_members(self._held_out.rows, members), point.theta)
             columns.append(for_each_member(scores, len(members))[:, 0])
+        if self._records:
+            centre, penalty = take_members((self._task.centre, self._task.problem.penalty), members)
+            columns.append(self._records.at(reported(point.theta, centre, penalty), usual_count=len(self._passes)))
         entries = np.column_stack(columns)
 
         def params_at(index: int) -> Params:

@@ -84,7 +84,7 @@ class ExactFit(SingleFit):
                 history.restore(0, so_far.entries)
 
             task = self._task_on(self._data)
-            recorder = Recorder(task, history, self._held_out) if history else None
+            recorder = Recorder(task, history, self._held_out, self._request.record) if history else None
             start, passes = find_start(task, so_far.params)
             if recorder:
                 recorder.add_passes(passes)

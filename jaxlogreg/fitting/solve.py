@@ -80,6 +80,8 @@ def solve(
     rows, n_classes = _read_rows(X, y, n_classes, request)
     request = request.for_rows(rows.shape[0])
     request = replace(request, tol=fetch(stop_gradient(request.tol)), init=_read_init(request.init, rows))
+    if isinstance(request.history, tuple):
+        raise ValueError("solve takes no list of steps as its history: pass history=k, or use fit")
     if request.history and is_traced(request.max_steps):
         raise ValueError("history needs a max_steps that is not traced, because that sets its length")
 

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from jaxlogreg.arrays import is_traced
+from jaxlogreg.inputs.history import MOST_ENTRIES, check_history, check_record, read_history
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
 from jaxlogreg.inputs.solver import check_solver, needs_only_run_arguments, run_arguments_of
 from jaxlogreg.interface.text import unknown
@@ -19,7 +20,6 @@ from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MOST_ENTRIES = 10**8  # in a history
 _MANY = ["bootstrap", "fit_many"]
 _NOT_PURE = ["solve"], "it needs the data on the host: use fit"
 _SPELL_OUT = ["solve"], "give l1 and l2, which may hold a strength for each feature"
@@ -42,6 +42,8 @@ class Request(RunOptions):
     patience: int | None = keyword(None, *_NOT_PURE)
     lazy: bool = keyword(False, ["solve"], "it is for a sparse X, in fit")
     epochs: int | None = None
+    record: Any = keyword(None, *_NOT_PURE)
+    record_objective: bool = keyword(True, ["solve"], "its history has nothing but the objective")
     goal: Any = keyword(None, *_NOT_PURE)
     callback: Any = keyword(None, *_NOT_PURE)
     l2: Any = 0.0
@@ -90,7 +92,10 @@ class Request(RunOptions):
         given = {**keywords, **named}
         if callable(given.get("callback")):
             given["callback"] = Scope.current().bind(given["callback"])
-        return cls(**given | {"seed": as_seed(given.get("seed", 0))})
+        read = {"seed": as_seed(given.get("seed", 0)), "history": read_history(given.get("history", False))}
+        request = cls(**given | read)
+        check_record(request.record)
+        return request
 
     def for_rows(self, n_rows: int) -> Self:
         """Return the checked request for so many rows.
@@ -101,8 +106,13 @@ class Request(RunOptions):
         if needs_only_run_arguments(self.solver):
             request = replace(request, solver=self.solver(**self.run_arguments(n_rows)))
         request.check()
-        if request.history and not is_traced(request.max_steps) and request.n_entries > MOST_ENTRIES:
-            raise ValueError(f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k")
+        if request.history and not is_traced(request.max_steps):
+            if request.n_entries > MOST_ENTRIES:
+                raise ValueError(
+                    f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k"
+                )
+            if not request.n_entries:
+                raise ValueError(f"every step of history is beyond the fit's last, {request.most_steps:,}")
         return request
 
     def run_arguments(self, n_rows: int) -> dict[str, int]:
@@ -119,7 +129,7 @@ class Request(RunOptions):
         if self.epochs is not None:
             check_count("epochs x steps in an epoch", self.epochs * epoch, least=0)
             request = replace(request, max_steps=self.epochs * epoch, epochs=None)
-        if isinstance(self.history, str) or (not self.history and (self.goal or self.callback)):
+        if isinstance(self.history, str) or (not self.history and (self.goal or self.callback or self.record)):
             request = replace(request, history=epoch)
         return request
 
@@ -132,11 +142,12 @@ class Request(RunOptions):
     @property
     def n_entries(self) -> int:
         """The most entries that its history can have."""
-        return self.most_steps // int(self.history) + 1 if self.history else 0
+        return int(self.entry_steps.count_through(self.most_steps)) if self.history else 0
 
     def with_default_tol(self) -> Self:
-        """Return the request with `tol` defaulting to 0, if it has `batch_size`, `epochs` or a loss of the user's."""
-        takes_every_step = self.batch_size or self.epochs is not None or callable(self.loss)
+        """Return the request with `tol` defaulting to 0, if it has `batch_size` or `epochs`, or could not test one."""
+        cannot_test = callable(self.loss) or not self.record_objective
+        takes_every_step = self.batch_size or self.epochs is not None or cannot_test
         return replace(self, tol=0) if self.tol is None and takes_every_step else self
 
     @property
@@ -154,7 +165,7 @@ class Request(RunOptions):
         check_count("patience", self.patience, least=1, optional=True)
         check_count("seed", self.seed, least=0)
         check_count("max_members", self.max_members, least=1, optional=True)
-        for name in ("firth", "lazy", "fit_intercept", "score_class_weights", "standardize"):
+        for name in ("firth", "lazy", "fit_intercept", "score_class_weights", "standardize", "record_objective"):
             check_flag(name, getattr(self, name))
         if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise ValueError(f"checkpoint must be a path, but is {self.checkpoint!r}")
@@ -167,10 +178,7 @@ class Request(RunOptions):
         check_count("max_steps", self.max_steps, least=0, optional=True)
         check_count("epochs", self.epochs, least=0, optional=True)
         check_count("batch_size", self.batch_size, least=1, optional=True)
-        if not isinstance(self.history, str):
-            check_count("history", self.history, least=0)
-        elif self.history != "epoch":
-            raise ValueError(f"history must be True, a number of steps or 'epoch', but is {self.history!r}")
+        check_history(self.history)
         if self.epochs is not None and self.max_steps is not None:
             raise ValueError("epochs and max_steps both say how long to run: give only one")
         if self.epochs is not None and not self.first_order:
@@ -186,6 +194,7 @@ class Request(RunOptions):
             "patience": self.patience,
             "average": self.average is not None,
             "lazy": self.lazy,
+            "record_objective=False": not self.record_objective,
             "loss='squared'": self.loss == "squared",
             "a loss of your own": callable(self.loss),
         }
@@ -210,6 +219,9 @@ class Request(RunOptions):
             raise ValueError(f"goal must be like {{'log_loss': 0.3}}, but is {self.goal!r}")
         for name, value in (self.goal or {}).items():
             check_number(f"the goal for {name}", value, "a finite number", np.isfinite)
+        if not self.record_objective and (self.tol or "objective" in (self.goal or ())):
+            needs_it = "tol" if self.tol else "a goal for the objective"
+            raise ValueError(f"{needs_it} needs the passes that record_objective=False leaves out: give only one")
 
 
 _FIELDS = {field.name: field for field in fields(Request)}

@@ -1,4 +1,4 @@
-"""The held-out rows of `validation=`, and what is to be recorded on them."""
+"""The held-out rows of `validation=`, and what else a history is to record."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.data.observations import Observations
+from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.inputs.arrival import arrive
 from jaxlogreg.inputs.dataset import Dataset, check_not_empty, read_labels, read_offset
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import read_features, refuse_non_finite
 from jaxlogreg.inputs.numbers import is_frame
 from jaxlogreg.inputs.request import Request
+from jaxlogreg.objective.likelihoods import count_outputs
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import Score, read_scores, takes_unseen
+from jaxlogreg.training.records import Records
 
 
 def parts_of(validation: Any) -> tuple[Any, Any, Any, Any]:
@@ -86,6 +88,14 @@ def with_curves(request: Request) -> Request:
         raise ValueError("scores needs held-out rows: pass validation=(X, y)")
     refuse_held_out_stopping(request, "pass validation=(X, y)")
     return request
+
+
+def with_records(request: Request, spec: ModelSpec, n_features: int) -> Request:
+    """Return the request with the functions of any `record` traced, for the parameters of this fit."""
+    if not request.record:
+        return request
+    theta_shape = count_outputs(spec.n_classes), n_features + 1
+    return replace(request, record=Records.of(request.record, theta_shape, spec.placement))
 
 
 def refuse_held_out_stopping(request: Request, way_out: str) -> None:

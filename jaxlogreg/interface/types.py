@@ -89,7 +89,7 @@ class _Pure(TypedDict, total=False):
     max_steps: int | jax.Array | None
     epochs: int | None
     batch_size: int | None
-    history: int | Literal["epoch"]
+    history: int | Literal["epoch"] | Iterable[float]
     average: float | jax.Array | None
     prior_std: ByFeature | None
     penalty: HasStrength | None
@@ -104,6 +104,8 @@ class _Pure(TypedDict, total=False):
 class _OnHost(_Pure, total=False):
     patience: int | None
     lazy: bool
+    record: Mapping[str, Callable[[Any], Any]] | None
+    record_objective: bool
     goal: Mapping[str, float] | None
     callback: Callable[[Any], Any] | None
     firth: bool

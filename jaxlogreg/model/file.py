@@ -20,11 +20,12 @@ from jaxlogreg.model.migrations import upgrade
 from jaxlogreg.model.predictor import Predictor, Statistics
 from jaxlogreg.model.tagged import tagged, untagged
 from jaxlogreg.objective.params import Params
+from jaxlogreg.scores.curves import Curves, curves_of
 from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-VERSIONS = {"model": 5, "sweep": 4, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
+VERSIONS = {"model": 6, "sweep": 5, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
 _OPEN_FILES = "/proc/self/fd"
 
 
@@ -37,8 +38,9 @@ def storable_classes(classes: np.ndarray) -> list[Any]:
 def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
     """(arrays, fields)"""
     posterior = model._posterior
-    arrays = {"coef": model.coef, "intercept": model.intercept, "history": model.history}
-    fields = {
+    arrays, fields = curves_as_record(curves_of(model))
+    arrays |= {"coef": model.coef, "intercept": model.intercept}
+    fields |= {
         "classes": storable_classes(model.classes),
         "status": model.status.name,
         "steps": model.steps,
@@ -51,9 +53,29 @@ def as_record(model: Predictor) -> tuple[dict[str, Any], dict[str, Any]]:
     if isinstance(posterior, Posterior):
         arrays["covariance"], arrays["covariance_root"] = posterior.covariance, posterior._root
         fields["posterior"] = {"kind": posterior.kind, "log_evidence": posterior._log_evidence}
-    for name in ("validation_history", "history_cost"):
-        arrays[name], fields[name] = stacked_by_name(getattr(model, name))
     return arrays, fields
+
+
+def curves_as_record(curves: Curves) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return (arrays, fields) for the curves of a model or of a sweep. Records are stored by their positions."""
+    arrays: dict[str, Any] = {"history": curves.history, "history_steps": curves.history_steps}
+    fields: dict[str, Any] = {"records": curves.records and list(curves.records)}
+    for name in ("validation_history", "history_cost"):
+        arrays[name], fields[name] = stacked_by_name(getattr(curves, name))
+    arrays |= {f"record {index}": values for index, values in enumerate((curves.records or {}).values())}
+    return arrays, fields
+
+
+def curves_from(arrays: dict[str, np.ndarray], fields: dict[str, Any]) -> Curves:
+    """Undo `curves_as_record`."""
+    records = {name: arrays[f"record {index}"] for index, name in enumerate(fields["records"] or ())}
+    return Curves(
+        history=arrays.get("history"),
+        history_steps=arrays.get("history_steps"),
+        validation_history=by_name(arrays.get("validation_history"), fields["validation_history"]),
+        history_cost=by_name(arrays.get("history_cost"), fields["history_cost"]),
+        records=records or None,
+    )
 
 
 def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> P:
@@ -63,19 +85,17 @@ def from_record(kind: type[P], arrays: dict[str, np.ndarray], fields: dict[str, 
         described = posterior["kind"], posterior["log_evidence"]
         posterior = Posterior(params, arrays["covariance"], *described, arrays["covariance_root"])
     return kind(
-        params.coef,
-        params.intercept,
-        np.array(fields["classes"]),
-        Status[fields["status"]],
-        fields["steps"],
-        fields["objective"],
-        arrays.get("history"),
-        statistics_from(fields["statistics"]),
-        encoding,
-        posterior,
-        by_name(arrays.get("validation_history"), fields["validation_history"]),
-        fields["best_step"],
-        history_cost=by_name(arrays.get("history_cost"), fields["history_cost"]),
+        coef=params.coef,
+        intercept=params.intercept,
+        classes=np.array(fields["classes"]),
+        status=Status[fields["status"]],
+        steps=fields["steps"],
+        objective=fields["objective"],
+        statistics=statistics_from(fields["statistics"]),
+        _encoding=encoding,
+        _posterior=posterior,
+        best_step=fields["best_step"],
+        **curves_from(arrays, fields)._asdict(),
     )
 
 

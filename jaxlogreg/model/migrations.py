@@ -16,7 +16,7 @@ from jaxlogreg.model.tagged import tagged, untagged
 Arrays = dict[str, np.ndarray]
 Fields = dict[str, Any]
 
-_MODEL_IN_SWEEP = {1: 3, 2: 4}  # a sweep's version -> that of the models that were written with it
+_MODEL_IN_SWEEP = {1: 3, 2: 4, 3: 5, 4: 5}  # a sweep's version -> that of the models that were written with it
 _NO_VARIANCE = 1e-11  # what rounding left in a covariance of few clusters
 _LEFT_OUT = "The scores are by approximate leave-one-out"
 
@@ -27,7 +27,7 @@ def upgrade(kind: str, version: int, arrays: Arrays, fields: Fields) -> None:
         _model(version, arrays, fields)
     elif kind == "checkpoint" and version < 4:
         _checkpoint(arrays, fields)
-    elif kind == "sweep" and version < 4:
+    elif kind == "sweep" and version < 5:
         _sweep(version, arrays, fields)
 
 
@@ -108,24 +108,41 @@ def _checkpoint(arrays: Arrays, fields: Fields) -> None:
 
 
 def _sweep(version: int, arrays: Arrays, fields: Fields) -> None:
+    if version < 3:
+        _sweep_before_3(version, arrays, fields)
+    if version < 4:
+        arrays["_draws"] = np.zeros(len(arrays["status"]))  # only the first seed's folds were described
+    if fields["best"]:
+        _model(_MODEL_IN_SWEEP[version], arrays, fields["best"], prefix="best.")
+    intervals, fields["records"] = arrays.pop("_history_every"), None
+    if "history" in arrays:
+        steps = intervals[:, None, None] * np.arange(arrays["history"].shape[-1])
+        arrays["history_steps"] = np.where(np.isnan(arrays["history"]), np.nan, steps)
+    for statistics in fields["statistics"]:
+        statistics.pop("history_every", None)
+
+
+def _sweep_before_3(version: int, arrays: Arrays, fields: Fields) -> None:
     status = arrays["status"]
-    arrays["_draws"] = np.zeros(len(status))  # only the first seed's folds were described
-    if version == 3:
-        return
     fields["history_cost"] = None
     arrays["_history_every"] = np.full(len(status), fields["statistics"][0].get("history_every", 1))
     arrays["_seconds"] = np.full(status.shape, np.nan)
     _fits(_MODEL_IN_SWEEP[version], arrays, fields["encoding"], fields["statistics"])
-    if fields["best"]:
-        _model(_MODEL_IN_SWEEP[version], arrays, fields["best"], prefix="best.")
     for statistics in fields["statistics"]:
         if any(note.startswith(_LEFT_OUT) for note in statistics["notes"]):
             statistics["notes"][:1] = [f"{_LEFT_OUT}.", "Under a strong penalty its roc_auc is far too low."]
 
 
 def _model(version: int, arrays: Arrays, fields: Fields, prefix: str = "") -> None:
-    if version >= 5:
-        return
+    if version < 5:
+        _model_before_5(version, arrays, fields, prefix)
+    if version < 6:
+        interval, fields["records"] = fields["statistics"].pop("history_every", 1), None
+        if prefix + "history" in arrays:
+            arrays[prefix + "history_steps"] = interval * np.arange(len(arrays[prefix + "history"]))
+
+
+def _model_before_5(version: int, arrays: Arrays, fields: Fields, prefix: str) -> None:
     _fits(version, arrays, fields["encoding"], [fields["statistics"]], prefix)
     _fill(fields, validation_history=None, history_cost=None, best_step=None)
     if isinstance(posterior := fields["posterior"], dict):

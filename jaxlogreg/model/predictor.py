@@ -51,7 +51,6 @@ class Statistics:
     device: str  # its kind
     notes: tuple[str, ...] = ()  # the warnings of the fit
     offset: bool = False  # whether it had offsets
-    history_every: int = 1
     devices: tuple[str, ...] = ()  # each that ran the fit; "cpu" where NumPy did it all
     objective_weight: float | None = None  # of all the rows in the objective, with class weights: 1 for a mean
     log_likelihood: float | None = None
@@ -73,7 +72,7 @@ class Predictor:
     status: Status
     steps: int
     objective: float
-    history: np.ndarray | None  # the objective at the start, and after each (k-th) step
+    history: np.ndarray | None  # the objective at each of `history_steps`
     statistics: Statistics
     _encoding: Encoding
     _posterior: Posterior | str  # or the reason that there is none
@@ -81,6 +80,8 @@ class Predictor:
     best_step: int | None = None  # under `patience`, the step whose parameters these are
     timing: Timing | None = None  # of the call that fitted it; a file does not keep it
     history_cost: dict[str, np.ndarray] | None = None  # the "passes" and the "seconds" up to each entry of `history`
+    history_steps: np.ndarray | None = None  # the step of each entry
+    records: dict[str, np.ndarray] | None = None  # the name of each function in `record` -> its value at each entry
 
     @property
     def params(self) -> Params:

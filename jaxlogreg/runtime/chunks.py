@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 
-def in_chunks(items: Sequence[Any], length: int) -> list[Any]:
+
+def in_chunks(items: Sequence[Any] | np.ndarray, length: int) -> list[Any]:
     """Return the items in consecutive chunks of at most `length`."""
     return [items[first : first + length] for first in range(0, len(items), length)]
 

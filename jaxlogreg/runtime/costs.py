@@ -379,6 +379,9 @@ SHORTEST_PART_SECONDS = 0.005
 # A part ends with a copy of the parameters, and takes at least this many times as long as that copy.
 PART_OVER_SNAPSHOT_SECONDS = 20
 
+# What the host and the program spend on a part, beside its steps and its snapshot.
+SECONDS_BETWEEN_PARTS = 2e-5
+
 # These limit the work that is wasted at the end of a short run, whatever the estimates of time say.
 MOST_STEPS_IN_A_PART = 1024
 MOST_PARTS_IN_A_SEGMENT = 256

@@ -1,5 +1,6 @@
-"""A fit's history: an entry every so many steps, which a callback receives and at which a goal may be met."""
+"""A fit's history: an entry at some of its steps, which a callback receives and at which a goal may be met."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,9 @@ import numpy as np
 
 from jaxlogreg.objective.params import Params
 from jaxlogreg.scores.registry import higher_is_better
+from jaxlogreg.scores.step_sets import StepSet
 
-PASSES, SECONDS, OBJECTIVE = range(3)  # the columns of a table of entries; the held-out scores follow
+PASSES, SECONDS, OBJECTIVE = range(3)  # the first columns of a table of entries; `Columns` has the rest
 
 
 class Entry(NamedTuple):
@@ -22,23 +24,109 @@ class Entry(NamedTuple):
     fold: int | None = None  # the index of its fold, resample or target, where there are several fits
 
 
+class Columns(NamedTuple):
+    """The columns of a table of entries that follow the objective: the held-out scores, and then the records."""
+
+    scores: Sequence[str] = ()
+    records: Mapping[str, tuple[int, ...]] = {}  # the shape of each, which has a column for each of its numbers
+
+    @property
+    def first_of_the_records(self) -> int:
+        return OBJECTIVE + 1 + len(self.scores)
+
+    @property
+    def width(self) -> int:
+        """The number of columns in the whole table."""
+        return self.first_of_the_records + sum(map(math.prod, self.records.values()))
+
+    def scores_in(self, table: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the held-out scores of some (..., columns) entries."""
+        return {name: table[..., index] for index, name in enumerate(self.scores, OBJECTIVE + 1)}
+
+    def records_in(self, table: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the records of some (..., columns) entries, each with its own shape after the leading axes."""
+        records, first = {}, self.first_of_the_records
+        for name, shape in self.records.items():
+            end = first + math.prod(shape)
+            records[name] = table[..., first:end].reshape(*table.shape[:-1], *shape)
+            first = end
+        return records
+
+
 class Curves(NamedTuple):
     """Entries as users see them."""
 
     history: np.ndarray | None = None
+    history_steps: np.ndarray | None = None
     validation_history: dict[str, np.ndarray] | None = None
     history_cost: dict[str, np.ndarray] | None = None
+    records: dict[str, np.ndarray] | None = None
 
     @classmethod
-    def of(cls, table: np.ndarray, names: Sequence[str]) -> "Curves":
-        """Return the columns of a table, whose entries lie along the axis before the last."""
-        passes, seconds, objective, *scores = np.ascontiguousarray(np.moveaxis(table, -1, 0), float)
-        return cls(objective, dict(zip(names, scores, strict=True)) or None, {"passes": passes, "seconds": seconds})
+    def of(cls, table: np.ndarray, steps: np.ndarray, columns: Columns) -> "Curves":
+        """Return the curves in a (..., entries, columns) table, whose entries are at the (..., entries) `steps`."""
+
+        def copied(named: dict[str, np.ndarray]) -> dict[str, np.ndarray] | None:
+            return {name: np.array(values, float) for name, values in named.items()} or None
+
+        return cls(
+            history=np.array(table[..., OBJECTIVE], float),
+            history_steps=steps,
+            validation_history=copied(columns.scores_in(table)),
+            history_cost=copied({"passes": table[..., PASSES], "seconds": table[..., SECONDS]}),
+            records=copied(columns.records_in(table)),
+        )
+
+    @classmethod
+    def of_one_fit(cls, table: np.ndarray, steps: StepSet, columns: Columns) -> "Curves":
+        """Return the curves in one fit's (entries, columns) table."""
+        table = without_filler(table)
+        return cls.of(table, steps.at(np.arange(len(table))), columns)
+
+    @classmethod
+    def of_many_fits(cls, tables: np.ndarray, step_sets: Sequence[StepSet], columns: Columns) -> "Curves":
+        """Return the curves of (settings, splits) of fits, with NaN after each one's end. A setting has a step set."""
+        distinct = {each: each.at(np.arange(tables.shape[2])) for each in set(step_sets)}
+        steps = np.array([distinct[each] for each in step_sets])[:, None]
+        return cls.of(tables, np.where(_is_filler(tables), np.nan, steps), columns)
+
+    def at(self, index: Any) -> "Curves":
+        """Return the curves at an index of their leading axes."""
+
+        def of_field(field: Any) -> Any:
+            if isinstance(field, dict):
+                return {name: values[index] for name, values in field.items()}
+            return None if field is None else field[index]
+
+        return Curves(*map(of_field, self))
+
+    def of_member(self, index: Any) -> "Curves":
+        """Return the curves of one of many fits, without the NaN that follows its last entry."""
+        own = self.at(index)
+        if own.history_steps is None:
+            return own
+        is_an_entry = ~np.isnan(own.history_steps)
+        return own.at(is_an_entry)._replace(history_steps=own.history_steps[is_an_entry].astype(int))
+
+    def named(self) -> dict[str, np.ndarray]:
+        """Return the curves that a goal can name."""
+        return ({} if self.history is None else {"objective": self.history}) | (self.validation_history or {})
+
+    def steps_to(self, goal: Mapping[str, float]) -> np.ndarray:
+        """Return the step of each fit's first entry that meets the goal, or infinity if none does."""
+        assert self.history_steps is not None
+        return np.where(meets(goal, self.named()), self.history_steps, np.inf).min(-1, initial=np.inf)
 
 
-def meets(score: str, values: np.ndarray, goal: float) -> np.ndarray:
-    """Return whether each value of a score, or of the "objective", is at the goal or better."""
-    return values >= goal if score != "objective" and higher_is_better(score) else values <= goal
+def curves_of(holder: Any) -> Curves:
+    """Return the curves of a model or of many fits, which have them as attributes of the same names."""
+    return Curves(*(getattr(holder, name) for name in Curves._fields))
+
+
+def meets(goal: Mapping[str, float], values: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Return where some scores, and the "objective", are as good as every part of the goal."""
+    parts = [values[name] >= level if higher_is_better(name) else values[name] <= level for name, level in goal.items()]
+    return np.all(parts, axis=0)
 
 
 def asks_to_stop(returned: Any) -> bool:
@@ -54,20 +142,20 @@ class Label(NamedTuple):
 
 
 class History:
-    """The histories of some fits, which are known by their indices. Each has an entry at every `every`-th step."""
+    """The histories of some fits, which are known by their indices. Each has an entry at each of the `steps`."""
 
     def __init__(
         self,
-        every: int,
-        names: Sequence[str],
+        steps: StepSet,
+        columns: Columns,
         labels: Sequence[Label],
         goal: Mapping[str, float] | None = None,
         callback: Callable[[Entry], Any] | None = None,
     ) -> None:
-        """`names` are those of the held-out scores, and there is a fit for each of the `labels`."""
-        self.every, self.names = every, list(names)
+        """There is a fit for each of the `labels`."""
+        self.steps, self.columns = steps, columns
         self._labels, self._goal, self._callback = labels, goal, callback
-        self._tables = np.empty((len(labels), 0, OBJECTIVE + 1 + len(names)))  # grows as entries come
+        self._tables = np.empty((len(labels), 0, columns.width))  # grows as entries come
         self._lengths = np.zeros(len(labels), int)
         self.stopped_by_callback = np.zeros(len(labels), bool)
 
@@ -86,14 +174,13 @@ class History:
 
     def is_due(self, fits: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """Return whether each fit should have an entry at its step, and has none yet. The arguments broadcast."""
-        return (steps % self.every == 0) & (steps >= self._lengths[fits] * self.every)
+        return self.steps.includes(steps) & (self.steps.count_through(steps) > self._lengths[fits])
 
     def meets_goal(self, entries: np.ndarray) -> np.ndarray:
         """Return whether each of some (..., columns) entries meets every part of the goal. Without a goal none does."""
         if not self._goal:
             return np.zeros(entries.shape[:-1], bool)
-        columns = dict(zip(["objective", *self.names], np.moveaxis(entries[..., OBJECTIVE:], -1, 0), strict=True))
-        return np.all([meets(name, columns[name], goal) for name, goal in self._goal.items()], axis=0)
+        return meets(self._goal, {"objective": entries[..., OBJECTIVE]} | self.columns.scores_in(entries))
 
     def record(
         self, fits: np.ndarray, steps: np.ndarray, entries: np.ndarray, params_at: Callable[[int], Params]
@@ -108,15 +195,15 @@ class History:
             for index, (fit, step) in enumerate(zip(fits.tolist(), steps.tolist(), strict=True)):
                 stops[index] = self.call_back(fit, step, entries[index], params_at(index))
             self.stopped_by_callback[fits] = stops & ~self.meets_goal(entries)
-        self._write(fits, steps // self.every, entries)
+        self._write(fits, self.steps.count_through(steps) - 1, entries)
         return stops
 
     def call_back(self, fit: int, step: int, entry: np.ndarray, params: Params) -> bool:
         """Give an entry to any callback, and return whether the callback asks to stop."""
         if self._callback is None:
             return False
-        objective, *values = entry[OBJECTIVE:].tolist()
-        scores = dict(zip(self.names, values, strict=True))
+        objective = entry[OBJECTIVE].item()
+        scores = {name: value.item() for name, value in self.columns.scores_in(entry).items()}
         setting, fold = self._labels[fit]
         own_copy = None if setting is None else dict(setting)
         return asks_to_stop(self._callback(Entry(step, objective, scores, params, own_copy, fold)))
@@ -126,7 +213,7 @@ class History:
         passes, seconds = np.zeros((2, len(self._lengths)))
         for fit in np.flatnonzero(self._lengths).tolist():
             entries = self.entries_of(fit)
-            passes[fit] = entries[-1, PASSES] - (len(entries) - 1) * self.every
+            passes[fit] = entries[-1, PASSES] - self.steps.at(len(entries) - 1)
             seconds[fit] = entries[-1, SECONDS]
         return passes, seconds
 
@@ -138,9 +225,9 @@ class History:
         np.maximum.at(self._lengths, fits, indices + 1)
 
 
-def tables_of(history: History | None, n_fits: int, n_scores: int) -> np.ndarray:
+def tables_of(history: History | None, n_fits: int, columns: Columns) -> np.ndarray:
     """Return the history's `tables`, or tables with no entries if no history is kept."""
-    return history.tables if history else np.empty((n_fits, 0, OBJECTIVE + 1 + n_scores))
+    return history.tables if history else np.empty((n_fits, 0, columns.width))
 
 
 def filled_out(tables: np.ndarray, length: int) -> np.ndarray:
@@ -152,4 +239,9 @@ def filled_out(tables: np.ndarray, length: int) -> np.ndarray:
 
 def without_filler(table: np.ndarray) -> np.ndarray:
     """Return one fit's table without the entries of NaN that follow its last."""
-    return table[~np.isnan(table[:, PASSES])]
+    return table[~_is_filler(table)]
+
+
+def _is_filler(table: np.ndarray) -> np.ndarray:
+    """The passes and the objective of a real entry may be NaN, but its seconds never are."""
+    return np.isnan(table[..., SECONDS])

@@ -112,15 +112,8 @@ SCORES = {
     ]
 }
 OF_GUESSES = ("accuracy", "balanced_accuracy", "precision", "recall", "f1")  # and so of a threshold
-_RESERVED = (
-    "log_evidence",
-    "fold",
-    "status",
-    "steps",
-    "best_step",
-    "objective",
-    "seconds",
-)  # the other columns of a sweep
+OF_THE_FIT = ("objective", "steps_to_goal")  # a sweep may select by these too, and less is better
+_RESERVED = (*OF_THE_FIT, "log_evidence", "fold", "status", "steps", "best_step", "seconds")  # a sweep's other columns
 
 
 def usual_scores(n_classes: int) -> list[str]:
@@ -134,7 +127,7 @@ def takes_unseen(score: Score, n_classes: int) -> bool:
 
 
 def higher_is_better(name: str) -> bool:
-    return name not in SCORES or SCORES[name].higher_is_better
+    return SCORES[name].higher_is_better if name in SCORES else name not in OF_THE_FIT
 
 
 def read_scores(usual: list[str], asked: Any, n_classes: int) -> tuple[Score, ...]:
@@ -171,7 +164,8 @@ def _named(name: Any, n_classes: int) -> Score:
             raise ValueError(f"{name} is always 1, since there are only {n_classes} classes")
         return _top(int(top[1]))
     if not isinstance(name, str) or name not in SCORES:
-        raise ValueError(unknown("score", name, [*SCORES, "top_5_accuracy"]) + " A sweep may select by log_evidence.")
+        others = "A sweep may also select by objective, steps_to_goal or log_evidence."
+        raise ValueError(f"{unknown('score', name, [*SCORES, 'top_5_accuracy'])} {others}")
     if SCORES[name].two_classes_only and n_classes > 2:
         raise ValueError(f"{name} is for two classes, and there are {n_classes}")
     return SCORES[name]

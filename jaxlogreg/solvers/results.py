@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.scores.curves import Curves, filled_out
+from jaxlogreg.scores.curves import filled_out
 
 
 class Results(NamedTuple):
@@ -44,7 +44,3 @@ class Results(NamedTuple):
     def at(self, index: Any) -> "Results":
         """Return the results at an index of the leading axes."""
         return Results(*(field[index] for field in self))
-
-    def curves(self, names: Sequence[str]) -> Curves:
-        """Return the histories as users see them. `names` are those of the held-out scores."""
-        return Curves.of(self.history, names) if self.history.shape[-2] else Curves()

@@ -1,7 +1,7 @@
 """A sweep's fits, and what follows them: their scores, the choice of a setting, and the `SweepResult`."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from jaxlogreg.sweeps.refit import fit_to_all_the_rows
 from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, row_fingerprints
 from jaxlogreg.sweeps.scoring.leave_one_out import Shifts, score_left_out, shifts_of
 from jaxlogreg.sweeps.scoring.selection import NEEDS_HELD_OUT, best_setting, needs_held_out, score_members
+from jaxlogreg.sweeps.settings import curves_of_settings
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
 from jaxlogreg.sweeps.study import Study
 
@@ -42,7 +43,8 @@ def fit_and_score(study: Study) -> Scored:
         results = fit_settings(shared_data, settings)
         with shared_data.rows.placement.arithmetic():
             if study.loo:
-                found, shifts = score_left_out(results, shared_data, settings, study.scores, study.select)
+                likeliest_best = study.select if study.select in study.scores.names else "log_loss"
+                found, shifts = score_left_out(results, shared_data, settings, study.scores, likeliest_best)
             else:
                 rows = study.validation or shared_data.rows
                 found = score_members(results, shared_data, settings, folds, rows, study.scores)
@@ -63,7 +65,11 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
     first_seed = first_replicates(columns)
 
     cannot_choose = not study.holds_out and needs_held_out(columns, study.select)
-    index = None if cannot_choose else _best_index(study, scored, first_seed, rule)
+    curves = curves_of_settings(study.settings, results.history, shared_data.score_names)
+    goal = shared_data.request.goal
+    steps_to_goal = curves.steps_to(goal) if goal else None
+    criteria = scores | {"objective": results.objective, "steps_to_goal": steps_to_goal}
+    index = None if cannot_choose else _best_index(study, results.status, criteria, first_seed, rule)
     best = None
     if index is not None and refit:
         setting = study.settings[index]
@@ -93,11 +99,11 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
         classes=dataset.classes.labels,
         feature_names=dataset.encoding.feature_names,
         best_step=results.best_step if shared_data.request.patience else None,
-        **results.curves(shared_data.score_names)._asdict(),
+        **curves._asdict(),
         _encoding=dataset.encoding,
         _statistics=_statistics(study, results, cannot_choose),
         _draws=study.draws,
-        _history_every=np.array([int(setting.options.history) or 1 for setting in study.settings]),
+        _steps_to_goal=steps_to_goal,
         _seconds=results.seconds,
         _held_by=_by_given_row(study, held_by, filler=-1),
         _shifts=_by_given_row(study, shifts and shifts.by_row, filler=0),
@@ -105,12 +111,16 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
     )
 
 
-def _best_index(study: Study, scored: Scored, first_seed: np.ndarray, rule: str) -> int | None:
+def _best_index(
+    study: Study, status: np.ndarray, criteria: dict[str, Any], first_seed: np.ndarray, rule: str
+) -> int | None:
     """Return the index of the best setting, or None with a warning if no setting can be trusted."""
     by_draw = [np.broadcast_to(folds.held_weights, folds.count) for folds in study.folds.values()]
     weights = np.array(by_draw, float)[study.draws]
-    index = best_setting(study.settings, first_seed, scored.results.status, scored.scores, study.select, weights, rule)
-    if index is None:
+    index = best_setting(study.settings, first_seed, status, criteria, study.select, weights, rule)
+    if index is None and study.select == "steps_to_goal":
+        warn("No setting met the goal in all its runs, so none is chosen as best. Ask for less, or run for longer.")
+    elif index is None:
         warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
     return index
 

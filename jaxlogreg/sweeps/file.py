@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxlogreg.model import file
 from jaxlogreg.model.model import Model
+from jaxlogreg.scores.curves import curves_of
 from jaxlogreg.sweeps.axes import Described, describe_value, is_absent, levels
 
 # The fields of a `SweepResult` that hold arrays. Their names are also the names in the file.
-_FLOAT_ARRAYS = ("coef", "intercept", "objective", "history", "_shifts", "_marks", "_seconds")
-_INTEGER_ARRAYS = ("status", "steps", "best_step", "_held_by", "_history_every", "_draws")
-_DICTS_OF_ARRAYS = ("scores", "validation_history", "history_cost")
+_FLOAT_ARRAYS = ("coef", "intercept", "objective", "_shifts", "_marks", "_seconds", "_steps_to_goal")
+_INTEGER_ARRAYS = ("status", "steps", "best_step", "_held_by", "_draws")
 
 _INTEGER_SETTINGS = ("batch_size", "epochs", "max_steps", "seed")
 _REFIT_PREFIX = "best."  # begins the names of the refit's arrays
@@ -22,8 +22,9 @@ _REFIT_PREFIX = "best."  # begins the names of the refit's arrays
 
 def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
     """Write a `SweepResult` to `path`."""
-    arrays = {name: getattr(result, name) for name in (*_FLOAT_ARRAYS, *_INTEGER_ARRAYS)}
-    fields: dict[str, Any] = {
+    arrays, fields = file.curves_as_record(curves_of(result))
+    arrays |= {name: getattr(result, name) for name in (*_FLOAT_ARRAYS, *_INTEGER_ARRAYS)}
+    fields |= {
         "settings": {name: _stored_axis(values) for name, values in result.settings.items()},
         "select": result.select,
         "best_index": result.best_index,
@@ -32,8 +33,7 @@ def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
         "encoding": file.encoding_fields(result._encoding),
         "statistics": list(map(asdict, result._statistics)),
     }
-    for name in _DICTS_OF_ARRAYS:
-        arrays[name], fields[name] = file.stacked_by_name(getattr(result, name))
+    arrays["scores"], fields["scores"] = file.stacked_by_name(result.scores)
     if result.best:
         refit_arrays, fields["best"] = file.as_record(result.best)
         arrays |= {_REFIT_PREFIX + name: array for name, array in refit_arrays.items()}
@@ -50,9 +50,10 @@ def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: b
     encoding = file.encoding_from(fields["encoding"], trusted)
     parts: dict[str, Any] = {name: arrays.get(name) for name in _FLOAT_ARRAYS}
     parts |= {name: arrays[name].astype(np.int32) for name in _INTEGER_ARRAYS if name in arrays}
-    parts |= {name: file.by_name(arrays.get(name), fields[name]) for name in _DICTS_OF_ARRAYS}
+    parts |= file.curves_from(arrays, fields)._asdict()
     return dict(
         settings=settings,
+        scores=file.by_name(arrays["scores"], fields["scores"]),
         select=fields["select"],
         best_index=best_index,
         best_setting=None if best_index is None else _setting_at(settings, best_index),

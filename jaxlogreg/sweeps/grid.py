@@ -20,6 +20,7 @@ Point = dict[str, Any]  # name -> one value
 
 FIT_KEYS = ("l2", "l1", "prior_std", "seed", "batch_size", "max_steps", "solver")
 _FIT_KEYS_UNLESS_THE_SOLVER_HAS_THEM = ("alpha", "l1_ratio", "label_smoothing", "epochs")
+GRID_KEYS_OF_THE_FIT = (*FIT_KEYS, *_FIT_KEYS_UNLESS_THE_SOLVER_HAS_THEM, "strength")
 _PATH_KEYS = ("l2", "l1", "alpha", "strength")  # whose values may be "auto"
 MOST_SETTINGS = 100_000
 PATH_LENGTH = 50  # strengths in an "auto" path

@@ -20,13 +20,13 @@ from jaxlogreg.inputs.dataset import few_clusters
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.inputs.strengths import read_penalty
-from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves
+from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves, with_records
 from jaxlogreg.interface.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
-from jaxlogreg.sweeps.settings import Setting
+from jaxlogreg.sweeps.settings import Setting, curves_of_settings
 from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
 from jaxlogreg.sweeps.splitting.splits import Splits, resamples, resamples_of_clusters
@@ -48,6 +48,8 @@ class Fits:
     validation_history: dict[str, np.ndarray] | None = None
     best_step: np.ndarray | None = None
     history_cost: dict[str, np.ndarray] | None = None
+    history_steps: np.ndarray | None = None
+    records: dict[str, np.ndarray] | None = None
 
     def __repr__(self) -> str:
         return (
@@ -150,8 +152,9 @@ def _fit_to_each_split(
     validation, kept = read_validation(request, dataset)
     if held_targets is not None and kept is not None:
         held_targets = held_targets[kept]
-    setting = Setting(read_penalty(request, dataset.encoding), request)
     spec = dataset.spec(request, splits.count)
+    request = with_records(request, spec, dataset.encoding.n_features)
+    setting = Setting(read_penalty(request, dataset.encoding), request)
     arrangement = Arrangement(
         is_too_large_to_copy(dataset, spec, request.mesh), with_class_weights=False, padded=not request.first_order
     )
@@ -171,6 +174,7 @@ def _fit_to_each_split(
             (setting,) = open_checkpoint(checkpoint, shared_data, [setting], [of_splits])
         results = fit_settings(shared_data, [setting])
     warn_of_failures(results, [setting])
+    curves = curves_of_settings([setting], results.history, shared_data.score_names).at(0)
     results = results.at(0)
     return kind(
         *from_theta(results.theta),
@@ -180,7 +184,7 @@ def _fit_to_each_split(
         classes=dataset.classes.labels,
         feature_names=dataset.encoding.feature_names,
         best_step=results.best_step if request.patience else None,
-        **results.curves(shared_data.score_names)._asdict(),
+        **curves._asdict(),
     )
 
 

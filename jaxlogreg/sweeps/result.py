@@ -19,7 +19,7 @@ from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import probabilities_of
 from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.runtime.timing import Timing
-from jaxlogreg.scores.curves import meets
+from jaxlogreg.scores.curves import curves_of
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelled, over_replicates, spread_of_replicates
 from jaxlogreg.sweeps.file import read_sweep, write_sweep
@@ -61,7 +61,9 @@ class SweepResult:
     _draws: Any = None  # (S,): the index of each setting's draw, since each seed may draw its own folds
     timing: Timing | None = None  # `.seconds` and `.compile_seconds` of the sweep; a file does not keep it
     history_cost: dict[str, np.ndarray] | None = None  # "passes" and "seconds" at the steps of `history`
-    _history_every: Any = None  # (S,): the steps between each setting's entries
+    history_steps: np.ndarray | None = None  # the step of each entry of `history`, and like it NaN after the last
+    records: dict[str, np.ndarray] | None = None  # the name of each function in `record` -> its values at those steps
+    _steps_to_goal: np.ndarray | None = None  # if the sweep had a `goal`; infinite for a member that never met it
     _seconds: Any = None  # each member's share of the running time
     _held_by: np.ndarray | None = None  # `Folds.held_by` of the best setting's folds
     _shifts: np.ndarray | None = None  # (N,) or (K, N): under cv="loo", the shifts of the best setting's log odds
@@ -81,15 +83,6 @@ class SweepResult:
         status = Status(self.status[member])
         if status in (*UNUSABLE, Status.SEPARATED, Status.STALLED):
             warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
-
-        def curve(values: np.ndarray) -> np.ndarray:
-            """Return the member's entries, without the NaN that follows its last step."""
-            assert self.history is not None
-            return values[member][~np.isnan(self.history[member])]
-
-        def curves(named: dict[str, np.ndarray] | None) -> dict[str, np.ndarray] | None:
-            return named and {name: curve(values) for name, values in named.items()}
-
         return Model(
             coef=self.coef[member].copy(),
             intercept=self.intercept[member].copy(),
@@ -97,13 +90,11 @@ class SweepResult:
             status=status,
             steps=int(self.steps[member]),
             objective=float(self.objective[member]),
-            history=None if self.history is None else curve(self.history),
             statistics=self._statistics_of(index, fold),
             _encoding=self._encoding,
             _posterior="it is one fit of a sweep; only the refit has one, given covariance=",
-            validation_history=curves(self.validation_history),
             best_step=None if self.best_step is None else int(self.best_step[member]),
-            history_cost=curves(self.history_cost),
+            **curves_of(self).of_member(member)._asdict(),
         )
 
     def out_of_fold(self, X: Any, offset: Any = None) -> np.ndarray:
@@ -137,17 +128,25 @@ class SweepResult:
 
         `score` is a name in `validation_history`, or "objective".
         """
-        reached = meets(score, self._curve(score), goal)
-        return np.where(reached.any(-1), self._history_every[:, None] * reached.argmax(-1), np.inf)
+        self._curve(score)  # which refuses a curve that the sweep lacks
+        return curves_of(self).steps_to({score: goal})
 
     def _curve(self, score: str) -> np.ndarray:
         """Return the (S, F, entries) history of a score, or of the objective."""
-        if self.history is None:
+        if self.history is None or self.history_steps is None:
             raise ValueError("the sweep has no curves: pass history=True, or history=k for every k-th step")
-        curves = {"objective": self.history} | (self.validation_history or {})
+        curves = curves_of(self).named()
         if score not in curves:
             raise ValueError(unknown("curve", score, list(curves)) + " Held-out curves need validation or cv.")
+        if score == "objective" and (np.isnan(self.history) & ~np.isnan(self.history_steps)).any():
+            raise ValueError("the sweep has no curves of its objective: leave out record_objective=False")
         return curves[score]
+
+    @property
+    def _criteria(self) -> dict[str, np.ndarray]:
+        """Each (S, F) array by which a setting can be selected."""
+        of_the_fit = {"steps_to_goal": self._steps_to_goal, "objective": self.objective}
+        return {name: values for name, values in of_the_fit.items() if values is not None} | self.scores
 
     def table(self) -> dict[str, np.ndarray]:
         """Return a dict of columns with a row for each member, from which pandas or Polars can make a data frame."""
@@ -155,8 +154,7 @@ class SweepResult:
         columns = {name: _as_column(values).repeat(n_folds) for name, values in self.settings.items()}
         columns["fold"] = np.tile(np.arange(n_folds), n_settings)
         columns["status"] = np.array([status.name for status in Status])[self.status.ravel()]
-        by_member = {"steps": self.steps, "best_step": self.best_step, "objective": self.objective, **self.scores}
-        by_member["seconds"] = self._seconds
+        by_member = {"steps": self.steps, "best_step": self.best_step, **self._criteria, "seconds": self._seconds}
         return columns | {name: values.ravel() for name, values in by_member.items() if values is not None}
 
     def summary(self, most_rows: int | None = None) -> str:
@@ -201,14 +199,15 @@ class SweepResult:
         """Return the cells of the summary for the `shown` settings. `first` is the result of `first_replicates`."""
         columns = {"": ["*" if index == self.best_index else "" for index in shown]}
         columns |= {name: list(labelled(values)[shown]) for name, values in self.settings.items() if name != "seed"}
-        for name, values in self.scores.items():
-            by_setting = self._over_folds(values)
+        for name, values in ({self.select: self._criteria[self.select]} | self.scores).items():
+            by_setting, digits = self._over_folds(values), 1 if name == "steps_to_goal" else 5
             means = over_replicates(by_setting, first)[shown]
+            columns[name] = [f"{mean:.{digits}f}" for mean in means]
             if n_seeds > 1:
-                spreads = spread_of_replicates(by_setting, first)[shown]
-                columns[name] = [f"{mean:.5f} ± {spread:.5f}" for mean, spread in zip(means, spreads, strict=True)]
-            else:
-                columns[name] = [f"{mean:.5f}" for mean in means]
+                with np.errstate(invalid="ignore", over="ignore"):  # a run may never have met the goal
+                    spreads = spread_of_replicates(by_setting, first)[shown]
+                for line in np.flatnonzero(~np.isinf(means)):
+                    columns[name][line] += f" ± {spreads[line]:.{digits}f}"
         worst = np.zeros(len(first), int)
         np.maximum.at(worst, first, _SEVERITY[self.status].max(1))
         columns["status"] = [_STATUSES_BY_SEVERITY[severity].name for severity in worst[first[shown]]]
@@ -230,7 +229,6 @@ class SweepResult:
             estimate=estimate,
             n_parameters=n_coefficients + n_intercepts,
             notes=(),
-            history_every=int(self._history_every[index]),
         )
 
     def _over_folds(self, scores: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from jaxlogreg.arrays import Array
 from jaxlogreg.checkpoints.identity import run_key
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.penalty import Penalty
-from jaxlogreg.scores.curves import Label
+from jaxlogreg.scores.curves import Curves, Label
 
 PENALTY_KEYS = ("l2", "l1", "prior_std", "alpha", "l1_ratio", "strength")  # of a grid
 _TIGHT = 1e-6  # a tolerance; where a fit stops within it, its start moves a log loss by about a millionth
@@ -41,6 +41,14 @@ class Setting(NamedTuple):
     def strengths(self) -> tuple[float, float]:
         """The mean over features of l1, or of the penalty that stands in its place, and the mean of l2."""
         return _mean(self.penalty.strength), _mean(self.penalty.l2)
+
+
+def curves_of_settings(settings: Sequence[Setting], tables: np.ndarray, score_names: Sequence[str]) -> Curves:
+    """Return the curves in the histories of (settings, splits) of fits. `score_names` are the held-out scores."""
+    if not settings[0].options.history:
+        return Curves()
+    step_sets = [setting.options.entry_steps for setting in settings]
+    return Curves.of_many_fits(tables, step_sets, settings[0].options.columns(score_names))
 
 
 def walking_order(settings: Sequence[Setting]) -> np.ndarray:

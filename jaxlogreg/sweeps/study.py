@@ -21,17 +21,17 @@ from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request, refuse_keywords
 from jaxlogreg.inputs.source import Source
-from jaxlogreg.inputs.validation import curve_scores, read_validation, refuse_held_out_stopping
+from jaxlogreg.inputs.validation import curve_scores, read_validation, refuse_held_out_stopping, with_records
 from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import name_of, read_scores, usual_scores
+from jaxlogreg.scores.registry import OF_THE_FIT, name_of, read_scores, usual_scores
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.grid import Grid, count_settings
 from jaxlogreg.sweeps.grid_settings import settings_of
 from jaxlogreg.sweeps.points import points_of
 from jaxlogreg.sweeps.scoring.leave_one_out import check_leave_one_out, without_rankings
-from jaxlogreg.sweeps.scoring.selection import check_rule
+from jaxlogreg.sweeps.scoring.selection import check_rule, read_select
 from jaxlogreg.sweeps.settings import Setting
 from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
 from jaxlogreg.sweeps.splitting.folds import Folds, read_cv
@@ -64,6 +64,7 @@ class Study:
         axes = {name for grid in grids for name in grid}
         _check_held_out(request, cv, loo, is_stream=callable(X))
         for_placing = _request_for_placing(request, grids)
+        select = read_select(select, for_placing, holds_out=cv is not None or request.validation is not None)
 
         # Read the rows, the scores and the folds. If one of several processes refuses them, all do.
         with among_processes(request.mesh) as gather:
@@ -78,6 +79,7 @@ class Study:
             first_folds = next(iter(folds.values()))
             check_rule(rule, first_folds.count, axes)
             spec = dataset.spec(for_placing, sum(map(count_settings, grids)) * first_folds.count)
+            request = with_records(request, spec, dataset.encoding.n_features)
 
         # Place the rows, from which any "auto" path of strengths follows.
         with spec.placement.arithmetic():
@@ -208,7 +210,7 @@ def _read_scores(request: Request, select: Any, dataset: Dataset, axes: set[str]
     """Return the usual scores, those that were asked for, and the one that selects."""
     n_classes = len(dataset.classes.labels)
     scores = read_scores(usual_scores(n_classes), request.scores, n_classes)
-    if callable(select) or select not in ["log_evidence", *(score.name for score in scores)]:
+    if callable(select) or select not in ["log_evidence", *OF_THE_FIT, *(score.name for score in scores)]:
         asked = [score.function if score.users else score.name for score in scores]
         scores = read_scores([], [*asked, select], n_classes)
     if clashes := sorted(axes & {score.name for score in scores}):

@@ -22,7 +22,7 @@ def sweep(
     grid: Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]],
     *,
     cv: int | Literal["loo"] | Iterable[Any] | Splitter | None = None,
-    select: Score = "log_loss",
+    select: Score | None = None,
     rule: Literal["best", "one_se"] = "best",
     refit: bool = True,
     **keywords: Unpack[Keywords],
@@ -46,7 +46,9 @@ def sweep(
             With neither, the scores are of the training rows, which choose no penalty: `best` is then None.
         scores: Beside log_loss, accuracy, brier and roc_auc: "f1", "average_precision", "top_5_accuracy" and the
             like, or a function of (logits, y, weight) for which higher is better.
-        select: Any score, or "log_evidence", which needs no held-out rows.
+        select: Any score; "objective"; "steps_to_goal", for the first setting to meet the `goal`; or "log_evidence",
+            which needs no held-out rows. By default it is "log_loss", or for training runs with no held-out rows
+            "objective".
         history: With held-out rows it keeps `validation_history` too.
         patience: Each member stops by its own held-out rows. After `cv`, the refit takes the folds' mean best step.
         rule: "best", or "one_se": the strongest penalty within one standard error of the best.
@@ -60,7 +62,8 @@ def sweep(
         scored = fit_and_score(study)
         result = replace(conclude(study, scored, rule, refit), timing=timing())
     best = result.best_index
-    if best is not None and not request.goal:  # runs that stop at a goal all end near it, so their order says little
+    # Runs that stop at a goal all end near it, so the order of their scores says little.
+    if best is not None and (not request.goal or select == "steps_to_goal"):
         points = [setting.point or {} for setting in study.settings]
         if study.holds_out or select == "log_evidence" or study.settings[best].options.first_order:
             warn_if_on_edge(points[best], points)

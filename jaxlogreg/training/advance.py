@@ -14,6 +14,7 @@ from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.training.batches import BatchIndices, Sampling
 from jaxlogreg.training.group import Group, Observed, RunStates, Slice
 from jaxlogreg.training.program import Advanced, RunInputs, StepRange, advance_runs
+from jaxlogreg.training.rules.counting import passes_of
 from jaxlogreg.training.stacking import take_runs
 
 _LARGEST_COUNT = 2**31 - 1
@@ -26,6 +27,7 @@ class Snapshots(NamedTuple):
     steps: np.ndarray  # (E,)
     thetas: np.ndarray  # (R, E, K, D + 1)
     penalties: np.ndarray  # (R, E)
+    passes: np.ndarray  # (R, E): over the rows, in the steps so far
     seconds: np.ndarray  # (R, E): spent on each run's steps so far
     last_step: int  # of the segment
     overflowed_at: np.ndarray  # (R,): the first step at which the saved parameters were not finite, or else -1
@@ -56,7 +58,10 @@ def advance(
 
     stops = steps.stops[: steps.n_parts]
     due = np.flatnonzero(group.is_evaluated_at(stops))
-    thetas, penalties = _saved_by_each_run(running, slices, advanced, due)
+    rows = _rows_of_the_runs(running, slices)
+    thetas = _thetas(advanced, rows, due)
+    penalties = np.concatenate([each.penalties for each in advanced])[rows]
+    passes = _passes(group, advanced, rows, stops)[:, due]
     seconds = group.workers.fraction * max(running_seconds() - began, 1e-9) / len(running)
     share_of_segment = (stops[due] - states.step) / max(stops[-1] - states.step, 1)
     seconds_so_far = group.stepping_seconds[running, None] + seconds * share_of_segment
@@ -65,8 +70,16 @@ def advance(
     has_overflowed = ~np.isfinite(penalties[:, : steps.n_parts])
     overflowed_at = np.where(has_overflowed.any(1), stops[has_overflowed.argmax(1)], -1)
     last_step = int(stops[-1])
-    snapshots = Snapshots(running, stops[due], thetas, penalties[:, due], seconds_so_far, last_step, overflowed_at)
+    snapshots = Snapshots(
+        running, stops[due], thetas, penalties[:, due], passes, seconds_so_far, last_step, overflowed_at
+    )
     return RunStates(last_step, slices), snapshots
+
+
+def snapshots_of(runs: np.ndarray, thetas: np.ndarray) -> Snapshots:
+    """Return one snapshot of each of some runs, as at step 0, for evaluating (R, K, D + 1) thetas outside a segment."""
+    zeros = np.zeros((len(runs), 1))
+    return Snapshots(runs, np.zeros(1, np.int32), thetas[:, None], zeros, zeros, zeros, 0, np.full(len(runs), -1))
 
 
 def _next_steps(group: Group, step: int, observed: Observed) -> StepRange:
@@ -81,8 +94,8 @@ def _next_steps(group: Group, step: int, observed: Observed) -> StepRange:
     boundaries = [step]
     for _ in range(shape.parts):
         stop = min(boundaries[-1] + shape.part_steps, end)
-        if group.interval:
-            stop = min(stop, (boundaries[-1] // group.interval + 1) * group.interval)
+        if group.evaluation_steps:
+            stop = min(stop, group.evaluation_steps.next_after(boundaries[-1]))
         boundaries.append(stop)
     firsts, stops = np.array(boundaries[:-1]), np.array(boundaries[1:], np.int32)
     counts = np.minimum(firsts[:, None] + np.arange(shape.part_steps), _LARGEST_COUNT).astype(np.int32)
@@ -101,7 +114,8 @@ def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | N
                 drawn[seeds.tobytes()] = group.sampler.draw_on_the_host(data, steps, seeds)
             sampling, batches = group.sampler.sampling, drawn[seeds.tobytes()]
             n_columns = None if batches.columns is None else batches.columns.shape[-1]
-            data = data.on_device if batches.entries is None else data.on_device_without_columns
+            reads_x = batches.entries is None or "on_all_the_rows" in group.configs.rule.evaluates
+            data = data.on_device if reads_x else data.on_device_without_columns
         else:
             sampling, batches = group.sampler.sampling_on_a_device(data), None
             n_columns = min(sampling.capacity, data.shape[1]) if sampling.lazy else None
@@ -119,18 +133,29 @@ def _make_call(steps: StepRange, call: _Call) -> Advanced:
     return advanced._replace(penalties=jax.device_get(advanced.penalties))
 
 
-def _saved_by_each_run(
-    running: np.ndarray, slices: list[Slice], advanced: list[Advanced], due: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the thetas of the `running` runs after the parts that are `due`, and their penalties after every part."""
-    runs, first_rows = np.unique(np.concatenate([each.runs for each in slices]), return_index=True)
-    rows = first_rows[np.searchsorted(runs, running)]
-    penalties = np.concatenate([each.penalties for each in advanced])[rows]
+def _rows_of_the_runs(runs: np.ndarray, slices: list[Slice]) -> np.ndarray:
+    """Return where each of some runs is, among the results of the slices laid end to end."""
+    distinct, first_rows = np.unique(np.concatenate([each.runs for each in slices]), return_index=True)
+    return first_rows[np.searchsorted(distinct, runs)]
+
+
+def _thetas(advanced: list[Advanced], rows: np.ndarray, due: np.ndarray) -> np.ndarray:
+    """Return the thetas in some `rows` of the results, after the parts that are `due`."""
     if not due.size:
-        return np.empty((len(rows), 0, *advanced[0].thetas.shape[2:])), penalties
+        return np.empty((len(rows), 0, *advanced[0].thetas.shape[2:]))
     # A theta may have millions of entries, so it is not copied where a view will do.
     thetas = [_rows_of(np.asarray(each.thetas).swapaxes(0, 1), due).swapaxes(0, 1) for each in advanced]
-    return _rows_of(thetas[0] if len(thetas) == 1 else np.concatenate(thetas), rows), penalties
+    return _rows_of(thetas[0] if len(thetas) == 1 else np.concatenate(thetas), rows)
+
+
+def _passes(group: Group, advanced: list[Advanced], rows: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Return the passes that some runs have made by each of the `stops`, with their optimisers' own evaluations."""
+    share = group.options.passes_in_a_step(group.training.n_rows)
+    passes = np.broadcast_to(stops * share, (len(rows), len(stops)))
+    if not group.configs.counts_evaluations:
+        return passes
+    evaluations = np.concatenate([np.asarray(each.evaluations) for each in advanced])[rows, : len(stops)]
+    return passes + passes_of(evaluations, share)
 
 
 def _rows_of(array: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from jaxlogreg.data.variant import Variant
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.training.rules import Rule
+from jaxlogreg.training.rules.counting import NO_EVALUATIONS
 
 
 class Loss(Protocol):
@@ -37,6 +38,7 @@ class RunState(NamedTuple):
     params: Params
     optimiser_state: Any
     average: Average | None
+    evaluations: Array | None = None  # of the objective by the optimiser itself, as `rules/counting.py` counts them
 
 
 @pytree
@@ -50,16 +52,21 @@ class StepConfig:
     average_decay: Array | None  # None if no average is kept
     variant: Variant | None  # which fold, resample or target the run trains on
     fit_intercept: bool = static()
+    counts_evaluations: bool = static(default=False)  # for the passes of a history
 
     @property
     def l2(self) -> Array:
         """The ridge, as a column that broadcasts against the kernel."""
         return xp.reshape(self.penalty.l2, (-1, 1))
 
+    @property
+    def _first_evaluations(self) -> np.ndarray | None:
+        return NO_EVALUATIONS if self.counts_evaluations else None
+
     def first_state(self, params: Params) -> RunState:
         """Return the state of a run that starts at `params`."""
         average = None if self.average_decay is None else Average(params, jnp.zeros((), params.coef.dtype))
-        return RunState(params, self.rule.init(params), average)
+        return RunState(params, self.rule.init(params), average, self._first_evaluations)
 
     def placeholder_state(self, theta: np.ndarray) -> RunState:
         """Return `first_state` with zeros for the optimiser's state. It needs no compiling, and has the same shapes."""
@@ -69,18 +76,18 @@ class StepConfig:
 
         params = as_layer(theta)
         average = None if self.average_decay is None else Average(params, np.zeros((), theta.dtype))
-        return RunState(params, jax.tree.map(zeros, self.rule.state_shapes), average)
+        return RunState(params, jax.tree.map(zeros, self.rule.state_shapes), average, self._first_evaluations)
 
     def next_state(self, state: RunState, params: Params, optimiser_state: Any) -> RunState:
         """Return the state after an update: `params` are projected onto any bounds, and added to any average."""
         # An absent intercept stays at zero, even under an optimiser's noise.
         params = Params(self.penalty.project(params.coef.T).T, self.fit_intercept * params.intercept)
         if state.average is None:
-            return RunState(params, optimiser_state, None)
+            return state._replace(params=params, optimiser_state=optimiser_state)
         total_weight = self.average_decay * state.average.total_weight + 1
         newest = self.rule.evaluated_at(params, optimiser_state)
         mean = jax.tree.map(lambda mean, new: mean + (new - mean) / total_weight, state.average.mean, newest)
-        return RunState(params, optimiser_state, Average(mean, total_weight))
+        return RunState(params, optimiser_state, Average(mean, total_weight), state.evaluations)
 
     def theta_of(self, state: RunState) -> Array:
         """Return the parameters that are scored and returned, as theta: (K, D + 1), with the intercept last."""

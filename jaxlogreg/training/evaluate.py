@@ -18,6 +18,7 @@ from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.training.advance import Snapshots
 from jaxlogreg.training.group import Group
+from jaxlogreg.training.records import Records
 from jaxlogreg.training.row_loss import RowLoss
 
 Sums = tuple[np.ndarray, ...]  # the loss of the rows, (..., 1, 1), and if there is a `tol` its gradient, (..., K, P)
@@ -27,7 +28,7 @@ class Metrics(NamedTuple):
     """What has been found at each of the (R, E) snapshots."""
 
     snapshots: Snapshots
-    objectives: np.ndarray  # (R, E)
+    objectives: np.ndarray | None  # (R, E); None under `record_objective=False`, but at the start
     scores: np.ndarray  # (R, E, scores): on the held-out rows, with the log loss first
     sums: Sums | None  # from which the objectives come; None at the start
 
@@ -43,16 +44,31 @@ class _Pass(NamedTuple):
 
 
 def evaluate(group: Group, snapshots: Snapshots) -> Metrics:
-    """Return the objective and the held-out scores of each snapshot, for rows in memory."""
+    """Return the objective and the held-out scores of each snapshot. The objective needs rows in memory."""
     if not snapshots.steps.size:
         n_runs = len(snapshots.runs)
         return Metrics(snapshots, np.empty((n_runs, 0)), np.empty((n_runs, 0, 0)), sums=None)
+    if not group.options.record_objective:
+        return Metrics(snapshots, None, held_out_scores(group, snapshots), sums=None)
     return metrics_from(group, snapshots, sums_over(group.training.data, group, snapshots))
 
 
 def sums_over(data: Data, group: Group, snapshots: Snapshots) -> Sums:
     """Return the sums over some training rows at each snapshot."""
     return _at_each_snapshot(group, snapshots, _pass_for_sums(group, data))
+
+
+def losses_of(group: Group, snapshots: Snapshots) -> np.ndarray:
+    """Return the loss of all the training rows, in memory or in a stream, at the one snapshot of each run: (R,)."""
+    buckets = group.training.buckets
+    parts = map(buckets.rows, range(buckets.count)) if buckets else [group.training.data]
+    return np.mean([sums_over(rows, group, snapshots)[0] for rows in parts], axis=0).ravel()
+
+
+def recorded_at(group: Group, thetas: np.ndarray) -> np.ndarray:
+    """Return the values of the user's `record` at some (n, K, D + 1) thetas, as the columns of their entries."""
+    records: Records = group.options.record
+    return records.at(thetas, usual_count=len(group.runs) * group.shape.evaluations)
 
 
 def metrics_from(group: Group, snapshots: Snapshots, sums: Sums) -> Metrics:
@@ -131,7 +147,7 @@ def _thetas_in_a_segment(group: Group) -> int:
     held_out = group.training.held_out
     if held_out and not held_out.scores.additive:  # such a score holds the logits of all the rows for each theta
         return group.shape.width
-    return len(group.runs) * group.shape.evaluations_in_a_segment(group.interval)
+    return len(group.runs) * group.shape.evaluations
 
 
 def _thetas_in_a_call(group: Group) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.control import like, repeat, select, when, while_any
+from jaxlogreg.scores.step_sets import RegularSteps
 from jaxlogreg.solvers.convergence.gap_estimate import moved_to
 from jaxlogreg.solvers.convergence.review import review
 from jaxlogreg.solvers.convergence.wide_separation import checked_status
@@ -54,7 +56,8 @@ class TracedRun:
         cls, rows: Rows, training: TrainingSet, options: RunOptions, penalty: Penalty, n_entries: int
     ) -> "TracedRun":
         """Return the arguments for a run on `rows`, which are the data of `training`."""
-        config = training.config_of(options, penalty)
+        config = replace(training.config_of(options, penalty), counts_evaluations=False)  # a `Solution` has no passes
+        evaluated = options.evaluation_steps(rows.shape[0])
         makes_sense = (training.weights[0] > 0) & xp.all(xp.asarray(config.penalty.l2) >= 0)
         return cls(
             rows,
@@ -65,7 +68,7 @@ class TracedRun:
             xp.asarray(options.most_steps, dtype=np.int32),
             None if options.takes_every_step else gap_estimator_of(training, Run(options, config, 0)),
             sampling_of(training, options),
-            options.evaluation_interval(rows.shape[0]),
+            evaluated.interval if isinstance(evaluated, RegularSteps) else None,
             n_entries,
             training.loss_at_zero_is_null_loss(options),
         )

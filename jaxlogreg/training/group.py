@@ -86,9 +86,9 @@ class Group:
         self.divisors = np.array([run.config.divisor for run in runs], float)
         self.first_theta = np.asarray(training.first_theta(runs[0].config.penalty))
 
-        self.interval = options.evaluation_interval(training.n_rows)
+        self.evaluation_steps = options.evaluation_steps(training.n_rows)
         patience = options.patience and options.patience * options.steps_in_an_epoch(training.n_rows)
-        self.limits = Limits(options.most_steps, patience, self.interval or 1)
+        self.limits = Limits(options.most_steps, patience, self.evaluation_steps)
         self.sampler = Sampler(training, options)
         # A callback must receive each entry at once, and a run that converges must be saved in its state at that step.
         one_part = bool(options.callback) or (has_checkpoint and not options.takes_every_step)
@@ -134,7 +134,7 @@ class Group:
     def is_evaluated_at(self, steps: np.ndarray) -> np.ndarray:
         """Return whether the runs are evaluated after each number of steps."""
         is_last = steps >= self.limits.max_steps
-        return is_last if self.interval is None else is_last | (steps % self.interval == 0)
+        return is_last if self.evaluation_steps is None else is_last | self.evaluation_steps.includes(steps)
 
     def first_states(self, running: np.ndarray) -> RunStates:
         """Return the states at step 0, in which the program has yet to initialise the optimisers."""

@@ -32,7 +32,7 @@ def train_on_a_stream(groups: Sequence[Group], buckets: Buckets, after_each_segm
             while group not in due and _buckets_visited(group) == visit and group.observed.running.size:
                 states, observed = group.committed
                 states, snapshots = advance(group, states, observed, buckets.rows(visit % buckets.count))
-                if snapshots.steps.size:
+                if snapshots.steps.size and group.options.record_objective:
                     due[group] = states, snapshots
                 else:
                     group.commit(states, observe(group, observed, evaluate(group, snapshots)))

@@ -10,7 +10,7 @@ from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.solvers.status import RUNNING, Status
 from jaxlogreg.training.convergence import ConvergenceCheck
-from jaxlogreg.training.evaluate import Metrics
+from jaxlogreg.training.evaluate import Metrics, recorded_at
 from jaxlogreg.training.group import Group, Observed
 from jaxlogreg.training.progress import Evaluation, Progress, has_not_blown_up, update_progress, with_runs_stopped
 
@@ -26,11 +26,11 @@ def observe(group: Group, observed: Observed, metrics: Metrics) -> Observed:
     if not snapshots.steps.size:
         return Observed(_with_runs(observed.progress, snapshots.runs, before), checks)
 
-    verdicts = np.full(metrics.objectives.shape, RUNNING, np.int32)
+    verdicts = np.full(snapshots.penalties.shape, RUNNING, np.int32)
     if not group.options.takes_every_step:
         checks, verdicts = _check_convergence(group, checks, before, metrics)
     if group.history:
-        meets_goal = group.history.meets_goal(_entries(group, metrics)) & (snapshots.steps % group.history.every == 0)
+        meets_goal = group.history.meets_goal(_entries(metrics)) & group.history.steps.includes(snapshots.steps)
         verdicts[meets_goal & (verdicts == RUNNING)] = Status.STOPPED_EARLY
     after = update_progress(before, evaluations_in(metrics), verdicts, group.limits)
     if group.history:
@@ -39,10 +39,14 @@ def observe(group: Group, observed: Observed, metrics: Metrics) -> Observed:
 
 
 def evaluations_in(metrics: Metrics) -> Evaluation:
-    """Return the metrics as `progress.py` takes them, with the leading axes (R, E)."""
-    snapshots, shape = metrics.snapshots, metrics.objectives.shape
+    """Return the metrics as `progress.py` takes them, with the leading axes (R, E).
+
+    Where the objective was not computed its penalty stands in for it, which still shows a run that has blown up.
+    """
+    snapshots, shape = metrics.snapshots, metrics.snapshots.penalties.shape
+    objectives = snapshots.penalties if metrics.objectives is None else metrics.objectives
     held_out_loss = metrics.scores[..., 0] if metrics.scores.size else np.full(shape, np.nan)
-    return Evaluation(np.broadcast_to(snapshots.steps, shape), metrics.objectives, held_out_loss, snapshots.thetas)
+    return Evaluation(np.broadcast_to(snapshots.steps, shape), objectives, held_out_loss, snapshots.thetas)
 
 
 def as_reported(theta: np.ndarray, penalty: Penalty, dtype: np.dtype) -> np.ndarray:
@@ -57,6 +61,7 @@ def _check_convergence(
     group: Group, checks: list[ConvergenceCheck], before: Progress, metrics: Metrics
 ) -> tuple[list[ConvergenceCheck], np.ndarray]:
     """Return the runs' checks after the segment, and the status that the tolerance gives at each snapshot."""
+    assert metrics.objectives is not None
     snapshots, checks = metrics.snapshots, list(checks)
     verdicts = np.full(metrics.objectives.shape, RUNNING, np.int32)
     is_sound = has_not_blown_up(metrics.objectives, before.first_objective[:, None])
@@ -69,11 +74,10 @@ def _check_convergence(
     return checks, verdicts
 
 
-def _entries(group: Group, metrics: Metrics) -> np.ndarray:
-    """Return the history's entry for each snapshot, (R, E, columns)."""
-    snapshots = metrics.snapshots
-    passes = snapshots.steps * group.options.passes_in_a_step(group.training.n_rows)
-    return np.dstack([*np.broadcast_arrays(passes, snapshots.seconds, metrics.objectives), metrics.scores])
+def _entries(metrics: Metrics) -> np.ndarray:
+    """Return the history's entry for each snapshot, without its records: (R, E, columns)."""
+    snapshots, objectives = metrics.snapshots, np.nan if metrics.objectives is None else metrics.objectives
+    return np.dstack([*np.broadcast_arrays(snapshots.passes, snapshots.seconds, objectives), metrics.scores])
 
 
 def _record(group: Group, metrics: Metrics, progress: Progress) -> Progress:
@@ -87,7 +91,9 @@ def _record(group: Group, metrics: Metrics, progress: Progress) -> Progress:
         theta, penalty = snapshots.thetas[rows[entry], columns[entry]], group.runs[0].config.penalty
         return from_theta(as_reported(theta, penalty, group.training.data.placement.dtype))
 
-    entries = _entries(group, metrics)[rows, columns]
+    entries = _entries(metrics)[rows, columns]
+    if group.options.record:
+        entries = np.hstack([entries, recorded_at(group, snapshots.thetas[rows, columns])])
     asked_to_stop = group.history.record(snapshots.runs[rows], snapshots.steps[columns], entries, params_at)
     stopped = np.isin(np.arange(len(snapshots.runs)), rows[asked_to_stop])
     return with_runs_stopped(progress, stopped, Status.STOPPED_EARLY, snapshots.last_step)

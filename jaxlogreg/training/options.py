@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxlogreg.arrays import is_traced
-from jaxlogreg.scores.curves import History, Label
+from jaxlogreg.scores.curves import Columns, History, Label
+from jaxlogreg.scores.step_sets import ListedSteps, RegularSteps, StepSet
 from jaxlogreg.solvers.options import Options
 
 LOSSES = ("cross_entropy", "squared")
@@ -16,7 +17,9 @@ class RunOptions(Options):
     loss: Any = "cross_entropy"
     batch_size: int | None = None
     seed: int = 0
-    history: Any = False
+    history: Any = False  # once it has been read: an interval, or a tuple of steps
+    record: Any = None  # once it has been read: `Records`
+    record_objective: bool = True
     patience: int | None = None
     average: Any = None
     lazy: bool = False
@@ -50,12 +53,23 @@ class RunOptions(Options):
         """Return the share of the rows that one step reads."""
         return (self.minibatch(n_rows) or n_rows) / n_rows
 
-    def evaluation_interval(self, n_rows: int) -> int | None:
-        """Return the steps between evaluations on all the rows, or None if only the last step is evaluated."""
+    @property
+    def entry_steps(self) -> StepSet:
+        """The steps at which the history has entries, if there is one."""
+        return ListedSteps(self.history) if isinstance(self.history, tuple) else RegularSteps(int(self.history))
+
+    def evaluation_steps(self, n_rows: int) -> StepSet | None:
+        """Return the steps at which a run is evaluated, beside its last. None if there are no others."""
         if self.history:
-            return int(self.history)
-        return None if self.takes_every_step and not self.patience else self.steps_in_an_epoch(n_rows)
+            return self.entry_steps
+        return None if self.takes_every_step and not self.patience else RegularSteps(self.steps_in_an_epoch(n_rows))
+
+    def columns(self, score_names: Sequence[str]) -> Columns:
+        """Return the columns of the history, given the names of the held-out scores."""
+        return Columns(score_names, self.record.shapes if self.record else {})
 
     def new_history(self, score_names: Sequence[str], labels: Sequence[Label]) -> History | None:
         """Return an empty history for fits with these `labels`, or None if no history is kept."""
-        return History(int(self.history), score_names, labels, self.goal, self.callback) if self.history else None
+        if not self.history:
+            return None
+        return History(self.entry_steps, self.columns(score_names), labels, self.goal, self.callback)

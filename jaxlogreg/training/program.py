@@ -19,6 +19,7 @@ from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.programs import optimised_at_level
 from jaxlogreg.training.batches import BatchIndices, BatchSource, Sampling, draw_batches
 from jaxlogreg.training.config import RunState, StepConfig
+from jaxlogreg.training.rules import Objectives
 from jaxlogreg.training.stacking import map_over_runs
 from jaxlogreg.training.step import take_steps
 
@@ -46,6 +47,7 @@ class Advanced(NamedTuple):
     state: RunState
     thetas: jax.Array  # (parts, K, D + 1): the parameters after each part
     penalties: jax.Array  # (parts,): the penalty at each theta, or NaN if that theta is not finite
+    evaluations: jax.Array | None  # (parts, 3): the state's after each part
 
 
 @optimised_at_level(costs.OPTIMISATION_LEVEL_OF_STEPS)
@@ -76,12 +78,13 @@ def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInp
         own_batches, counts, stop = jax.tree.map(lambda array: array[part], (batches, steps.counts, steps.stops))
         state = take_steps(step_config, so_far.state, source, own_batches, counts, stop)
         theta = config.theta_of(state)
-        penalty = step_config.penalty_at(theta)
-        return Advanced(state, so_far.thetas.at[part].set(theta), so_far.penalties.at[part].set(penalty))
+        saved = theta, step_config.penalty_at(theta), state.evaluations
+        return Advanced(state, *jax.tree.map(lambda each, own: each.at[part].set(own), tuple(so_far[1:]), saved))
 
     most_parts = len(steps.stops)
     thetas = jnp.zeros((most_parts, outputs, n_features + 1), rows.dtype)
-    start = Advanced(state, thetas, jnp.zeros(most_parts, rows.dtype))
+    evaluations = None if state.evaluations is None else jnp.tile(state.evaluations, (most_parts, 1))
+    start = Advanced(state, thetas, jnp.zeros(most_parts, rows.dtype), evaluations)
     # In a loop of unknown length an accelerator waits for the host at each turn, so it takes the empty parts too.
     n_parts = most_parts if rows.placement.accelerated or most_parts == 1 else steps.n_parts
     return jax.lax.fori_loop(0, n_parts, take_part, start)
@@ -111,7 +114,7 @@ def _shared_where_possible(configs: StepConfig, states: RunState) -> Any:
         value, gradient = first.intercept[0], first  # stand-ins, which differ between the runs as the real ones do
 
         def update(carry: tuple[Params, Any], count: Array) -> tuple[tuple[Params, Any], None]:
-            return config.rule.update(*carry, value, gradient, count, lambda _: (value, gradient)), None
+            return config.rule.update(*carry, value, gradient, count, Objectives.constant(value, gradient)), None
 
         carry, _ = jax.lax.scan(update, (first, config.rule.init(first)), np.arange(2, dtype=np.int32))
         return note_batch_axes(*carry)

@@ -1,7 +1,7 @@
 """The shape of a group's compiled program: how many runs it steps side by side, and for how many steps.
 
-No choice depends on the length of a run or of its history, so a longer one compiles nothing new. None depends on a
-clock, so every process of a job, and a run that is resumed, makes the same choices.
+No choice depends on the length of a run, unless its history is a list of steps, so a longer run compiles nothing new.
+None depends on a clock, so every process of a job, and a run that is resumed, makes the same choices.
 """
 
 import math
@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import equal_chunk_size
 from jaxlogreg.runtime.costs import StepWork
+from jaxlogreg.scores.step_sets import ListedSteps, RegularSteps
 from jaxlogreg.training.options import RunOptions
 from jaxlogreg.training.training_set import Run, TrainingSet
 
@@ -22,10 +24,7 @@ class ProgramShape(NamedTuple):
     mixes_seeds: bool  # whether the runs of one call may draw different batches
     parts: int  # in a segment
     part_steps: int  # steps in each part
-
-    def evaluations_in_a_segment(self, interval: int | None) -> int:
-        """Return how many evaluations fall in a full segment, if there is one every `interval` steps."""
-        return max(1, self.parts // math.ceil(interval / self.part_steps)) if interval else 1
+    evaluations: int  # in a usual segment
 
 
 def choose_shape(training: TrainingSet, runs: Sequence[Run], n_workers: int, one_part: bool) -> ProgramShape:
@@ -48,12 +47,13 @@ def choose_shape(training: TrainingSet, runs: Sequence[Run], n_workers: int, one
     cells_in_a_step = work.batch_cells * (width if mixes_seeds else 1)
     most_steps = max(1, costs.MOST_CELLS_IN_A_SEGMENT // cells_in_a_step)
     part_steps = _part_steps(training, options, work, width, min(most_steps, costs.MOST_STEPS_IN_A_PART))
-    if one_part:
-        return ProgramShape(width, mixes_seeds, 1, part_steps)
+    evaluated = options.evaluation_steps(training.n_rows)
+    interval = evaluated.mean_interval(options.most_steps) if evaluated else None
     most_snapshots = costs.MOST_CELLS_IN_A_SEGMENT // (width * work.parameters)
-    most_parts = min(costs.MOST_PARTS_IN_A_SEGMENT, most_steps // part_steps, most_snapshots)
-    parts = min(most_parts, _parts(training, options, work, width, part_steps, len(runs)))
-    return ProgramShape(width, mixes_seeds, max(parts, 1), part_steps)
+    most_parts = 1 if one_part else min(costs.MOST_PARTS_IN_A_SEGMENT, most_steps // part_steps, most_snapshots)
+    parts = max(1, min(most_parts, _parts(training, options, work, width, part_steps, len(runs), interval)))
+    evaluations = max(1, parts // math.ceil(interval / part_steps)) if interval else 1
+    return ProgramShape(width, mixes_seeds, parts, part_steps, evaluations)
 
 
 def step_work(training: TrainingSet, options: RunOptions) -> StepWork:
@@ -104,18 +104,31 @@ def _part_steps(training: TrainingSet, options: RunOptions, work: StepWork, widt
         seconds = max(seconds, costs.PART_OVER_SNAPSHOT_SECONDS * work.copy_seconds(width))
         return min(most, math.ceil(seconds / work.step_seconds(width)))
 
-    if interval := options.evaluation_interval(training.n_rows):
-        return equal_chunk_size(interval, steps_in(costs.LONGEST_PART_SECONDS))
+    evaluated = options.evaluation_steps(training.n_rows)
+    if isinstance(evaluated, RegularSteps):
+        return equal_chunk_size(evaluated.interval, steps_in(costs.LONGEST_PART_SECONDS))
+    if isinstance(evaluated, ListedSteps):  # long parts waste steps in the short intervals, and short ones save often
+        intervals, repeats = np.unique(evaluated.intervals(options.most_steps), return_counts=True)
+        lengths = np.arange(1, steps_in(costs.LONGEST_PART_SECONDS) + 1)
+        part_seconds = lengths * work.step_seconds(width) + work.copy_seconds(width) + costs.SECONDS_BETWEEN_PARTS
+        return int(lengths[np.argmin(np.ceil(intervals / lengths[:, None]) @ repeats * part_seconds)])
     epoch, short = options.steps_in_an_epoch(training.n_rows), steps_in(costs.SHORTEST_PART_SECONDS)
     return short // epoch * epoch or equal_chunk_size(epoch, steps_in(costs.LONGEST_PART_SECONDS))
 
 
-def _parts(training: TrainingSet, options: RunOptions, work: StepWork, width: int, part_steps: int, n_runs: int) -> int:
-    """Return the parts that a segment should have, if memory allows."""
+def _parts(
+    training: TrainingSet,
+    options: RunOptions,
+    work: StepWork,
+    width: int,
+    part_steps: int,
+    n_runs: int,
+    interval: int | None,
+) -> int:
+    """Return the parts that a segment should have if memory allows, given the usual `interval` between evaluations."""
     part_seconds = part_steps * work.step_seconds(width)
     seconds = costs.SEGMENT_SECONDS_ON_AN_ACCELERATOR if work.accelerated else costs.SEGMENT_SECONDS
     parts = int(seconds / part_seconds)
-    interval = options.evaluation_interval(training.n_rows)
     if interval is None:
         return parts
     if options.may_stop_early:  # the steps after a run has stopped are wasted, and so are their evaluations

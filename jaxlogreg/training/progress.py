@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, xp
 from jaxlogreg.runtime.control import select
+from jaxlogreg.scores.step_sets import StepSet
 from jaxlogreg.solvers.status import RUNNING, Status
 
 T = TypeVar("T")
@@ -42,7 +43,7 @@ class Limits(NamedTuple):
 
     max_steps: Array
     patience: int | None = None
-    interval: int = 1  # between regular evaluations; only those count for `patience`
+    regular: StepSet | None = None  # the steps of the regular evaluations; only those count for `patience`
 
 
 class Final(NamedTuple):
@@ -125,7 +126,8 @@ def _patience(best: Evaluation, found: Evaluation, is_new: Array, limits: Limits
 
     A last step between two regular evaluations does not count, since a longer run would skip it.
     """
-    is_regular = is_new & (found.step % limits.interval == 0)
+    assert limits.regular is not None
+    is_regular = is_new & limits.regular.includes(found.step)
     losses = np.where(is_regular & ~np.isnan(found.held_out_loss), found.held_out_loss, np.inf)
     least_before = np.minimum.accumulate(np.column_stack([best.held_out_loss, losses[:, :-1]]), axis=1)
     improves = losses < least_before

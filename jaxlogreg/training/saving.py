@@ -96,7 +96,7 @@ class Saver:
                 progress,
                 observed.checks[index],
                 # The history may already have the entries of a segment that was not committed.
-                history.entries_of(index)[: progress.last.step // history.every + 1] if history else None,
+                history.entries_of(index)[: history.steps.count_through(progress.last.step)] if history else None,
                 bool(history and history.stopped_by_callback[index]),
                 group.stepping_seconds[index],
                 group.evaluating_seconds[index],

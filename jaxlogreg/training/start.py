@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxlogreg.training.advance import Snapshots
+from jaxlogreg.training.advance import Snapshots, snapshots_of
 from jaxlogreg.training.convergence import ConvergenceCheck
-from jaxlogreg.training.evaluate import Metrics, held_out_scores, sums_over
+from jaxlogreg.training.evaluate import Metrics, held_out_scores, losses_of
 from jaxlogreg.training.group import Group, Observed, RunStates
 from jaxlogreg.training.observe import evaluations_in, observe
 from jaxlogreg.training.progress import before_the_start
@@ -52,9 +52,7 @@ def resume(group: Group, saved: Sequence[SavedRun]) -> tuple[RunStates, Observed
 def _losses_at(group: Group, theta: np.ndarray) -> np.ndarray:
     """Return each run's loss of the rows at one theta. Runs on the same variant of the rows have the same."""
     distinct, index = _one_run_of_each_variant(group)
-    snapshots, buckets = _snapshots_at(theta, distinct), group.training.buckets
-    parts = map(buckets.rows, range(buckets.count)) if buckets else [group.training.data]
-    return np.mean([sums_over(rows, group, snapshots)[0] for rows in parts], axis=0).ravel()[index]
+    return losses_of(group, _snapshots_at(theta, distinct))[index]
 
 
 def _one_run_of_each_variant(group: Group) -> tuple[np.ndarray, np.ndarray]:
@@ -64,5 +62,4 @@ def _one_run_of_each_variant(group: Group) -> tuple[np.ndarray, np.ndarray]:
 
 def _snapshots_at(theta: np.ndarray, runs: np.ndarray) -> Snapshots:
     """Return the snapshots of some runs at step 0, where all have the same theta."""
-    thetas, zeros = np.broadcast_to(theta, (len(runs), 1, *theta.shape)), np.zeros((len(runs), 1))
-    return Snapshots(runs, np.zeros(1, np.int32), thetas, zeros, zeros, 0, np.full(len(runs), -1))
+    return snapshots_of(runs, np.broadcast_to(theta, (len(runs), *theta.shape)))

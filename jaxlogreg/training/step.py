@@ -13,6 +13,8 @@ from jaxlogreg.data.block import Block
 from jaxlogreg.objective.params import Params
 from jaxlogreg.training.batches import Batch, BatchIndices, BatchSource
 from jaxlogreg.training.config import Loss, RunState, StepConfig
+from jaxlogreg.training.rules import Objectives
+from jaxlogreg.training.rules.counting import counted
 
 
 def log_odds(block: Block, params: Params) -> Array:
@@ -44,12 +46,15 @@ def objective_and_gradient(config: StepConfig, batch: Batch, params: Params) -> 
     return value / config.divisor + jnp.sum(ridge * params.coef) / 2, gradient
 
 
-def step(config: StepConfig, state: RunState, batch: Batch, count: Array) -> RunState:
+def step(config: StepConfig, state: RunState, batch: Batch, all_rows: Batch, count: Array) -> RunState:
     """Return the state after one update, by optax or by the hand-written rule. `count` steps have gone before it."""
-    objective = functools.partial(objective_and_gradient, config, batch)
-    value, gradient = objective(state.params)
-    params, optimiser_state = config.rule.update(state.params, state.optimiser_state, value, gradient, count, objective)
-    return config.next_state(state, params, optimiser_state)
+    objectives = Objectives(*(functools.partial(objective_and_gradient, config, rows) for rows in (batch, all_rows)))
+    value, gradient = objectives.on_the_batch(state.params)
+    update = functools.partial(config.rule.update, state.params, state.optimiser_state, value, gradient, count)
+    if not config.counts_evaluations:
+        return config.next_state(state, *update(objectives))
+    updated, evaluations = counted(update, objectives)
+    return config.next_state(state._replace(evaluations=state.evaluations + evaluations), *updated)
 
 
 def take_steps(
@@ -59,12 +64,16 @@ def take_steps(
 
     The steps from `stop` on change nothing, so one scan of a fixed length serves a run of any length.
     """
+    all_rows = source.batch(config.variant, BatchIndices())
 
     def scanned(state: RunState, given: tuple[Array, BatchIndices]) -> tuple[RunState, None]:
         count, indices = given
         before = indices.part_to_update(state)  # all of the state, unless updates are lazy
-        after = step(config, before, source.batch(config.variant, indices), count)
-        after = jax.tree.map(functools.partial(jnp.where, count < stop), after, before)
+        take_step = functools.partial(step, config, before, source.batch(config.variant, indices), all_rows, count)
+        if config.rule.evaluates:  # a line search or a full gradient is too expensive to compute and throw away
+            after = jax.lax.cond(count < stop, take_step, lambda: before)
+        else:
+            after = jax.tree.map(functools.partial(jnp.where, count < stop), take_step(), before)
         return indices.with_part_updated(state, after), None
 
     return jax.lax.scan(scanned, state, (counts, batches))[0]

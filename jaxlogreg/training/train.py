@@ -115,7 +115,7 @@ def _runs_that_can_share_a_program(
     for index, (run, was) in enumerate(zip(runs, saved, strict=True)):
         options, n_rows = run.options, training.n_rows
         program = jax.tree.structure(run.config), np.shape(run.config.penalty.l2), float(options.label_smoothing)
-        steps = options.most_steps, options.minibatch(n_rows), options.evaluation_interval(n_rows)
+        steps = options.most_steps, options.minibatch(n_rows), options.evaluation_steps(n_rows)
         position = was and (was.step if was.is_running else "stopped")
         alike[program, steps, options.takes_every_step, position].append(index)
     return [np.array(sorted(indices, key=lambda index: runs[index].options.seed)) for indices in alike.values()]

@@ -103,16 +103,21 @@ class TrainingSet:
         loss, solver = self.loss_of(options), options.solver
         if isinstance(solver, GradientDescent) and solver.learning_rate is None:
             solver = replace(solver, learning_rate=self._safe_rate(options, loss, penalty, divisor, variant_index))
+        rule = self.traces.rule_of(solver, self.layer)
+        if "on_all_the_rows" in rule.evaluates and (options.lazy or not self.data.in_memory):
+            cause = "lazy=True shows it only a batch's columns" if options.lazy else "a stream's are not in memory"
+            raise ValueError(f"the optimiser calls full_grad_fn, which needs all the rows at a step, and {cause}")
         if options.lazy:
             self.traces.once(options.solver, "lazy", lambda: check_lazy(self.traces, solver, self.layer))
         return StepConfig(
-            rule=self.traces.rule_of(solver, self.layer),
+            rule=rule,
             loss=loss,
             penalty=Penalty(1.0 * penalty.l2, penalty.nonsmooth),
             divisor=divisor,
             average_decay=None if options.average is None else 1.0 * options.average,
             variant=self._variants[variant_index],
             fit_intercept=self.data.intercept,
+            counts_evaluations=bool(options.history and rule.evaluates),
         )
 
     def loss_of(self, options: RunOptions) -> Loss:

@@ -40,14 +40,20 @@ def test_a_file_of_version_4_keeps_its_gaps():
     assert_allclose(model.predict_proba({"arm": ["control", None]})[:, 1], [0.25, 0.75])
 
 
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_files_of_model_version_5_and_later_sweeps_keep_their_costs(version):
     """Of 300 steps of gradient descent on the 2 x 2 table with 10 and 30 positives in 40."""
     result = jlr.load(STORED / f"sweep-{version}.safetensors")
     assert result.table()["seconds"][0] > 0 and "0.56234" in result.summary()
     for model in (jlr.load(STORED / "version-5.safetensors"), result.model(0)):
         assert_allclose(model.coef, [LN9], rtol=1e-5)
-        assert_allclose(model.history_cost["passes"], [0, 100, 200, 300])
+        assert_allclose([model.history_cost["passes"], model.history_steps], [[0, 100, 200, 300]] * 2)
+
+
+def test_a_file_of_version_6_keeps_its_records():
+    """Of the same 300 steps."""
+    for model in (jlr.load(STORED / "version-6.safetensors"), jlr.load(STORED / "sweep-5.safetensors").model(0)):
+        assert_allclose(model.records["coef"][[0, -1]], [[0], [LN9]], rtol=1e-5)
 
 
 def test_a_sweep_file_of_version_1_opens():

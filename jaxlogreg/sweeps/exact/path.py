@@ -5,6 +5,7 @@ together. A path is a sequence of stages, each of which starts where the previou
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -119,7 +120,9 @@ def _divide_the_work(
         template, len(settings), n_splits, n_workers, shared_data.request.max_members, most_splits
     )
     split_groups = in_chunks(range(n_splits), splits_at_once)
-    stages = in_chunks(settings, settings_at_once)
+    # In a grid that has been extended, the new settings have stages of their own, and the old are not solved again.
+    by_progress = itertools.groupby(settings, lambda each: _saved_stage(shared_data, [each], range(n_splits)).has_ended)
+    stages = [stage for _, alike in by_progress for stage in in_chunks(list(alike), settings_at_once)]
 
     # A longer path has more warm starts, so the stages are cut into only as many paths as give every worker a job.
     n_paths = math.ceil(n_workers / len(split_groups))

@@ -97,10 +97,12 @@ def solve_stage(
     """Return the stage once each member has a verdict. Their histories count from the passes `spent` on the start."""
     shared_data, began = rows.shared_data, running_seconds()
     labels = [setting.label(split) for setting in settings for split in rows.splits]
-    history = settings[0].options.new_history(shared_data.score_names, labels)
+    options = settings[0].options
+    history = options.new_history(shared_data.score_names, labels)
     observer = saving
     if history:
-        observer = Recorder(task, history, take_members(rows.held_out, rows.split_of_each_member(settings)))
+        held_out = take_members(rows.held_out, rows.split_of_each_member(settings))
+        observer = Recorder(task, history, held_out, options.record)
         observer.add_passes(spent)
 
     def in_float64() -> Task:
@@ -111,7 +113,7 @@ def solve_stage(
     last_task, ending = continued_in_float64(task, ending, observer, in_float64)
     with last_task.problem.data.placement.arithmetic():
         results = _results(last_task, ending, shared_data.evidence, running_seconds() - began)
-    results = results._replace(history=tables_of(history, len(labels), len(shared_data.score_names)))
+    results = results._replace(history=tables_of(history, len(labels), options.columns(shared_data.score_names)))
     finished = Finished(results, _without_the_penalty(last_task, ending), spent + results.steps)
     finished = jax.tree.map(lambda part: part if len(part) > 1 else part.repeat(len(labels), 0), finished)
     return Solved(finished, ending, last_task is not task, bool(history and history.stopped_by_callback.any()))

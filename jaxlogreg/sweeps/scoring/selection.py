@@ -10,6 +10,7 @@ import numpy as np
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.likelihoods import likelihood_for
@@ -90,7 +91,18 @@ def _scores_of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarra
     return np.concatenate([scores.on(rows, chunk) for chunk in chunks])[:n_fits, 0]
 
 
-def needs_held_out(axes: Mapping[str, Any], select: str) -> bool:
+def read_select(select: Any, request: Request, holds_out: bool) -> Any:
+    """Return what chooses the best setting. Raise `ValueError` if the sweep cannot choose by that."""
+    if select is None:
+        return "objective" if request.first_order and not holds_out else "log_loss"
+    if not (isinstance(select, str) or callable(select)):
+        raise ValueError(f"select must be a name, such as 'log_loss', or a function, but is {select!r}")
+    if select == "steps_to_goal" and not request.goal:
+        raise ValueError("select='steps_to_goal' needs a goal, such as goal={'log_loss': 0.3}")
+    return select
+
+
+def needs_held_out(axes: Mapping[str, Any], select: str | None) -> bool:
     """Return whether the training rows cannot choose among a grid's settings, because it varies a penalty."""
     penalties = (axes[name] for name in _PENALTIES if name in axes and select != "log_evidence")
     return any(isinstance(values, str) or levels(np.fromiter(values, object))[0].any() for values in penalties)

@@ -1,7 +1,7 @@
 """Update rules: optax's optimisers and the hand-written rule, behind one interface. `tracing.py` makes them."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -9,13 +9,29 @@ import numpy as np
 from jaxlogreg.arrays import Array
 from jaxlogreg.objective.params import Params
 
-ValueAndGradient = Callable[[Params], tuple[Array, Params]]  # of the objective, on the current batch
+ValueAndGradient = Callable[[Params], tuple[Array, Params]]
+
+
+class Objectives(NamedTuple):
+    """The objective, for a rule that evaluates it again, as a line search or a variance-reduced method does."""
+
+    on_the_batch: ValueAndGradient
+    on_all_the_rows: ValueAndGradient
+
+    @classmethod
+    def constant(cls, value: Array, gradient: Params) -> "Objectives":
+        """Return stand-ins, for a trial of a rule that has no rows."""
+        return cls(lambda _: (value, gradient), lambda _: (value, gradient))
 
 
 class Rule(Protocol):
     """An update rule. It is a pytree whose leaves are its hyperparameters, so `vmap` can run many values at once."""
 
     autodiff: ClassVar[bool]  # whether it is given autodiff's gradient, and not the one that is written by hand
+
+    @property
+    def evaluates(self) -> frozenset[str]:
+        """The names of the `Objectives` that its `update` calls."""
 
     @property
     def implied_l2(self) -> Array:
@@ -29,7 +45,7 @@ class Rule(Protocol):
         """Return the optimiser's state before the first step."""
 
     def update(
-        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
+        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objectives: Objectives
     ) -> tuple[Params, Any]:
         """Return the parameters and the optimiser's state after one update. `count` steps have gone before it."""
 

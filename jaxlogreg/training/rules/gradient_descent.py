@@ -13,7 +13,7 @@ from jaxlogreg.members import count_members, dot, for_each_member
 from jaxlogreg.objective.params import Params
 from jaxlogreg.runtime.control import repeat
 from jaxlogreg.solvers.preconditioners import normal_draws
-from jaxlogreg.training.rules import ValueAndGradient
+from jaxlogreg.training.rules import Objectives
 from jaxlogreg.training.rules.lifted import Lifted
 
 _POWER_ITERATIONS = 12  # enough, since the default rate has a margin of a factor of 2
@@ -42,6 +42,7 @@ class HandWrittenRule:
     decay: Array
 
     autodiff: ClassVar[bool] = False
+    evaluates: ClassVar[frozenset[str]] = frozenset()
     state_shapes: ClassVar[None] = None
 
     @classmethod
@@ -60,7 +61,7 @@ class HandWrittenRule:
         """The rule remembers nothing."""
 
     def update(
-        self, params: Params, state: None, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
+        self, params: Params, state: None, value: Array, gradient: Params, count: Array, objectives: Objectives
     ) -> tuple[Params, None]:
         rate = self.rate(count).astype(value.dtype) if isinstance(self.rate, Lifted) else self.rate
         coef = params.coef - rate * gradient.coef - self.decay * params.coef

@@ -10,7 +10,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_dtype
 from jaxlogreg.objective.params import Params
 from jaxlogreg.runtime.programs import fetch, in_xla, optimised_at_level
-from jaxlogreg.training.rules import Rule, layer_like
+from jaxlogreg.training.rules import Objectives, Rule, layer_like
 from jaxlogreg.training.rules.tracing import Traces
 
 _TRIAL_STEPS = 1024  # enough for a warm-up to get going, and for accumulated gradients to be applied
@@ -86,7 +86,7 @@ def _trial_run(rule: Rule, start: Array, lazy: Array) -> tuple[Array, Array]:
             return jnp.where(lazy & ~in_batch, jnp.zeros_like(leaf), leaf) if leaf.shape == start.shape else leaf
 
         params, state = jax.tree.map(shown, run)
-        params, state = rule.update(params, state, value, gradient, count, lambda _: (value, gradient))
+        params, state = rule.update(params, state, value, gradient, count, Objectives.constant(value, gradient))
         return (params, state), (params.coef, rule.evaluated_at(params, state).coef)
 
     params = Params(start, jnp.zeros_like(slopes))

@@ -68,6 +68,15 @@ class Lifted:
         """The variables of the jaxpr that stand for the leaves of the function's arguments."""
         return self.program.jaxpr.invars[len(self.literals) + len(self.bound) + len(self.program.constants) :]
 
+    @property
+    def largest_array(self) -> int:
+        """The size of the largest array that depends on the function's arguments."""
+        dependent = set(self.arguments)
+        for equation in self.program.jaxpr.eqns:
+            if any(atom in dependent for atom in equation.invars if not isinstance(atom, Literal)):
+                dependent.update(equation.outvars)
+        return int(max(variable.aval.size for variable in dependent))
+
     def uses(self, argument: int) -> bool:
         """Return whether the function reads the leaf at one index of its arguments."""
         jaxpr, variable = self.program.jaxpr, self.arguments[argument]

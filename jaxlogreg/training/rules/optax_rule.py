@@ -1,6 +1,7 @@
 """Any optax optimiser as an update rule."""
 
 import functools
+import re
 import traceback
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,13 +13,13 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static
 from jaxlogreg.objective.params import Params
-from jaxlogreg.training.rules import ValueAndGradient
+from jaxlogreg.training.rules import Objectives, ValueAndGradient
 from jaxlogreg.training.rules.lifted import Lifted
 
 Objective = Callable[..., Array]  # of the parameters
 
-# Optimisers name what they ask of the objective in several ways, and some refuse any other keyword.
-_EXTRAS = (("value", "grad", "value_fn"), ("value", "obj_fn"), ("grad_fn",), ("value",), ())
+# What an optimiser's `update` may ask for. optax's optimisers have several names for the same thing.
+_EXTRAS = ("value", "grad", "value_fn", "obj_fn", "grad_fn", "full_grad_fn")
 _REFUSED = {  # by the name of their state
     "LookaheadState": "lookahead cannot be used: it steps two sets of parameters, fast and slow, and a fit has one",
     "DifferentiallyPrivateAggregateState": "dpsgd cannot be used: it needs each row's gradient, not their sum",
@@ -36,6 +37,7 @@ class _Direct:
 
     identity: Hashable = field(repr=False)  # of that update, lifted with a stand-in for the objective
     update: Callable[..., tuple[Params, Any]] = field(compare=False, repr=False)
+    evaluates: frozenset[str] = field(repr=False)  # the names of the `Objectives` that it calls
 
 
 @pytree
@@ -53,16 +55,22 @@ class OptaxRule:
 
     @classmethod
     def of(cls, optimiser: Any, like: Params) -> "OptaxRule":
-        """Return the rule for parameters of the shapes in `like`, by the first way of calling `update` that works."""
-        errors = []
-        for extras in _EXTRAS:
+        """Return the rule for parameters of the shapes in `like`.
+
+        The signature of a chain does not show what its parts take. So the optimiser is offered every extra keyword,
+        and then offered them again without any that it has refused.
+        """
+        extras: tuple[str, ...] = _EXTRAS
+        while True:
             try:
                 return cls.of_function(lambda: optimiser, 0, extras, like)
             except NotImplementedError as refusal:
                 raise ValueError(str(refusal)) from None
             except Exception as error:  # of any kind, from code that is not ours
-                errors.append(error)
-        raise _refusal(errors)
+                refused = _keywords_refused_by(error)
+                if not refused.intersection(extras):
+                    raise _refusal(error) from error
+                extras = tuple(name for name in extras if name not in refused)
 
     @classmethod
     def of_function(
@@ -70,21 +78,30 @@ class OptaxRule:
     ) -> "OptaxRule":
         """Trace the optimiser `make(*numbers)` once, with its numbers as tracers. The caller fills in `numbers`."""
         optimiser = _PlainOptimiser(make, extras)
-        evaluates_the_objective = []
+        evaluates = set()
 
-        def stand_in(params: Params, *_: Any) -> Array:
-            evaluates_the_objective.append(True)
+        def on_the_batch(params: Params, *_: Any) -> Array:
+            evaluates.add("on_the_batch")
             return (params.coef**2).sum() + (params.intercept**2).sum()
 
+        def on_all_the_rows(params: Params, *_: Any) -> Array:
+            evaluates.add("on_all_the_rows")
+            return (params.coef**4).sum() + (params.intercept**4).sum()
+
         def update(numbers: list[Array], params: Params, state: Any, value: Array, gradient: Params) -> Any:
-            return optimiser.update(numbers, params, state, value, gradient, stand_in)
+            """The update with stand-ins for the objectives. They differ, so that its jaxpr shows which it calls."""
+            return optimiser.update(numbers, params, state, value, gradient, on_the_batch, on_all_the_rows)
 
         numbers = [jax.ShapeDtypeStruct((), like.coef.dtype, weak_type=True)] * n_numbers  # weak, as a float is
         value = jax.ShapeDtypeStruct((), like.coef.dtype)
         traced_init = Lifted.of(optimiser.init, numbers, like)
         traced_update = Lifted.of(update, numbers, like, traced_init.shapes, value, like)
-        direct = _Direct(traced_update.identity(), optimiser.update) if evaluates_the_objective else None
+        direct = _Direct(traced_update.identity(), optimiser.update, frozenset(evaluates)) if evaluates else None
         return cls(traced_init, traced_update, np.zeros(n_numbers), extras, direct)
+
+    @property
+    def evaluates(self) -> frozenset[str]:
+        return self.direct.evaluates if self.direct else frozenset()
 
     @property
     def state_shapes(self) -> Any:
@@ -94,11 +111,11 @@ class OptaxRule:
         return self.traced_init(list(self.numbers), params)
 
     def update(
-        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objective: ValueAndGradient
+        self, params: Params, state: Any, value: Array, gradient: Params, count: Array, objectives: Objectives
     ) -> tuple[Params, Any]:
         if self.direct is None:
             return self.traced_update(list(self.numbers), params, state, value, gradient)
-        return self.direct.update(list(self.numbers), params, state, value, gradient, _value_alone(objective))
+        return self.direct.update(list(self.numbers), params, state, value, gradient, *map(_value_alone, objectives))
 
     def evaluated_at(self, params: Params, state: Any) -> Params:
         """Return the parameters to score. SAM and the schedule-free optimisers keep those in their state."""
@@ -140,7 +157,14 @@ class _PlainOptimiser:
         return jax.tree.map(_raw, state, self._first_shapes)
 
     def update(
-        self, numbers: list[Array], params: Params, state: Any, value: Array, gradient: Params, objective: Objective
+        self,
+        numbers: list[Array],
+        params: Params,
+        state: Any,
+        value: Array,
+        gradient: Params,
+        on_the_batch: Objective,
+        on_all_the_rows: Objective,
     ) -> tuple[Params, Any]:
         """Return the parameters and the state after one update."""
         import optax
@@ -148,9 +172,10 @@ class _PlainOptimiser:
         offered = {
             "value": value,
             "grad": gradient,
-            "value_fn": objective,
-            "obj_fn": objective,
-            "grad_fn": jax.grad(objective),
+            "value_fn": on_the_batch,
+            "obj_fn": on_the_batch,
+            "grad_fn": jax.grad(on_the_batch),
+            "full_grad_fn": jax.grad(on_all_the_rows),
         }
         keywords = {name: offered[name] for name in self._extras}
         state = jax.tree.map(_with_keys, state, self._first_shapes)
@@ -202,12 +227,16 @@ def _parts_named(state: Any, *names: str) -> list[Any]:
     return list(filter(is_named, jax.tree.leaves(state, is_leaf=is_named)))
 
 
-def _refusal(errors: list[Exception]) -> ValueError:
+def _keywords_refused_by(error: Exception) -> set[str]:
+    """Return the names in a complaint about unexpected keywords, as Python and optax's line searches make it."""
+    message = str(error).partition("Did you mean")[0]
+    is_a_complaint = isinstance(error, TypeError) and "unexpected keyword" in message.lower()
+    return set(re.findall(r"'(\w+)'", message)) if is_a_complaint else set()
+
+
+def _refusal(cause: Exception) -> ValueError:
     """Return an error that names the part of the optimiser at fault."""
-    cause = next((error for error in errors if "unexpected keyword" not in str(error)), errors[0])
     functions = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(cause.__traceback__)]
     makers = [name.partition(".")[0] for name in functions if ".<locals>." in name and name[0] != "_"]
     reason = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
-    refusal = ValueError(f"the optimiser cannot be stepped under jit, in {(makers or ['update'])[-1]}. {reason}")
-    refusal.__cause__ = cause
-    return refusal
+    return ValueError(f"the optimiser cannot be stepped under jit, in {(makers or ['update'])[-1]}. {reason}")
