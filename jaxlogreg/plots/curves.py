@@ -27,6 +27,8 @@ _COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#0
 _DASHES = "-", (0, (5, 2)), (0, (5, 1.5, 1, 1.5)), (0, (2, 2)), (0, (9, 2))  # for print, and for lines that coincide
 _MARKERS = "osD^v"
 _MOST_MARKED_ENTRIES = 30
+_MOST_INSIDE = 4  # lines in a legend; a larger one would cover some curve
+_BELOW_THE_AXES = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 2, "frameon": False}
 _ROUNDING = 1e-15  # of an objective
 _WIDE_RANGE = 30  # if one curve is so many times as long as another, the axis of costs is logarithmic
 
@@ -63,7 +65,8 @@ def loss_curves(
         ax.set_ylim(bottom=min(distances[distances > 10 * _ROUNDING * abs(optimum)] / 3, default=None))
     _scale_the_costs(ax, [costs for costs, _ in found.values()])
     ax.grid(alpha=0.25, linewidth=0.5)
-    return with_legend(ax, lines, [_with_best_setting(name, each) for name, each in models.items()], handlelength=3.5)
+    labels = [_with_best_setting(name, each) for name, each in models.items()]
+    return with_legend(ax, lines, labels, handlelength=3.5, **(_BELOW_THE_AXES if len(lines) > _MOST_INSIDE else {}))
 
 
 def _costs_and_objectives(name: str, fitted: Model | SweepResult, x: str) -> tuple[np.ndarray, np.ndarray]:
