@@ -19,6 +19,7 @@ bench: .venv/dev
 	$(BIN)/python -m benchmarks.training configs/benchmarks/training.toml
 	$(BIN)/python -m benchmarks.optimiser_study configs/benchmarks/optimiser_study.toml
 	$(BIN)/python -m benchmarks.layers configs/benchmarks/layers.toml
+	$(BIN)/python -m benchmarks.probes configs/benchmarks/probes.toml
 	$(BIN)/python -m benchmarks.few_shot configs/benchmarks/few_shot.toml
 	$(BIN)/python -m benchmarks.peers configs/benchmarks/peers.toml
 

@@ -14,8 +14,11 @@ from jaxlogreg.pure.gradient_check import check_gradient
 from jaxlogreg.pure.loss import logits, loss, margin_loss, predict_proba, squared_loss
 from jaxlogreg.scores.curves import Entry
 from jaxlogreg.solvers.status import Status
+from jaxlogreg.sweeps.loading import load
 from jaxlogreg.sweeps.many import Fits, Resamples, bootstrap, fit_many
-from jaxlogreg.sweeps.result import SweepResult, load
+from jaxlogreg.sweeps.probes.result import Sweeps
+from jaxlogreg.sweeps.probes.sweep_many import sweep_many
+from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.sweep import sweep
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
@@ -32,6 +35,7 @@ __all__ = [
     "Solution",
     "Status",
     "SweepResult",
+    "Sweeps",
     "bootstrap",
     "check_gradient",
     "fit",
@@ -51,4 +55,5 @@ __all__ = [
     "solve",
     "squared_loss",
     "sweep",
+    "sweep_many",
 ]

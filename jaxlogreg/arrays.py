@@ -31,7 +31,7 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, dataclasses.field))
 def pytree(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX's transformations can see into."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
@@ -111,9 +111,7 @@ def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     b = b[0] if b.ndim == a.ndim == 3 and len(b) == 1 else b
     if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
         return jnp.matmul(a, b, precision=precision or "highest")
-    if b.ndim == 2 < a.ndim and len(a) > 1:
-        return (a.reshape(math.prod(a.shape[:-1]), len(b)) @ b).reshape(*a.shape[:-1], b.shape[1])
-    return a @ b
+    return _vectors_times(a, b) if b.ndim == 2 < a.ndim and a.size > len(b) else a @ b
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
@@ -123,9 +121,22 @@ def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
         members = (0,) * (b.ndim - 2)
         axes = ((a.ndim - 1,), (b.ndim - 1,)), (members, members)
         return jax.lax.dot_general(a, b, axes, precision=precision or "highest")
-    if b.ndim == 3:
-        return a @ b.mT
-    return (a.reshape(math.prod(a.shape[:-1]), b.shape[1]) @ b.T).reshape(*a.shape[:-1], len(b))
+    return a @ b.mT if b.ndim == 3 else _vectors_times(a, b.T)
+
+
+def _vectors_times(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    """Return (..., k) vectors times one (k, n) matrix, in the way that BLAS takes a few of them soonest."""
+    count, shape = math.prod(vectors.shape[:-1]), (*vectors.shape[:-1], matrix.shape[1])
+    vectors = vectors.reshape(count, len(matrix))
+    if not 1 < count <= costs.FEW_VECTORS or matrix.size < costs.CELLS_WORTH_ARRANGING_A_PRODUCT:
+        return (vectors @ matrix).reshape(shape)
+    if count < costs.VECTORS_IN_A_TILE and matrix.nbytes <= costs.BYTES_IN_THE_LAST_CACHE:
+        return (vectors[:, None] @ matrix).reshape(shape)
+    if lacking := -count % costs.VECTORS_IN_A_TILE:
+        vectors = np.concatenate([vectors, np.zeros((lacking, len(matrix)), vectors.dtype)])
+    is_quicker_transposed = matrix.strides[0] < matrix.strides[1] and len(matrix) >= costs.COLUMNS_WORTH_TRANSPOSING
+    product = (matrix.T @ vectors.T).T if is_quicker_transposed else vectors @ matrix
+    return np.ascontiguousarray(product[:count]).reshape(shape)
 
 
 def in_full_precision(product: Callable[..., Array], a: Array, b: Array) -> Array:

@@ -63,6 +63,11 @@ def count_members(*trees: Any) -> int:
     return max([len(leaf) for leaf in jax.tree.leaves(trees) if getattr(leaf, "ndim", 0) >= 3], default=1)
 
 
+def is_a_shared_table(array: Array) -> bool:
+    """Return whether an array has one or two axes. All the members share it, and it never gains a member axis."""
+    return np.ndim(array) in (1, 2)
+
+
 def for_each_member(array: Array, count: int) -> Array:
     """Return `array` with a member axis of length `count`. A shared array is broadcast, and not copied."""
     if getattr(array, "ndim", 0) < 3:

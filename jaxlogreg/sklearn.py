@@ -25,8 +25,9 @@ from jaxlogreg.interface.text import unknown
 from jaxlogreg.model.model import Model
 from jaxlogreg.objective.likelihoods import likeliest_of, log_probabilities_of, probabilities_of
 from jaxlogreg.objective.params import Params, joined
-from jaxlogreg.sweeps.conclusion import conclude, fit_and_score
+from jaxlogreg.sweeps.conclusion import conclude, fit_study
 from jaxlogreg.sweeps.grid import read_grids
+from jaxlogreg.sweeps.preparer import Question
 from jaxlogreg.sweeps.result import SweepResult
 from jaxlogreg.sweeps.scoring.selection import choose, trusted_losses
 from jaxlogreg.sweeps.study import Study
@@ -230,8 +231,8 @@ class LogisticRegressionCV(_Classifier):
         weight = given if by_class is None else by_class * (1 if given is None else given)  # from all the rows
         request = Request.of("sweep", keywords | {"sample_weight": weight, "class_weight": None})
         with ExitStack() as stack:
-            study = Study.of(X, y, read_grids(grid, {}), request, folds, "log_loss", "best", stack)
-            result = conclude(study, fit_and_score(study), "best", refit=False)
+            study = Study.of(X, y, Question(read_grids(grid, {}), request, folds, "log_loss", "best"), stack)
+            result = conclude(study, fit_study(study), "best", refit=False)
 
         classes, for_scorer = result.classes.astype(y.dtype), dict(routed.get("scorer", {}).get("score", {}))
         scores = self._scores(result, X, y, folds, weight, for_scorer)

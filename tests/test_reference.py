@@ -10,7 +10,13 @@ from jaxlogreg import plots, sklearn
 from jaxlogreg.inputs.request import Request
 
 PAGE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
-RESULTS = {"model": jlr.Model, "result": jlr.SweepResult, "posterior": jlr.Posterior, "fits": jlr.Resamples}
+RESULTS = {
+    "model": jlr.Model,
+    "result": jlr.SweepResult,
+    "posterior": jlr.Posterior,
+    "fits": jlr.Resamples,
+    "found": jlr.Sweeps,
+}
 KEYWORDS = {field.name: field for field in dataclasses.fields(Request)}
 
 

@@ -163,7 +163,7 @@ def _keywords(given: Given, function: str, selection: Selection) -> Given:
     keywords |= {"scores": _items(given["scores"]) or (), "categorical": selection.categories}
     keywords |= {"missing": selection.missing.replace("drop", "error")}
     score, _, value = (given["goal"] or "").partition("=")
-    keywords |= {"history": _history(given["history"]), "loss": loss_from(given["loss"])}
+    keywords |= {"history": _history(",".join(given["history"] or ["0"])), "loss": loss_from(given["loss"])}
     keywords |= {"goal": {score: (_values("goal", value) or [None])[0]} if score else None}
     factors = given["penalty_factor"] and _values("penalty_factor", ",".join(given["penalty_factor"]))
     sides = [_values("bounds", text) for text in given["bounds"] or ()]

@@ -5,6 +5,7 @@ import importlib.util
 import platform
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from jaxlogreg.inputs.encoding import level_name
 from jaxlogreg.inputs.labels import Labels
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.interface.progress_bar import showing
-from jaxlogreg.interface.text import aligned, printable
+from jaxlogreg.interface.text import about, aligned, printable
 from jaxlogreg.model.predictor import posterior_if_any
 from jaxlogreg.model.summary import coefficient_table
 
@@ -64,7 +65,7 @@ def run(
     try:
         if fits:
             results["fits"] = _run_fits(fits, loaded, models)
-        found = {stem: _run_sweep(keywords, loaded) for stem, keywords in sweeps.items()}
+        found = {stem: _run_sweep(keywords, loaded, stem) for stem, keywords in sweeps.items()}
     except BaseException:
         folder.set_aside({file: models[name].save for name, file in model_files_of(fits).items() if name in models})
         raise
@@ -114,8 +115,9 @@ def _run_fits(fits: dict[str, Config], loaded: Loaded | None, models: dict[str, 
     }
 
 
-def _run_sweep(keywords: Config, loaded: Loaded | None) -> api.SweepResult:
-    result = api.sweep(**keywords)
+def _run_sweep(keywords: Config, loaded: Loaded | None, stem: str) -> api.SweepResult:
+    with nullcontext() if stem == "sweep" else about(stem):
+        result = api.sweep(**keywords)
     if not (loaded and result._encoding):
         return result
     return replace(

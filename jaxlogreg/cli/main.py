@@ -84,7 +84,8 @@ Patience = Annotated[
     int | None, Option(help="Stop a first-order solver after this many epochs with no better held-out log loss.")
 ]
 History = Annotated[
-    str, Option(metavar="K", help="Keep the curves at every K-th step, at each 'epoch', or at the steps A,B,...")
+    list[str] | None,
+    Option(metavar="K", help="Keep the curves at every K-th step, at each 'epoch', or at the steps A,B,..."),
 ]
 RecordObjective = Annotated[bool, Option(help="Whether a first-order solver's curves include the training objective.")]
 Goal = Annotated[
@@ -184,7 +185,7 @@ def fit(
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
     patience: Patience = None,
-    history: History = "0",
+    history: History = None,
     record_objective: RecordObjective = True,
     goal: Goal = None,
     loss: Loss = "cross_entropy",
@@ -275,7 +276,7 @@ def sweep(
     label_smoothing: Smoothing = 0.0,
     validation: Validation = None,
     patience: Patience = None,
-    history: History = "0",
+    history: History = None,
     record_objective: RecordObjective = True,
     goal: Goal = None,
     loss: Loss = "cross_entropy",

@@ -31,6 +31,9 @@ def solver_from(given: Any, swept: Collection[str] = (), in_grid: bool = False) 
             raise ValueError(f"{argument} must be a number or a schedule, but is {value!r}")
     own = inspect.signature(factory).parameters
     owners = {key: _schedule_that_takes(key, arguments) for key in swept if key not in (*own, *GRID_KEYS_OF_THE_FIT)}
+    if strangers := [key for key, owner in owners.items() if owner is None and _schedules_in(arguments)]:
+        of_schedules = [key for given in _schedules_in(arguments).values() for key in _arguments_of_schedule(given)]
+        raise ValueError(unknown("grid key", strangers[0], [*own, *of_schedules, *GRID_KEYS_OF_THE_FIT]))
     if owners := {key: owner for key, owner in owners.items() if owner is not None}:
         return _with_swept_schedules(name, factory, arguments, owners, swept)
     make = _bound(f"the solver {name!r}", factory, with_schedules(arguments), swept)
@@ -39,12 +42,8 @@ def solver_from(given: Any, swept: Collection[str] = (), in_grid: bool = False) 
 
 def _schedule_that_takes(key: str, arguments: Mapping[str, Any]) -> str | None:
     """Return the name of the solver's argument whose schedule takes `key`, preferring one that has no value for it."""
-    schedules = {
-        argument: given for argument, given in arguments.items() if isinstance(given, Mapping) and "name" in given
-    }
-    takers = [
-        each for each, given in schedules.items() if key in inspect.signature(_schedule(given["name"])).parameters
-    ]
+    schedules = _schedules_in(arguments)
+    takers = [argument for argument, given in schedules.items() if key in _arguments_of_schedule(given)]
     takers = [each for each in takers if key not in schedules[each]] or takers
     if len(takers) > 1:
         raise ValueError(
@@ -52,6 +51,14 @@ def _schedule_that_takes(key: str, arguments: Mapping[str, Any]) -> str | None:
             "leave it out of one schedule, and give it in the others"
         )
     return takers[0] if takers else None
+
+
+def _schedules_in(arguments: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    return {name: given for name, given in arguments.items() if isinstance(given, Mapping) and "name" in given}
+
+
+def _arguments_of_schedule(given: Mapping[str, Any]) -> list[str]:
+    return list(inspect.signature(_schedule(given["name"])).parameters)
 
 
 def _with_swept_schedules(

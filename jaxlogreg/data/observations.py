@@ -142,12 +142,16 @@ class Observations:
 
         X is kept. The labels, weights and offsets are placed again, so that they have all their original digits.
         """
-        placement = rows.placement.widest()
+        return self.on_the_x_of(rows.widened(), rows.outputs)
+
+    def on_the_x_of(self, rows: Rows, outputs: int) -> Rows:
+        """Return these labels, weights and offsets with the X of `rows`, which is the same X, placed already."""
+        placement = rows.placement
         with placement.arithmetic():
-            wide = replace(self, X=np.empty((len(self), 0)))._rows(ModelSpec(placement, 2))
+            own = replace(self, X=np.empty((len(self), 0)))._rows(ModelSpec(placement, 2))
             if not placement.on_host:
-                wide = wide.sent(placement, rows.shape[0])
-        return replace(rows, y=wide.y, weight=wide.weight, offset=wide.offset, placement=placement, variant=None)
+                own = own.sent(placement, rows.shape[0])
+        return replace(rows, y=own.y, weight=own.weight, offset=own.offset, outputs=outputs, variant=None)
 
     def place_beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
         """Return these rows placed as `data` are: over the same mesh, or on one device."""

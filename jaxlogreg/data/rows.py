@@ -70,6 +70,11 @@ class Rows:
         return self.X.layout == "dense"
 
     @property
+    def is_small_enough_to_copy(self) -> bool:
+        """Whether a dense copy of X would take little memory."""
+        return math.prod(self.X.shape) * self.dtype.itemsize <= costs.MOST_BYTES_TO_COPY
+
+    @property
     def work(self) -> Work:
         """The size of one member's pass."""
         return Work(self.shape[0], self.X.width, self.outputs, layout=self.X.layout)
@@ -116,8 +121,7 @@ class Rows:
         rows = self.minus(centre)
         X = self.X
         few_levels = isinstance(X, Coded) and X.shape[1] <= costs.MOST_GROWTH_OF_A_CODED_COPY * X.width
-        small = X.shape[0] * X.shape[1] * self.dtype.itemsize <= costs.MOST_BYTES_TO_COPY
-        if self.placement.on_host and small and (self.is_dense or few_levels):
+        if self.placement.on_host and self.is_small_enough_to_copy and (self.is_dense or few_levels):
             return rows.compacted()
         return rows
 

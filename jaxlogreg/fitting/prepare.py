@@ -71,12 +71,9 @@ def prepare(
     `splits_in_earlier_formats` returns what an earlier format of checkpoint stored about the splits of a sweep.
     """
     dataset, validation, source = inputs.dataset, inputs.validation, inputs.source
-    checkpoint: C | None = None
+    checkpoint = None
     if request.checkpoint is not None:
-        with among_processes(request.mesh):
-            identity = _identity(inputs, request, splits_in_earlier_formats)
-            checkpoint = kind_of_checkpoint(request.checkpoint, identity, inputs.gather)
-        stack.enter_context(checkpoint)
+        checkpoint = open_checkpoint_for(stack, inputs, request, kind_of_checkpoint, splits_in_earlier_formats)
 
     rows = dataset.observations
     if source or arrangement.with_class_weights:
@@ -96,6 +93,20 @@ def prepare(
             else validation.place_beside(data, spec, inputs.gather, arrangement.validation_padded)
         )
     return Prepared(data, held, checkpoint)
+
+
+def open_checkpoint_for(
+    stack: ExitStack,
+    inputs: Inputs,
+    request: Request,
+    kind: type[C],
+    splits_in_earlier_formats: Callable[[], Fields] = dict,
+) -> C:
+    """Return the request's checkpoint of these rows. It is written for the last time when `stack` is closed."""
+    with among_processes(request.mesh):
+        checkpoint = kind(request.checkpoint, _identity(inputs, request, splits_in_earlier_formats), inputs.gather)
+    stack.enter_context(checkpoint)
+    return checkpoint
 
 
 def shuffled_if_streamed(stack: ExitStack, data: Data, requests: Sequence[Request], seed: int) -> Data:

@@ -22,12 +22,13 @@ from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of, standardised
 from jaxlogreg.interface.progress_bar import showing
+from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.scores.curves import History, Label
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import continued_in_float64, leaving_steps_for_float64
+from jaxlogreg.solvers.convergence.second_attempt import continued_if_needed, leaving_steps_in_reserve
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.state import Observer
@@ -47,9 +48,10 @@ class SingleFit(ABC):
         request: Request,
         dataset: Dataset,
         checkpoint: Checkpoint | None = None,
+        components: PrincipalComponents | None = None,
     ) -> None:
         self._data, self._held_out, self._penalty, self._request = data, held_out, penalty, request
-        self._checkpoint = checkpoint
+        self._checkpoint, self._components = checkpoint, components  # a sweep may have found those of the rows
         self._totals = dataset.totals
         self._n_classes = len(dataset.classes.labels)
         self._init = read_init(request.init, dataset.classes.labels, dataset.encoding)
@@ -89,12 +91,13 @@ class ExactFit(SingleFit):
             if recorder:
                 recorder.add_passes(passes)
             observer = _saving(task, saved, history, recorder) if saved else recorder
-            ending = minimise(leaving_steps_for_float64(task), start._replace(steps=np.int32(so_far.steps)), observer)
-            task, ending = continued_in_float64(task, ending, observer, lambda: self._task_on(self._data.widened()))
+            ending = minimise(leaving_steps_in_reserve(task), start._replace(steps=np.int32(so_far.steps)), observer)
+            task, ending = continued_if_needed(task, ending, observer, lambda: self._task_on(self._data.widened()))
             return Outcome.solved(task, ending, history)
 
     def _task_on(self, data: Data) -> Task:
-        return make_task(data, self._n_classes, self._penalty_on(data), self._request, self._totals)
+        penalty = self._penalty_on(data)
+        return make_task(data, self._n_classes, penalty, self._request, self._totals, components=self._components)
 
 
 class TrainedFit(SingleFit):

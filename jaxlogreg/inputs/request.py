@@ -15,6 +15,7 @@ from jaxlogreg.inputs.solver import check_solver, needs_only_run_arguments, run_
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
 from jaxlogreg.runtime.scopes import Scope
+from jaxlogreg.scores.registry import SCORES
 from jaxlogreg.training.options import LOSSES, RunOptions
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 
@@ -56,7 +57,7 @@ class Request(RunOptions):
     penalty_factor: Any = keyword(None, *_SPELL_OUT)
     standardize: bool = keyword(False, *_SPELL_OUT)
     formula: str | None = keyword(
-        None, ["solve", "fit_stream", "fit_many"], "it needs one frame in memory, and one response"
+        None, ["solve", "fit_stream", "fit_many", "sweep_many"], "it needs one frame in memory, and one response"
     )
     trials: Any = keyword(None, ["solve"], "give proportions, with the trials as sample_weight")
     event: Any = keyword(None, ["solve", "fit_many"], "the event is 1 there")
@@ -112,7 +113,8 @@ class Request(RunOptions):
                     f"a history holds at most {MOST_ENTRIES:,} entries: shorten the run, or pass history=k"
                 )
             if not request.n_entries:
-                raise ValueError(f"every step of history is beyond the fit's last, {request.most_steps:,}")
+                of_the_run = f", in batches of {request.batch_size:,}" if request.batch_size else ""
+                raise ValueError(f"every step of history is beyond the fit's last, {request.most_steps:,}{of_the_run}")
         return request
 
     def run_arguments(self, n_rows: int) -> dict[str, int]:
@@ -219,6 +221,8 @@ class Request(RunOptions):
             raise ValueError(f"goal must be like {{'log_loss': 0.3}}, but is {self.goal!r}")
         for name, value in (self.goal or {}).items():
             check_number(f"the goal for {name}", value, "a finite number", np.isfinite)
+            if isinstance(self.record, Mapping) and name in self.record and name not in ("objective", *SCORES):
+                raise ValueError(f"a goal is for a held-out score or the objective, and {name!r} is a record")
         if not self.record_objective and (self.tol or "objective" in (self.goal or ())):
             needs_it = "tol" if self.tol else "a goal for the objective"
             raise ValueError(f"{needs_it} needs the passes that record_objective=False leaves out: give only one")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxlogreg.arrays import Array
-from jaxlogreg.data.block import Block, Data
+from jaxlogreg.data.block import Data
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.numbers import finite_numbers, some_of
 from jaxlogreg.inputs.request import Request
@@ -14,6 +14,7 @@ from jaxlogreg.members import take_members
 from jaxlogreg.objective.arguments import nonsmooth_of, penalty_of
 from jaxlogreg.objective.bounds import with_bounds
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.objective.sums import column_moments
 
 _MOST_RECENTRINGS = 2
 
@@ -67,7 +68,7 @@ def standardised(penalty: Penalty, spread: np.ndarray) -> Penalty:
 
 def _spread_about(data: Data, centre: Array, tries: int) -> Array:
     """Squares about a far centre cancel, so a member whose own mean is far from it sums them again."""
-    first, second = data.minus(centre).total(_moments)
+    first, second = data.minus(centre).total(column_moments)
     mean, mean_square = first / first[..., -1:], second / first[..., -1:]
     variance, eps = mean_square - mean**2, np.finfo(data.placement.dtype).eps
     rounding = 100 * eps * mean_square + (tries < _MOST_RECENTRINGS) * (eps * np.append(centre, 0)) ** 2
@@ -76,11 +77,6 @@ def _spread_about(data: Data, centre: Array, tries: int) -> Array:
         own = take_members(data, [member])
         spread[member] = _spread_about(own, np.asarray(centre + mean[member, 0, :-1], centre.dtype), tries - 1)[0]
     return spread
-
-
-def _moments(block: Block) -> tuple[Array, Array]:
-    block = Block(block.X, block.y, block.weight, block.offset, constant=1)
-    return block.transposed_times(block.weight), block.squared().transposed_times(block.weight)
 
 
 def _by_feature(value: Any, name: str, encoding: Encoding) -> np.ndarray:

@@ -100,6 +100,7 @@ def with_records(request: Request, spec: ModelSpec, n_features: int) -> Request:
 
 def refuse_held_out_stopping(request: Request, way_out: str) -> None:
     """Raise `ValueError` if the request, which has no held-out rows, would stop by them."""
-    goals = [f"a goal for {name}" for name in request.goal or () if name != "objective"]
-    for name in ["patience"] * bool(request.patience) + goals:
-        raise ValueError(f"{name} needs held-out rows: {way_out}")
+    if request.patience:
+        raise ValueError(f"patience needs held-out rows: {way_out}")
+    if scores := [name for name in request.goal or () if name != "objective"]:
+        raise ValueError(f"a goal for {scores[0]} needs held-out rows: {way_out}")

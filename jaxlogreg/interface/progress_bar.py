@@ -14,7 +14,10 @@ _report: ContextVar[Callable[[float], None] | None] = ContextVar("report", defau
 
 @contextmanager
 def showing(description: str, total: float | None = None) -> Iterator["ProgressBar"]:
-    """Within another bar's scope, it takes that bar over."""
+    """Within a section of another bar, it reports to that section. Elsewhere in that bar's scope it takes it over."""
+    if report := _report.get():
+        yield ProgressBar(description, total, report)
+        return
     if outer := _shown.get():
         outer.restart(description, total)
         yield outer
@@ -40,8 +43,9 @@ def reach(share: float) -> None:
 
 
 class ProgressBar:
-    def __init__(self, description: str, total: float | None) -> None:
+    def __init__(self, description: str, total: float | None, report: Callable[[float], None] | None = None) -> None:
         self._description, self._total, self._done = description, total, 0.0
+        self._report = report  # is told the share that is done, in place of showing it
         self._bar: Any = None
         self._lock = threading.Lock()
 
@@ -52,8 +56,8 @@ class ProgressBar:
 
         def report(share: float) -> None:
             nonlocal done
-            self.advance(amount * (share - done))
-            done = share
+            self.advance(amount * max(share - done, 0))
+            done = max(share, done)
 
         token = _report.set(report)
         try:
@@ -89,6 +93,8 @@ class ProgressBar:
             self._bar.start()
 
     def _refresh(self) -> None:
+        if self._report and self._total:
+            self._report(self._done / self._total)
         if self._bar:
             self._bar.update(
                 self._bar.task_ids[0], description=self._description, total=self._total, completed=self._done

@@ -2,7 +2,8 @@
 
 import difflib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -36,3 +37,12 @@ def aligned(columns: Mapping[str, Sequence[str]], left: int = 1) -> list[str]:
 
 def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
+
+
+@contextmanager
+def about(place: str) -> Iterator[None]:
+    """Say where any `ValueError` has arisen, as in "the features 'late'"."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in {place}, {error}") from error

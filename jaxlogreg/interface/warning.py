@@ -2,10 +2,14 @@
 
 import inspect
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from types import FrameType
 
 _PACKAGE = str(Path(__file__).parent.parent)
+_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
 
 
 class FitWarning(UserWarning):
@@ -14,7 +18,20 @@ class FitWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Attributed to the first caller outside the package."""
-    warnings.warn(message, FitWarning, stacklevel=callers_frame()[0])
+    if (held := _held.get()) is not None:
+        held.append(message)
+    else:
+        warnings.warn(message, FitWarning, stacklevel=callers_frame()[0])
+
+
+@contextmanager
+def holding_warnings(messages: list[str]) -> Iterator[None]:
+    """Add the messages of `warn` to a list instead, so that the caller can say which of many fits each is about."""
+    token = _held.set(messages)
+    try:
+        yield
+    finally:
+        _held.reset(token)
 
 
 def callers_frame() -> tuple[int, FrameType | None]:

@@ -25,7 +25,7 @@ from jaxlogreg.solvers.status import Status
 
 P = TypeVar("P", bound=Predictor)
 
-VERSIONS = {"model": 6, "sweep": 5, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
+VERSIONS = {"model": 6, "sweep": 5, "study": 1, "checkpoint": 5}  # `migrations.py` says what each earlier one lacks
 _OPEN_FILES = "/proc/self/fd"
 
 

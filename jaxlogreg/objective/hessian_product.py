@@ -38,10 +38,14 @@ class HessianProduct(NamedTuple):
         y = likelihood.probabilities(z) if likelihood.outputs > 1 else None
         return cls(block, block.weight * (likelihood.curvature(z) if y is None else y), y, l2)
 
+    @property
+    def own_curvatures(self) -> Array:
+        """Each row's weighted curvature in each class's own log odds, (M, K, n)."""
+        return self.weighted if self.y is None else self.weighted * (1 - self.y)
+
     def diagonal(self) -> Array:
         """Return the diagonal of H, (M, K, P), with 1 in place of 0."""
-        own = self.weighted if self.y is None else self.weighted * (1 - self.y)
-        return nonzero(self.block.squared().transposed_times(own) + self.l2)
+        return nonzero(self.block.squared().transposed_times(self.own_curvatures) + self.l2)
 
     def times(self, step: Array) -> Array:
         """Return H step, (M, K, P)."""

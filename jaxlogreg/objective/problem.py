@@ -1,6 +1,7 @@
 """The objective that an exact solver minimises: a sum of losses over rows, plus a penalty."""
 
 import functools
+from dataclasses import field
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from jaxlogreg.arrays import Array, matmul, pytree, small_product, xp
 from jaxlogreg.data.block import Block, Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import dot, total
+from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import Likelihood
 from jaxlogreg.objective.params import sum_to_zero
 from jaxlogreg.objective.penalty import Penalty
@@ -36,6 +38,8 @@ class Problem(Generic[DataT]):
     data: DataT
     likelihood: Likelihood
     penalty: Penalty
+    # Those of the rows, if a sweep has found them for all its fits.
+    components: PrincipalComponents | None = field(default=None, kw_only=True)
 
     @property
     def theta_shape(self) -> tuple[int, int]:

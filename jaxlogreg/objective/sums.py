@@ -41,6 +41,12 @@ def hessian_at_logits(block: Block, likelihood: Likelihood, z: Array) -> Array:
     return xp.where(same_class, within, -between.reshape(*by_class, *by_class[1:])).reshape(between.shape)
 
 
+def column_moments(block: Block) -> tuple[Array, Array]:
+    """Return Σ weight (x, 1) and Σ weight (x², 1), each (M, 1, P), whether or not the model has an intercept."""
+    block = Block(block.X, block.y, block.weight, block.offset, constant=1)
+    return block.transposed_times(block.weight), block.squared().transposed_times(block.weight)
+
+
 def outer_by_row(by_class: Array, x: Array) -> Array:
     """Return each row's outer product: (M, K, n) and (n, P) -> (M, n, K P)."""
     return (by_class.mT[..., None] * x[:, None, :]).reshape(len(by_class), len(x), -1)

@@ -12,23 +12,21 @@ from jaxlogreg.model.model import Model
 from jaxlogreg.plots.drawing import (
     MOST_LABELS,
     grid_axis,
+    line_styles,
     new_or_given,
     plain,
     score_label,
+    with_clear_legend,
     with_legend,
 )
 from jaxlogreg.scores.curves import Curves, curves_of
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.axes import first_replicates, is_absent, labelled, levels
 from jaxlogreg.sweeps.result import SweepResult
 
 _COST_LABELS = {"steps": "steps", "passes": "passes over the data", "seconds": "seconds"}
-# Okabe and Ito's colours, which colour-blind readers can tell apart, without the yellow that is faint on white.
-_COLOURS = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#000000"
-_DASHES = "-", (0, (5, 2)), (0, (5, 1.5, 1, 1.5)), (0, (2, 2)), (0, (9, 2))  # for print, and for lines that coincide
 _MARKERS = "osD^v"
 _MOST_MARKED_ENTRIES = 30
-_MOST_INSIDE = 4  # lines in a legend; a larger one would cover some curve
-_BELOW_THE_AXES = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.14), "ncols": 2, "frameon": False}
 _ROUNDING = 1e-15  # of an objective
 _WIDE_RANGE = 30  # if one curve is so many times as long as another, the axis of costs is logarithmic
 
@@ -44,9 +42,11 @@ def loss_curves(
     """
     if x not in _COST_LABELS:
         raise ValueError(unknown("value of x", x, list(_COST_LABELS)))
+    if not isinstance(models, Mapping):
+        raise ValueError("loss_curves takes a dict of named models and sweeps, such as {'Adam': result}")
     found = {name: _costs_and_objectives(name, each, x) for name, each in models.items()}
     ax, lines, markers = new_or_given(ax), [], itertools.cycle(_MARKERS)
-    styles = zip(itertools.cycle(_DASHES), itertools.cycle(_COLOURS))
+    styles = line_styles()
     for (name, (costs, objectives)), (dashes, colour) in zip(found.items(), styles, strict=False):
         if optimum is not None:
             objectives = np.maximum(objectives - optimum, _ROUNDING * abs(optimum))
@@ -66,7 +66,7 @@ def loss_curves(
     _scale_the_costs(ax, [costs for costs, _ in found.values()])
     ax.grid(alpha=0.25, linewidth=0.5)
     labels = [_with_best_setting(name, each) for name, each in models.items()]
-    return with_legend(ax, lines, labels, handlelength=3.5, **(_BELOW_THE_AXES if len(lines) > _MOST_INSIDE else {}))
+    return with_clear_legend(ax, lines, labels)
 
 
 def _costs_and_objectives(name: str, fitted: Model | SweepResult, x: str) -> tuple[np.ndarray, np.ndarray]:
@@ -75,6 +75,8 @@ def _costs_and_objectives(name: str, fitted: Model | SweepResult, x: str) -> tup
         raise ValueError(f"{name!r} has no history: fit it with history=True")
     runs: list[Any] = [curves_of(fitted)] if isinstance(fitted, Model) else _runs_of_the_best_setting(name, fitted)
     length = max(len(run.history_steps) for run in runs)
+    if not length:
+        raise ValueError(f"{name!r} ended before the first step of its history: list earlier steps")
     costs, objectives = np.full((2, len(runs), length), np.nan)
     for index, run in enumerate(runs):
         own = ({"steps": run.history_steps} | (run.history_cost or {})).get(x)
@@ -84,8 +86,15 @@ def _costs_and_objectives(name: str, fitted: Model | SweepResult, x: str) -> tup
             raise ValueError(f"{name!r} has no curve of its objective: leave out record_objective=False")
         if len(own):
             costs[index, : len(own)] = own
-            objectives[index] = np.pad(run.history, (0, length - len(own)), "edge")
-    return np.maximum.accumulate(np.nanmedian(costs, axis=0)), objectives
+            objectives[index, : len(own)] = run.history
+    return np.maximum.accumulate(np.nanmedian(costs, axis=0)), _with_last_values_kept(objectives)
+
+
+def _with_last_values_kept(curves: np.ndarray) -> np.ndarray:
+    """Return (runs, entries) curves in which a run that has stopped keeps its last value, until they all have."""
+    has_a_value = ~np.isnan(curves)
+    last = np.maximum.accumulate(has_a_value * np.arange(curves.shape[1]), axis=1)
+    return np.where(has_a_value.any(0), np.take_along_axis(curves, last, axis=1), np.nan)
 
 
 def _runs_of_the_best_setting(name: str, result: SweepResult) -> list[Curves]:
@@ -124,10 +133,14 @@ def learning_curves(
         return _curves_of_a_sweep(models, new_or_given(ax), score)
     ax, lines, labels = new_or_given(ax), [], []
     for name, model in (models if isinstance(models, Mapping) else {"": models}).items():
+        if isinstance(model, SweepResult):
+            raise ValueError(f"{name!r} is a sweep: pass it alone, or pass one of its fits, such as its best")
         if model.validation_history is None or model.history is None or model.history_steps is None:
             raise ValueError(f"{name or 'the model'} has no validation history: fit it with validation=(X, y)")
         if score not in model.validation_history:
             raise ValueError(unknown("score", score, list(model.validation_history)))
+        if not len(model.history):
+            raise ValueError(f"{name or 'the model'} ended before the first step of its history: list earlier steps")
         steps, held = model.history_steps, model.validation_history[score]
         lines += ax.plot(steps, held)
         colour, prefix = lines[-1].get_color(), f"{name}: " if name else ""
@@ -170,18 +183,26 @@ def batch_scaling(
     return with_legend(ax, lines, [*labels, "perfect scaling"])
 
 
+def _height_of_sound_runs(result: SweepResult, curves: np.ndarray) -> float:
+    """Return the greatest first entry, among the runs that have not diverged if there are any."""
+    first, is_sound = curves[..., 0], (result.status != Status.DIVERGED) & ~np.isnan(curves[..., 0])
+    return float(np.nanmax(first[is_sound] if is_sound.any() else first))
+
+
 def _curves_of_a_sweep(result: SweepResult, ax: Axes, score: str) -> Axes:
     score = "objective" if result.validation_history is None and score == "log_loss" else score
     curves, first, lines = result._curve(score), first_replicates(result.settings), []
     assert result.history_steps is not None
+    if not curves.size:
+        raise ValueError("every fit ended before the first step of its history: list earlier steps")
     for index in np.unique(first):
         steps = np.fmax.reduce(result.history_steps[first == index], axis=(0, 1))
-        own = curves[first == index].reshape(-1, len(steps))
+        own = _with_last_values_kept(curves[first == index].reshape(-1, len(steps)))
         lines += ax.plot(steps, own.mean(0))
         ax.fill_between(steps, own.min(0), own.max(0), color=lines[-1].get_color(), alpha=0.15, linewidth=0)
     ax.set(xlabel="step", ylabel=score_label(score))
     if score in ("objective", "log_loss"):  # a run that blows up would flatten all the others
-        ax.set_ylim(0.9 * np.nanmin(curves), 1.5 * np.nanmax(curves[..., 0]))
+        ax.set_ylim(0.9 * np.nanmin(curves), 1.5 * _height_of_sound_runs(result, curves))
     axes = {name: labelled(values) for name, values in result.settings.items() if name != "seed"}
     labels = [
         ", ".join(f"{name} = {values[index]}" for name, values in axes.items() if values[index])

@@ -1,4 +1,6 @@
-"""Plots of a sweep's scores and coefficients over its grid."""
+"""Plots of a sweep's scores and coefficients over its grid, and of a study's scores over its layers."""
+
+from collections.abc import Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -7,16 +9,19 @@ from jaxlogreg.interface.text import unknown
 from jaxlogreg.plots.drawing import (
     MOST_LABELS,
     grid_axis,
+    line_styles,
     new_or_given,
     plain,
     plain_levels,
     positions,
     score_label,
     term_names,
+    with_clear_legend,
     with_legend,
 )
 from jaxlogreg.scores.registry import higher_is_better
 from jaxlogreg.sweeps.axes import first_replicates, labelled, over_replicates, spread_of_replicates
+from jaxlogreg.sweeps.probes.result import Sweeps
 from jaxlogreg.sweeps.result import SweepResult
 
 
@@ -112,10 +117,35 @@ def coefficient_path(result: SweepResult, ax: Axes | None = None, *, along: str 
     return with_legend(ax, lines, [names[index] for index in largest[:10]], loc="upper left", bbox_to_anchor=(1, 1))
 
 
+def layer_curves(
+    found: Sweeps, ax: Axes | None = None, *, score: str | None = None, scores: Mapping[str, np.ndarray] | None = None
+) -> Axes:
+    """Draw a score across a study's sets of features, with a line for each target.
+
+    By default it is the score that chose each pair's setting, from `best_scores`. For test rows, pass the result of
+    `found.evaluate` as `scores`.
+    """
+    scores, score = found.best_scores if scores is None else scores, score or found.select
+    if score not in scores:
+        raise ValueError(unknown("score", score, list(scores)))
+    ax, lines = new_or_given(ax), []
+    are_numbers = all(type(name) in (int, float) for name in found.features)
+    x = np.array(found.features) if are_numbers else np.arange(len(found.features))
+    order = np.argsort(x)
+    for target, values, (dashes, colour) in zip(found.targets, scores[score].T, line_styles(), strict=False):
+        lines += ax.plot(x[order], values[order], linestyle=dashes, color=colour, marker=".", label=plain(target))
+    shown = order[:: -(-len(x) // MOST_LABELS)]
+    ax.set_xticks(x[shown], [plain(found.features[index]) for index in shown])
+    ax.set(xlabel="layer", ylabel=score_label(score))
+    ax.grid(alpha=0.25, linewidth=0.5)
+    labels = [name if isinstance(name, str) else f"target {name}" for name in found.targets]
+    return with_clear_legend(ax, lines, labels) if len(lines) <= MOST_LABELS else ax
+
+
 def _score(result: SweepResult, name: str | None) -> tuple[str, np.ndarray]:
     """Return the name of a score, and its values. They are NaN for a run that blew up, or that never met the goal."""
     if (name := name or result.select) not in result._criteria:
         raise ValueError(unknown("score", name, list(result._criteria)))
     values = result._criteria[name]
-    is_meaningless = np.isinf(values) | np.isnan(result.scores["log_loss"]) & (name == "objective")
-    return name, np.where(is_meaningless, np.nan, values)
+
+    return name, np.where(np.isinf(values), np.nan, values)

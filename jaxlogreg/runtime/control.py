@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, is_traced, xp
-from jaxlogreg.members import put_members, take_members
+from jaxlogreg.members import is_a_shared_table, put_members, take_members
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def select(flags: Array, new: T, old: T) -> T:
             return new if count else old
 
     def choose(new_leaf: Array, old_leaf: Array) -> Array:
-        if new_leaf is old_leaf:
+        if new_leaf is old_leaf or (flags.ndim == 3 and flags.size > 1 and is_a_shared_table(old_leaf)):
             return old_leaf
         chosen = xp.where(_shaped_for(flags, np.ndim(old_leaf)), new_leaf, old_leaf)
         return chosen.astype(jnp.result_type(old_leaf)) if traced else chosen

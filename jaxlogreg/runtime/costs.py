@@ -90,6 +90,18 @@ NARROW_GRAM_COLUMNS = 12
 # Up to this width, a row's product with a vector costs less than its loss, and is fused with it.
 NARROW_PRODUCT_COLUMNS = 64
 
+# BLAS multiplies vectors by a matrix in tiles of this many, and a part of a tile can cost more than a whole one.
+# That matters for at most so few vectors, and a matrix of at least so many cells.
+VECTORS_IN_A_TILE = 4
+FEW_VECTORS = 32
+CELLS_WORTH_ARRANGING_A_PRODUCT = 1 << 16
+
+# A matrix product first copies the matrix. If that stays in cache, fewer vectors than a tile are quicker one by one.
+BYTES_IN_THE_LAST_CACHE = 1 << 23
+
+# With this many columns, X times a few vectors is a quarter quicker than those vectors times its transpose.
+COLUMNS_WORTH_TRANSPOSING = 256
+
 # A host X up to this size is centred once, in a copy, and not in each block of each pass.
 MOST_BYTES_TO_COPY = 1 << 25
 
@@ -279,11 +291,45 @@ MOST_BOUNDED_SPAN_COLUMNS = 256
 # Up to this many parameters, an exact Newton step costs less than conjugate gradients.
 CHEAP_FACTOR_PARAMETERS = 64
 
+# Exact fits: principal components that many fits share
+# -----------------------------------------------------
+
+# With fewer columns, a Hessian for each fit costs little.
+COLUMNS_WORTH_COMPONENTS = 100
+
+# Components cost more steps than a Hessian does. They pay if its rows times the columns are this many times N.
+HESSIAN_WORTH_COMPONENTS = 60
+
+# For a single binary target a Hessian is quicker up to this many columns, or from this many rows for each column.
+COLUMNS_FOR_ONE_HESSIAN = 320
+ROWS_PER_COLUMN_FOR_ONE_HESSIAN = 5
+
+# With one component for this many rows, applying them costs a small share of a pass. Their number has limits too.
+ROWS_FOR_EACH_COMPONENT = 14
+LEAST_COMPONENTS = 64
+MOST_COMPONENTS = 1024
+
+# The components of tall data are found on a sample, of at least this many rows.
+LEAST_ROWS_FOR_COMPONENTS = 4096
+
+# A fit that needs more steps than these gives up the components, and goes on with a preconditioner of its own.
+MOST_NEWTON_STEPS_UNDER_COMPONENTS = 40
+MOST_LBFGS_STEPS_UNDER_COMPONENTS = 200
+
 # Sweeps of exact fits, and their scores
 # --------------------------------------
 
 # This many logits for each row make a matrix product run at full speed. Beyond that, warm starts gain more.
 STAGE_LOGITS_ON_A_CPU = 64
+
+# Newton-CG gains much from a near start, so its path is cut into between these numbers of stages. Within that range
+# a stage has as many logits for each row as make its products efficient.
+LEAST_STAGES_UNDER_NEWTON_CG = 3
+MOST_STAGES_UNDER_NEWTON_CG = 8
+STAGE_LOGITS_UNDER_NEWTON_CG = 16
+
+# An iteration of conjugate gradients holds Python's lock for about this long, which limits the threads worth having.
+SECONDS_OF_PYTHON_IN_AN_ITERATION = 1e-4
 
 # An accelerator's products need more logits for each row to reach their full speed.
 STAGE_LOGITS_ON_AN_ACCELERATOR = 256
@@ -296,6 +342,10 @@ STAGE_LOGITS_WITH_A_WORKING_SET = 4
 
 # If a pass is cheap, a wider working set matters less than sharing Python's cost for a stage.
 STAGE_LOGITS_WITH_A_CHEAP_WORKING_SET = 8
+
+# The exact fits to an X of up to this many cells cannot fill the cores, so a few such layers go side by side.
+MOST_CELLS_IN_LAYERS_SIDE_BY_SIDE = 1 << 23
+MOST_LAYERS_AT_ONCE = 4
 
 # Checking that a fold's columns are independent needs a Gram matrix, so only this many folds are checked at once.
 FOLDS_CHECKED_AT_ONCE = 8
@@ -326,6 +376,9 @@ FEW_CLASSES = 6
 
 # If the fits use a smaller share of the columns, as under L1, they are scored on a copy of those.
 SHARE_OF_COLUMNS_WORTH_COPYING = 1 / 8
+
+# The targets of `fit_many` are scored this many at a time, since ranking holds all their logits.
+FITS_SCORED_AT_ONCE = 64
 
 # This many logits stay in cache while they are ranked.
 LOGITS_RANKED_AT_ONCE = 1 << 20

@@ -23,12 +23,23 @@ R = TypeVar("R")
 _MOST_THREADS = 256
 _BLAS = ThreadpoolController().select(user_api="blas")
 _abandoned: contextvars.ContextVar[threading.Event] = contextvars.ContextVar("abandoned")
+_sharers = contextvars.ContextVar("sharers", default=1)  # the threads among which the cores are divided
 _limiting = threading.Lock()
 
 
 def cpu_cores() -> int:
-    """Return the number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Return the number of cores that this process may use, or inside `map_sharing_cores` this thread's share."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // _sharers.get())
+
+
+def map_sharing_cores(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
+    """Return `map_in_threads`, for work that would otherwise take all the cores for itself in each thread."""
+    token = _sharers.set(_sharers.get() * min(workers, len(items)))
+    try:
+        return iter(list(map_in_threads(function, items, workers)))
+    finally:
+        _sharers.reset(token)
 
 
 class Pool(Generic[T]):

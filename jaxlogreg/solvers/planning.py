@@ -10,6 +10,7 @@ from jaxlogreg.arrays import xp
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.members import any_of, count_members
+from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import likelihood_for, smoothed
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Problem, Totals
@@ -20,6 +21,7 @@ from jaxlogreg.solvers.convergence.stopping import PROMISE
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.methods.adaptive_newton import AdaptiveNewton
 from jaxlogreg.solvers.methods.lbfgs import LBFGS
+from jaxlogreg.solvers.methods.low_rank_newton import LowRankNewton
 from jaxlogreg.solvers.methods.newton import Newton
 from jaxlogreg.solvers.methods.proximal import ProximalLBFGS, ProximalNewton
 from jaxlogreg.solvers.options import Options
@@ -27,6 +29,7 @@ from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import USEFUL_HESSIAN, Hessian
 from jaxlogreg.solvers.preconditioners.kronecker import Kronecker
+from jaxlogreg.solvers.preconditioners.low_rank import LowRank
 from jaxlogreg.solvers.runners.host import Host
 from jaxlogreg.solvers.runners.resident import Resident
 from jaxlogreg.solvers.switching import plan_with
@@ -46,10 +49,12 @@ def make_task(
     options: Options,
     totals: Totals | None = None,
     in_sweep: bool = False,
+    components: PrincipalComponents | None = None,
 ) -> Task[_DataT]:
     """Return the task of minimising the objective on `data`. An unsupported combination raises `ValueError`.
 
-    The members that are solved together may differ in their variant of the rows, and in their penalty.
+    The members that are solved together may differ in their variant of the rows, and in their penalty. Given the
+    `components` of the rows, they are preconditioned by those, and must all have a smooth penalty with a ridge.
     """
     check_combination(n_classes, penalty, options)
     centre = np.zeros(data.shape[1], data.placement.dtype)
@@ -60,7 +65,7 @@ def make_task(
     totals = totals or Totals.of(data, likelihood)
     penalty = penalty.for_theta(data.shape[1], data.intercept)
     problem_type = FirthProblem if options.firth else Problem
-    problem = problem_type(data, likelihood, penalty)
+    problem = problem_type(data, likelihood, penalty, components=components)
     plan, method = make_plan(problem, options, in_sweep)  # before scaling, which could make the strengths traced
     divisor = np.ones((1, 1, 1), data.placement.dtype)
     if options.reduction == "mean":  # solved as a sum, so that the guards and standard errors keep their meaning
@@ -77,6 +82,15 @@ def make_gap_estimator(problem: Problem, totals: Totals, options: Options) -> Ta
     centre = np.zeros(problem.data.shape[1], problem.dtype)
     divisor = np.ones((1, 1, 1), problem.dtype)
     return Task(problem, GapEstimate(), _stopping_rule(problem, options, totals), totals, totals, centre, divisor, plan)
+
+
+def without_components(task: Task) -> Task:
+    """Return the task as it would have been planned if its rows had no principal components."""
+    if task.problem.components is None:
+        return task
+    problem = replace(task.problem, components=None)
+    plan, method = make_plan(problem, Options(task.plan.requested_solver), task.plan.in_sweep)
+    return replace(task, problem=problem, plan=plan, method=method)
 
 
 def make_plan(problem: Problem, options: Options, in_sweep: bool) -> tuple[Plan, Method]:
@@ -111,6 +125,8 @@ def _plan_for_the_host(problem: Problem, options: Options, in_sweep: bool) -> tu
     if options.firth:  # the Hessian of Firth's objective is not the likelihood's, so L-BFGS has to correct it
         check_hessian_fits(n_parameters, "firth=True", "use a penalty (l2), which also keeps coefficients finite")
         return Plan(options.solver, Host(), Hessian), _lbfgs(problem, in_sweep=False)
+    if problem.components is not None:
+        return _plan_with_components(problem, options, in_sweep)
     alone = not in_sweep or count_members(data.variant, problem.penalty) == 1
     if options.solver == "newton" or (options.solver == "auto" and is_small(problem) and data.in_memory and alone):
         check_hessian_fits(n_parameters, "solver='newton'", "use solver='auto' or 'lbfgs'")
@@ -132,6 +148,15 @@ def _plan_for_the_host(problem: Problem, options: Options, in_sweep: bool) -> tu
     if kind is Kronecker and _class_blocks_fit(problem):
         plan = plan.allowing(SwitchReason.SLOW_PROGRESS)
     return plan, _lbfgs(problem, in_sweep)
+
+
+def _plan_with_components(problem: Problem, options: Options, in_sweep: bool) -> tuple[Plan, Method]:
+    """Return the plan, with Newton-CG for rows that NumPy can take as one block, and otherwise with L-BFGS."""
+    data = problem.data
+    plan = Plan(options.solver, Host(), LowRank, in_sweep=in_sweep)
+    if isinstance(data, Rows) and data.placement.on_host and data.centre is None and data.is_small_enough_to_copy:
+        return plan, LowRankNewton()
+    return plan, LBFGS(costs.LBFGS_PAIRS, costs.MOST_LBFGS_STEPS_UNDER_COMPONENTS // 4)
 
 
 def _for_proximal_steps_in_numpy(problem: Problem, plan: Plan) -> Plan:

@@ -15,6 +15,7 @@ from jaxlogreg.runtime.control import select, when
 from jaxlogreg.solvers.convergence.guards import draw_sample, is_representative
 from jaxlogreg.solvers.preconditioners import Preconditioner
 from jaxlogreg.solvers.preconditioners.class_blocks import ClassBlocks
+from jaxlogreg.solvers.preconditioners.low_rank import LowRank
 from jaxlogreg.solvers.state import WarmStart
 from jaxlogreg.solvers.task import Task
 
@@ -45,11 +46,12 @@ def with_preconditioner(task: Task, start: WarmStart) -> WarmStart:
 
     Members that are solved together share the sample and the sums over it. The sums are taken on the pooled rows, at a
     typical theta. Each member then adds its penalty, and scales the result to the curvature of its rows. Newton's
-    method and `ClassBlocks` measure each member separately.
+    method, `ClassBlocks` and `LowRank` measure each member separately.
     """
     if start.preconditioner is not None:
         return start
-    if task.method.measures_hessian or task.plan.preconditioner is ClassBlocks or count_members(start.theta) == 1:
+    measures_each_member = task.method.measures_hessian or task.plan.preconditioner in (ClassBlocks, LowRank)
+    if measures_each_member or count_members(start.theta) == 1:
         if not task.plan.sample_size:
             return start._replace(sample=None, preconditioner=task.measure(None, start.theta))
         sample, _, preconditioner = _sample_and_sums(task, start.theta, start.sample)

@@ -115,8 +115,9 @@ class Task(Generic[DataT]):
 
     def on(self, sample: Sample | None) -> Problem:
         """Return the problem on a sample of the rows, or on all the rows if `sample` is None."""
-        data = self.problem.data
-        return Problem(data if sample is None else data.sampled(sample), self.problem.likelihood, self.problem.penalty)
+        problem = self.problem
+        data = problem.data if sample is None else problem.data.sampled(sample)
+        return Problem(data, problem.likelihood, problem.penalty, components=problem.components)
 
     def measure(self, sample: Sample | None, theta: Array) -> Preconditioner:
         """Return the preconditioner at theta."""

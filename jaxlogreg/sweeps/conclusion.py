@@ -1,63 +1,60 @@
 """A sweep's fits, and what follows them: their scores, the choice of a setting, and the `SweepResult`."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxlogreg.data.sharded import Sharded
-from jaxlogreg.fitting.finish import device_names, finish
+from jaxlogreg.fitting.finish import finish
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.sweeps.axes import as_columns, first_replicates
+from jaxlogreg.sweeps.member_models import shared_statistics
 from jaxlogreg.sweeps.refit import fit_to_all_the_rows
 from jaxlogreg.sweeps.result import LEFT_OUT, SweepResult, row_fingerprints
 from jaxlogreg.sweeps.scoring.leave_one_out import Shifts, score_left_out, shifts_of
-from jaxlogreg.sweeps.scoring.selection import NEEDS_HELD_OUT, best_setting, needs_held_out, score_members
+from jaxlogreg.sweeps.scoring.selection import (
+    NEEDS_HELD_OUT,
+    best_setting,
+    needs_held_out,
+    score_members,
+    warn_if_on_edge,
+)
 from jaxlogreg.sweeps.settings import curves_of_settings
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
 from jaxlogreg.sweeps.study import Study
 
 
-class Scored(NamedTuple):
-    """Every setting's fit to every fold, and the scores of those fits."""
-
-    results: Results
-    scores: dict[str, np.ndarray]  # (settings, folds)
-    shifts: Shifts | None  # of the logits under leave-one-out, for one of the best settings
-
-
-def fit_and_score(study: Study) -> Scored:
-    """Fit every setting to every fold, and score each fit on the rows that it has held out.
-
-    With `cv=k` each seed has drawn its own folds, so the seeds are then fitted one after another.
-    """
-    all_results, indices, scores, shifts = [], [], [], None
-    for draw, folds in enumerate(study.folds.values()):
-        indices.append(np.flatnonzero(study.draws == draw))
-        settings = [study.settings[index] for index in indices[-1]]
-        shared_data = study.shared_data_for(folds)
-        results = fit_settings(shared_data, settings)
-        with shared_data.rows.placement.arithmetic():
-            if study.loo:
-                likeliest_best = study.select if study.select in study.scores.names else "log_loss"
-                found, shifts = score_left_out(results, shared_data, settings, study.scores, likeliest_best)
-            else:
-                rows = study.validation or shared_data.rows
-                found = score_members(results, shared_data, settings, folds, rows, study.scores)
-        all_results.append(results)
-        scores.append(found)
-    order = np.argsort(np.concatenate(indices))
-    by_name = {name: np.concatenate([each[name] for each in scores])[order] for name in scores[0]}
-    return Scored(Results.in_order(all_results, indices), by_name, shifts)
+def fit_study(study: Study) -> Results:
+    """Fit every setting to every fold. With `cv=k` each seed has its own folds, so the seeds then go in turn."""
+    draws = list(study.by_draw())
+    by_draw = [fit_settings(study.shared_data_for(folds), settings) for folds, _, settings in draws]
+    return Results.in_order(by_draw, [indices for _, indices, _ in draws])
 
 
-def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResult:
-    """Return the result of a sweep whose fits have been scored: with its best setting, and any refit of that."""
-    results, scores, shifts = scored
+def _scores(study: Study, results: Results) -> tuple[dict[str, np.ndarray], Shifts | None]:
+    """Return each fit's scores on the rows that it has held out, and under leave-one-out a good setting's shifts."""
+    by_draw, all_indices = [], []
+    with study.shared_data.rows.placement.arithmetic():
+        if study.loo:  # it has one draw, of all the rows
+            likely_best = study.select if study.select in study.scores.names else "log_loss"
+            return score_left_out(results, study.shared_data, study.settings, study.scores, likely_best)
+        for folds, indices, settings in study.by_draw():
+            own = results if len(study.folds) == 1 else results.at(indices)
+            rows = study.validation or study.shared_data.rows
+            by_draw.append(score_members(own, study.shared_data_for(folds), settings, folds, rows, study.scores))
+            all_indices.append(indices)
+    order = np.argsort(np.concatenate(all_indices))
+    return {name: np.concatenate([each[name] for each in by_draw])[order] for name in by_draw[0]}, None
+
+
+def conclude(study: Study, results: Results, rule: str, refit: bool) -> SweepResult:
+    """Return the result of a sweep whose fits have been made: their scores, the best setting, and any refit of that."""
+    scores, shifts = _scores(study, results)
     shared_data, dataset = study.shared_data, study.dataset
     warn_of_failures(results, study.settings)
     points = [setting.point or {} for setting in study.settings]
@@ -111,6 +108,17 @@ def conclude(study: Study, scored: Scored, rule: str, refit: bool) -> SweepResul
     )
 
 
+def warn_of_an_edge(study: Study, result: SweepResult) -> None:
+    """Warn if the best setting is on the edge of the grid, where the sweep could have told a better one."""
+    best = result.best_index
+    # Runs that stop at a goal all end near it, so the order of their scores says little.
+    if best is None or (study.shared_data.request.goal and study.select != "steps_to_goal"):
+        return
+    if study.holds_out or study.select == "log_evidence" or study.settings[best].options.first_order:
+        points = [setting.point or {} for setting in study.settings]
+        warn_if_on_edge(points[best], points)
+
+
 def _best_index(
     study: Study, status: np.ndarray, criteria: dict[str, Any], first_seed: np.ndarray, rule: str
 ) -> int | None:
@@ -137,14 +145,7 @@ def _by_given_row(study: Study, by_row: np.ndarray | None, filler: int) -> np.nd
 
 def _statistics(study: Study, results: Results, cannot_choose: bool) -> tuple[Statistics, ...]:
     """Return what the fits to one fold have in common, for each fold of each draw in turn."""
-    shared_data, dataset = study.shared_data, study.dataset
-    shared = replace(
-        Statistics("", 0, 0, shared_data.rows.intercept, 0, None, None, shared_data.rows.placement.device_kind),
-        notes=_notes(study, cannot_choose),
-        devices=tuple(map(str, shared_data.devices)) or device_names(shared_data.rows),
-        dropped=dataset.dropped,
-        offset=dataset.observations.offset is not None,
-    )
+    shared = replace(shared_statistics(study.shared_data, study.dataset), notes=_notes(study, cannot_choose))
     statistics = []
     for draw, folds in enumerate(study.folds.values()):
         objective_weights = results.weight[np.argmax(study.draws == draw)]

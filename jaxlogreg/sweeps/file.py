@@ -1,6 +1,5 @@
 """Writing a `SweepResult` to a file, and reading it back. The file follows the same rules as a model's file."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
@@ -20,8 +19,8 @@ _INTEGER_SETTINGS = ("batch_size", "epochs", "max_steps", "seed")
 _REFIT_PREFIX = "best."  # begins the names of the refit's arrays
 
 
-def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
-    """Write a `SweepResult` to `path`."""
+def sweep_as_record(result: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the arrays and the fields of a `SweepResult`'s file."""
     arrays, fields = file.curves_as_record(curves_of(result))
     arrays |= {name: getattr(result, name) for name in (*_FLOAT_ARRAYS, *_INTEGER_ARRAYS)}
     fields |= {
@@ -37,7 +36,7 @@ def write_sweep(result: Any, path: str | os.PathLike[str]) -> None:
     if result.best:
         refit_arrays, fields["best"] = file.as_record(result.best)
         arrays |= {_REFIT_PREFIX + name: array for name, array in refit_arrays.items()}
-    file.write_record(path, "sweep", arrays, fields)
+    return arrays, fields
 
 
 def read_sweep(arrays: dict[str, np.ndarray], fields: dict[str, Any], trusted: bool) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any, TypeVar, Unpack
 
 import numpy as np
@@ -16,16 +17,26 @@ from jaxlogreg.data.observations import Observations
 from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare
 from jaxlogreg.inference.posterior import check_level
 from jaxlogreg.inputs.arrival import check_indexes
-from jaxlogreg.inputs.dataset import few_clusters
+from jaxlogreg.inputs.dataset import Dataset, few_clusters
+from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.scalars import check_count
 from jaxlogreg.inputs.strengths import read_penalty
 from jaxlogreg.inputs.validation import curve_scores, parts_of, read_validation, with_curves, with_records
 from jaxlogreg.interface.types import ArrayLike, BootstrapKeywords, Features, Keywords, Targets
 from jaxlogreg.interface.warning import warn
-from jaxlogreg.objective.params import Params, from_theta
+from jaxlogreg.model.model import Model
+from jaxlogreg.model.predictor import Statistics
+from jaxlogreg.objective.params import Params, from_theta, shift_origin
+from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.chunks import in_chunks
+from jaxlogreg.scores.held_out import Scores
+from jaxlogreg.scores.registry import read_scores, takes_unseen, usual_scores
+from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import UNUSABLE, Status
 from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
+from jaxlogreg.sweeps.exact.components import find_components
+from jaxlogreg.sweeps.member_models import model_of_member, shared_statistics, status_names
 from jaxlogreg.sweeps.settings import Setting, curves_of_settings
 from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
 from jaxlogreg.sweeps.solving import fit_settings, warn_of_failures
@@ -50,6 +61,21 @@ class Fits:
     history_cost: dict[str, np.ndarray] | None = None
     history_steps: np.ndarray | None = None
     records: dict[str, np.ndarray] | None = None
+    scores: dict[str, np.ndarray] | None = None  # of each fit on the rows of `validation`, if there are any
+    _encoding: Encoding | None = None
+    _statistics: tuple[Statistics, ...] = ()
+
+    def model(self, index: int) -> Model:
+        """Return one of the fits as a `Model`."""
+        if not (isinstance(index, Integral) and -len(self.status) <= index < len(self.status)):
+            raise ValueError(f"index must be from 0 to {len(self.status) - 1}, but is {index!r}")
+        return model_of_member(self, index, self._statistics[index])
+
+    def table(self) -> dict[str, np.ndarray]:
+        """Return a dict of columns with a row for each fit, from which pandas or Polars can make a data frame."""
+        columns = {"fit": np.arange(len(self.status)), "status": status_names(self.status), "steps": self.steps}
+        columns |= {} if self.best_step is None else {"best_step": self.best_step}
+        return columns | {"objective": self.objective} | (self.scores or {})
 
     def __repr__(self) -> str:
         return (
@@ -150,6 +176,7 @@ def _fit_to_each_split(
     dataset = inputs.dataset
     request = with_curves(request).for_rows(inputs.n_rows)
     validation, kept = read_validation(request, dataset)
+    scoring = _scores_to_report(request, dataset, validation)
     if held_targets is not None and kept is not None:
         held_targets = held_targets[kept]
     spec = dataset.spec(request, splits.count)
@@ -165,7 +192,9 @@ def _fit_to_each_split(
     with spec.placement.arithmetic(), ExitStack() as stack:
         inputs = replace(inputs, validation=validation)
         data, held, checkpoint = prepare(stack, inputs, request, spec, arrangement, SweepCheckpoint, in_earlier_formats)
-        shared_data = replace(SharedData.of(request, dataset, data, splits), checkpoint=checkpoint)
+        shared_data = SharedData.of(request, dataset, data, splits)
+        components = find_components(shared_data, [setting], n_targets=splits.count if targets is not None else 1)
+        shared_data = replace(shared_data, checkpoint=checkpoint, components=components)
         if held and validation:
             held_rows = functools.partial(_held_out_rows, held, validation, held_targets)
             shared_data = replace(shared_data, curve_scores=curve_scores(request, dataset), held_rows=held_rows)
@@ -173,6 +202,7 @@ def _fit_to_each_split(
             of_splits = record_of_splits(shared_data, held_targets, checkpoint)
             (setting,) = open_checkpoint(checkpoint, shared_data, [setting], [of_splits])
         results = fit_settings(shared_data, [setting])
+        scores = _held_out_scores(shared_data, results.at(0), scoring) if held else None
     warn_of_failures(results, [setting])
     curves = curves_of_settings([setting], results.history, shared_data.score_names).at(0)
     results = results.at(0)
@@ -185,6 +215,47 @@ def _fit_to_each_split(
         feature_names=dataset.encoding.feature_names,
         best_step=results.best_step if request.patience else None,
         **curves._asdict(),
+        scores=scores,
+        _encoding=dataset.encoding,
+        _statistics=_statistics(shared_data, dataset, results, targets),
+    )
+
+
+def _scores_to_report(request: Request, dataset: Dataset, validation: Observations | None) -> Scores:
+    """Return the usual scores and those asked for, but none that a held-out class which the fits lack would spoil."""
+    n_classes = len(dataset.classes.labels)
+    scores = read_scores(usual_scores(n_classes), request.scores, n_classes)
+    has_unseen = validation is not None and bool((validation.y < 0).any())
+    return Scores(tuple(score for score in scores if not has_unseen or takes_unseen(score, n_classes)))
+
+
+def _held_out_scores(shared_data: SharedData, results: Results, scores: Scores) -> dict[str, np.ndarray]:
+    """Return each fit's scores on the validation rows. They are NaN for a fit that has no meaningful parameters."""
+    by_chunk = []
+    for splits in in_chunks(range(shared_data.splits.count), min(shared_data.most_splits, costs.FITS_SCORED_AT_ONCE)):
+        held_out = shared_data.held_out(splits, shared_data.split_rows(shared_data.data, splits))
+        assert held_out is not None
+        centre = held_out.rows.typical_row() * held_out.rows.intercept
+        thetas = shift_origin(np.nan_to_num(results.theta[splits]), centre)
+        by_chunk.append(scores.on(held_out.rows.minus(centre), thetas)[:, 0])
+    is_meaningless = results.blown_up | (results.status == Status.INVALID_INPUT)
+    return dict(zip(scores.names, np.where(is_meaningless, np.nan, np.concatenate(by_chunk).T), strict=True))
+
+
+def _statistics(
+    shared_data: SharedData, dataset: Dataset, results: Results, targets: np.ndarray | None
+) -> tuple[Statistics, ...]:
+    """Return the statistics of each fit's `Model`. A target counts only the rows in which it has a label."""
+    weights, count = dataset.observations.weights(), shared_data.splits.count
+    n_rows, totals = np.full(count, dataset.n_rows), np.full(count, weights.sum())
+    if targets is not None and shared_data.request.missing == "drop":
+        has_a_label = ~np.isnan(targets)
+        n_rows, totals = np.count_nonzero(has_a_label[weights > 0], axis=0), weights @ has_a_label
+    shared, kind = shared_statistics(shared_data, dataset), shared_data.splits.kind.removesuffix("s")
+    by_fit = enumerate(zip(n_rows.tolist(), totals.tolist(), results.weight.tolist(), strict=True))
+    return tuple(
+        replace(shared, estimate=f"{kind} {index}", rows=rows, weight=weight, objective_weight=objective_weight)
+        for index, (rows, weight, objective_weight) in by_fit
     )
 
 

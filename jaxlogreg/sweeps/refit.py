@@ -3,11 +3,14 @@
 from contextlib import nullcontext
 from dataclasses import replace
 
+import numpy as np
+
 from jaxlogreg.checkpoints.saved_fit import SoFar
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.fitting.outcome import Outcome
 from jaxlogreg.fitting.single import ExactFit, TrainedFit
 from jaxlogreg.inputs.request import Request
+from jaxlogreg.interface.warning import warn
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.scores.curves import without_filler
 from jaxlogreg.scores.held_out import HeldOut
@@ -35,6 +38,10 @@ def fit_to_all_the_rows(study: Study, setting: Setting, members: Results) -> Out
         )
     if not study.cross_validated and member.status in (Status.STOPPED_EARLY, Status.MAX_STEPS):
         return _as_solved(study, setting, request, member)
+    if components := study.shared_data.components_for([setting]):  # their steps are cheap, but many from afar
+        if np.all(members.status[0] == Status.CONVERGED):
+            request = replace(request, init=from_theta(members.theta[0].mean(0)))
+        return ExactFit(study.shared_data.rows, None, setting.penalty, request, study.dataset, None, components).run()
     if not study.shared_data.data.in_memory:  # a stream's passes are expensive, and its member has made this very fit
         request = replace(request, init=from_theta(member.theta))
     return _exact_fit(study, setting, request).run()
@@ -61,9 +68,16 @@ def _trained_again(study: Study, setting: Setting, request: Request, members: Re
     request = replace(request, solver=built(request.solver))
     if stopped_early:
         request = replace(request, max_steps=round(members.best_step.mean()))
+        if not request.max_steps:
+            warn(
+                "The best setting's folds stopped at their start, so its refit takes no step and is not trained. "
+                "A goal was met there, or no step did better: ask for more, or try a lower learning rate."
+            )
     checkpoint = None
     if of_sweep := study.shared_data.checkpoint:
-        checkpoint = Checkpoint(of_sweep.file_of_refit(setting.key, request.most_steps), of_sweep.data, study.gather)
+        checkpoint = Checkpoint(
+            of_sweep.file_of_refit(setting.key, request.most_steps), of_sweep.data, study.inputs.gather
+        )
     with checkpoint or nullcontext():
         data, held_out = study.shared_data.data, _held_out(study, setting)
         outcome = TrainedFit(data, held_out, setting.penalty, request, study.dataset, checkpoint).run()

@@ -1,4 +1,4 @@
-"""The result of a sweep, and `load`, which reads a saved sweep or model."""
+"""The result of a sweep."""
 
 import os
 from collections.abc import Mapping
@@ -11,18 +11,18 @@ import numpy as np
 
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.interface.text import aligned, printable, unknown
-from jaxlogreg.interface.warning import warn
 from jaxlogreg.matrix.host import HostMatrix, work_of
-from jaxlogreg.model.file import from_record, read_record
+from jaxlogreg.model.file import write_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.likelihoods import probabilities_of
 from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.runtime.timing import Timing
 from jaxlogreg.scores.curves import curves_of
-from jaxlogreg.solvers.status import UNUSABLE, Status
+from jaxlogreg.solvers.status import Status
 from jaxlogreg.sweeps.axes import first_replicates, is_absent, is_value, labelled, over_replicates, spread_of_replicates
-from jaxlogreg.sweeps.file import read_sweep, write_sweep
+from jaxlogreg.sweeps.file import sweep_as_record
+from jaxlogreg.sweeps.member_models import model_of_member, status_names
 
 LEFT_OUT = "The scores are by approximate leave-one-out."
 _MOST_MARKED_ROWS = 256  # see `row_fingerprints`
@@ -78,24 +78,7 @@ class SweepResult:
         n_folds = self.status.shape[1]
         if not (isinstance(fold, Integral) and -n_folds <= fold < n_folds):
             raise ValueError(f"fold must be from 0 to {n_folds - 1}, but is {fold!r}")
-        assert self._encoding is not None
-        member = (index, fold)
-        status = Status(self.status[member])
-        if status in (*UNUSABLE, Status.SEPARATED, Status.STALLED):
-            warn(f"This fit ended as {status.name}, so its coefficients cannot be trusted.")
-        return Model(
-            coef=self.coef[member].copy(),
-            intercept=self.intercept[member].copy(),
-            classes=self.classes,
-            status=status,
-            steps=int(self.steps[member]),
-            objective=float(self.objective[member]),
-            statistics=self._statistics_of(index, fold),
-            _encoding=self._encoding,
-            _posterior="it is one fit of a sweep; only the refit has one, given covariance=",
-            best_step=None if self.best_step is None else int(self.best_step[member]),
-            **curves_of(self).of_member(member)._asdict(),
-        )
+        return model_of_member(self, (index, fold), self._statistics_of(index, fold))
 
     def out_of_fold(self, X: Any, offset: Any = None) -> np.ndarray:
         """Return the best setting's (N, K) probabilities for the X that the sweep was given.
@@ -145,16 +128,19 @@ class SweepResult:
     @property
     def _criteria(self) -> dict[str, np.ndarray]:
         """Each (S, F) array by which a setting can be selected."""
-        of_the_fit = {"steps_to_goal": self._steps_to_goal, "objective": self.objective}
+        # A run that has blown up has no scores, and keeps the parameters and the objective that it last had.
+        has_blown_up = (self.status == Status.DIVERGED) & np.isnan(self.scores["log_loss"])
+        of_the_fit = {"steps_to_goal": self._steps_to_goal, "objective": np.where(has_blown_up, np.nan, self.objective)}
         return {name: values for name, values in of_the_fit.items() if values is not None} | self.scores
 
     def table(self) -> dict[str, np.ndarray]:
         """Return a dict of columns with a row for each member, from which pandas or Polars can make a data frame."""
         n_settings, n_folds = self.status.shape
-        columns = {name: _as_column(values).repeat(n_folds) for name, values in self.settings.items()}
+        columns = {name: as_column(values).repeat(n_folds) for name, values in self.settings.items()}
         columns["fold"] = np.tile(np.arange(n_folds), n_settings)
-        columns["status"] = np.array([status.name for status in Status])[self.status.ravel()]
+        columns["status"] = status_names(self.status.ravel())
         by_member = {"steps": self.steps, "best_step": self.best_step, **self._criteria, "seconds": self._seconds}
+        by_member["objective"] = self.objective
         return columns | {name: values.ravel() for name, values in by_member.items() if values is not None}
 
     def summary(self, most_rows: int | None = None) -> str:
@@ -177,7 +163,7 @@ class SweepResult:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a safetensors file, atomically, for `jaxlogreg.load`. A function in the grid is saved by name only."""
-        write_sweep(self, path)
+        write_record(path, "sweep", *sweep_as_record(self))
 
     def __repr__(self) -> str:
         return self.summary(most_rows=30)
@@ -220,16 +206,25 @@ class SweepResult:
         if n_folds > 1:
             estimate += f", fold {fold % n_folds}"
         of_fold = self._statistics[self._draws[index] * n_folds + fold % n_folds]
-        coef = self.coef[index, fold]
-        n_contrasts = len(self.classes) - 1
-        n_coefficients = min(int(np.count_nonzero(coef)), n_contrasts * coef.shape[-1])
-        n_intercepts = n_contrasts if of_fold.intercept else 0
-        return replace(
-            of_fold,
-            estimate=estimate,
-            n_parameters=n_coefficients + n_intercepts,
-            notes=(),
-        )
+        return replace(of_fold, estimate=estimate, notes=())
+
+    def _at_the_best(self, values: np.ndarray) -> float:
+        """Return the mean of (S, F) values over the best setting's folds and seeds, or NaN if there is no best."""
+        if self.best_index is None:
+            return np.nan
+        return float(over_replicates(self._over_folds(values), first_replicates(self.settings))[self.best_index])
+
+    @property
+    def _status_of_the_best(self) -> str:
+        """The name of the most severe status among the best setting's fits, or among all if there is no best."""
+        first = first_replicates(self.settings)
+        statuses = self.status if self.best_index is None else self.status[first == self.best_index]
+        return _STATUSES_BY_SEVERITY[_SEVERITY[statuses].max()].name
+
+    @property
+    def _has_folds(self) -> bool:
+        """Whether the fits have held some rows out. One fold may have, as a single split has."""
+        return self.status.shape[1] > 1 or (self._held_by is not None and LEFT_OUT not in self._statistics[0].notes)
 
     def _over_folds(self, scores: np.ndarray) -> np.ndarray:
         """Return the (S,) means of (S, F) scores, weighted by each fold's held-out weight.
@@ -289,18 +284,6 @@ def row_fingerprints(X: HostMatrix, held_by: np.ndarray) -> np.ndarray | None:
     return np.asarray(marks - np.median(marks))
 
 
-def load(path: str | os.PathLike[str], *, trusted: bool = False) -> Any:
-    """Return the `Model` or the `SweepResult` that was saved.
-
-    A file that is truncated, damaged, not jaxlogreg's, or of a newer format raises `ValueError`.
-    A formula is code, so a file that holds one opens only if it is `trusted`.
-    """
-    kind, arrays, fields = read_record(path, "model", "sweep")
-    if kind == "model":
-        return from_record(Model, arrays, fields, trusted)
-    return SweepResult(**read_sweep(arrays, fields, trusted))
-
-
 def _marks_differ(marks: np.ndarray | None, known: np.ndarray | None) -> bool:
     """Return whether two results of `row_fingerprints` show that they come from different rows."""
     if marks is None or known is None:
@@ -308,6 +291,6 @@ def _marks_differ(marks: np.ndarray | None, known: np.ndarray | None) -> bool:
     return not np.allclose(marks, known, rtol=0, atol=1e-4 * abs(known).max())
 
 
-def _as_column(values: np.ndarray) -> np.ndarray:
+def as_column(values: np.ndarray) -> np.ndarray:
     """Return an axis of the grid as a column of a table. Values that are not scalars are replaced by their labels."""
     return values if values.ndim == 1 and values.dtype != object else labelled(values)

@@ -35,7 +35,19 @@ class Setting(NamedTuple):
         """Whether an exact fit has a history, or may stop well short of the optimum. Its start then matters."""
         options = self.options
         loose = options.tol is not None and options.tol > _TIGHT
-        return bool(options.history or loose or options.most_steps < _AMPLE_STEPS)
+        return bool(options.history or loose or not self.has_ample_steps)
+
+    @property
+    def has_ample_steps(self) -> bool:
+        """Whether an exact fit has steps enough to reach its tolerance from any start."""
+        return self.options.most_steps >= _AMPLE_STEPS
+
+    @property
+    def can_use_components(self) -> bool:
+        """Whether the rows' principal components can be its preconditioner. A history counts steps as passes."""
+        options, penalty = self.options, self.penalty
+        is_ours_to_choose = options.solver == "auto" and not (options.firth or options.history)
+        return is_ours_to_choose and penalty.is_smooth and bool(np.all(penalty.l2 > 0))
 
     @property
     def strengths(self) -> tuple[float, float]:

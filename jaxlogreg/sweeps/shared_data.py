@@ -18,6 +18,7 @@ from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.numbers import read_init
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.strengths import spread_of
+from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import count_outputs, likelihood_for
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
@@ -47,17 +48,25 @@ class SharedData:
     held_rows: Callable[[np.ndarray], Data] | None = None  # consecutive splits -> the rows of their curves
     one_fold_at_a_time: bool = False  # for curves under `cv`: fits that go together must share their held-out rows
     checkpoint: SweepCheckpoint | None = None
+    components: PrincipalComponents | None = None  # of the rows, if they are to precondition the fits
     traces: Traces = field(default_factory=Traces)
 
     @classmethod
-    def of(cls, request: Request, dataset: Dataset, data: Data, splits: Splits) -> "SharedData":
-        """Return what is shared on placed rows. Only a stream's rows have their class weights already."""
+    def of(
+        cls, request: Request, dataset: Dataset, data: Data, splits: Splits, centred: Data | None = None
+    ) -> "SharedData":
+        """Return what is shared on placed rows. Only a stream's rows have their class weights already.
+
+        `centred` is the same rows, if they have been centred already.
+        """
+        if centred is None:
+            centred = data.centred(data.typical_row()) if data.intercept and not request.first_order else data
         if dataset.classes.factors is not None and data.in_memory:
-            data = data.with_variant(Variant.of(factors=dataset.classes.factors))
+            data, centred = (each.with_variant(Variant.of(factors=dataset.classes.factors)) for each in (data, centred))
         return cls(
             request=request,
             data=data,
-            rows=data.centred(data.typical_row()) if data.intercept and not request.first_order else data,
+            rows=centred,
             n_classes=len(dataset.classes.labels),
             splits=replace(splits, balanced=isinstance(request.class_weight, str) and data.in_memory),
             totals=dataset.totals,
@@ -89,7 +98,12 @@ class SharedData:
         """Return the task of one setting on all the rows."""
         penalty = self.on_theta(setting.penalty)
         penalty = penalty if self.spread is None else penalty.scaled(self.spread**2, self.spread)
-        return make_task(self.rows, self.n_classes, penalty, setting.options, self.totals, in_sweep)
+        components = self.components_for([setting])
+        return make_task(self.rows, self.n_classes, penalty, setting.options, self.totals, in_sweep, components)
+
+    def components_for(self, settings: Sequence[Setting]) -> PrincipalComponents | None:
+        """Return the components of the rows, if there are any and they can precondition all these settings."""
+        return self.components if self.components and all(each.can_use_components for each in settings) else None
 
     def on_theta(self, penalty: Penalty) -> Penalty:
         """Return a penalty as the exact solvers hold it, with an entry for each parameter."""
@@ -100,11 +114,14 @@ class SharedData:
 
         X is not copied. The splits' weights or labels are a `Variant` of the rows, whose first axis is the splits.
         """
-        likelihood = likelihood_for(self.n_classes)
-        split_rows = self.splits.of(np.array(splits), rows, likelihood)
+        likelihood, split_rows = likelihood_for(self.n_classes), self.split_rows(rows, splits)
         if self.splits.make is None:
             return split_rows, self.totals or Totals.of(split_rows, likelihood), self.spread
         return split_rows, Totals.of(split_rows, likelihood), None if self.spread is None else spread_of(split_rows)
+
+    def split_rows(self, rows: Data, splits: Sequence[int]) -> Data:
+        """Return the first part of `split`, which takes no pass."""
+        return self.splits.of(np.array(splits), rows, likelihood_for(self.n_classes))
 
     def held_out(self, splits: Sequence[int], training: Data) -> HeldOut | None:
         """Return the held-out rows of some consecutive splits, with any class weights of their `training` rows."""

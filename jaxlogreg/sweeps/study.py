@@ -1,6 +1,7 @@
 """A sweep before its fits: everything is read, placed and checked first, so that no mistake costs any of the work."""
 
 import functools
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -8,41 +9,37 @@ from typing import Any
 
 import numpy as np
 
-from jaxlogreg.checkpoints import earlier
-from jaxlogreg.checkpoints.identity import Fields
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone, among_processes, check_agreement
-from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.data.hosts import among_processes
 from jaxlogreg.data.rows import Rows
-from jaxlogreg.fitting.prepare import Arrangement, Inputs, Prepared, prepare, shuffled_if_streamed
+from jaxlogreg.fitting.prepare import Inputs, shuffled_if_streamed
 from jaxlogreg.fitting.uncertainty import Uncertainty
-from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
-from jaxlogreg.inputs.request import Request, refuse_keywords
-from jaxlogreg.inputs.source import Source
+from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import curve_scores, read_validation, refuse_held_out_stopping, with_records
-from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import OF_THE_FIT, name_of, read_scores, usual_scores
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
 from jaxlogreg.sweeps.checkpointing import open_checkpoint, record_of_splits
 from jaxlogreg.sweeps.grid import Grid, count_settings
-from jaxlogreg.sweeps.grid_settings import settings_of
 from jaxlogreg.sweeps.points import points_of
+from jaxlogreg.sweeps.preparer import Preparer, Question
 from jaxlogreg.sweeps.scoring.leave_one_out import check_leave_one_out, without_rankings
 from jaxlogreg.sweeps.scoring.selection import check_rule, read_select
 from jaxlogreg.sweeps.settings import Setting
-from jaxlogreg.sweeps.shared_data import SharedData, is_too_large_to_copy, read_rows
+from jaxlogreg.sweeps.shared_data import SharedData
 from jaxlogreg.sweeps.splitting.folds import Folds, read_cv
 from jaxlogreg.training.training_set import check_run
+
+_FOR_ONE_TARGET = Preparer()
 
 
 @dataclass(frozen=True)
 class Study:
     """A sweep that is ready to be fitted."""
 
-    dataset: Dataset
+    inputs: Inputs
     settings: list[Setting]
     shared_data: SharedData
     folds: dict[int, Folds]  # by seed, since each seed of a grid draws a number of folds anew
@@ -50,16 +47,14 @@ class Study:
     scores: Scores  # of each finished fit
     select: str  # the name of the score that chooses the best setting
     loo: bool  # whether the scores are by approximate leave-one-out
-    gather: Gather
 
     @classmethod
-    def of(
-        cls, X: Any, y: Any, grids: list[Grid], request: Request, cv: Any, select: Any, rule: str, stack: ExitStack
-    ) -> "Study":
+    def of(cls, X: Any, y: Any, question: Question, stack: ExitStack, preparer: Preparer = _FOR_ONE_TARGET) -> "Study":
         """Read the call, place its rows, make its settings, and check them.
 
         The checkpoint, and a stream's temporary file, stay open for as long as `stack` does.
         """
+        grids, request, cv, select, rule = question
         loo = isinstance(cv, str) and cv == "loo"
         axes = {name for grid in grids for name in grid}
         _check_held_out(request, cv, loo, is_stream=callable(X))
@@ -68,7 +63,7 @@ class Study:
 
         # Read the rows, the scores and the folds. If one of several processes refuses them, all do.
         with among_processes(request.mesh) as gather:
-            inputs = _read(X, y, request, cv, grids, gather, stack)
+            inputs = preparer.read(X, y, question, gather, stack)
             dataset = inputs.dataset
             scores = _read_scores(request, select, dataset, axes)
             scores = without_rankings(scores, request, select) if loo else scores
@@ -78,17 +73,16 @@ class Study:
             folds = _folds_by_seed(None if loo else read_cv(cv, X, y, dataset), grids, request, inputs, scores)
             first_folds = next(iter(folds.values()))
             check_rule(rule, first_folds.count, axes)
-            spec = dataset.spec(for_placing, sum(map(count_settings, grids)) * first_folds.count)
+            spec = preparer.spec(dataset, for_placing, sum(map(count_settings, grids)) * first_folds.count)
             request = with_records(request, spec, dataset.encoding.n_features)
 
         # Place the rows, from which any "auto" path of strengths follows.
         with spec.placement.arithmetic():
-            data, validation, checkpoint = _prepare(stack, inputs, for_placing, spec, list(folds.values()))
-            shared_data = SharedData.of(for_placing, dataset, data, first_folds.training)
+            inputs, shared_data, validation = preparer.place(inputs, for_placing, spec, list(folds.values()), stack)
             points = points_of(grids, request, shared_data, dataset.encoding)
 
         # This calls the user's function for the optimiser, so it is outside the fit's settings of JAX.
-        settings = settings_of(points, request, shared_data, dataset.encoding, inputs.n_rows)
+        settings = preparer.settings(points, request, shared_data, inputs)
         options = [setting.options for setting in settings]
         has_held_out_rows = first_folds.training.are_folds or validation is not None
         has_curves = has_held_out_rows and (options[0].history or request.patience)
@@ -96,7 +90,6 @@ class Study:
             shared_data,
             evidence=name_of(select) == "log_evidence",
             curve_scores=curve_scores(request, dataset) if has_curves else None,
-            checkpoint=checkpoint,
         )
 
         # Check all that can be checked, and only then shuffle a stream, which reads the whole of it.
@@ -104,9 +97,13 @@ class Study:
             _check_ahead(settings, shared_data, dataset, loo)
             _try_user_scores(scores, first_folds, shared_data, validation)
             shuffled = shuffled_if_streamed(stack, shared_data.data, options, request.seed)
-        shared_data = replace(shared_data, data=shuffled)
-        study = cls(dataset, settings, shared_data, folds, validation, scores, name_of(select), loo, gather)
-        return study._with_keys(checkpoint) if checkpoint else study
+        shared_data = replace(shared_data, data=shuffled, components=preparer.components(shared_data, settings))
+        study = cls(inputs, settings, shared_data, folds, validation, scores, name_of(select), loo)
+        return study.with_checkpoint(shared_data.checkpoint) if shared_data.checkpoint else study
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.inputs.dataset
 
     @property
     def cross_validated(self) -> bool:
@@ -127,6 +124,12 @@ class Study:
         indices = {id(folds): index for index, folds in enumerate(self.folds.values())}
         return np.array([indices[id(self.folds_of(setting))] for setting in self.settings])
 
+    def by_draw(self) -> Iterator[tuple[Folds, np.ndarray, list[Setting]]]:
+        """Yield each draw of the folds, with the indices of the settings that are fitted on it, and those settings."""
+        for draw, folds in enumerate(self.folds.values()):
+            indices = np.flatnonzero(self.draws == draw)
+            yield folds, indices, [self.settings[index] for index in indices]
+
     def shared_data_for(self, folds: Folds) -> SharedData:
         """Return the shared data whose splits are these folds."""
         shared_data, validation = self.shared_data, self.validation
@@ -138,14 +141,16 @@ class Study:
         has_curves_on_folds = shared_data.curve_scores is not None and validation is None
         return replace(shared_data, splits=splits, held_rows=held_rows, one_fold_at_a_time=has_curves_on_folds)
 
-    def _with_keys(self, checkpoint: SweepCheckpoint) -> "Study":
+    def with_checkpoint(self, checkpoint: SweepCheckpoint) -> "Study":
         """Return the study with its settings' keys in the checkpoint, which is refused if it holds other runs."""
         by_draw = [
             record_of_splits(self.shared_data_for(folds), folds.held_by, checkpoint) for folds in self.folds.values()
         ]
         splits = [by_draw[draw] for draw in self.draws]
-        shared_data = self.shared_data_for(next(iter(self.folds.values())))
-        return replace(self, settings=open_checkpoint(checkpoint, shared_data, self.settings, splits))
+        settings = open_checkpoint(
+            checkpoint, self.shared_data_for(next(iter(self.folds.values()))), self.settings, splits
+        )
+        return replace(self, settings=settings, shared_data=replace(self.shared_data, checkpoint=checkpoint))
 
 
 def _check_held_out(request: Request, cv: Any, loo: bool, is_stream: bool) -> None:
@@ -167,19 +172,6 @@ def _request_for_placing(request: Request, grids: list[Grid]) -> Request:
     return replace(request, solver=(first_order or solvers)[0])
 
 
-def _read(X: Any, y: Any, request: Request, cv: Any, grids: list[Grid], gather: Gather, stack: ExitStack) -> Inputs:
-    """Return the training rows, from a stream or from memory."""
-    if callable(X):
-        refuse_keywords(request, "fit_stream", "a sweep of a stream", but=["max_members"])
-        return Inputs.from_a_stream(Source(X, y, request, stack.enter_context(showing("reading"))))
-    if gather is not alone:
-        check_agreement(vars(request) | {"grid": grids, "cv": cv if isinstance(cv, Integral | None) else 0}, gather)
-        if request.clusters is not None:
-            raise ValueError("clusters needs all the rows in one process, and this mesh spans several")
-    check_indexes(X=X, cv=cv)
-    return read_rows(X, y, request, gather)
-
-
 def _folds_by_seed(cv: Any, grids: list[Grid], request: Request, inputs: Inputs, scores: Scores) -> dict[int, Folds]:
     """Return the folds for each seed of the grid, if `cv` is a number of folds to draw. Otherwise there is one set."""
     seeds = {0}
@@ -187,23 +179,6 @@ def _folds_by_seed(cv: Any, grids: list[Grid], request: Request, inputs: Inputs,
         seeds = {seed for grid in grids for seed in grid.get("seed", [request.seed])}
     padded = not scores.any_users  # a user's score may not expect rows of no weight
     return {seed: Folds.of(cv, inputs.dataset, seed).among(inputs.gather, padded=padded) for seed in seeds}
-
-
-def _prepare(
-    stack: ExitStack, inputs: Inputs, request: Request, spec: ModelSpec, folds: list[Folds]
-) -> Prepared[SweepCheckpoint]:
-    """Return the placed rows of a sweep, and its checkpoint."""
-
-    def in_earlier_formats() -> Fields:
-        return {"cv": inputs.gather(earlier.checksum([(each.held_by, each.rows, each.weights) for each in folds]))}
-
-    arrangement = Arrangement(
-        spread_over_the_mesh=is_too_large_to_copy(inputs.dataset, spec, request.mesh),
-        with_class_weights=False,
-        padded=folds[0].padded and not request.first_order,
-        validation_padded=folds[0].padded,
-    )
-    return prepare(stack, inputs, request, spec, arrangement, SweepCheckpoint, in_earlier_formats)
 
 
 def _read_scores(request: Request, select: Any, dataset: Dataset, axes: set[str]) -> Scores:

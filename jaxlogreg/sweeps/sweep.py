@@ -8,10 +8,10 @@ from typing import Any, Literal, Unpack
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.runtime.timing import stopwatch
-from jaxlogreg.sweeps.conclusion import conclude, fit_and_score
+from jaxlogreg.sweeps.conclusion import conclude, fit_study, warn_of_an_edge
 from jaxlogreg.sweeps.grid import read_grids
+from jaxlogreg.sweeps.preparer import Question
 from jaxlogreg.sweeps.result import SweepResult
-from jaxlogreg.sweeps.scoring.selection import warn_if_on_edge
 from jaxlogreg.sweeps.study import Study
 
 
@@ -57,14 +57,10 @@ def sweep(
         clusters: Each row's cluster. Folds keep them whole.
     """
     request = Request.of("sweep", keywords)
+    if len(shape := getattr(X, "shape", ())) == 3:
+        raise ValueError(f"X must have two dimensions, but has shape {tuple(shape)}: for many layers, use sweep_many")
     with stopwatch() as timing, ExitStack() as stack:
-        study = Study.of(X, y, read_grids(grid, keywords), request, cv, select, rule, stack)
-        scored = fit_and_score(study)
-        result = replace(conclude(study, scored, rule, refit), timing=timing())
-    best = result.best_index
-    # Runs that stop at a goal all end near it, so the order of their scores says little.
-    if best is not None and (not request.goal or select == "steps_to_goal"):
-        points = [setting.point or {} for setting in study.settings]
-        if study.holds_out or select == "log_evidence" or study.settings[best].options.first_order:
-            warn_if_on_edge(points[best], points)
+        study = Study.of(X, y, Question(read_grids(grid, keywords), request, cv, select, rule), stack)
+        result = replace(conclude(study, fit_study(study), rule, refit), timing=timing())
+    warn_of_an_edge(study, result)
     return result

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxlogreg.arrays import Array, is_traced, xp
-from jaxlogreg.members import any_of
+from jaxlogreg.members import any_of, is_a_shared_table
 from jaxlogreg.runtime.control import for_members, may_hold, select, when, while_any
 from jaxlogreg.solvers.convergence.guards import (
     draw_sample,
@@ -76,7 +76,7 @@ def review(task: Task, state: State, unmeasured: Array | None = None) -> State:
 def _cannot_change(state: State) -> bool:
     """Return whether members share a preconditioner inside a compiled program, where its shape cannot change."""
     parts = jax.tree.leaves((state.preconditioner, state.sample))
-    return is_traced(state.gap) and any(len(part) < len(state.gap) for part in parts)
+    return is_traced(state.gap) and any(len(part) < len(state.gap) for part in parts if not is_a_shared_table(part))
 
 
 def _measure_again(task: Task, state: State, measured: Array, redrawn: Array, unmeasured: Array | None) -> State:

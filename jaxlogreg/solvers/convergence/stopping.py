@@ -10,7 +10,6 @@ from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
 from jaxlogreg.runtime.control import may_hold
 from jaxlogreg.solvers.preconditioners import has_collinear_columns
-from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.state import State, Verdict
 from jaxlogreg.solvers.status import Status
 from jaxlogreg.solvers.task import Task
@@ -25,6 +24,9 @@ _BLURRED = 1e-10  # if rounding the log odds costs this much, they keep moving a
 
 _MOST_IDLE_ROUNDS = 6  # after so many reviews without progress, rounding is coarser than `gap_floor` estimates
 _LEAST_CURVATURE = 1e-16  # relative to a column's curvature; columns that agree to eight digits count as identical
+_MOSTLY_ROUNDING = (
+    0.1  # rounding excuses a slope only if it leaves this share of the promise, or a step could do better
+)
 FINEST_TOLERANCE = 1e-10  # a smaller tolerance asks a fit only to go as far as its dtype allows
 _TOLERANCE_MULTIPLE = 3  # the true gap of a converged fit is at most this many times the tolerance
 
@@ -75,18 +77,19 @@ def _collinearity_hides_little(task: Task, state: State) -> Array:
     A step that is scaled by a diagonal, as a proximal step may be, cannot detect such columns. For example, the
     difference of two timestamps has a slope, but almost none of the curvature of either column.
     """
-    if not (task.method.proximal or isinstance(state.preconditioner, Diagonal)):
+    if state.preconditioner.sees_collinear_columns and not task.method.proximal:
         return np.True_
     penalty = task.problem.penalty
     diagonal = state.preconditioner.diagonal
     least_curvature = xp.maximum(penalty.l2 + penalty.strength**2, _LEAST_CURVATURE * diagonal)
     slope = penalty.least_slope(state.point.theta, state.point.gradient)
     beyond_rounding = xp.maximum(slope**2 / 2 - diagonal * gap_floor(task, state), 0)
-    worst_gap = total((beyond_rounding / nonzero(least_curvature))[..., :-1])
-    hide_little = worst_gap <= promised_gap(task, state.point)
-    if isinstance(state.preconditioner, Diagonal) or not may_hold(~hide_little):
+    worst_gap, beyond = (total((part / nonzero(least_curvature))[..., :-1]) for part in (slope**2 / 2, beyond_rounding))
+    promised = promised_gap(task, state.point)
+    hide_little = (worst_gap <= promised) | (beyond <= _MOSTLY_ROUNDING * promised)
+    if not (state.preconditioner.sees_collinear_columns and may_hold(~hide_little)):
         return hide_little
-    return hide_little | ~has_collinear_columns(state.preconditioner)  # any other preconditioner detects such columns
+    return hide_little | ~has_collinear_columns(state.preconditioner)
 
 
 def promised_gap(task: Task, point: Point) -> Array:

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxlogreg.arrays import Array, xp
+from jaxlogreg.arrays import Array, is_traced, xp
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
-from jaxlogreg.runtime.control import while_any
+from jaxlogreg.runtime.control import select, while_any
 
 _MOST_ITERATIONS = 1000
 _MOST_ACTIVE_SETS = 30  # guesses at which bounds are active; the solver's next step continues from the last guess
@@ -101,14 +101,19 @@ def solve_linear(
     def can_continue(at: _Iterate) -> Array:
         return (at.error > enough) & (at.size > 0)
 
+    def only_for(flags: Array, vector: Array) -> Array:
+        """In NumPy the members that have finished are given zeros, so that the model can skip them."""
+        return vector if is_traced(flags) or flags.all() else vector * flags
+
     def advance(at: _Iterate) -> _Iterate:
-        product = model.times(at.search)
+        product = model.times(only_for(can_continue(at), at.search))
         curvature = dot(at.search, product)
         running = can_continue(at) & (curvature > 0)
         length = xp.where(running, at.size / curvature, 0)
         step = at.step + length * at.search
         residual = at.residual - length * product
-        preconditioned, size, error = measured(residual)
+        preconditioned, size, error = measured(only_for(running, residual))
+        error = select(running, error, at.error)
         search = preconditioned + xp.where(running, size / at.size, 0) * at.search
         return _Iterate(step, residual, search, running * size, error, at.iterations + 1)
 

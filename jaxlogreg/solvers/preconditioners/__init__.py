@@ -22,6 +22,7 @@ class Preconditioner(Protocol):
     """An approximation B to the Hessian, measured at one theta."""
 
     is_hessian: ClassVar[bool]  # whether B is the Hessian of the rows on which it was measured
+    sees_collinear_columns: ClassVar[bool]  # whether B has as little curvature as H, where columns are nearly alike
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> Any:

@@ -33,6 +33,7 @@ class ClassBlocks:
     inflation: Array
 
     is_hessian: ClassVar[bool] = False
+    sees_collinear_columns: ClassVar[bool] = True
     nullity: ClassVar[Array] = np.zeros((1, 1, 1), np.int32)
 
     @staticmethod

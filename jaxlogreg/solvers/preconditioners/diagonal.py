@@ -25,6 +25,7 @@ class Diagonal:
     inflation: Array
 
     is_hessian: ClassVar[bool] = False
+    sees_collinear_columns: ClassVar[bool] = False
     nullity: ClassVar[Array] = np.zeros((1, 1, 1), np.int32)
 
     @staticmethod

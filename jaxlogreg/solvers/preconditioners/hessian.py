@@ -43,6 +43,7 @@ class Hessian:
     shift_curvature: Array  # (M, 1, P): the curvature added along a shift of all the classes; None for two classes
 
     is_hessian: ClassVar[bool] = True
+    sees_collinear_columns: ClassVar[bool] = True
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> Array:

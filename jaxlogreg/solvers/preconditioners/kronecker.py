@@ -30,6 +30,7 @@ class Kronecker:
     diagonal: Array
 
     is_hessian: ClassVar[bool] = False
+    sees_collinear_columns: ClassVar[bool] = True
 
     @staticmethod
     def sums(problem: Problem, theta: Array) -> tuple[Array, Array]:

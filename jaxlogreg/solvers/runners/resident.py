@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, xp
-from jaxlogreg.members import for_each_member, overwrite_row
+from jaxlogreg.members import for_each_member, is_a_shared_table, overwrite_row
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import any_member, like, mapped_like, when, while_any
 from jaxlogreg.runtime.programs import fetch, in_xla
@@ -206,8 +206,11 @@ def _summarised(task: Task, carry: _Carry) -> _Carry:
 def _unshared(task: Task, carry: _Carry) -> _Carry:
     """Give each member a copy of the shared preconditioner and sample, so that a compiled review can change them."""
     state = carry.state
-    shared = state.preconditioner, state.sample
-    preconditioner, sample = jax.tree.map(lambda part: for_each_member(part, len(state.gap)), shared)
+
+    def copied(part: Array) -> Array:
+        return part if is_a_shared_table(part) else for_each_member(part, len(state.gap))
+
+    preconditioner, sample = jax.tree.map(copied, (state.preconditioner, state.sample))
     return _summarised(task, carry._replace(state=state._replace(preconditioner=preconditioner, sample=sample)))
 
 

@@ -25,9 +25,10 @@ from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.runtime.control import select, when
-from jaxlogreg.runtime.threads import Pool, map_in_threads
+from jaxlogreg.runtime.threads import Pool, cpu_cores, map_sharing_cores
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
+from jaxlogreg.solvers.methods.low_rank_newton import LowRankNewton
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.start import with_preconditioner
 from jaxlogreg.solvers.state import Ending, Observer, WarmStart
@@ -47,6 +48,10 @@ Stage = Sequence[Setting]
 _ROUGH_TOL = 1e-5
 _ROUGH_STEPS = 30
 
+# A path is extrapolated over at most this factor in l2, and at most this many times its last step.
+_FURTHEST_EXTRAPOLATION = 10
+_MOST_STEPS_EXTRAPOLATED = 10
+
 
 class _Job(NamedTuple):
     """One path on one group of splits. Jobs are independent, so workers can take them in any order."""
@@ -61,6 +66,7 @@ class _PathSoFar(NamedTuple):
     """What the earlier stages of a path leave for the next stage. The arrays have an entry for each split."""
 
     ends: list[Point]  # the optima of the last two settings, with the loss and gradient of the rows alone
+    ridges: list[float]  # the strengths of l2 in those two settings
     passes: np.ndarray  # the passes that have led up to the last optimum
     ending: Ending | None  # of the last stage that was solved in this call, and not read from a checkpoint
 
@@ -71,7 +77,7 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
     The settings differ only in the strengths of their penalties, and are in `walking_order`.
     """
     template = shared_data.task(settings[-1], in_sweep=True)
-    copies = Pool(_rows_for_each_worker(shared_data, template.problem.data))
+    copies = Pool(_rows_for_each_worker(shared_data, template))
     n_workers = copies.size
     few_rows = trains_on_few_rows(shared_data.splits, template.problem)
     paths, split_groups = _divide_the_work(shared_data, template, settings, n_workers, few_rows)
@@ -85,7 +91,7 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
             jobs.append(_Job(stages, splits, shared_start, starts_from_each_fold))
 
     solve_job = functools.partial(_solve_job, shared_data, copies, template.totals, progress)
-    by_job = list(map_in_threads(solve_job, jobs, n_workers))
+    by_job = list(map_sharing_cores(solve_job, jobs, n_workers))
     by_path = [Results.joined(parts, axis=1) for parts in in_chunks(by_job, len(split_groups))]
     results = Results.joined(by_path, axis=0)
 
@@ -101,12 +107,21 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
 # -----------------
 
 
-def _rows_for_each_worker(shared_data: SharedData, data: Data) -> list[Data]:
-    """Return a copy of the rows on each device of the mesh, or just `data` if there is to be one worker."""
+def _rows_for_each_worker(shared_data: SharedData, template: Task) -> list[Data]:
+    """Return the rows of each worker: a copy on each device of a mesh, or the same rows for each of some threads.
+
+    Other passes share themselves among the cores. Newton-CG's products do not, so its splits are shared instead.
+    """
+    data, n_splits = template.problem.data, shared_data.splits.count
     needs_callers_thread = bool(shared_data.request.callback)
-    if needs_callers_thread or not shared_data.devices or not isinstance(data, Rows):
+    if needs_callers_thread or not isinstance(data, Rows):
         return [data]
-    return [data.copied_to(device) for device in shared_data.devices]
+    if shared_data.devices:
+        return [data.copied_to(device) for device in shared_data.devices]
+    if not isinstance(template.method, LowRankNewton):
+        return [data]
+    worth_having = math.sqrt(data.work._replace(members=n_splits).seconds() / costs.SECONDS_OF_PYTHON_IN_AN_ITERATION)
+    return [data] * max(1, min(cpu_cores(), n_splits, int(worth_having)))
 
 
 def _divide_the_work(
@@ -152,7 +167,7 @@ def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | N
     The first stage starts from `rough_theta`, if there is one. It has a member for each split, or one for them all.
     """
     n_splits = len(rows.splits)
-    so_far = _PathSoFar(ends=[], passes=np.zeros(n_splits), ending=None)
+    so_far = _PathSoFar(ends=[], ridges=[], passes=np.zeros(n_splits), ending=None)
     by_stage = []
     for settings in stages:
         with progress.section(len(settings) * n_splits):
@@ -167,7 +182,7 @@ def _solve_path(rows: SplitRows, stages: Sequence[Stage], rough_theta: Array | N
                 if solved.widened:  # the later stages would need float64 too
                     rows = replace(rows, data=rows.data.widened())
         by_stage.append(Results(*(_by_setting(field, len(settings), n_splits) for field in finished.results)))
-        so_far = _extended_by(so_far, finished, len(settings), n_splits)
+        so_far = _extended_by(so_far, finished, settings, n_splits)
     return Results.joined(by_stage, axis=0)
 
 
@@ -206,6 +221,8 @@ def _prepare_stage(
             spent = np.ravel(passes) + spent
         elif so_far.ends:
             start = _start_after_stage(task, take_members(so_far.ends, split_of_member), so_far.ending)
+            if isinstance(task.method, LowRankNewton) and start.pair:
+                start = _further_along_the_path(start, so_far.ridges, settings, len(rows.splits))
         elif rough_theta is not None:
             start = WarmStart(take_members(rough_theta, split_of_member))
         else:
@@ -213,12 +230,13 @@ def _prepare_stage(
     return task, start, spent
 
 
-def _extended_by(so_far: _PathSoFar, stage: Finished, n_settings: int, n_splits: int) -> _PathSoFar:
+def _extended_by(so_far: _PathSoFar, stage: Finished, settings: Stage, n_splits: int) -> _PathSoFar:
     """Return the path with the optima and the passes of one more stage."""
+    n_settings, ridges = len(settings), [setting.strengths[1] for setting in settings[-2:]]
     thetas, losses, gradients = (_by_setting(part, n_settings, n_splits) for part in stage.ends)
     latest = list(map(Point, thetas[-2:], losses[-2:], gradients[-2:]))
     passes = _by_setting(stage.passes, n_settings, n_splits)[-1]
-    return so_far._replace(ends=[*so_far.ends, *latest][-2:], passes=passes)
+    return so_far._replace(ends=[*so_far.ends, *latest][-2:], ridges=[*so_far.ridges, *ridges][-2:], passes=passes)
 
 
 def _saved_stage(shared_data: SharedData, settings: Stage, splits: Sequence[int]) -> SavedStage:
@@ -265,6 +283,19 @@ def _start_at_last_optimum(task: Task, ends: list[Point]) -> WarmStart:
     return WarmStart(point.theta, point, (step, gradient_change))
 
 
+def _further_along_the_path(start: WarmStart, ridges: list[float], settings: Stage, n_splits: int) -> WarmStart:
+    """Return a start that continues the step between the last two optima, as if they were linear in the log of l2.
+
+    L-BFGS takes that step as its first pair. Newton-CG has no pairs, and this saves it a fifth of its products.
+    """
+    assert start.pair is not None
+    earlier, last = ridges
+    own = np.repeat([setting.strengths[1] for setting in settings], n_splits)[:, None, None]
+    distance = np.log(np.minimum(last / own, _FURTHEST_EXTRAPOLATION))
+    multiple = np.nan_to_num(distance / np.log(earlier / last), posinf=0).clip(0, _MOST_STEPS_EXTRAPOLATED)
+    return WarmStart(start.theta + 0.9 * multiple * start.pair[0])
+
+
 def _start_on_a_stream(shared_data: SharedData, task: Task) -> tuple[Task, WarmStart, Array]:
     """Return (the task of a stage on a stream, its start, the passes that finding the start has cost).
 
@@ -289,7 +320,7 @@ def _rough_fit_helps(template: Task, setting: Setting, few_rows: bool) -> bool:
     if setting.depends_on_its_start:  # the rough fit would show in a history, or in a fit that stops early
         return False
     # A rough fit costs more than it saves if the splits have few rows, or are solved in the span of their rows.
-    return not (few_rows or suits_the_span(template))
+    return not (few_rows or suits_the_span(template) or template.problem.components)
 
 
 def _fit_to_all_rows(

@@ -17,7 +17,7 @@ from jaxlogreg.objective.problem import Point, Totals
 from jaxlogreg.runtime.timing import running_seconds
 from jaxlogreg.scores.curves import tables_of
 from jaxlogreg.scores.held_out import HeldOut
-from jaxlogreg.solvers.convergence.precision import continued_in_float64, leaving_steps_for_float64
+from jaxlogreg.solvers.convergence.second_attempt import continued_if_needed, leaving_steps_in_reserve
 from jaxlogreg.solvers.dispatch import minimise
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
@@ -68,7 +68,8 @@ class SplitRows:
         penalty = stack_members([self.shared_data.on_theta(setting.penalty) for setting in settings], of_setting)
         data, totals, spread = take_members((self.data, self.totals, self.spread), self.split_of_each_member(settings))
         penalty = penalty if spread is None else penalty.scaled(spread**2, spread)
-        task = make_task(data, self.shared_data.n_classes, penalty, settings[0].options, totals, in_sweep=True)
+        n_classes, components = self.shared_data.n_classes, self.shared_data.components_for(settings)
+        task = make_task(data, n_classes, penalty, settings[0].options, totals, in_sweep=True, components=components)
         return replace(task, pooled_totals=self.pooled_totals)
 
     def own_start(self, task: Task) -> WarmStart:
@@ -109,8 +110,8 @@ def solve_stage(
         return replace(task, problem=replace(task.problem, data=task.problem.data.widened()))
 
     with task.problem.data.placement.arithmetic():
-        ending = minimise(leaving_steps_for_float64(task), start, observer)
-    last_task, ending = continued_in_float64(task, ending, observer, in_float64)
+        ending = minimise(leaving_steps_in_reserve(task), start, observer)
+    last_task, ending = continued_if_needed(task, ending, observer, in_float64)
     with last_task.problem.data.placement.arithmetic():
         results = _results(last_task, ending, shared_data.evidence, running_seconds() - began)
     results = results._replace(history=tables_of(history, len(labels), options.columns(shared_data.score_names)))

@@ -1,10 +1,14 @@
 """How many settings and splits of a sweep of exact fits are solved together."""
 
+import math
+
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import equal_chunk_size
+from jaxlogreg.solvers.methods.low_rank_newton import LowRankNewton
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
 from jaxlogreg.solvers.preconditioners.hessian import Hessian
+from jaxlogreg.solvers.preconditioners.low_rank import LowRank
 from jaxlogreg.solvers.task import Task
 from jaxlogreg.solvers.working_set import suits_working_sets
 
@@ -22,6 +26,13 @@ def stage_shape(
     wanted_members = most_members
     if task.problem.data.in_memory:  # a pass over a stream costs the same for many members as for one
         wanted_members = min(most_members, _efficient_logits(task) // task.problem.likelihood.outputs)
+
+    if isinstance(task.method, LowRankNewton):
+        splits_at_once = equal_chunk_size(n_splits, max(1, min(wanted_members, most_splits)), n_workers)
+        efficient = costs.STAGE_LOGITS_UNDER_NEWTON_CG // (splits_at_once * task.problem.likelihood.outputs)
+        fewest, most = n_settings / costs.MOST_STAGES_UNDER_NEWTON_CG, n_settings / costs.LEAST_STAGES_UNDER_NEWTON_CG
+        settings_at_once = min(math.ceil(min(max(efficient, fewest), most)), wanted_members // splits_at_once)
+        return equal_chunk_size(n_settings, max(1, settings_at_once)), splits_at_once
 
     # The workers share out the splits only if there are too few settings to go round.
     workers_on_splits = n_workers if n_settings < n_workers else 1
@@ -59,7 +70,7 @@ def _member_bytes(task: Task) -> int:
     cells = n_parameters * _VECTORS
     if task.problem.data.in_memory and plan.sample_size:
         cells += 2 * plan.sample_size  # an index and a factor for each sampled row
-    if plan.preconditioner is not Diagonal:
+    if plan.preconditioner not in (Diagonal, LowRank):
         cells += 6 * (n_parameters**2 if plan.preconditioner is Hessian else width**2 + outputs**2)
     if plan.class_blocks:
         cells += 4 * outputs * width**2

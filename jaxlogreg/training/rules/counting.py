@@ -75,8 +75,8 @@ def _run(traced: Any, arguments: Sequence[Array]) -> Counted:
 
 def _fixed_counts(equation: Any) -> np.ndarray:
     """Return the evaluations in one equation. They are unknown if they depend on a branch or on a loop's condition."""
-    if equation.params.get("name") in _MARKS:
-        return _MARKS[equation.params["name"]]
+    if equation.params.get("name") in _MARKS:  # under the optimiser's own `vmap` it has several values
+        return _MARKS[equation.params["name"]] * np.int32(equation.outvars[0].aval.size)
     bodies = [each for each in jax.tree.leaves(equation.params) if isinstance(each, Jaxpr | ClosedJaxpr)]
     counts = sum(map(_fixed_counts_in, bodies), NO_EVALUATIONS)
     if counts.any() and equation.primitive.name in ("cond", "while"):
