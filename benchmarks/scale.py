@@ -2,7 +2,9 @@
 
 import re
 import tempfile
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -108,6 +110,20 @@ def devices(count: int, rows: int, columns: int) -> dict[str, Any]:
     return {"devices": mesh.size, "steps": steps, "seconds": best_time(lambda: jlr.fit(placed, y, l2=1.0, mesh=mesh))}
 
 
+def probes(layers: int, rows: int, columns: int, targets: int) -> dict[str, Any]:
+    """A study of layers that are mapped from a file. The file's pages do not count: the system may drop them."""
+    with tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as pool:
+        H = np.memmap(file, np.float32, "w+", shape=(layers, rows, columns))
+        H[:] = workloads.dense(rows, columns)[0]
+        Y = H[0, :, :targets] + np.random.default_rng(0).logistic(size=(rows, targets)) > 0
+        before = peak = gigabytes("RssAnon")
+        study = pool.submit(clocked, lambda: jlr.sweep_many(H, Y, {"l2": np.geomspace(1, 1e5, 6)}, cv=3))
+        while not study.done():
+            peak = max(peak, gigabytes("RssAnon"))
+            time.sleep(0.002)
+    return {"file GB": H.nbytes / 1e9, "layer GB": H[0].nbytes / 1e9, "extra GB": peak - before, "s": study.result()[0]}
+
+
 def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths: int) -> dict[str, Any]:
     """The time that cv="loo" adds to its fits."""
     X, y = workloads.dense(rows, columns, classes)
@@ -124,7 +140,7 @@ def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (in_memory, stream, stream_sweep, devices, leave_one_out)}
+    sections = {each.__name__: each for each in (in_memory, stream, stream_sweep, devices, probes, leave_one_out)}
     for name, settings in chosen_sections(__doc__).items():
         sizes, section = settings.pop("sizes"), sections[settings.pop("kind", name)]
         print(markdown(name, [apart(section, size, **settings) for size in sizes]), flush=True)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
 from jaxlogreg.objective.components import PrincipalComponents
+from jaxlogreg.objective.hessian_product import HessianProduct
 from jaxlogreg.runtime import costs
 from tests.accelerators import pretended
 from tests.cases import true_gap
@@ -71,6 +72,28 @@ def test_folds_of_many_classes_match_newtons_method_and_sum_no_hessian(keywords)
     assert "data_hessian" not in cells and "_sums" not in cells
     assert_allclose(results[0].objective, expected.objective, rtol=1e-9)
     assert_allclose(results[0].best.coef, expected.best.coef, atol=1e-6)
+
+
+def test_columns_that_are_constant_in_a_standardised_fold_cost_few_more_products():
+    """So are units that seldom fire. Such a fold penalises them far more than the other folds do."""
+    rare = np.c_[NOISE[:, :150], 1e-3 * np.eye(500, 10)]
+
+    def products(X):
+        with calls_of(HessianProduct, "times") as calls:
+            result = jlr.sweep(X, SIGNAL.argmax(1), {"l2": [100.0, 1.0]}, cv=3, standardize=True)
+        assert (result.status == jlr.Status.CONVERGED).all()
+        return calls.call_count
+
+    assert 0 < products(rare) < 2 * products(NOISE)
+
+
+def test_fits_that_the_components_serve_badly_give_them_up():
+    with mock.patch.object(costs, "MOST_ITERATIONS_UNDER_COMPONENTS", 2), calls_of(HessianProduct, "times") as calls:
+        found = jlr.sweep_many(NOISE, Y, {"l2": [0.01]}, validation=(NOISE, Y), refit=False)
+    assert 0 < calls.call_count < 20
+    for target, y in enumerate(Y.T):
+        model = found[0, target].model(0)
+        assert model.converged and true_gap(model, NOISE, y, 0.01) < 1e-9 * model.objective
 
 
 def test_a_fold_that_lacks_a_class_is_not_called_converged():

@@ -61,7 +61,7 @@ ADAM = {"solver": optax.adam, "batch_size": 50, "epochs": 3, "grid": {"learning_
     ],
     ids=lambda keywords: " ".join(keywords),
 )
-@pytest.mark.filterwarnings("ignore:No step did better")
+@pytest.mark.filterwarnings("ignore:No step did better", "ignore:.*DIVERGED")
 def test_each_pair_is_the_sweep_that_it_would_be_alone(keywords):
     keywords = {"grid": GRID} | keywords
     found = jlr.sweep_many(*TRAIN, **keywords)
@@ -69,6 +69,7 @@ def test_each_pair_is_the_sweep_that_it_would_be_alone(keywords):
         held = {"validation": (HELD[0][1], HELD[1][target])} if "validation" in keywords else {}
         alone, pair = jlr.sweep(TRAIN[0][1], y, **keywords | held), found[1, target]
         assert pair.best_setting == alone.best_setting and pair.classes.tolist() == alone.classes.tolist()
+        assert (pair.status == alone.status).all()
         assert_allclose(pair.coef, alone.coef, atol=1e-4)
         assert_allclose(pair.objective, alone.objective, rtol=1e-8)
         assert_allclose(pair.best.coef, alone.best.coef, atol=1e-4)

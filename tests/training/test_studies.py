@@ -167,6 +167,22 @@ def test_passes_count_each_runs_own_line_search_or_are_nan():
     assert np.isnan(hidden.history_cost["passes"][1:]).all() and len(hidden.history) == 4
 
 
+def test_passes_count_each_point_that_an_optimiser_evaluates_under_vmap():
+    def update(gradient, state, params, *, value_fn):
+        rates = jnp.array([0.1, 0.3, 1.0])
+        values = jax.vmap(lambda rate: value_fn(optax.tree.add_scale(params, -rate, gradient)))(rates)
+        return optax.tree.scale(-rates[values.argmin()], gradient), state
+
+    search = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    model = jlr.fit(X, Y, solver=search, max_steps=2, history=1, **RUN)
+    assert_allclose(model.history_cost["passes"], [0, 4, 8])
+
+
+def test_a_refit_that_takes_no_step_says_so():
+    with pytest.warns(jlr.FitWarning, match="refit takes no step"):
+        jlr.sweep(X, Y, {"learning_rate": [0.1]}, solver=optax.sgd, cv=2, goal={"objective": 1.0}, history=1, **RUN)
+
+
 def test_passes_of_lbfgs_are_those_that_optax_counts():
     scaled, optimiser = X * np.logspace(0, 2, 4), optax.lbfgs()
     with jax.enable_x64():

@@ -13,9 +13,10 @@ from jaxlogreg.arrays import Array, in_dtype, pytree
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.hessian_product import HessianProduct
+from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.control import for_members, select
 from jaxlogreg.solvers.convergence.stopping import gap_if_collinear, promised_gap, tolerance_met
-from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, minimise_quadratic
+from jaxlogreg.solvers.methods.conjugate_gradients import Quadratic, solve_linear
 from jaxlogreg.solvers.methods.newton_cg import NewtonCG
 from jaxlogreg.solvers.preconditioners.low_rank import LowRank, curvature_sums
 from jaxlogreg.solvers.state import State
@@ -33,7 +34,8 @@ class LowRankNewton(NewtonCG):
     def refresh(self, task: Task, state: State) -> State:
         """Return the state with the preconditioner at its point, and with d ≈ -H⁻¹g.
 
-        A member whose gradient already proves that it has converged needs no products with H.
+        A member whose gradient already proves that it has converged needs no products with H. One that would need
+        very many gets no gap, and so stalls. `second_attempt.py` then gives it a preconditioner of its own.
         """
         problem = task.problem
         block = as_rows(problem.data).whole()
@@ -47,8 +49,9 @@ class LowRankNewton(NewtonCG):
             return state
 
         model = Quadratic(_unless_zero(HessianProduct.times, hessian), _unless_zero(LowRank.solve, preconditioner))
-        point = state.point._replace(gradient=gradient * unfinished)
-        direction, gap = minimise_quadratic(point, problem.penalty, model, _reduction(task, state))
+        most = costs.MOST_ITERATIONS_UNDER_COMPONENTS
+        direction, _, solved = solve_linear(model, -gradient * unfinished, _reduction(task, state), most)
+        gap = np.where(solved, abs(dot(gradient, direction)) / 2, np.nan)
         return select(unfinished, state.with_direction(direction, gap), state)
 
 

@@ -26,7 +26,7 @@ class LowRank:
     """
 
     directions: Array  # (R, D), which all the members share
-    units: Array  # (D,)
+    units: Array  # (M, 1, D), in which the member's ridge is one number
     mean: Array  # (M, K, D): the columns' means, weighted by curvature
     along: Array  # (M, K, R): the curvature along each direction
     across: Array  # (M, K, D)
@@ -47,18 +47,20 @@ class LowRank:
         """Return the preconditioner for the problem's components, given the `curvature_sums` of each member."""
         components, l2 = problem.components, problem.penalty.l2.astype(sums.dtype)
         assert components is not None
-        curvature, ridge = sums[..., -1:], l2[..., :-1] / components.units**2
+        # A fold that is standardised by itself has units of its own. In those it has nearly the same components.
+        by_unit = l2[..., :-1] / components.units**2
+        ridge = xp.median(by_unit, axis=-1, keepdims=True)
+        units = components.units * xp.sqrt(by_unit / ridge)
+        curvature = sums[..., -1:]
         mean = sums[..., :-1] / nonzero(curvature)
-        along = curvature * components.variances + matmul_transposed(ridge, components.directions**2)
+        along = curvature * components.variances + ridge
         across = curvature * components.variances_across + ridge
-        by_column = (curvature * components.column_variances + ridge) * components.units**2
+        by_column = (curvature * components.column_variances + ridge) * units**2
         of_intercept = nonzero(curvature + l2[..., -1:])
         centred = xp.concatenate([by_column, of_intercept], axis=-1)
         diagonal = shift_gradient(centred, mean**2)
-        inflation = total(
-            diagonal / xp.concatenate([xp.minimum(across * components.units**2, by_column), of_intercept], -1)
-        )
-        return cls(components.directions, components.units, mean, along, across, of_intercept, diagonal, inflation)
+        inflation = total(diagonal / xp.concatenate([xp.minimum(across * units**2, by_column), of_intercept], -1))
+        return cls(components.directions, units, mean, along, across, of_intercept, diagonal, inflation)
 
     def times(self, steps: Array) -> Array:
         raise NotImplementedError("only proximal steps multiply by B, and they never have this preconditioner")

@@ -25,6 +25,9 @@ def find_components(
     served = [setting for setting in settings if rank and setting.can_use_components]
     if not served:
         return None
+    ridges = np.array([shared_data.on_theta(setting.penalty).l2[0, 0, :-1] for setting in served])
+    if not np.allclose(ridges / ridges[:, :1], ridges[0] / ridges[0, 0]):  # each would need components of its own
+        return None
     if shared_data.splits.are_folds and served[0].depends_on_its_start:  # they would show the held-out rows to a fold
         return None
     with rows.placement.arithmetic():
