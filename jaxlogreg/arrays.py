@@ -111,7 +111,11 @@ def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     b = b[0] if b.ndim == a.ndim == 3 and len(b) == 1 else b
     if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):
         return jnp.matmul(a, b, precision=precision or "highest")
-    return _vectors_times(a, b) if b.ndim == 2 < a.ndim and a.size > len(b) else a @ b
+    if b.ndim == 2 < a.ndim and b.size >= costs.CELLS_WORTH_ARRANGING_A_PRODUCT:
+        return _times_a_large_matrix(a, b)
+    if b.ndim == 2 < a.ndim and len(a) > 1:
+        return (a.reshape(math.prod(a.shape[:-1]), len(b)) @ b).reshape(*a.shape[:-1], b.shape[1])
+    return a @ b
 
 
 def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
@@ -121,14 +125,18 @@ def matmul_transposed(a: Array, b: Array, precision: Any = None) -> Array:
         members = (0,) * (b.ndim - 2)
         axes = ((a.ndim - 1,), (b.ndim - 1,)), (members, members)
         return jax.lax.dot_general(a, b, axes, precision=precision or "highest")
-    return a @ b.mT if b.ndim == 3 else _vectors_times(a, b.T)
+    if b.ndim == 3:
+        return a @ b.mT
+    if b.size >= costs.CELLS_WORTH_ARRANGING_A_PRODUCT:
+        return _times_a_large_matrix(a, b.T)
+    return (a.reshape(math.prod(a.shape[:-1]), b.shape[1]) @ b.T).reshape(*a.shape[:-1], len(b))
 
 
-def _vectors_times(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def _times_a_large_matrix(vectors: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """Return (..., k) vectors times one (k, n) matrix, in the way that BLAS takes a few of them soonest."""
     count, shape = math.prod(vectors.shape[:-1]), (*vectors.shape[:-1], matrix.shape[1])
     vectors = vectors.reshape(count, len(matrix))
-    if not 1 < count <= costs.FEW_VECTORS or matrix.size < costs.CELLS_WORTH_ARRANGING_A_PRODUCT:
+    if not 1 < count <= costs.FEW_VECTORS:
         return (vectors @ matrix).reshape(shape)
     if count < costs.VECTORS_IN_A_TILE and matrix.nbytes <= costs.BYTES_IN_THE_LAST_CACHE:
         return (vectors[:, None] @ matrix).reshape(shape)

@@ -151,7 +151,8 @@ def _incomplete(value: Any, name: str) -> np.ndarray:
         return np.bincount(entries.row[np.isnan(entries.data)], minlength=value.shape[0]) > 0
     array = _as_array(value, name)
     if array.dtype.kind == "O":
-        gaps = np.vectorize(is_missing, otypes=[bool])(array)
+        with np.errstate(invalid="ignore"):  # comparing a NaN sets that flag
+            gaps = np.vectorize(is_missing, otypes=[bool])(array)
     else:
         gaps = np.ma.filled(array != array, True) if np.ma.isMaskedArray(array) else array != array
     return np.asarray(gaps.any(tuple(range(1, gaps.ndim))))

@@ -126,6 +126,8 @@ def layer_curves(
     `found.evaluate` as `scores`.
     """
     scores, score = found.best_scores if scores is None else scores, score or found.select
+    if not isinstance(scores, Mapping):
+        raise ValueError("scores must be the whole dict that found.evaluate returns: choose among them with score=")
     if score not in scores:
         raise ValueError(unknown("score", score, list(scores)))
     ax, lines = new_or_given(ax), []

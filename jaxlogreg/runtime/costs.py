@@ -315,7 +315,11 @@ LEAST_ROWS_FOR_COMPONENTS = 4096
 # A fit that needs more steps than these gives up the components, and goes on with a preconditioner of its own.
 MOST_NEWTON_STEPS_UNDER_COMPONENTS = 40
 MOST_LBFGS_STEPS_UNDER_COMPONENTS = 200
-MOST_ITERATIONS_UNDER_COMPONENTS = 200  # of conjugate gradients, for one Newton step
+
+# So does one whose Newton step needs more iterations of conjugate gradients than both of these allow. The second is
+# about what a Hessian costs.
+ITERATIONS_UNDER_COMPONENTS = 100
+ITERATIONS_FOR_EACH_COLUMN = 0.2
 
 # Sweeps of exact fits, and their scores
 # --------------------------------------

@@ -28,16 +28,17 @@ _limiting = threading.Lock()
 
 
 def cpu_cores() -> int:
-    """Return the number of cores that this process may use, or inside `map_sharing_cores` this thread's share."""
+    """Return the number of cores that this process may use, or under `sharing_cores` this thread's share."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // _sharers.get())
 
 
-def map_sharing_cores(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Return `map_in_threads`, for work that would otherwise take all the cores for itself in each thread."""
-    token = _sharers.set(_sharers.get() * min(workers, len(items)))
+@contextmanager
+def sharing_cores(n_threads: int) -> Iterator[None]:
+    """Divide the cores among some threads, whose work would otherwise take all of them in each."""
+    token = _sharers.set(_sharers.get() * n_threads)
     try:
-        return iter(list(map_in_threads(function, items, workers)))
+        yield
     finally:
         _sharers.reset(token)
 

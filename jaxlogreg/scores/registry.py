@@ -7,7 +7,7 @@ hold them: log odds of shape (N,), or (N, K) for K > 2 classes. See `takes_unsee
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -133,11 +133,29 @@ def higher_is_better(name: str) -> bool:
 def read_scores(usual: list[str], asked: Any, n_classes: int) -> tuple[Score, ...]:
     """Return the `usual` scores, then those `asked` for: a name, a function, or a list of them."""
     found: dict[str, Score] = {}
-    for each in [*usual, *(asked if np.iterable(asked) and not isinstance(asked, str) else [asked])]:
+    for each in [*usual, *as_a_list(asked)]:
         score = _users(each) if callable(each) else _named(each, n_classes)
         if found.setdefault(score.name, score) != score:
             raise ValueError(f"two scores are named {score.name!r}: give each function its own __name__")
     return tuple(found.values())
+
+
+def as_a_list(asked: Any) -> list[Any]:
+    """Return the scores in a name, a function, or a list of them."""
+    return list(asked) if np.iterable(asked) and not isinstance(asked, str) else [asked]
+
+
+def scores_that_suit(asked: Any, n_classes: int, of_all_targets: Iterable[int]) -> list[Any]:
+    """Return the scores `asked` for, less those that only some other target has the right number of classes for."""
+
+    def suits(score: Any, count: int) -> bool:
+        try:
+            return bool(read_scores([], [score], count))
+        except ValueError:
+            return False
+
+    counts = set(of_all_targets)
+    return [each for each in as_a_list(asked) if suits(each, n_classes) or not any(suits(each, n) for n in counts)]
 
 
 def name_of(score: Any) -> str:

@@ -184,6 +184,8 @@ def test_flags_for_research(folder):
     expected = jlr.fit(X, Y, solver=jlr.GradientDescent(10), **keywords)
     assert (found["status"], found["best_step"]) == ("STOPPED_EARLY", expected.best_step)
     assert_allclose(found["validation_history"]["brier"], expected.validation_history["brier"])
+    found = json.loads(command("fit", *shared, "--solver", "gradient_descent", "--history", "1,2", "--history", 4))
+    assert found["history_steps"] == [1, 2, 4]
     found = json.loads(command("sweep", *shared, "--group-lasso", "0.01,0.1"))
     assert_allclose(list(found["best"]["coef"].values()), jlr.fit(X, Y, l1=3.0).coef, atol=1e-6)
 

@@ -88,7 +88,8 @@ def test_columns_that_are_constant_in_a_standardised_fold_cost_few_more_products
 
 
 def test_fits_that_the_components_serve_badly_give_them_up():
-    with mock.patch.object(costs, "MOST_ITERATIONS_UNDER_COMPONENTS", 2), calls_of(HessianProduct, "times") as calls:
+    few = mock.patch.multiple(costs, ITERATIONS_UNDER_COMPONENTS=2, ITERATIONS_FOR_EACH_COLUMN=0)
+    with few, calls_of(HessianProduct, "times") as calls:
         found = jlr.sweep_many(NOISE, Y, {"l2": [0.01]}, validation=(NOISE, Y), refit=False)
     assert 0 < calls.call_count < 20
     for target, y in enumerate(Y.T):

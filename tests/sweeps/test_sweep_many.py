@@ -158,6 +158,28 @@ def test_a_study_resumes_from_its_checkpoint_and_refuses_other_labels(tmp_path):
         jlr.sweep_many(H, TARGETS | {"rare": TARGETS["rare"][::-1]}, GRID, **run)
 
 
+def test_a_score_that_only_some_targets_can_have_is_nan_for_the_others():
+    given = rows(slice(None), ["common", "three"])
+    found = jlr.sweep_many(*given, GRID, cv=2, scores=["average_precision", "top_2_accuracy"])
+    for scores in (found.best_scores, found.evaluate(*given, ["average_precision", "top_2_accuracy"])):
+        assert np.isnan(scores["average_precision"][0]).tolist() == [False, True]
+        assert np.isnan(scores["top_2_accuracy"][0]).tolist() == [True, False]
+    with pytest.raises(ValueError, match="only 2 classes"):
+        jlr.sweep_many(*given, GRID, cv=2, scores="top_5_accuracy")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_target_with_no_test_labels_scores_nan():
+    words = [np.nan] * 50 + list(TARGETS["rare"][50:])
+    found = jlr.sweep_many(H, {"a": words, "b": words}, GRID, cv=2, missing="drop")
+    assert np.isnan(found.evaluate(H, {"a": words, "b": [None] * 300})["brier"][0]).tolist() == [False, True]
+
+
+def test_a_study_that_can_choose_nothing_says_so():
+    with pytest.warns(jlr.FitWarning, match="pass cv or validation"):
+        jlr.sweep_many(*TRAIN, GRID)
+
+
 def test_a_callback_is_told_the_pair():
     heard = []
     jlr.sweep_many(*TRAIN, {"l2": [1.0]}, callback=lambda entry: heard.append(tuple(entry.setting.values())))

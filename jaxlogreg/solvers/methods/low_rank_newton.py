@@ -49,7 +49,7 @@ class LowRankNewton(NewtonCG):
             return state
 
         model = Quadratic(_unless_zero(HessianProduct.times, hessian), _unless_zero(LowRank.solve, preconditioner))
-        most = costs.MOST_ITERATIONS_UNDER_COMPONENTS
+        most = max(costs.ITERATIONS_UNDER_COMPONENTS, int(costs.ITERATIONS_FOR_EACH_COLUMN * theta.shape[-1]))
         direction, _, solved = solve_linear(model, -gradient * unfinished, _reduction(task, state), most)
         gap = np.where(solved, abs(dot(gradient, direction)) / 2, np.nan)
         return select(unfinished, state.with_direction(direction, gap), state)

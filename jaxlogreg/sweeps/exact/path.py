@@ -25,7 +25,7 @@ from jaxlogreg.objective.problem import Point, Totals, penalised
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.runtime.control import select, when
-from jaxlogreg.runtime.threads import Pool, cpu_cores, map_sharing_cores
+from jaxlogreg.runtime.threads import Pool, cpu_cores, map_in_threads, sharing_cores
 from jaxlogreg.solvers.dispatch import find_start, minimise
 from jaxlogreg.solvers.firth import FirthProblem
 from jaxlogreg.solvers.methods.low_rank_newton import LowRankNewton
@@ -91,7 +91,8 @@ def solve_exactly(shared_data: SharedData, settings: list[Setting], progress: Pr
             jobs.append(_Job(stages, splits, shared_start, starts_from_each_fold))
 
     solve_job = functools.partial(_solve_job, shared_data, copies, template.totals, progress)
-    by_job = list(map_sharing_cores(solve_job, jobs, n_workers))
+    with sharing_cores(min(n_workers, len(jobs))):
+        by_job = list(map_in_threads(solve_job, jobs, n_workers))
     by_path = [Results.joined(parts, axis=1) for parts in in_chunks(by_job, len(split_groups))]
     results = Results.joined(by_path, axis=0)
 

@@ -12,7 +12,9 @@ from jaxlogreg.checkpoints.digests import digest
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.prepare import open_checkpoint_for
+from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.interface.progress_bar import ProgressBar
+from jaxlogreg.interface.text import about
 from jaxlogreg.interface.warning import holding_warnings
 from jaxlogreg.runtime.threads import stop_if_abandoned
 from jaxlogreg.scores.curves import Entry
@@ -29,6 +31,7 @@ class Target(NamedTuple):
     labels: Any
     held_labels: Any  # None without `validation`
     gaps: bytes  # targets with the same gaps, in their labels and their held-out labels, are fitted to the same rows
+    scores: Any  # those that were asked for, less any that its number of classes rules out
 
 
 class Layer(NamedTuple):
@@ -43,7 +46,7 @@ class Layer(NamedTuple):
 class Pair:
     """What has become of one target on one set of features."""
 
-    outcome: SweepResult | str = ""  # or the reason that it could not be fitted
+    outcome: SweepResult | str = "it has not been tried"  # the sweep, or the reason that there is none
     warnings: list[str] = field(default_factory=list)
 
 
@@ -74,10 +77,10 @@ class _Ready(NamedTuple):
 def _studies_that_share_rows(
     layer: Layer, waiting: list[tuple[Target, Pair]], question: Question, stack: ExitStack
 ) -> list[_Ready]:
-    """Take targets off the `waiting` list, and return their studies. Rows spread over a mesh serve only one."""
+    """Take targets off the `waiting` list, and return their studies, which share the first one's rows."""
     ready: list[_Ready] = []
     preparer = Preparer(n_targets=len(waiting))
-    while waiting and (not ready or isinstance(ready[0].study.shared_data.data, Rows)):
+    while waiting:
         target, pair = waiting.pop(0)
         try:
             with holding_warnings(pair.warnings):
@@ -86,13 +89,15 @@ def _studies_that_share_rows(
             pair.outcome = str(error)
             continue
         ready.append(_Ready(target.name, study, pair))
+        if not isinstance(study.shared_data.data, Rows):  # rows that are sharded over a mesh serve only one target
+            break
         preparer = OnTheSameRows(first=ready[0].study)
     return ready
 
 
 def _question_about(layer: Layer, target: Target, question: Question) -> Question:
     """Return the question for one pair. It has no checkpoint, since that belongs to the targets that are joined."""
-    request = replace(question.request, checkpoint=None)
+    request = replace(question.request, checkpoint=None, scores=target.scores)
     if request.validation is not None:
         request = replace(request, validation=(layer.held_X, target.held_labels, *request.validation[2:]))
     if request.callback is not None:
@@ -112,10 +117,12 @@ def _fit_together(layer: Layer, group: list[_Ready], question: Question, refit: 
     with ExitStack() as stack, bar.section(len(group)):
         joint = joined(studies)
         if folder := question.request.checkpoint:
-            own_folder = Path(folder) / digest(repr([layer.name, *(each.name for each in group)]))
-            request = replace(joint.shared_data.request, checkpoint=own_folder)
-            joint = joint.with_checkpoint(open_checkpoint_for(stack, joint.inputs, request, SweepCheckpoint))
-            studies = [joint] if len(group) == 1 else studies  # whose refit then has the checkpoint too
+            names = [each.name for each in group]
+            request = replace(joint.shared_data.request, checkpoint=Path(folder) / digest(repr([layer.name, *names])))
+            with about(f"the features {layer.name!r} and the targets {some_of(names)}, whose labels are part of cv"):
+                joint = joint.with_checkpoint(open_checkpoint_for(stack, joint.inputs, request, SweepCheckpoint))
+            if len(group) == 1:  # only then does the checkpoint keep the refit too
+                studies = [joint]
         for each, study, results in zip(group, studies, of_each_study(fit_study(joint), len(group)), strict=True):
             with holding_warnings(each.pair.warnings):
                 each.pair.outcome = result = conclude(study, results, question.rule, refit)

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxlogreg.inputs.arrival import complete_rows
 from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.interface.text import about, aligned, printable
 from jaxlogreg.interface.types import Score
 from jaxlogreg.model.file import write_record
 from jaxlogreg.model.model import Model
 from jaxlogreg.runtime.timing import Timing
+from jaxlogreg.scores.registry import as_a_list, scores_that_suit
 from jaxlogreg.sweeps.axes import as_columns
 from jaxlogreg.sweeps.probes.file import sweeps_as_record
 from jaxlogreg.sweeps.probes.named import Named
@@ -72,14 +74,16 @@ class Sweeps:
         features = Named.of_features(X).in_the_order_of(self.features, self._have_names[0], "sets of features")
         targets = Named.of_targets(Y).in_the_order_of(self.targets, self._have_names[1], "targets")
         layer_at = functools.lru_cache(1)(features.at)  # it may be read from a file
-        asked = [scores] if isinstance(scores, str) or callable(scores) else list(scores)
+        asked = as_a_list(scores)
+        class_counts = {len(each.classes) for row in self._outcomes for each in row if not isinstance(each, str)}
         keywords: dict[str, Any] = {"offset": offset, "missing": "drop" if self._drops_missing else "error"}
 
         def of_pair(result: SweepResult, row: int, column: int) -> dict[str, float]:
-            if result.best_index is None:
-                return {}
+            y, own = targets.at(column), scores_that_suit(asked, len(result.classes), class_counts)
             with about(f"the features {self.features[row]!r} and the target {self.targets[column]!r}"):
-                return _best_model(result).evaluate(layer_at(row), targets.at(column), asked, sample_weight, **keywords)
+                if result.best_index is None or (self._drops_missing and not complete_rows(y=y).any()):
+                    return {}
+                return _best_model(result).evaluate(layer_at(row), y, own, sample_weight, **keywords)
 
         return self._by_pair(of_pair)
 

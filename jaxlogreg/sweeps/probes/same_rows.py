@@ -49,7 +49,11 @@ class OnTheSameRows(Preparer):
         return Placed(replace(inputs, validation=validation), shared_data, placed)
 
     def settings(self, points: list[Point], request: Request, shared_data: SharedData, inputs: Inputs) -> list[Setting]:
-        """Return the first target's settings, unless they could differ. An "auto" grid depends on the labels."""
+        """Return the first target's settings, unless they could differ.
+
+        A grid's own values are the same objects for every target, but those of an "auto" grid are made from the labels.
+        A setting also holds the callback, which names its target.
+        """
         first = self.first
         has_the_same_points = all(
             value is setting.point[name]

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.data.hosts import check_mesh
@@ -13,7 +14,7 @@ from jaxlogreg.inputs.arrival import check_indexes, check_missing, complete_rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
 from jaxlogreg.inputs.labels import Labels
-from jaxlogreg.inputs.numbers import some_of
+from jaxlogreg.inputs.numbers import is_frame, some_of
 from jaxlogreg.inputs.request import Request, takes_a_request
 from jaxlogreg.inputs.validation import parts_of
 from jaxlogreg.interface.progress_bar import showing
@@ -21,13 +22,15 @@ from jaxlogreg.interface.text import about
 from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.runtime import costs
-from jaxlogreg.runtime.threads import cpu_cores, map_sharing_cores, quiet_blas
+from jaxlogreg.runtime.threads import cpu_cores, map_in_threads, quiet_blas, sharing_cores
 from jaxlogreg.runtime.timing import stopwatch
+from jaxlogreg.scores.registry import as_a_list, scores_that_suit
 from jaxlogreg.sweeps.grid import read_grids
 from jaxlogreg.sweeps.preparer import Question
 from jaxlogreg.sweeps.probes.layer import Layer, Pair, Target, sweep_layer
 from jaxlogreg.sweeps.probes.named import Named, shape_of
 from jaxlogreg.sweeps.probes.result import Sweeps
+from jaxlogreg.sweeps.scoring.selection import NEEDS_HELD_OUT
 
 _Places = dict[Hashable, list[Hashable]]  # a target -> some sets of features
 _MOST_NAMED = 4  # targets or sets of features, in one warning
@@ -76,26 +79,35 @@ def sweep_many(
     with stopwatch() as timing:
         features, labels = Named.of_features(X), Named.of_targets(Y)
         held_features, held_labels = _held_out(request, features, labels)
-        targets = [_target(index, labels, held_labels, request) for index in range(len(labels.names))]
+        targets = _targets(labels, held_labels, request)
 
         def layer_at(index: int) -> Layer:
-            return Layer(features.names[index], features.at(index), held_features and held_features.at(index))
+            held_X = None if held_features is None else held_features.at(index)
+            return Layer(features.names[index], features.at(index), held_X)
 
         indices = range(len(features.names))
-        cells = max(_checked_size(layer_at(index), targets, request) for index in indices)
+        cells = 0  # in the largest layer
+        for layer in map(layer_at, indices):
+            _check_layer(layer, targets, request)
+            cells = max(cells, math.prod(shape_of(layer.X)))
+        del layer  # it may be a copy from a file
         if request.checkpoint is not None:
             Path(request.checkpoint).mkdir(exist_ok=True)
         n_pairs = len(indices) * len(targets)
-        with showing(f"{n_pairs:,} sweeps", n_pairs) as bar, quiet_blas():
+        n_threads = min(_layers_at_once(question, cells), len(indices))
+        with showing(f"{n_pairs:,} sweeps", n_pairs) as bar, quiet_blas(), sharing_cores(n_threads):
 
             def of_layer(index: int) -> list[Pair]:
                 return sweep_layer(layer_at(index), targets, question, refit, bar)
 
-            pairs = list(map_sharing_cores(of_layer, indices, _layers_at_once(question, cells)))
+            pairs = list(map_in_threads(of_layer, indices, n_threads))
         _warn_by_name(pairs, features.names, labels.names)
         outcomes = [[pair.outcome for pair in row] for row in pairs]
         named = features.has_names, labels.has_names
-        return Sweeps(features.names, labels.names, outcomes, named, request.missing == "drop", timing())
+        found = Sweeps(features.names, labels.names, outcomes, named, request.missing == "drop", timing())
+    if cv is None and request.validation is None and np.isnan(found.best_scores[found.select]).all():
+        warn(NEEDS_HELD_OUT)
+    return found
 
 
 def _held_out(request: Request, features: Named, labels: Named) -> tuple[Named | None, Named | None]:
@@ -108,27 +120,36 @@ def _held_out(request: Request, features: Named, labels: Named) -> tuple[Named |
         return held_features, Named.of_targets(Y).in_the_order_of(labels.names, labels.has_names, "targets")
 
 
-def _target(index: int, labels: Named, held_labels: Named | None, request: Request) -> Target:
-    """Return one target. Raise `ValueError`, with its name, unless its values can be labels."""
-    name, own, held = labels.names[index], labels.at(index), held_labels and held_labels.at(index)
-    gaps = b""
-    for part, place in ((own, f"the target {name!r}"), (held, f"validation's target {name!r}")):
-        if part is None:
-            continue
-        with about(place):
-            if not shape_of(part):
-                raise ValueError(f"y must hold a label for each row, but is {part!r}")
-            kept = complete_rows(y=part)
-            if request.missing != "drop" and not kept.all():
-                raise ValueError(f"the label of row {kept.argmin()} is missing: to leave it out, pass missing='drop'")
-            if kept.any() and request.trials is None:
-                Labels.of(rows_kept(part, kept))
-        gaps += np.packbits(kept).tobytes()
-    return Target(name, own, held, gaps)
+def _targets(labels: Named, held_labels: Named | None, request: Request) -> list[Target]:
+    """Return the targets. Raise `ValueError`, with the name, for one whose values cannot be labels."""
+    targets, class_counts = [], []
+    for index, name in enumerate(labels.names):
+        own, held = labels.at(index), None if held_labels is None else held_labels.at(index)
+        gaps, n_classes = _gaps_and_classes(own, f"the target {name!r}", request)
+        if held is not None:
+            gaps += _gaps_and_classes(held, f"validation's target {name!r}", request)[0]
+        targets.append(Target(name, own, held, gaps, request.scores))
+        class_counts.append(n_classes)
+    return [
+        target._replace(scores=scores_that_suit(request.scores, n_classes, class_counts))
+        for target, n_classes in zip(targets, class_counts, strict=True)
+    ]
 
 
-def _checked_size(layer: Layer, targets: Sequence[Target], request: Request) -> int:
-    """Return the cells in a set of features. Raise `ValueError` now for faults that would end the study part-way."""
+def _gaps_and_classes(y: Any, place: str, request: Request) -> tuple[bytes, int]:
+    """Return which rows of y have a label, as bits, and the number of classes."""
+    with about(place):
+        if not shape_of(y):
+            raise ValueError(f"y must hold a label for each row, but is {y!r}")
+        kept = complete_rows(y=y)
+        if request.missing != "drop" and not kept.all():
+            raise ValueError(f"the label of row {kept.argmin()} is missing: to leave it out, pass missing='drop'")
+        n_classes = len(Labels.of(rows_kept(y, kept)).values) if kept.any() and request.trials is None else 2
+    return np.packbits(kept).tobytes(), n_classes
+
+
+def _check_layer(layer: Layer, targets: Sequence[Target], request: Request) -> None:
+    """Raise `ValueError` now for faults in a set of features that would end the study part-way."""
     parts = [(layer.X, [target.labels for target in targets], f"the features {layer.name!r}")]
     if layer.held_X is not None:
         parts.append(
@@ -142,19 +163,17 @@ def _checked_size(layer: Layer, targets: Sequence[Target], request: Request) -> 
                 if len(labels) != shape[0]:
                     raise ValueError(f"X has {shape[0]:,} rows, but the target {target.name!r} has {len(labels):,}")
                 check_indexes(X=X, y=labels)
-            if isinstance(X, np.ndarray):
-                if shape[1] != shape_of(layer.X)[1]:
-                    raise ValueError(f"X has {shape[1]:,} columns, and the training rows have {shape_of(layer.X)[1]:,}")
-                if X.dtype.kind == "f" and request.missing == "error":
-                    refuse_non_finite(np.asarray(X), Encoding(shape[1]))
-    return math.prod(shape_of(layer.X))
+            if shape[1] != shape_of(layer.X)[1] and not is_frame(X):  # a frame's columns are matched by name
+                raise ValueError(f"X has {shape[1]:,} columns, and the training rows have {shape_of(layer.X)[1]:,}")
+            if isinstance(X, np.ndarray) and jnp.issubdtype(X.dtype, jnp.floating) and request.missing == "error":
+                refuse_non_finite(np.asarray(X), Encoding(shape[1]))
 
 
 def _layers_at_once(question: Question, cells: int) -> int:
     """Return how many sets of features to take side by side. The exact fits to a small one cannot fill the cores."""
     request = question.request
     solvers = [solver for grid in question.grids for solver in grid.get("solver", [request.solver])]
-    scores = [question.select, *(request.scores if isinstance(request.scores, list | tuple) else [request.scores])]
+    scores = [question.select, *as_a_list(request.scores)]
     has_a_splitter = hasattr(question.cv, "get_n_splits")  # which may draw from one generator
     runs_the_users_code = request.callback or has_a_splitter or any(map(callable, scores))
     is_exact = all(isinstance(solver, str) for solver in solvers)

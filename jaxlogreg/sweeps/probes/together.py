@@ -21,7 +21,7 @@ from jaxlogreg.sweeps.splitting.folds import Folds
 from jaxlogreg.sweeps.splitting.splits import Splits
 from jaxlogreg.sweeps.study import Study
 
-_BYTES_FOR_A_ROW = 16  # of one split: a label and a weight
+_BYTES_FOR_A_ROW = 16  # a label and a weight, by which `Splits` limits how many splits are in memory at once
 
 
 def groups_to_join(studies: Sequence[Study]) -> list[list[int]]:
@@ -81,6 +81,7 @@ def _joined_folds(studies: Sequence[Study], seed: int) -> Folds:
             _labels_and_weights(studies[each], own[each], of_fold[of_study == each]) for each in np.unique(of_study)
         ]
         labels, weights = map(np.concatenate, zip(*parts, strict=True))
+        # Without folds or class weights every split has the rows' own weights, and needs no copy of them.
         are_the_rows_own = (weights == studies[0].dataset.observations.weights()).all()
         return Variant.of(np.arange(len(indices)), labels=labels, counts=None if are_the_rows_own else weights)
 
@@ -93,7 +94,7 @@ def _joined_folds(studies: Sequence[Study], seed: int) -> Folds:
 def _labels_and_weights(study: Study, folds: Folds, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the (folds, N) labels and weights that some consecutive folds train on, with any class weights."""
     observations, factors = study.dataset.observations, study.dataset.classes.factors
-    without_x = Dense(np.empty((len(observations), 0)))
+    without_x = Dense(np.empty((len(observations), 0)))  # `Rows` works out the weights, and needs no columns for that
     rows = Rows(without_x, observations.y, observations.weight, None, Placement(np.dtype(float)))
     rows = rows if factors is None else rows.with_variant(Variant.of(factors=factors))
     splits = replace(folds.training, balanced=study.shared_data.splits.balanced)
