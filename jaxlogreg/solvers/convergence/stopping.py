@@ -24,9 +24,7 @@ _BLURRED = 1e-10  # if rounding the log odds costs this much, they keep moving a
 
 _MOST_IDLE_ROUNDS = 6  # after so many reviews without progress, rounding is coarser than `gap_floor` estimates
 _LEAST_CURVATURE = 1e-16  # relative to a column's curvature; columns that agree to eight digits count as identical
-_MOSTLY_ROUNDING = (
-    0.1  # rounding excuses a slope only if it leaves this share of the promise, or a step could do better
-)
+_MOSTLY_ROUNDING = 0.1  # rounding excuses a slope only if what it cannot explain is under this share of the promise
 FINEST_TOLERANCE = 1e-10  # a smaller tolerance asks a fit only to go as far as its dtype allows
 _TOLERANCE_MULTIPLE = 3  # the true gap of a converged fit is at most this many times the tolerance
 

@@ -12,7 +12,7 @@ from jaxlogreg.arrays import Array, is_traced, xp
 from jaxlogreg.members import any_of, dot
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point
-from jaxlogreg.runtime.control import select, while_any
+from jaxlogreg.runtime.control import while_any
 
 _MOST_ITERATIONS = 1000
 _MOST_ACTIVE_SETS = 30  # guesses at which bounds are active; the solver's next step continues from the last guess
@@ -101,23 +101,21 @@ def solve_linear(
     def can_continue(at: _Iterate) -> Array:
         return (at.error > enough) & (at.size > 0)
 
-    def only_for(flags: Array, vector: Array) -> Array:
-        """In NumPy the members that have finished are given zeros, so that the model can skip them."""
-        return vector if is_traced(flags) or flags.all() else vector * flags
-
     def advance(at: _Iterate) -> _Iterate:
-        product = model.times(only_for(can_continue(at), at.search))
+        running = can_continue(at)
+        product = model.times(at.search * running if skips_the_finished else at.search)
         curvature = dot(at.search, product)
-        running = can_continue(at) & (curvature > 0)
+        running = running & (curvature > 0)
         length = xp.where(running, at.size / curvature, 0)
         step = at.step + length * at.search
         residual = at.residual - length * product
-        preconditioned, size, error = measured(only_for(running, residual))
-        error = select(running, error, at.error)
+        preconditioned, size, error = measured(residual * running if skips_the_finished else residual)
+        error = xp.where(running, error, at.error) if skips_the_finished else error
         search = preconditioned + xp.where(running, size / at.size, 0) * at.search
         return _Iterate(step, residual, search, running * size, error, at.iterations + 1)
 
     search, size, error = measured(rhs)
+    skips_the_finished = len(rhs) > 1 and not is_traced(size)  # they are given zeros, which a model in NumPy may skip
     no_step = 0 * size * search  # a NaN in the input ends the loop at once, and must reach the result
     first = _Iterate(no_step, rhs, search, size, error, np.int32(0))
     enough = reduction * error
