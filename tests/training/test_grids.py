@@ -1,6 +1,7 @@
 """A grid of optimisers is one `vmap`, and each of its runs is the run that `fit` would make alone."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -163,16 +164,16 @@ def test_the_runs_of_a_group_stop_each_by_itself(stopping):
 
 
 def test_groups_that_run_side_by_side_are_all_saved_when_one_fails(tmp_path, monkeypatch):
-    grid, reports = {"learning_rate": [0.01, 0.1], "batch_size": [1, 2, 3]}, []
+    grid, reports = {"learning_rate": [0.01, 0.1], "batch_size": [1, 2, 3]}, itertools.count()
     run = {"solver": optax.adam, "epochs": 200, "history": "epoch", "reduction": "mean", "refit": False}
 
-    def fail_at_the_third_report(_, amount):
-        reports.append(amount)
-        if len(reports) == 3:
+    def fail_at_the_first_report(_, amount):
+        """A later report may be a group's last, and then the other thread may leave nothing to resume."""
+        if next(reports) == 0:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-        patched.setattr(ProgressBar, "advance", fail_at_the_third_report)
+        patched.setattr(ProgressBar, "advance", fail_at_the_first_report)
         jlr.sweep(X, Y, grid, checkpoint=tmp_path, **run)
     heard = []
     resumed = jlr.sweep(X, Y, grid, checkpoint=tmp_path, callback=heard.append, **run)
