@@ -61,6 +61,19 @@ def time_to_accuracy(run: Callable[[Any], Any], tolerances: Iterable[Any], gap: 
     return float("inf")
 
 
+def compared(theirs: Iterable[float], ours: Iterable[float]) -> dict[str, float]:
+    """Return a race's columns of times, given the peer's and our (first call, repeat)."""
+    (their_first, their_repeat), (first, repeat) = theirs, ours
+    return {
+        "the peer's first call": their_first,
+        "ours": first,
+        "times faster": their_first / first,
+        "its repeat": their_repeat,
+        "our repeat": repeat,
+        "times faster again": their_repeat / repeat,
+    }
+
+
 def markdown(title: str, rows: list[dict[str, Any]]) -> str:
     def cell(value: Any) -> str:
         return f"{value:.3g}" if isinstance(value, float) else f"{value:,}" if type(value) is int else str(value)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxlogreg as jlr
-from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
+from benchmarks.harness import apart, best_time, chosen_sections, clocked, compared, markdown
 from benchmarks.layer_peers import differentiable, mean_loss, with_lbfgs, with_newton
 
 Layer = Callable[..., jax.Array]
@@ -95,12 +95,7 @@ def race(title: str, peers: list[str], **settings: Any) -> dict[str, Any]:
     their_first, their_repeat = np.min(list(times.values()), axis=0).tolist()
     return {
         "program": title,
-        "fastest first call": their_first,
-        "ours": first,
-        "times faster": their_first / first,
-        "fastest repeat": their_repeat,
-        "our repeat": repeat,
-        "times faster again": their_repeat / repeat,
+        **compared((their_first, their_repeat), (first, repeat)),
         "our error": errors["jaxlogreg"],
     }
 

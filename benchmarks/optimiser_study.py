@@ -20,7 +20,7 @@ import optax
 from sklearn.datasets import load_digits
 
 import jaxlogreg as jlr
-from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
+from benchmarks.harness import apart, best_time, chosen_sections, clocked, compared, markdown
 from examples import optimiser_study as example
 
 L2 = example.OBJECTIVE["l2"]
@@ -141,12 +141,7 @@ def race(title: str, **settings: Any) -> dict[str, Any]:
     )
     return {
         "study": title,
-        "first call by hand": their_first,
-        "ours": first,
-        "times faster": their_first / first,
-        "repeat by hand": their_repeat,
-        "our repeat": repeat,
-        "times faster again": their_repeat / repeat,
+        **compared((their_first, their_repeat), (first, repeat)),
         "least objective by hand": their_least,
         "our least objective": least,
     }

@@ -6,7 +6,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from benchmarks import contests, real_data, workloads
-from benchmarks.harness import GAP, apart, best_time, chosen_sections, clocked, markdown
+from benchmarks.harness import GAP, apart, best_time, chosen_sections, clocked, compared, markdown
 
 OURS = "jaxlogreg"
 _LONG = 15  # seconds; a call this long gains little from a warm process, and is made once
@@ -54,12 +54,7 @@ def race(name: str, loosest: float = 1e-2, **settings: Any) -> dict[str, Any]:
     row = {
         "race": name,
         "fastest peer": min(peers, key=peers.__getitem__),
-        "its first call": theirs.first,
-        "ours": ours.first,
-        "times faster": theirs.first / ours.first,
-        "its repeat": theirs.repeat,
-        "our repeat": ours.repeat,
-        "times faster again": theirs.repeat / ours.repeat,
+        **compared((theirs.first, theirs.repeat), (ours.first, ours.repeat)),
         "at the default tol": best_time(lambda: contest.ours(None)),
     }
     print(row, file=sys.stderr)

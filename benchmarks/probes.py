@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 
 import jaxlogreg as jlr
 from benchmarks import real_data
-from benchmarks.harness import GAP, apart, best_time, chosen_sections, clocked, markdown
+from benchmarks.harness import GAP, apart, best_time, chosen_sections, clocked, compared, markdown
 from benchmarks.workloads import objective
 
 _WIDTH = 768
@@ -111,15 +111,7 @@ def race(title: str, settings: dict[str, Any]) -> dict[str, Any]:
         seconds(with_scikit_learn, [1e-4, 1e-5, 1e-6, 1e-7, 1e-8]),
         seconds(with_jaxlogreg, [1e-6, 1e-7, 1e-8]),
     )
-    return {
-        "race": title,
-        "scikit-learn's first call": theirs[0],
-        "ours": ours[0],
-        "times faster": theirs[0] / ours[0],
-        "its repeat": theirs[1],
-        "our repeat": ours[1],
-        "times faster again": theirs[1] / ours[1],
-    }
+    return {"race": title, **compared(theirs, ours)}
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy import sparse
 
 import jaxlogreg as jlr
 from benchmarks import device_data
-from benchmarks.harness import apart, best_time, chosen_sections, clocked, markdown
+from benchmarks.harness import apart, best_time, chosen_sections, clocked, compared, markdown
 from benchmarks.training_peers import OPTIMISERS, Study, with_optax, with_pytorch
 
 
@@ -70,12 +70,7 @@ def race(title: str, **settings: Any) -> dict[str, Any]:
     return {
         "study": title,
         "fastest peer": min(results, key=lambda name: results[name][1]),
-        "its first call": their_first,
-        "ours": first,
-        "times faster": their_first / first,
-        "its repeat": their_repeat,
-        "our repeat": repeat,
-        "times faster again": their_repeat / repeat,
+        **compared((their_first, their_repeat), (first, repeat)),
         "its least loss": their_loss,
         "our least loss": loss,
     }

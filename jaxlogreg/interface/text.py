@@ -39,6 +39,12 @@ def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text)
 
 
+def in_one_line(error: Exception) -> str:
+    """Return an error's type, and the first line of its message."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 @contextmanager
 def about(place: str) -> Iterator[None]:
     """Say where any `ValueError` has arisen, as in "the features 'late'"."""

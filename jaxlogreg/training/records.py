@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array
+from jaxlogreg.interface.text import in_one_line
 from jaxlogreg.objective.params import Params, from_theta
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import equal_chunk_size, in_chunks
@@ -68,10 +69,9 @@ def _traced(name: str, function: Callable[[Params], Any], theta: jax.ShapeDtypeS
     try:
         return Lifted.of(of_theta, theta)
     except Exception as error:  # of any kind, from code that is not ours
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         raise ValueError(
             f"record[{name!r}] must take `Params` and return one real number or array. It is compiled, so write it in "
-            f"jax.numpy, as for jit. It raised {reason}"
+            f"jax.numpy, as for jit. It raised {in_one_line(error)}"
         ) from error
 
 

@@ -31,6 +31,7 @@ from jaxlogreg.sweeps.probes.layer import Layer, Pair, Target, sweep_layer
 from jaxlogreg.sweeps.probes.named import Named, shape_of
 from jaxlogreg.sweeps.probes.result import Sweeps
 from jaxlogreg.sweeps.scoring.selection import NEEDS_HELD_OUT
+from jaxlogreg.sweeps.splitting.folds import is_a_splitter
 
 _Places = dict[Hashable, list[Hashable]]  # a target -> some sets of features
 _MOST_NAMED = 4  # targets or sets of features, in one warning
@@ -174,7 +175,7 @@ def _layers_at_once(question: Question, cells: int) -> int:
     request = question.request
     solvers = [solver for grid in question.grids for solver in grid.get("solver", [request.solver])]
     scores = [question.select, *as_a_list(request.scores)]
-    has_a_splitter = hasattr(question.cv, "get_n_splits")  # which may draw from one generator
+    has_a_splitter = is_a_splitter(question.cv)  # which may draw from one generator
     runs_the_users_code = request.callback or has_a_splitter or any(map(callable, scores))
     is_exact = all(isinstance(solver, str) for solver in solvers)
     if (

@@ -23,7 +23,7 @@ from jaxlogreg.objective.sums import data_hessian
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.programs import fetch
 from jaxlogreg.scores.held_out import Scores
-from jaxlogreg.scores.registry import higher_is_better, name_of, read_scores
+from jaxlogreg.scores.registry import as_a_list, higher_is_better, name_of, read_scores
 from jaxlogreg.solvers.planning import check_hessian_fits
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import Status
@@ -87,9 +87,7 @@ def without_rankings(scores: Scores, request: Request, select: Any) -> Scores:
 
     Leaving out a row lowers the rate of its own class, so a ranking of rows across those fits is far too pessimistic.
     """
-    is_a_list = np.iterable(request.scores) and not isinstance(request.scores, str)
-    asked: Any = request.scores if is_a_list else [request.scores]
-    rankings = [name for name in map(name_of, [*asked, select]) if name in _RANKINGS]
+    rankings = [name for name in map(name_of, [*as_a_list(request.scores), select]) if name in _RANKINGS]
     if rankings:
         raise ValueError(f"under cv='loo', {rankings[0]} would be far too low: use folds, as in cv=5")
     return Scores(tuple(score for score in scores.each if score.name not in _RANKINGS))

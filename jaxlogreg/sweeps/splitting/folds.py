@@ -185,12 +185,17 @@ class Folds:
         )
 
 
+def is_a_splitter(cv: Any) -> bool:
+    """Return whether `cv` makes its own folds, as scikit-learn's splitters do. Text and tensors have a `split` too."""
+    return hasattr(cv, "split") and not (isinstance(cv, str) or hasattr(cv, "shape"))
+
+
 def read_cv(cv: Any, X: Any, y: Any, dataset: Dataset) -> Any:
     """Return `cv` in a form that `Folds.of` takes. A splitter is turned into its pairs of indices.
 
     The splitter sees all the rows as they were given, before any were dropped.
     """
-    if not hasattr(cv, "split") or isinstance(cv, str) or hasattr(cv, "shape"):  # a tensor has a `split` too
+    if not is_a_splitter(cv):
         return cv
     # A dropped row borrows the label and the cluster of the kept row before it, unless its own label can be read.
     nearest_kept = slice(None) if dataset.kept is None else dataset.kept.cumsum() - 1

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, pytree, static
+from jaxlogreg.interface.text import in_one_line
 from jaxlogreg.objective.params import Params
 from jaxlogreg.training.rules import Objectives, ValueAndGradient
 from jaxlogreg.training.rules.lifted import Lifted
@@ -238,5 +239,5 @@ def _refusal(cause: Exception) -> ValueError:
     """Return an error that names the part of the optimiser at fault."""
     functions = [frame.f_code.co_qualname for frame, _ in traceback.walk_tb(cause.__traceback__)]
     makers = [name.partition(".")[0] for name in functions if ".<locals>." in name and name[0] != "_"]
-    reason = f"{type(cause).__name__}: {str(cause).strip().partition(chr(10))[0]}"
+    reason = in_one_line(cause)
     return ValueError(f"the optimiser cannot be stepped under jit, in {(makers or ['update'])[-1]}. {reason}")
