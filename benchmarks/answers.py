@@ -1,11 +1,16 @@
-"""Does a device give the right answers? Each case runs there in float32, and in NumPy in float64."""
+"""Does a device give the right answers? Each case runs there in float32, and on the CPU in float64."""
 
+import os
+import traceback
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pyarrow
 import scipy.sparse
 
@@ -16,6 +21,36 @@ ALLOWED = 1e-3  # of the largest value
 X, Y = workloads.dense(4000, 8)
 Y3 = workloads.dense(4000, 8, classes=3)[1]
 TIMED = np.c_[X[:, 1:], 1.7e9 + 86_400 * X[:, 0]].astype(np.float32)  # with a Unix time
+
+
+def _held_out_losses(dtype: Any, grid: dict[str, Any]) -> Any:
+    rows = X.astype(dtype)
+    run = {"solver": optax.adam, "epochs": 3, "reduction": "mean", "validation": (rows[3000:], Y3[3000:])}
+    return jlr.sweep(rows[:3000], Y3[:3000], grid, refit=False, **run).scores["log_loss"]
+
+
+def training_sweep(dtype: Any) -> Any:
+    return _held_out_losses(dtype, {"learning_rate": [0.003, 0.01, 0.03], "batch_size": [100]})
+
+
+def study_of_batch_size(dtype: Any) -> Any:
+    return _held_out_losses(dtype, {"learning_rate": [0.01], "batch_size": [50, 500]})
+
+
+def solve_under_vmap(dtype: Any) -> Any:
+    with jax.enable_x64(dtype == np.float64):
+        fit_each = jax.jit(jax.vmap(lambda X, y: jlr.solve(X, y, l2=1.0).params.coef))
+        return np.asarray(fit_each(X.astype(dtype).reshape(20, 200, -1), Y.astype(np.int32).reshape(20, 200)))
+
+
+def sweep_many(dtype: Any) -> Any:
+    found = jlr.sweep_many(np.stack([X, abs(X)]).astype(dtype), np.c_[Y, Y3 > 0], {"l2": [1.0, 30.0]}, cv=2)
+    return found.best_scores["log_loss"]
+
+
+def exact_fit(dtype: Any) -> Any:
+    rows, labels = workloads.dense(100_000, 128)  # enough for an accelerator to compile the solver's loop
+    return jlr.fit(rows.astype(dtype), labels, l2=1.0).coef
 
 
 def probabilities(dtype: Any) -> Any:
@@ -47,13 +82,36 @@ def stream(dtype: Any) -> Any:
     return jlr.fit_stream(lambda: zip(np.split(X.astype(dtype), 2), np.split(Y, 2), strict=True), l2=1.0).coef
 
 
+CASES = {
+    "a training sweep": training_sweep,
+    "a study of batch size": study_of_batch_size,
+    "solve under vmap": solve_under_vmap,
+    "sweep_many": sweep_many,
+    "a large exact fit": exact_fit,
+    "probabilities, with a Unix time": probabilities,
+    "standard errors": standard_errors,
+    "three classes": three_classes,
+    "sparse rows": sparse_rows,
+    "categories": categories,
+    "an L1 path with folds": l1_path_with_folds,
+    "a stream": stream,
+}
+
+
 def error_of(case: Callable[[Any], Any]) -> float:
-    expected = case(np.float64)  # so small that it runs in NumPy, unless a device is named
-    with jax.default_device(jax.devices()[0]):
-        return float(abs(case(np.float32) - expected).max() / abs(expected).max())
+    """Return the largest error, as a share of the largest value. A case that raises has an infinite error."""
+    try:
+        with jax.default_device("cpu"):
+            expected = case(np.float64)
+        with jax.default_device(jax.devices()[0]):  # or a small fit would run in NumPy
+            return float(abs(case(np.float32) - expected).max() / abs(expected).max())
+    except Exception:
+        traceback.print_exc()
+        return np.inf
 
 
-def answers() -> list[dict[str, Any]]:
-    cases = probabilities, standard_errors, three_classes, sparse_rows, categories, l1_path_with_folds, stream
-    errors = {case.__name__.replace("_", " "): error_of(case) for case in cases}
-    return [{"case": name, "error": error, "right": error <= ALLOWED} for name, error in errors.items()]
+def errors() -> dict[str, float]:
+    """The cases go side by side, since nearly all their time is compilation."""
+    warnings.simplefilter("ignore", jlr.FitWarning)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return dict(zip(CASES, pool.map(error_of, CASES.values()), strict=True))

@@ -7,6 +7,7 @@ import time
 import tomllib
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,14 @@ GAP = 1e-6  # every contender must come this near the optimum, as a share of the
 
 
 def chosen_sections(description: str | None) -> dict[str, Any]:
+    """Return `read_sections`, and print what machine they will run on."""
+    sections = read_sections(description)
+    print(apart(machine), flush=True)  # so that this process leaves the device to those that measure
+    return sections
+
+
+def read_sections(description: str | None) -> dict[str, Any]:
+    """Return the sections of the config that the command line asks for."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("config", type=Path)
     parser.add_argument("sections", nargs="*", help="of the config; all by default")
@@ -24,12 +33,25 @@ def chosen_sections(description: str | None) -> dict[str, Any]:
     if strangers := set(arguments.sections) - config.keys():
         parser.error(f"{arguments.config} has no {sorted(strangers)}; it has {list(config)}")
     warnings.simplefilter("ignore")  # peers complain of the loose tolerances that are tried first
-    print(apart(machine), flush=True)  # so that this process leaves the device to those that measure
     return {name: config[name] for name in arguments.sections or config}
 
 
 def machine() -> str:
     return f"{jax.devices()[0].device_kind} x {jax.device_count()}, {os.cpu_count()} cores, JAX {jax.__version__}"
+
+
+def full_precision() -> str | None:
+    """Return the precision at which a peer keeps all of float32's digits. On a CPU the default does, and is quicker."""
+    return None if jax.default_backend() == "cpu" else "highest"
+
+
+def start_pytorch() -> None:
+    """Load what PyTorch would load on the clock, at an optimiser's first step and at a GPU's first product."""
+    import torch
+
+    weights = torch.ones((2, 2), device="cuda" if jax.default_backend() == "gpu" else "cpu", requires_grad=True)
+    (weights @ weights).sum().backward()
+    torch.optim.SGD([weights], 1.0).step()
 
 
 def clocked(run: Callable[[], Any]) -> tuple[float, Any]:
@@ -47,9 +69,9 @@ def best_time(run: Callable[[], Any], budget: float = 4.0) -> float:
 
 
 def apart(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """In a fresh process."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args, keywords)
+    """Call the function in a fresh process. Raise `BrokenProcessPool` if that process dies."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args, **keywords).result()
 
 
 def time_to_accuracy(run: Callable[[Any], Any], tolerances: Iterable[Any], gap: Callable[[Any], float]) -> float:

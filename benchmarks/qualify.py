@@ -1,110 +1,117 @@
-"""Checks the default device's answers, then measures it. The report is Markdown, for docs/benchmarks.md.
+"""Checks the default device's answers against the CPU's, and races it beside optax and PyTorch written by hand.
 
-Each part has a fresh process, so its first call is a real one. Data are made on the device before the clock starts.
+Each contender has a fresh process, so its first call is a real one, and its death ends nothing else. Data are made on
+the device before the clock starts. The result is one table, in Markdown.
 """
 
-import functools
-import itertools
+import math
 import os
+import signal
+import sys
 import time
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-import jaxlogreg as jlr
-from benchmarks import device_data, device_peers, training
-from benchmarks.answers import answers
-from benchmarks.harness import apart, best_time, chosen_sections, clocked, machine, markdown, time_to_accuracy
-from jaxlogreg.inputs.dataset import read_dataset
-from jaxlogreg.inputs.request import Request
-from jaxlogreg.objective.likelihoods import Bernoulli
-from jaxlogreg.objective.sums import loss_and_gradient
-from jaxlogreg.runtime import costs
+from benchmarks import answers, exact_races, training
+from benchmarks.harness import apart, machine, markdown, read_sections
+from jaxlogreg.interface.text import in_one_line
 
 REPORT = Path("results/qualify.md")
-_SECONDS_EACH = 30  # after which a contender tries no tighter setting, so that the whole takes under ten minutes
-Rows = list[dict[str, Any]]
+MOST_SECONDS = 540  # for all the processes together
+_OVER_AN_EQUAL_SHARE = 3  # of the time that is left, which one process may take
+
+Times = tuple[float, float] | str  # a first call and a repeat, or why there are none
 
 
-def passes(rows: int, columns: int, block_megabytes: list[int]) -> Rows:
-    """The loss and its gradient, with X counted once, beside a plain sum of X. A CPU has one size of block."""
-    X, y = device_data.problem(rows, columns)
-    add_up, dataset = jax.jit(jnp.sum), read_dataset(X, y, Request(), on_device=True)
-    plain, data, table = best_time(lambda: add_up(X)), dataset.observations.place(dataset.spec(Request())), []
-    data = replace(data, centre=data.typical_row())
-    for megabytes in block_megabytes if data.placement.accelerated else [None]:
-        with mock.patch.object(costs, "ACCELERATOR_BLOCK_BYTES", megabytes and megabytes << 20):
-            seconds = best_time(lambda: data.total(loss_and_gradient, Bernoulli(), np.full((1, 1, columns + 1), 0.01)))
-        speeds = {"GB/s": X.nbytes / seconds / 1e9, "a plain sum's GB/s": X.nbytes / plain / 1e9}
-        table.append({"block, MB": megabytes or "", "pass, s": seconds, **speeds, "share": plain / seconds})
-    return table
+class Runner:
+    """Runs a known number of jobs, each in a fresh process, and all within a limit of time."""
+
+    def __init__(self, n_jobs: int, seconds: float) -> None:
+        self._jobs_left, self._deadline = n_jobs, time.monotonic() + seconds
+
+    def run(self, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+        """Return the function's result, or else a few words that say what became of its process."""
+        began = time.monotonic()
+        seconds = int((self._deadline - began) * min(1, _OVER_AN_EQUAL_SHARE / self._jobs_left))
+        self._jobs_left -= 1
+        if seconds < 1:
+            return "out of time"
+        try:
+            return apart(_with_an_alarm, seconds, function, *args, **keywords)
+        except BrokenProcessPool:
+            return "out of time" if time.monotonic() - began >= seconds else "died"
+        except Exception as error:  # of any kind, such as a lack of memory
+            print(f"{type(error).__name__}: {in_one_line(error)}", file=sys.stderr)
+            return "failed"
 
 
-def race(rows: int, columns: int, classes: int = 2, strengths: int = 1) -> Rows:
-    """Every contender reaches a gap of 1e-6 at every strength, or has infinite times."""
-    warnings.simplefilter("ignore")
-    X, y = device_data.problem(rows, columns, classes)
-    l2 = np.geomspace(100.0 if strengths == 1 else 1e5, 1, strengths).tolist()
-
-    def ours(tol: float | None) -> list[Any]:
-        if strengths == 1:
-            return [jlr.fit(X, y, l2=l2[0], tol=tol).params]
-        found = jlr.sweep(X, y, {"l2": l2}, tol=tol, refit=False)
-        return list(zip(found.coef[:, 0], found.intercept[:, 0], strict=True))
-
-    def objectives(fits: list[Any]) -> np.ndarray:
-        return np.array([device_data.objective(X, y, *fit, each) for fit, each in zip(fits, l2, strict=True)])
-
-    least = functools.cache(lambda: objectives(ours(None)))
-    contenders = {"jaxlogreg": (ours, (1e-6, 1e-7, 1e-8))} | device_peers.installed(X, y, classes, l2)
-    times = {
-        name: _times(*entry, lambda fits: max(objectives(fits) / least() - 1)) for name, entry in contenders.items()
-    }
-    title, (our_first, our_repeat) = f"{strengths} x {rows:,} x {columns}, {classes:,} classes", times["jaxlogreg"]
-    return [
-        {title: name, "first call, s": first, "over ours": first / our_first}
-        | {"repeat, s": repeat, "repeat over ours": repeat / our_repeat}
-        for name, (first, repeat) in times.items()
-    ]
+def _with_an_alarm(seconds: int, function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    signal.alarm(seconds)  # which ends the process, even inside compiled code
+    return function(*args, **keywords)
 
 
-def _times(run: Callable[[Any], Any], settings: Sequence[Any], gap: Callable[[Any], float]) -> tuple[float, float]:
-    """Return (first call, repeat). The first call is a repeat, plus what the very first run cost beyond its own."""
-    start_up = clocked(lambda: run(settings[0]))[0] - clocked(lambda: run(settings[0]))[0]
-    deadline = time.perf_counter() + _SECONDS_EACH
-    repeat = time_to_accuracy(run, itertools.takewhile(lambda _: time.perf_counter() < deadline, settings), gap)
-    return max(start_up, 0) + repeat, repeat
+def race(runner: Runner, names: list[str], settings: dict[str, Any]) -> dict[str, Times]:
+    """Return each contender's times. The settings of an exact race name it, and any others are of training runs."""
+    times: dict[str, Times] = {}
+    least = None
+    for name in names:
+        if "race" in settings:
+            found = runner.run(exact_races.contend, name, least, **settings)
+            least = getattr(found, "least", least)
+        else:
+            found = runner.run(training.contend, name, **settings)
+        times[name] = found if isinstance(found, str) else found[:2] if math.isfinite(found[1]) else "gap not reached"
+        print(f"  {name}: {times[name]}", file=sys.stderr, flush=True)
+    return times
+
+
+def row_of(title: str, error: float | str, names: list[str], times: dict[str, Times]) -> dict[str, Any]:
+    """Return a row of the table. Each ratio is to the faster peer, and a case that is not raced has no times."""
+    row = {"workload": title, "error against the CPU": error}
+    for index, call in enumerate(["first call", "repeat"]):
+        seconds = {name: own if isinstance(own, str) else own[index] for name, own in times.items()}
+        shown = [own if isinstance(own, str) else f"{own:.3g}" for own in seconds.values()]
+        peers = [own for name, own in seconds.items() if name != "jaxlogreg" and not isinstance(own, str)]
+        has_a_ratio = peers and not isinstance(seconds["jaxlogreg"], str)
+        row[f"{call}, s: {', '.join(names)}"] = ", ".join(shown)
+        row[f"{call}: times faster"] = min(peers) / seconds["jaxlogreg"] if has_a_ratio else ""
+    return row
+
+
+def _describe() -> tuple[str, str]:
+    return machine(), jax.default_backend()
 
 
 def main() -> None:
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the peers need some of the GPU
-    os.environ.setdefault("SCIPY_ARRAY_API", "1")  # for scikit-learn on it
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch needs some of the GPU
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
-    sections, size = chosen_sections(__doc__), "cpu" if apart(jax.default_backend) == "cpu" else "accelerator"
+    os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # which PyTorch would not follow
+    began, sections = time.monotonic(), read_sections(__doc__)
+    description, backend = apart(_describe)
+    names = ["jaxlogreg", "optax", *(["PyTorch"] if find_spec("torch") and backend != "tpu" else [])]
+    runner = Runner(1 + len(sections) * len(names), MOST_SECONDS - (time.monotonic() - began))
+
+    found = runner.run(answers.errors)
+    errors = dict.fromkeys(answers.CASES, found) if isinstance(found, str) else found
+    times = {}
+    for title, sizes in sections.items():
+        print(title, file=sys.stderr, flush=True)
+        times[title] = race(runner, names, sizes["cpu" if backend == "cpu" else "accelerator"])
+
+    rows = [row_of(title, error, names, times.get(title, {})) for title, error in errors.items()]
+    table = markdown(description, rows)
     REPORT.parent.mkdir(exist_ok=True)
-    with REPORT.open("w", encoding="utf-8") as report:
-
-        def publish(title: str, rows: Rows) -> None:
-            for file in (report, None):
-                print(markdown(title, rows), file=file, flush=True)
-
-        print(f"### {apart(machine)}", file=report)
-        publish("Largest errors against float64", checked := apart(answers))
-        if not all(row["right"] for row in checked):
-            raise SystemExit("This device gives wrong answers, so its speed was not measured.")
-        for name, sizes in sections.items():
-            if name == "training":
-                publish("Training", [training.race(title, **study) for title, study in sizes[size].items()])
-            else:
-                publish(name.capitalize(), apart(passes if name == "passes" else race, **sizes[size]))
-    print(f"\nThe report is in {REPORT}")
+    REPORT.write_text(table.lstrip() + "\n", encoding="utf-8")
+    print(f"{table}\n\nThat took {time.monotonic() - began:.0f} s. The table is also in {REPORT}.")
+    if wrong := [title for title, error in errors.items() if isinstance(error, str) or not error <= answers.ALLOWED]:
+        raise SystemExit(f"These answers are wrong or missing, so do not trust this device: {', '.join(wrong)}.")
+    if unfinished := [title for title, own in times.items() if isinstance(own["jaxlogreg"], str)]:
+        raise SystemExit(f"jaxlogreg did not finish: {', '.join(unfinished)}.")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy import sparse
 
 import jaxlogreg as jlr
 from benchmarks import device_data
-from benchmarks.harness import apart, best_time, chosen_sections, clocked, compared, markdown
+from benchmarks.harness import apart, best_time, chosen_sections, clocked, compared, markdown, start_pytorch
 from benchmarks.training_peers import OPTIMISERS, Study, with_optax, with_pytorch
 
 
@@ -50,10 +50,8 @@ def contend(
 ) -> tuple[float, float, float]:
     """Return (a first call's seconds, a repeat's, the least held-out loss). `rates` is (lowest, highest, how many)."""
     warnings.simplefilter("ignore")
-    if name == "PyTorch":  # which loads much of itself at an optimiser's first step
-        import torch
-
-        torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1.0).step()
+    if name == "PyTorch":
+        start_pytorch()
     train, held_out = clocked(lambda: halves(data))[1]
     classes, sizes = int(train[1].max()) + 1, tuple(batch_sizes) or (len(train[1]),)
     study = Study(optimiser, tuple(np.geomspace(*rates).tolist()), sizes, epochs, seeds, classes if classes > 2 else 1)

@@ -1,7 +1,8 @@
 """The training loops that a researcher would write: optax under `vmap` and `scan`, and PyTorch.
 
 Each trains every rate of a study at one batch size and seed, takes the training and the held-out loss after each
-epoch, and returns each rate's last held-out loss.
+epoch, and returns each rate's last held-out loss. As in jaxlogreg, a GPU multiplies minibatches in TF32, and keeps
+every digit in a product with all the rows.
 """
 
 import functools
@@ -12,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from scipy import sparse
+
+from benchmarks.harness import full_precision
 
 OPTIMISERS = {
     "adam": lambda learning_rate: optax.adam(learning_rate),
@@ -51,9 +54,12 @@ def with_optax(study: Study, train: Any, held_out: Any) -> np.ndarray:
     return np.array([_optax_runs(study, size, n_features, train, held_out) for size in study.batch_sizes])[..., -1, 1]
 
 
-def _mean_loss(params: Any, X: Any, y: Any) -> jax.Array:
+def _mean_loss(params: Any, X: Any, y: Any, precision: str | None = None) -> jax.Array:
     kernel, bias = params
-    z = bias + ((kernel[X.columns] * X.values[..., None]).sum(1) if isinstance(X, Padded) else X @ kernel)
+    if isinstance(X, Padded):
+        z = bias + (kernel[X.columns] * X.values[..., None]).sum(1)
+    else:
+        z = bias + jnp.matmul(X, kernel, precision=precision)
     if len(bias) == 1:
         return optax.sigmoid_binary_cross_entropy(z[:, 0], y).mean()
     return optax.softmax_cross_entropy_with_integer_labels(z, y).mean()
@@ -61,7 +67,7 @@ def _mean_loss(params: Any, X: Any, y: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _optax_runs(study: Study, batch_size: int, n_features: int, train: Any, held_out: Any) -> jax.Array:
-    n_rows = len(train[1])
+    n_rows, full = len(train[1]), full_precision()
 
     def run(seed: jax.Array, rate: Any) -> jax.Array:
         optimiser = OPTIMISERS[study.optimiser](rate)
@@ -78,8 +84,8 @@ def _optax_runs(study: Study, batch_size: int, n_features: int, train: Any, held
                 order = jax.random.permutation(key, n_rows)[n_rows % batch_size :]
                 at = jax.lax.scan(on_rows, at, order.reshape(-1, batch_size))[0]
             else:
-                at = step(at, train)
-            return at, jnp.stack([_mean_loss(at[0], *rows) for rows in (train, held_out)])
+                at = step(at, (*train, full))
+            return at, jnp.stack([_mean_loss(at[0], *rows, full) for rows in (train, held_out)])
 
         params = jnp.zeros((n_features, study.outputs)), jnp.zeros(study.outputs)
         keys = jax.random.split(jax.random.key(seed), study.epochs)
@@ -139,10 +145,12 @@ def _pytorch_runs(study: Study, batch_size: int, seed: int, train: Any, held_out
 
     torch.manual_seed(seed)
     for _ in range(study.epochs):
+        torch.backends.cuda.matmul.allow_tf32 = batch_size < len(y)
         for batch in batches():
             optimiser.zero_grad()
             mean_losses(*batch).sum().backward()
             optimiser.step()
+        torch.backends.cuda.matmul.allow_tf32 = False
         with torch.no_grad():
             _, held_out_losses = mean_losses(*train), mean_losses(*held_out)
     return held_out_losses.cpu().numpy()

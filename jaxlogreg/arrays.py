@@ -106,7 +106,8 @@ def nonzero(divisor: Array) -> Array:
 def matmul(a: Array, b: Array, precision: Any = None) -> Array:
     """Return a @ b. Where all members share b, that is one matrix product.
 
-    Every product goes through here: left alone, a GPU multiplies float32 in TF32, and a TPU in bfloat16.
+    Every product goes through here, and by default keeps every digit. Left alone, a GPU multiplies float32 in
+    TF32, and a TPU in bfloat16.
     """
     b = b[0] if b.ndim == a.ndim == 3 and len(b) == 1 else b
     if not (type(a) is type(b) is np.ndarray) and in_jax(a, b):

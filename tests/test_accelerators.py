@@ -122,6 +122,7 @@ def test_an_l1_path_in_working_sets(layout):
 def test_resamples_targets_and_optimisers(lowered):
     def run():
         adam = {"solver": optax.adam, "batch_size": 100, "tol": 0, "max_steps": 20, "refit": False}
+        adam["precision"] = "highest"  # or its steps would be rounded, as a plain loop's are
         return [
             jlr.bootstrap(X, Y, 3, class_weight="balanced").coef,
             jlr.fit_many(X, np.c_[Y, Y3 == 0], l1=20.0).coef,

@@ -16,13 +16,13 @@ import scipy.sparse
 from jaxlogreg.checkpoints import earlier_rules
 from jaxlogreg.checkpoints.identity import KIND, Fields, run_key, versions
 from jaxlogreg.checkpoints.store import Checkpoint, Saved, StoredFile, SweepCheckpoint
-from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.observations import Observations, row_shards
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.matrix.host import Codes, slices
+from jaxlogreg.runtime.processes import Processes
 from jaxlogreg.training.config import StepConfig
 from jaxlogreg.training.rules.gradient_descent import GradientDescent
 from jaxlogreg.training.training_set import Run, TrainingSet
@@ -32,10 +32,10 @@ _OF_RUNS = ("batch_size", "seed", "reduction", "label_smoothing", "history", "pa
 _OF_EXACT_FITS = ("solver", "max_steps", "seed", "reduction", "label_smoothing", "firth", "history", "goal")
 
 
-def of_rows(dataset: Dataset, validation: Observations | None, request: Request, gather: Gather) -> Fields:
+def of_rows(dataset: Dataset, validation: Observations | None, request: Request, processes: Processes) -> Fields:
     """Return the identity of rows in memory."""
     weighted = {} if dataset.classes.factors is None else {"score_class_weights": bool(request.score_class_weights)}
-    return {"data": gather(_checksum_of_rows(dataset.weighted(), validation))} | weighted
+    return {"data": processes.gather(_checksum_of_rows(dataset.weighted(), validation))} | weighted
 
 
 def of_stream(source: Source, dataset: Dataset, validation: Observations | None, request: Request) -> Fields:
@@ -108,7 +108,7 @@ def restore_sweep(
             checkpoint.add_stored(state, finished)
             checkpoint.put(state, finished)
     checkpoint.write()
-    if jax.process_index():
+    if not checkpoint.processes.is_first:
         return
     for path in checkpoint.path.iterdir():
         if refit := re.fullmatch(r"refit-(\d{1,6})-(\d+)\.safetensors", path.name):

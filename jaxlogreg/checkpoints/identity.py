@@ -14,7 +14,6 @@ import numpy as np
 import scipy.sparse
 
 from jaxlogreg.checkpoints.digests import digest, digest_of_arrays, outline_of, wiring_of
-from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.observations import Observations, row_shards
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
@@ -23,6 +22,7 @@ from jaxlogreg.matrix.host import Codes, HostMatrix, slices
 from jaxlogreg.objective.likelihoods import count_outputs
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
+from jaxlogreg.runtime.processes import Processes
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.training.records import Records
 from jaxlogreg.training.row_loss import RowLoss
@@ -46,10 +46,10 @@ class DataIdentity(NamedTuple):
     earlier: Callable[[], Fields]  # returns what an earlier format would have stored: see `earlier.py`
 
 
-def record_of_rows(dataset: Dataset, validation: Observations | None, request: Request, gather: Gather) -> Fields:
+def record_of_rows(dataset: Dataset, validation: Observations | None, request: Request, processes: Processes) -> Fields:
     """Return the record of the rows in memory of all the processes. Their order counts, as it does for a shuffle."""
     record = _of_observations("data", dataset.observations) | _beside_the_rows(dataset, validation, request)
-    everyone = gather(record)
+    everyone = processes.gather(record)
     return {name: [own[name] for own in everyone] for name in record}
 
 

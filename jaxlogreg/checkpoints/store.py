@@ -10,13 +10,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self
 
-import jax
 import numpy as np
 
 from jaxlogreg.checkpoints.digests import digest
 from jaxlogreg.checkpoints.identity import KIND, RECORD, DataIdentity, Fields, differences, setting_key_of
-from jaxlogreg.data.hosts import Gather, alone, from_the_first_process
 from jaxlogreg.model.file import read_record, write_record
+from jaxlogreg.runtime.processes import ALONE, Processes
 
 _LEAST_WAIT = 1.0  # seconds between writes,
 _WAIT_OVER_WRITE = 30  # and as many times as the last one took
@@ -44,8 +43,8 @@ class StoredFile(NamedTuple):
 class Checkpoint:
     """As a context, it writes on the way out, however that is left. Of many processes the first reads and writes."""
 
-    def __init__(self, path: str | os.PathLike[str], data: DataIdentity, gather: Gather = alone) -> None:
-        self.path, self.data, self.gather = Path(path), data, gather
+    def __init__(self, path: str | os.PathLike[str], data: DataIdentity, processes: Processes = ALONE) -> None:
+        self.path, self.data, self.processes = Path(path), data, processes
         self._lock, self._opened = threading.Lock(), time.perf_counter()
         self._due = self._opened + _LEAST_WAIT
         self._settings: dict[str, Fields] = {}
@@ -53,7 +52,7 @@ class Checkpoint:
         self._running: dict[str, Saved] = {}
         self._finished: dict[str, Saved] = {}  # and not yet written
         self._changed = False
-        self._stored = from_the_first_process(gather, lambda: list(map(_read, self._files())))
+        self._stored = processes.from_the_first(lambda: list(map(_read, self._files())))
 
     def open_for(self, settings: dict[str, Fields]) -> list[StoredFile]:
         """Load the stored runs, or refuse by name unless each is on these data and has one of these settings.
@@ -106,7 +105,7 @@ class Checkpoint:
     def write(self) -> None:
         with self._lock:
             began = time.perf_counter()
-            if self._changed and not jax.process_index():
+            if self._changed and self.processes.is_first:
                 self._write()
             ended, self._changed = time.perf_counter(), False
             self._due = ended + max(_LEAST_WAIT, _WAIT_OVER_WRITE * (ended - began))

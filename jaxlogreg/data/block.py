@@ -191,6 +191,9 @@ class Data(Protocol):
     def variant(self) -> Any:
         """The `Variant` that gives each member its fold, resample or target, or None if all see the plain rows."""
 
+    def budget(self) -> int:
+        """Return the bytes that a call may hold beside the rows, on each of their devices."""
+
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         """Return the sum of `term(block, *args)` over all blocks, in one pass. Unless traced, it is NumPy's float64.
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype, xp
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.matrix.csr import Csr
@@ -18,6 +17,7 @@ from jaxlogreg.matrix.host import HostMatrix, as_matrix, concatenate, stored_wid
 from jaxlogreg.matrix.sending import is_narrowed, shared_size
 from jaxlogreg.matrix.sparse import Sparse
 from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.processes import Processes
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Observations:
         sizes = [1 << size.bit_length() for size in Sparse.sizes(rows.X)] if isinstance(rows.X, Csr) else None
         return rows.sent(spec.placement, len(self), sizes=sizes)
 
-    def shard(self, spec: ModelSpec, mesh: Any, gather: Gather) -> Sharded:
+    def shard(self, spec: ModelSpec, mesh: Any, processes: Processes) -> Sharded:
         """Return this process's rows in equal shares on its devices in `mesh`. An X that is sharded so is not moved."""
         shards = row_shards(self.X)
         if shards and (mesh is None or mesh.size == len(shards)):
@@ -125,17 +125,17 @@ class Observations:
         else:
             devices = list(mesh.devices.flat)
             local_devices = [device for device in devices if device.process_index == jax.process_index()]
-            size = max(gather(math.ceil(len(self) / len(local_devices))))
+            size = max(processes.gather(math.ceil(len(self) / len(local_devices))))
             shares = [self.window(i * size, size) for i in range(len(local_devices))]
 
         parts = [share._rows(spec) for share in shares]
-        origin = _shared_origin(parts, spec.placement, gather)
-        sizes = _shared_sparse_sizes(parts, gather)
+        origin = _shared_origin(parts, spec.placement, processes)
+        sizes = _shared_sparse_sizes(parts, processes)
         placed = [
             part.sent(spec.placement.moved_to(device), size, origin, sizes=sizes, borrow=False)
             for part, device in zip(parts, local_devices, strict=True)
         ]
-        return Sharded.of(placed, devices, sum(gather(len(self))))
+        return Sharded.of(placed, devices, sum(processes.gather(len(self))))
 
     def exactly_beside(self, rows: Rows) -> Rows:
         """Return `rows`, which were placed from these observations, with passes in the device's widest float.
@@ -153,9 +153,9 @@ class Observations:
                 own = own.sent(placement, rows.shape[0])
         return replace(rows, y=own.y, weight=own.weight, offset=own.offset, outputs=outputs, variant=None)
 
-    def place_beside(self, data: Data, spec: ModelSpec, gather: Gather, padded: bool = False) -> Rows | Sharded:
+    def place_beside(self, data: Data, spec: ModelSpec, processes: Processes, padded: bool = False) -> Rows | Sharded:
         """Return these rows placed as `data` are: over the same mesh, or on one device."""
-        return self.shard(spec, data.mesh, gather) if isinstance(data, Sharded) else self.place(spec, padded)
+        return self.shard(spec, data.mesh, processes) if isinstance(data, Sharded) else self.place(spec, padded)
 
     def _rows(self, spec: ModelSpec) -> Rows:
         """Return the observations as `Rows` in the dtype of `spec`, without sending them to a device."""
@@ -183,20 +183,20 @@ def row_shards(X: HostMatrix) -> list[Any]:
     return shards if len(shards) > 1 else []
 
 
-def _shared_origin(parts: list[Rows], placement: Placement, gather: Gather) -> np.ndarray | None:
+def _shared_origin(parts: list[Rows], placement: Placement, processes: Processes) -> np.ndarray | None:
     """Return the row that every process subtracts before it narrows X, or None if X keeps its dtype."""
     if not is_narrowed(parts[0].X, placement):
         return None
-    candidates = gather(parts[0].X.typical_row().astype(float).tolist())
+    candidates = processes.gather(parts[0].X.typical_row().astype(float).tolist())
     return np.array(candidates[0])
 
 
-def _shared_sparse_sizes(parts: list[Rows], gather: Gather) -> list[int] | None:
+def _shared_sparse_sizes(parts: list[Rows], processes: Processes) -> list[int] | None:
     """Return sizes of arrays that can hold any device's part of a sparse X, or None if X is not sparse."""
     local_sizes = [Sparse.sizes(part.X) for part in parts if isinstance(part.X, Csr)]
     if not local_sizes:
         return None
-    largest_of_each_process = gather(np.max(local_sizes, axis=0).tolist())
+    largest_of_each_process = processes.gather(np.max(local_sizes, axis=0).tolist())
     return np.max(largest_of_each_process, axis=0).tolist()
 
 

@@ -79,6 +79,9 @@ class Rows:
         """The size of one member's pass."""
         return Work(self.shape[0], self.X.width, self.outputs, layout=self.X.layout)
 
+    def budget(self) -> int:
+        return self.placement.budget()
+
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         """Return the sum of `term(block, *args)`. A small single fit calls `term` directly, on one cached block."""
         block = self._only_block

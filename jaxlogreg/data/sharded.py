@@ -16,6 +16,7 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant, padded_table
 from jaxlogreg.members import count_members, for_each_member, take_members
 from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.runtime.programs import fetch, in_xla
 
 T = TypeVar("T")
@@ -94,6 +95,11 @@ class Sharded:
     @property
     def _rows_on_a_device(self) -> int:
         return len(self.parts.y) // self.mesh.size
+
+    def budget(self) -> int:
+        """It is that of the fullest device, so that all the processes divide their work alike."""
+        own = min(self.placement.moved_to(device).budget() for device in self.mesh.local_devices)
+        return min(processes_of(self.mesh).gather(own))
 
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         return self._for_all_members(_total, (term, gram), args)

@@ -55,6 +55,9 @@ class Streamed:
     def is_dense(self) -> bool:
         return self.sample.is_dense
 
+    def budget(self) -> int:
+        return self.placement.budget()
+
     def total(self, term: Term, *args: Any, gram: int = 0) -> Any:
         sums = None
         for of_chunk in self._map_chunks(lambda _, rows: rows.total(term, *args, gram=gram)):

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Unpack
 import numpy as np
 
 from jaxlogreg.checkpoints.store import Checkpoint
-from jaxlogreg.data.hosts import alone, among_processes, check_agreement
 from jaxlogreg.data.observations import row_shards
+from jaxlogreg.fitting.agreement import agreed_request
 from jaxlogreg.fitting.diagnosis import name_columns
 from jaxlogreg.fitting.finish import device_names, finish, null_deviance
 from jaxlogreg.fitting.outcome import Outcome, reported
@@ -29,6 +29,7 @@ from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.params import from_theta
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.sums import loss_and_gradient
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
@@ -99,18 +100,14 @@ def fit(
     >>> model.predict_proba([[1.0]]).round(3)
     array([[0.333, 0.667]])
     """
-    request = Request.of("fit", keywords, l2=l2, l1=l1)
-    with stopwatch() as timing:
-        with among_processes(request.mesh) as gather:
-            request.check()
-            if request.checkpoint is not None and not request.first_order:
-                raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
-            if request.clusters is not None and request.covariance is None:
-                raise ValueError("clusters needs covariance='sandwich'")
-            if gather is not alone:
-                check_agreement(vars(request), gather)
-            dataset = read_dataset(X, y, request, gather, on_device=request.mesh is None)
-            inputs = Inputs.in_memory(dataset, gather)
+    with stopwatch() as timing, agreed_request("fit", keywords | {"l2": l2, "l1": l1}) as request:
+        request.check()
+        if request.checkpoint is not None and not request.first_order:
+            raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
+        if request.clusters is not None and request.covariance is None:
+            raise ValueError("clusters needs covariance='sandwich'")
+        processes = processes_of(request.mesh)
+        inputs = Inputs.in_memory(read_dataset(X, y, request, processes, on_device=request.mesh is None), processes)
         with ExitStack() as stack:
             prepared = prepare_fit(stack, inputs, request)
             model = prepared.model_of(prepared.fit.run())
@@ -123,13 +120,11 @@ class PreparedFit(NamedTuple):
     fit: SingleFit
     dataset: Dataset
     uncertainty: Uncertainty | None
-    mesh: Any
 
     def model_of(self, outcome: Outcome) -> Model:
         """Return the model. Raise `ValueError` if the fit has failed because X is not finite."""
         if outcome.status in UNUSABLE:  # a run first meets a NaN in X as if it had diverged
-            with among_processes(self.mesh):
-                refuse_non_finite(self.dataset.observations.X, self.dataset.encoding)
+            refuse_non_finite(self.dataset.observations.X, self.dataset.encoding)
         return finish(outcome, self.dataset, self.uncertainty)
 
 
@@ -139,14 +134,13 @@ def prepare_fit(stack: ExitStack, inputs: Inputs, request: Request) -> PreparedF
     The fit's files stay open, and its settings of JAX stay in force, for as long as `stack` does.
     """
     dataset, is_spread = inputs.dataset, request.mesh is not None
-    with among_processes(request.mesh):
-        spec = dataset.spec(request)
-        penalty = read_penalty(request, dataset.encoding)
-        inputs = replace(inputs, validation=read_validation(request, dataset)[0])
-        request = with_records(with_curves(request).for_rows(inputs.n_rows), spec, dataset.encoding.n_features)
-        uncertainty = Uncertainty.of(request, dataset, penalty)
-        if request.clusters is not None and (is_spread or row_shards(dataset.observations.X)):
-            raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
+    spec = dataset.spec(request)
+    penalty = read_penalty(request, dataset.encoding)
+    inputs = replace(inputs, validation=read_validation(request, dataset)[0])
+    request = with_records(with_curves(request).for_rows(inputs.n_rows), spec, dataset.encoding.n_features)
+    uncertainty = Uncertainty.of(request, dataset, penalty)
+    if request.clusters is not None and (is_spread or row_shards(dataset.observations.X)):
+        raise ValueError("clusters needs all the rows on one device: leave out mesh, and do not shard X")
 
     arrangement = Arrangement(is_spread, with_class_weights=True, padded=request.batch_size is None)
     stack.enter_context(spec.placement.arithmetic())
@@ -154,7 +148,7 @@ def prepare_fit(stack: ExitStack, inputs: Inputs, request: Request) -> PreparedF
     data = shuffled_if_streamed(stack, data, [request], request.seed)
     held_out = HeldOut(validation, curve_scores(request, dataset)) if validation else None
     kind = TrainedFit if request.first_order else ExactFit
-    return PreparedFit(kind(data, held_out, penalty, request, dataset, checkpoint), dataset, uncertainty, request.mesh)
+    return PreparedFit(kind(data, held_out, penalty, request, dataset, checkpoint), dataset, uncertainty)
 
 
 def fit_formula(formula: str, frame: Features, **keywords: Unpack[FormulaKeywords]) -> Model:

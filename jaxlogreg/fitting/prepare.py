@@ -10,13 +10,13 @@ from jaxlogreg.checkpoints.identity import DataIdentity, Fields, record_of_rows,
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data import buckets
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone, among_processes
 from jaxlogreg.data.observations import ModelSpec, Observations, row_shards
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.matrix.host import stored_width
+from jaxlogreg.runtime.processes import ALONE, Processes
 
 C = TypeVar("C", bound=Checkpoint)
 
@@ -27,13 +27,13 @@ class Inputs:
 
     dataset: Dataset  # all of this process's rows, or a sample of a stream's
     n_rows: int  # in all the processes, or in the whole stream
-    gather: Gather = alone
+    processes: Processes = ALONE
     source: Source | None = None  # of a stream
     validation: Observations | None = None  # without class weights
 
     @classmethod
-    def in_memory(cls, dataset: Dataset, gather: Gather) -> "Inputs":
-        return cls(dataset, sum(gather(len(dataset.observations))), gather)
+    def in_memory(cls, dataset: Dataset, processes: Processes) -> "Inputs":
+        return cls(dataset, sum(processes.gather(len(dataset.observations))), processes)
 
     @classmethod
     def from_a_stream(cls, source: Source) -> "Inputs":
@@ -84,13 +84,13 @@ def prepare(
         if source:
             data = Streamed(lambda: source.read(dataset.classes), inputs.n_rows, rows, rows.place(spec), spec)
         elif arrangement.spread_over_the_mesh or row_shards(rows.X):
-            data = rows.shard(spec, request.mesh, inputs.gather)
+            data = rows.shard(spec, request.mesh, inputs.processes)
         else:
             data = rows.place(spec, arrangement.padded)
         held = (
             None
             if validation is None
-            else validation.place_beside(data, spec, inputs.gather, arrangement.validation_padded)
+            else validation.place_beside(data, spec, inputs.processes, arrangement.validation_padded)
         )
     return Prepared(data, held, checkpoint)
 
@@ -103,8 +103,8 @@ def open_checkpoint_for(
     splits_in_earlier_formats: Callable[[], Fields] = dict,
 ) -> C:
     """Return the request's checkpoint of these rows. It is written for the last time when `stack` is closed."""
-    with among_processes(request.mesh):
-        checkpoint = kind(request.checkpoint, _identity(inputs, request, splits_in_earlier_formats), inputs.gather)
+    identity = _identity(inputs, request, splits_in_earlier_formats)
+    checkpoint = kind(request.checkpoint, identity, inputs.processes)
     stack.enter_context(checkpoint)
     return checkpoint
 
@@ -139,8 +139,8 @@ def _identity(inputs: Inputs, request: Request, splits_in_earlier_formats: Calla
     source, rows = inputs.source, (inputs.dataset, inputs.validation, request)
 
     def in_earlier_formats() -> Fields:
-        of_rows = earlier.of_stream(source, *rows) if source else earlier.of_rows(*rows, inputs.gather)
+        of_rows = earlier.of_stream(source, *rows) if source else earlier.of_rows(*rows, inputs.processes)
         return of_rows | splits_in_earlier_formats()
 
-    record = record_of_stream(source, *rows) if source else record_of_rows(*rows, inputs.gather)
+    record = record_of_stream(source, *rows) if source else record_of_rows(*rows, inputs.processes)
     return DataIdentity(record, in_earlier_formats)

@@ -15,6 +15,7 @@ from jaxlogreg.checkpoints.saved_fit import SavedFit, SoFar, open_for_one_fit
 from jaxlogreg.checkpoints.saved_runs import SavedRuns
 from jaxlogreg.checkpoints.store import Checkpoint
 from jaxlogreg.data.block import Data
+from jaxlogreg.fitting.agreement import check_same_steps
 from jaxlogreg.fitting.outcome import Outcome, as_params
 from jaxlogreg.fitting.recorder import Recorder
 from jaxlogreg.inputs.dataset import Dataset
@@ -26,6 +27,7 @@ from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import likelihood_for
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Point, Totals
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.scores.curves import History, Label
 from jaxlogreg.scores.held_out import HeldOut
 from jaxlogreg.solvers.convergence.second_attempt import continued_if_needed, leaving_steps_in_reserve
@@ -109,6 +111,7 @@ class TrainedFit(SingleFit):
             totals = self._totals or Totals.of(data, likelihood_for(self._n_classes))
             training = TrainingSet(data, self._n_classes, totals, self._held_out, self._init)
             run = Run(request, training.config_of(request, self._penalty_on(data)), variant_index=0)
+            check_same_steps(processes_of(request.mesh), training, [run])
             saved = None
             if self._checkpoint:
                 record = self._record() | record_of_training(request, training)

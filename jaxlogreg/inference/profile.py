@@ -59,7 +59,7 @@ def profile_ends(problem: Problem, estimate: Array, fixed: np.ndarray, level: fl
     course = side[:, None, None] * least_resisted  # of theta, for each unit of distance
     distance, centre = np.minimum(reach * np.sqrt(covariance[own]), unit), best.theta[0, 0, which]
     inside, outside, tries = 0 * distance, np.full(len(which), np.inf), np.zeros(len(which))
-    at_once = max(1, problem.data.placement.budget // (64 * len(fixed) ** 2))
+    at_once = max(1, problem.data.budget() // (64 * len(fixed) ** 2))
     while len(going := np.flatnonzero(tries < _MOST_TRIES)[:at_once]):
         at, mine = distance[going], own[going]
         start = best.theta + at[:, None, None] * course[going]

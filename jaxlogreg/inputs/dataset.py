@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.data.variant import weigh_classes
 from jaxlogreg.inputs.arrival import arrive
@@ -20,6 +19,7 @@ from jaxlogreg.matrix.host import HostMatrix, work_of
 from jaxlogreg.objective.arguments import check_is_matrix, check_per_row
 from jaxlogreg.objective.problem import Totals
 from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.processes import ALONE, Processes
 from jaxlogreg.solvers.planning import MOST_CLASSES
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
@@ -90,7 +90,7 @@ class Dataset:
         )
 
 
-def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_device: bool = False) -> Dataset:
+def read_dataset(X: Any, y: Any, request: Request, processes: Processes = ALONE, on_device: bool = False) -> Dataset:
     """With `on_device`, labels and weights that are beside X on an accelerator may stay there."""
     if any(isinstance(part, jax.core.Tracer) for part in (X, y, request.sample_weight, request.offset)):
         raise ValueError("this reads the data on the host, so it cannot run under jit, vmap or grad: use solve")
@@ -98,14 +98,14 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         raise ValueError(f"X has shape {X.shape} and y has shape {y.shape}: the features come first, then the labels")
     data, class_weight = arrive(X, y, request), request.class_weight
     y, sample_weight = data.y, data.sample_weight
-    if data.encoding and len(gather(None)) > 1:
+    if data.encoding and processes.are_many:
         raise ValueError("a formula learns its levels and knots in one process, and this mesh spans several")
     matrix, encoding = (
-        (data.X, data.encoding) if data.encoding else learn_features(data.X, request, sample_weight, gather)
+        (data.X, data.encoding) if data.encoding else learn_features(data.X, request, sample_weight, processes)
     )
     check_not_empty(matrix, encoding)
     matrix = with_single_entries(matrix) if request.standardize else matrix
-    if len(kinds := set(gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
+    if len(kinds := set(processes.gather(f"{matrix.shape[1]} columns of {matrix.dtype}"))) > 1:
         raise ValueError(f"the processes' X differ: {' and '.join(sorted(kinds))}")
     if (
         on_device
@@ -120,17 +120,18 @@ def read_dataset(X: Any, y: Any, request: Request, gather: Gather = alone, on_de
         )
     else:
         labels, weight = read_labels(matrix, y, sample_weight)
-        pairs = (pair for totals in gather(labels.totals(weight)) for pair in totals)
+        pairs = (pair for totals in processes.gather(labels.totals(weight)) for pair in totals)
         classes = Classes.of(pairs, class_weight, request.event)
         hint_at_trials(labels, weight)
         observations = labelled(matrix, labels, weight, classes)
-        if any(gather(labels.are_proportions)):
+        if any(processes.gather(labels.are_proportions)):
             observations = replace(observations, y=observations.y.astype(float))
-        n_rows, whole = sum(gather(observations.count_weighted())), all(gather(are_whole(weight)))
+        n_rows, whole = sum(processes.gather(observations.count_weighted())), all(processes.gather(are_whole(weight)))
     observations = replace(observations, offset=read_offset(data.offset, matrix, len(classes.labels)))
-    plain = all(gather(observations.weight is None and observations.offset is None and classes.factors is None))
+    is_plain = observations.weight is None and observations.offset is None and classes.factors is None
+    plain = all(processes.gather(is_plain))
     sums = Totals.without_offsets(classes.totals, classes.totals.sum()) if plain else None
-    dropped = 0 if data.kept is None else sum(gather(int((~data.kept).sum())))
+    dropped = 0 if data.kept is None else sum(processes.gather(int((~data.kept).sum())))
     clusters = None if data.clusters is None else read_clusters(data.clusters, len(observations))
     return Dataset(observations, classes, encoding, n_rows, sums, dropped, data.kept, data.counts, clusters, not whole)
 

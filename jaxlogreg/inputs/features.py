@@ -8,28 +8,28 @@ import numpy as np
 import scipy.sparse
 
 from jaxlogreg.arrays import xp
-from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.inputs.arrival import complete_rows
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.labels import is_missing
 from jaxlogreg.inputs.numbers import ABOUT_GAPS, describe, in_scipy, is_frame, to_numbers
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.matrix.host import HostMatrix, first_non_finite
+from jaxlogreg.runtime.processes import ALONE, Processes
 
 
-def learn_features(X: Any, request: Request, weight: Any, gather: Gather = alone) -> tuple[HostMatrix, Encoding]:
+def learn_features(X: Any, request: Request, weight: Any, processes: Processes = ALONE) -> tuple[HostMatrix, Encoding]:
     """Return X for a fit, and the encoding that later rows must follow."""
     by_position, modelled = not is_frame(X), request.missing == "indicator"
     if by_position and request.categorical is not None:
         raise ValueError("categorical names columns of a data frame, and X is an array")
-    if by_position and not (modelled and any(gather(not complete_rows(X=X).all()))):
+    if by_position and not (modelled and any(processes.gather(not complete_rows(X=X).all()))):
         matrix = _read_matrix(X)
         return matrix, Encoding(int(matrix.shape[1]))
     from jaxlogreg.inputs.frames import Frame, choose_encoding, choose_fills
 
     X = as_frame(X)
-    frame = Frame(X, choose_fills(gather(Frame(X).tally_gaps(weight))) if modelled else {})
-    surveys = gather((frame.survey(request.categorical), frame.n_rows))
+    frame = Frame(X, choose_fills(processes.gather(Frame(X).tally_gaps(weight))) if modelled else {})
+    surveys = processes.gather((frame.survey(request.categorical), frame.n_rows))
     encoding = replace(choose_encoding(surveys, request.categorical, frame.fills), by_position=by_position)
     return frame.matrix(encoding), encoding
 

@@ -37,6 +37,10 @@ class Csr:
     def width(self) -> int:
         return -(-len(self.values) // max(self.shape[0], 1))
 
+    @property
+    def longest_row(self) -> int:
+        return int(np.diff(self.starts).max(initial=1))
+
     def block_rows(self, wanted: int) -> int:
         return max(wanted, 32 * self.n_columns // max(self.width, 1))  # each block transposes theta, and adds into one
 

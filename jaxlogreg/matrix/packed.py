@@ -11,7 +11,7 @@ from jaxlogreg.matrix.base import gather
 
 
 class Entries(NamedTuple):
-    """Each part is (..., capacity). Unused entries have the value 0."""
+    """Each part is (..., capacity). An unused entry lies outside the batch, so products leave it out."""
 
     values: Array
     rows: Array  # within the batch
@@ -40,10 +40,7 @@ def pack(X: Any, indices: Array, capacity: int) -> Entries:
     shifts = firsts - (lengths.cumsum(dtype=firsts.dtype) - lengths)
     at = library.arange(n_entries, dtype=firsts.dtype).reshape(rows.shape) + for_each_entry(shifts)
     values, columns = (xp.take(part, at, mode="clip") for part in (X.values, X.columns))
-    unused = rows == size
-    # An unused entry repeats its batch's first column, so that a lazy update sees no column that the batch lacks.
-    columns = xp.where(unused, columns[..., :1], columns).astype(np.int32)
-    return Entries(xp.where(unused, 0, values), xp.minimum(rows, size - 1), columns)
+    return Entries(values, rows, xp.where(rows == size, X.n_columns, columns).astype(np.int32))
 
 
 def distinct_columns(entries: Entries, n_columns: int) -> tuple[Entries, Array]:
@@ -52,7 +49,7 @@ def distinct_columns(entries: Entries, n_columns: int) -> tuple[Entries, Array]:
     is_first = xp.concatenate([xp.ones_like(columns[..., :1], bool), columns[..., 1:] != columns[..., :-1]], axis=-1)
     numbers = xp.cumsum(is_first, axis=-1, dtype=np.int32) - 1
     distinct = xp.sort(xp.where(is_first, columns, n_columns), axis=-1)
-    return Entries(values, rows, numbers), distinct[..., :n_columns]
+    return Entries(values, rows, xp.where(columns == n_columns, n_columns, numbers)), distinct[..., :n_columns]
 
 
 def _by_column(entries: Entries) -> Entries:
@@ -101,5 +98,5 @@ class Packed:
 
     def _product(self, vectors: Array, sources: Array, targets: Array, size: int) -> Array:
         """Return (K, size). The K numbers of an entry are moved together, as they lie in a run's kernel."""
-        gathered = jnp.asarray(vectors).T.at[sources].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return jax.ops.segment_sum(self.entries.values[:, None] * gathered, targets, size, mode="promise_in_bounds").T
+        gathered = jnp.asarray(vectors).T.at[sources].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        return jax.ops.segment_sum(self.entries.values[:, None] * gathered, targets, size, mode="drop").T

@@ -32,7 +32,7 @@ class Sparse:
     def sizes(X: Csr) -> list[int]:
         """What decides the shapes on a device: the longest row, then `in_blocks`, which ends with all the entries."""
         n_rows = X.shape[0]
-        sizes, size = [int(np.diff(X.starts).max(initial=1))], _LEAST_BLOCK_ROWS
+        sizes, size = [X.longest_row], _LEAST_BLOCK_ROWS
         while size < n_rows:
             first = np.minimum(np.arange(0, n_rows, size), n_rows - size)
             sizes.append(int((X.starts[first + size] - X.starts[first]).max(initial=1)))

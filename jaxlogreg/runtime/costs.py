@@ -2,7 +2,7 @@
 
 A number here chooses between ways to compute the same result, so no value of it can make a result wrong. Thresholds on
 which correctness depends stand beside the code that they guard. The values are rough. They were chosen on two cores of
-a server CPU, and most of those for accelerators are estimates.
+a server CPU. Those for an accelerator's training runs and blocks were chosen on an H100, and the rest are estimates.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 # A call may hold this much host memory beside X. It works in turns when it would need more.
 HOST_BUDGET_BYTES = 1 << 30
+
+# On an accelerator it may hold this share of the memory that is free. The rest is for passes, and for fragmentation.
+SHARE_OF_FREE_MEMORY = 1 / 4
 
 # Compiling a pass takes some tenths of a second, so XLA must save this much on each pass to be used.
 SECONDS_WORTH_COMPILING = 0.008
@@ -70,9 +73,9 @@ MOST_XLA_GROUP_LOGITS = 1024
 # To bound a group's memory on a CPU, its Gram matrices have at most this many cells.
 MOST_CPU_GROUP_CELLS = 1 << 22
 
-# On an accelerator they have at most this many bytes, and at most one of this many parts of the call's budget.
+# On an accelerator they have at most this many bytes, and at most one of this many parts of its memory.
 MOST_ACCELERATOR_GROUP_BYTES = 1 << 30
-ACCELERATOR_GROUPS_IN_THE_BUDGET = 8
+ACCELERATOR_GROUPS_IN_THE_MEMORY = 32
 
 # Passes are compiled for only these numbers of members, so that sweeps of any size share programs.
 MEMBERS_IN_A_PROGRAM = (256, 64, 16, 4)
@@ -422,8 +425,8 @@ class Work(NamedTuple):
 # A segment of steps returns to the host this often, which then costs a few hundredths of the time.
 SEGMENT_SECONDS = 0.05
 
-# An accelerator takes every part of a segment, even after a run's end, so its segments are shorter.
-SEGMENT_SECONDS_ON_AN_ACCELERATOR = 0.0125
+# An accelerator stands idle for some milliseconds between segments, so its segments are longer.
+SEGMENT_SECONDS_ON_AN_ACCELERATOR = 0.1
 
 # No segment is longer than this, so that Ctrl-C is noticed and a checkpoint is written in time.
 LONGEST_SEGMENT_SECONDS = 0.5
@@ -442,10 +445,14 @@ SECONDS_BETWEEN_PARTS = 2e-5
 
 # These limit the work that is wasted at the end of a short run, whatever the estimates of time say.
 MOST_STEPS_IN_A_PART = 1024
+MOST_STEPS_IN_A_PART_ON_AN_ACCELERATOR = 256
 MOST_PARTS_IN_A_SEGMENT = 256
 
 # A segment's row numbers or sparse entries, and its snapshots, each hold at most this many numbers.
 MOST_CELLS_IN_A_SEGMENT = 1 << 22
+
+# A device packs sparse batches a part at a time. Packing needs several arrays of this many entries.
+MOST_ENTRIES_IN_A_PART = 1 << 20
 
 # Runs are split among calls only while each call's step takes this long. Below that, a step's overhead dominates.
 SECONDS_WORTH_A_CALL = 30e-6
@@ -454,7 +461,7 @@ SECONDS_WORTH_A_CALL_ON_AN_ACCELERATOR = 200e-6
 # Runs are split among calls only if a call then takes at most this share of its time. Few logits wait for X anyway.
 SHARE_OF_TIME_WORTH_A_CALL = 0.75
 
-# If the runs of one seed have a shorter step than this, one call for all the seeds is quicker than a call for each.
+# If the runs of one seed have a shorter step than this on a CPU, one call for all the seeds is the quicker.
 SECONDS_WORTH_SEPARATING_SEEDS = 60e-6
 
 # The logits and the state of more runs than this no longer stay in a core's cache.
@@ -474,7 +481,7 @@ LOGITS_BOUND_BY_MEMORY = 16
 
 # One call evaluates at most this many logits for each row. A last call is padded to that size, which is then wasted.
 EVALUATED_LOGITS_ON_A_CPU = 640
-EVALUATED_LOGITS_ON_AN_ACCELERATOR = 4096
+EVALUATED_LOGITS_ON_AN_ACCELERATOR = 1024
 
 # If runs may stop early a CPU's calls are smaller, since the few runs that remain would be padded to the full size.
 EVALUATED_LOGITS_AS_RUNS_STOP = 128
@@ -488,9 +495,23 @@ DEVIATIONS_OF_EXTRA_ROOM = 6
 # A scan under `solve` has at most this many steps, whose intermediate values reverse-mode autodiff holds together.
 MOST_STEPS_IN_A_TRACED_SCAN = 256
 
-# An accelerator's speed over one core's, and its cost for any step.
-ACCELERATOR_SPEEDUP = 100
-ACCELERATOR_STEP_SECONDS = 25e-6
+
+class Speeds(NamedTuple):
+    """The nanoseconds that each piece of a training step takes."""
+
+    step: float  # whatever its size
+    cell: float  # to read one number of X for a product
+    logit: float
+    dense_multiplication: float
+    sparse_multiplication: float
+    update: float  # of one parameter
+    copy: float  # of one parameter
+
+
+CORE_SPEEDS = Speeds(3000, cell=0.3, logit=3, dense_multiplication=0.02, sparse_multiplication=0.7, update=1.5, copy=3)
+H100_SPEEDS = Speeds(
+    20_000, cell=2e-3, logit=3e-3, dense_multiplication=5e-6, sparse_multiplication=1e-2, update=1.5e-2, copy=3e-3
+)
 
 
 class StepWork(NamedTuple):
@@ -513,13 +534,25 @@ class StepWork(NamedTuple):
             return 1
         return self.batch_rows * (max(self.whole_pass.width, 1) if self.whole_pass.layout == "sparse" else 1)
 
+    @property
+    def _speeds(self) -> Speeds:
+        return H100_SPEEDS if self.accelerated else CORE_SPEEDS
+
     def step_seconds(self, n_runs: int) -> float:
         """Return roughly how long one step of so many runs takes."""
-        seconds = 2 * self._product_seconds(self.batch_rows, n_runs) + 1.5e-9 * n_runs * self.updated_parameters
-        if self.accelerated:
-            return ACCELERATOR_STEP_SECONDS + seconds / ACCELERATOR_SPEEDUP
-        packing = 30e-9 * self.batch_cells if self.is_minibatch and self.whole_pass.layout == "sparse" else 0
-        return 3e-6 + seconds + packing
+        updates = n_runs * self.updated_parameters * self._speeds.update
+        is_packed_by_the_host = self.is_minibatch and self.whole_pass.layout == "sparse" and not self.accelerated
+        packing = 30 * self.batch_cells if is_packed_by_the_host else 0
+        return 2 * self._product_seconds(self.batch_rows, n_runs) + 1e-9 * (self._speeds.step + updates + packing)
+
+    def gains_from_mixing_seeds(self, n_runs: int, n_seeds: int) -> bool:
+        """Return whether runs should step together though their seeds differ, so that each reads a batch of its own."""
+        for_one_seed = self.step_seconds(-(-n_runs // n_seeds))
+        if not self.accelerated:
+            return for_one_seed < SECONDS_WORTH_SEPARATING_SEEDS
+        return (
+            self.step_seconds(n_runs) + 2 * n_runs * self._product_seconds(self.batch_rows, 0) < n_seeds * for_one_seed
+        )
 
     def share_left_after_splitting(self, n_runs: int, fewer: int) -> float:
         """Return the time of a step's products for `fewer` runs over that for `n_runs`. Both read the whole batch."""
@@ -527,13 +560,16 @@ class StepWork(NamedTuple):
 
     def evaluation_seconds(self, n_runs: int) -> float:
         """Return roughly how long it takes to evaluate so many runs on all the rows."""
-        return self._product_seconds(self.whole_pass.rows, n_runs) / (ACCELERATOR_SPEEDUP if self.accelerated else 1)
+        return self._product_seconds(self.whole_pass.rows, n_runs)
 
     def copy_seconds(self, n_runs: int) -> float:
         """Return roughly how long it takes to copy the parameters of so many runs."""
-        return 3e-9 * n_runs * self.parameters / (ACCELERATOR_SPEEDUP if self.accelerated else 1)
+        return 1e-9 * n_runs * self.parameters * self._speeds.copy
 
     def _product_seconds(self, n_rows: int, n_runs: int) -> float:
-        width = max(self.whole_pass.width, 1)
-        for_an_entry = 0.02 if self.whole_pass.layout == "dense" else 0.7
-        return 1e-9 * n_rows * (0.3 * width + n_runs * self.whole_pass.outputs * (3 + for_an_entry * width))
+        speeds, width = self._speeds, max(self.whole_pass.width, 1)
+        multiplication = (
+            speeds.dense_multiplication if self.whole_pass.layout == "dense" else speeds.sparse_multiplication
+        )
+        for_a_run = self.whole_pass.outputs * (speeds.logit + width * multiplication)
+        return 1e-9 * n_rows * (width * speeds.cell + n_runs * for_a_run)

@@ -6,8 +6,18 @@ from typing import Any, NamedTuple
 import jax
 
 _FIRST_WITH_BFLOAT16 = 8  # NVIDIA's compute capability: for a T4 or a V100, such a product does not compile
-# These spare a GPU's compiler its search among products.
+# These save a GPU's compiler its search among kernels for each product, which takes seconds.
 _QUICK_TO_COMPILE: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+
+
+class Effort(NamedTuple):
+    """How hard the compiler works on a program."""
+
+    cpu_level: int | None = None  # LLVM's, from 0 to XLA's usual 3
+    tunes_products: bool = False  # whether a GPU tries several kernels for each product, as it does under a plain `jit`
+
+
+USUAL_EFFORT = Effort()
 
 
 class Hardware(NamedTuple):
@@ -16,11 +26,12 @@ class Hardware(NamedTuple):
     float64: bool = False
     bfloat16_products: bool = False
 
-    def compiler_options(self, cpu_optimisation_level: int | None = None) -> dict[str, Any]:
+    def compiler_options(self, effort: Effort = USUAL_EFFORT) -> dict[str, Any]:
         """Return the options with which to compile a program for the device."""
-        if self.platform == "cpu" and cpu_optimisation_level is not None:
-            return {"xla_backend_optimization_level": cpu_optimisation_level}
-        return _QUICK_TO_COMPILE if self.platform == "gpu" and _xla_has_the_options() else {}
+        if self.platform == "cpu" and effort.cpu_level is not None:
+            return {"xla_backend_optimization_level": effort.cpu_level}
+        is_quick = self.platform == "gpu" and not effort.tunes_products
+        return _QUICK_TO_COMPILE if is_quick and _xla_has_the_options() else {}
 
 
 HOST = Hardware("cpu", float64=True)
@@ -34,17 +45,22 @@ def describe(device: Any = None) -> Hardware:
     recent_card = platform == "gpu" and major.isdecimal() and int(major) >= _FIRST_WITH_BFLOAT16
     return Hardware(
         platform,
-        memory=_memory(device),
+        memory=_memory_stats(device).get("bytes_limit"),
         float64=platform in ("cpu", "gpu"),
         bfloat16_products=platform == "tpu" or recent_card,
     )
 
 
-def _memory(device: Any) -> int | None:
+def bytes_in_use(device: Any) -> int:
+    """Return how much of the device's memory JAX's arrays hold at this moment."""
+    return _memory_stats(device).get("bytes_in_use", 0)
+
+
+def _memory_stats(device: Any) -> dict[str, int]:
     try:
-        return (device.memory_stats() or {}).get("bytes_limit")
+        return device.memory_stats() or {}
     except jax.errors.JaxRuntimeError:  # a plugin need not implement it
-        return None
+        return {}
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import numpy as np
 from jaxlogreg.runtime import costs, hardware
 from jaxlogreg.runtime.costs import Work
 from jaxlogreg.runtime.hardware import HOST, Hardware
-from jaxlogreg.runtime.scopes import Scope
+from jaxlogreg.runtime.scopes import Scope, default_matmul_precision
 from jaxlogreg.runtime.threads import cpu_cores, quiet_blas
 
 _forked_from_jax = False  # whether this process was forked from one that had started JAX's back end
@@ -109,10 +109,16 @@ class Placement:
     def accelerated(self) -> bool:
         return self.hardware.platform != "cpu"
 
-    @property
+    def free_memory(self) -> int | None:
+        """Return the bytes that are free on an accelerator at this moment, or None if it does not say."""
+        if not (self.accelerated and self.hardware.memory):
+            return None
+        return max(self.hardware.memory - hardware.bytes_in_use(self.device), 0)
+
     def budget(self) -> int:
-        """The bytes that a call may hold beside X."""
-        return self.hardware.memory // 4 if self.accelerated and self.hardware.memory else costs.HOST_BUDGET_BYTES
+        """Return the bytes that a call may hold, beside X and whatever else is on the device already."""
+        free = self.free_memory()
+        return costs.HOST_BUDGET_BYTES if free is None else int(costs.SHARE_OF_FREE_MEMORY * free)
 
     @property
     def device_kind(self) -> str:
@@ -130,7 +136,14 @@ class Placement:
     def _entered(self) -> Iterator[None]:
         device = _named_default_device() if self.on_host else self.device
         float64 = self.dtype == np.float64
-        scope = Scope(float64, device, mesh=None, rank_promotion="allow", float_errors={"all": "ignore"})
+        scope = Scope(
+            float64,
+            device,
+            mesh=None,
+            rank_promotion="allow",
+            matmul_precision=default_matmul_precision(),
+            float_errors={"all": "ignore"},
+        )
         outer = getattr(_scope, "placement", None)
         _scope.placement = self
         try:
@@ -140,14 +153,14 @@ class Placement:
             _scope.placement = outer
 
     def holds(self, n_bytes: int) -> bool:
-        """Return whether the device has room for an X of this size."""
+        """Return whether the device, if it held nothing else, would have room for an X of this size."""
         return not (self.accelerated and self.hardware.memory and n_bytes > 0.9 * self.hardware.memory)
 
     def check_holds(self, n_bytes: int) -> None:
         """Raise ValueError if the device has no room for an X of this size."""
-        if not self.holds(n_bytes):
+        if (free := self.free_memory()) is not None and n_bytes > 0.9 * free:
             raise ValueError(
-                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} holds {(self.hardware.memory or 0) / 1e9:.1f}: "
+                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} has {free / 1e9:.1f} GB free: "
                 "use fit_stream(X, y), or mesh="
             )
 
@@ -176,7 +189,8 @@ class Placement:
 
     def _accelerator_blocking(self, work: Work, together: bool) -> Blocking:
         """Return blocks that fill an accelerator, counting X and the temporary arrays of each member."""
-        group_bytes = min(self.budget // costs.ACCELERATOR_GROUPS_IN_THE_BUDGET, costs.MOST_ACCELERATOR_GROUP_BYTES)
+        memory = self.hardware.memory or 4 * costs.HOST_BUDGET_BYTES  # not the free part: each size would compile
+        group_bytes = min(memory // costs.ACCELERATOR_GROUPS_IN_THE_MEMORY, costs.MOST_ACCELERATOR_GROUP_BYTES)
         members = work.members if together else _xla_group_size(work, group_bytes // self.dtype.itemsize)
 
         products = 0 if work.layout == "dense" else work.width * work.outputs  # one for each stored entry of a row

@@ -3,6 +3,7 @@
 import functools
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -11,6 +12,8 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_jax, is_traced
 from jaxlogreg.runtime import hardware
+from jaxlogreg.runtime.hardware import USUAL_EFFORT, Effort
+from jaxlogreg.runtime.processes import Processes, processes_holding
 from jaxlogreg.runtime.scopes import inside_a_trace, under_mesh
 from jaxlogreg.runtime.timing import count_as_compiling
 
@@ -18,14 +21,15 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 MOST_PROGRAMS = 48  # each holds some megabytes and some dozens of memory maps, of which a process may have 65,530
 _looking_up = threading.Lock()
-_optimisation_levels: dict[Callable[..., Any], int] = {}
+_compiled_ahead: weakref.WeakSet[Any] = weakref.WeakSet()
+_efforts: dict[Callable[..., Any], Effort] = {}
 
 
-def optimised_at_level(level: int) -> Callable[[F], F]:
-    """Return a decorator that sets how hard LLVM works on a function's program for a CPU: from 0 to XLA's usual 3."""
+def compiled_with(effort: Effort) -> Callable[[F], F]:
+    """Return a decorator that sets how hard the compiler works on a function's program."""
 
     def register(function: F) -> F:
-        _optimisation_levels[function] = level
+        _efforts[function] = effort
         return function
 
     return register
@@ -40,7 +44,17 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
     with _looking_up:  # or threads that came together would each make a program, and compile it
         program = _program(function, fixed, structure, shapes)
     with under_mesh(None):  # rows have devices, and a mesh, of their own
+        if (processes := processes_holding(leaves)).are_many:
+            _wait_until_all_can_start(processes, program, leaves)
         return cast(T, program(*leaves))
+
+
+def _wait_until_all_can_start(processes: Processes, program: Any, leaves: list[Any]) -> None:
+    """Return once every process has compiled the program and is about to start it. Raise if one of them has failed."""
+    if any(processes.gather(program not in _compiled_ahead, program.__name__)):
+        program.lower(*leaves).compile()
+        _compiled_ahead.add(program)
+        processes.gather(None, program.__name__)
 
 
 def fetch(tree: T) -> T:
@@ -68,7 +82,8 @@ def _program(function: Any, fixed: Any, structure: Any, _shapes: Any) -> Any:
         return result
 
     program.__name__ = function.__name__
-    return jax.jit(program, compiler_options=hardware.describe().compiler_options(_optimisation_levels.get(function)))
+    options = hardware.describe().compiler_options(_efforts.get(function, USUAL_EFFORT))
+    return jax.jit(program, compiler_options=options)
 
 
 @functools.cache

@@ -23,6 +23,7 @@ class Scope(NamedTuple):
     default_device: Any
     mesh: Any  # of `jax.set_mesh`, or None
     rank_promotion: str
+    matmul_precision: str | None
     float_errors: dict[str, Any]  # the arguments of `np.errstate`
 
     @classmethod
@@ -33,6 +34,7 @@ class Scope(NamedTuple):
             config.jax_default_device,
             _mesh(),
             config.jax_numpy_rank_promotion,
+            default_matmul_precision(),
             dict(np.geterr()),
         )
 
@@ -43,6 +45,7 @@ class Scope(NamedTuple):
             jax.default_device(self.default_device),
             under_mesh(self.mesh),
             jax.numpy_rank_promotion(self.rank_promotion),
+            jax.default_matmul_precision(self.matmul_precision),
             np.errstate(**self.float_errors),
         ):
             yield
@@ -72,6 +75,11 @@ class Scope(NamedTuple):
             if isinstance(items, Generator):  # and it leaves that block when it is closed
                 with settings.applied():
                     items.close()
+
+
+def default_matmul_precision() -> str | None:
+    """Return the argument of any enclosing `jax.default_matmul_precision`, or else JAX's global setting."""
+    return jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
 
 
 def under_mesh(mesh: Any) -> AbstractContextManager[Any]:

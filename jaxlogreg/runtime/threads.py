@@ -70,15 +70,17 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int)
     if workers == 1 or len(items) == 1:
         return map(function, items)
     results: dict[int, R] = {}
+    failures: list[BaseException] = []  # the first is the cause, and any later one may be only a CancelledError
     indices = itertools.count()  # shared by the workers, each of which takes the next index
     abandoned = threading.Event()
 
     def work(_: None) -> None:
-        while not abandoned.is_set():
-            index = next(indices)
-            if index >= len(items):
-                return
-            results[index] = function(items[index])
+        try:
+            while not abandoned.is_set() and (index := next(indices)) < len(items):
+                results[index] = function(items[index])
+        except BaseException as error:
+            failures.append(error)
+            abandoned.set()
 
     token = _abandoned.set(abandoned)
     others: list[Future[None]] = []
@@ -86,13 +88,13 @@ def map_in_threads(function: Callable[[T], R], items: Sequence[T], workers: int)
         for _ in range(min(workers, len(items)) - 1):
             others.append(_start(work, None))
         work(None)
-        for worker in others:
-            if not worker.cancel():  # it has started, so wait for it and raise any exception that it had
-                worker.result()
-    finally:
+        wait([worker for worker in others if not worker.cancel()])
+    finally:  # Ctrl-C may have ended that wait
         abandoned.set()
         wait([worker for worker in others if not worker.cancel()])
         _abandoned.reset(token)
+    if failures:
+        raise failures[0]
     return map(results.__getitem__, range(len(items)))
 
 
@@ -107,7 +109,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def stop_if_abandoned() -> None:
-    """Raise CancelledError if the enclosing `map_in_threads` has been left by an exception.
+    """Raise CancelledError if the enclosing `map_in_threads` has met an exception, in any of its threads.
 
     Only the caller's thread receives Ctrl-C, so long work on the other threads should call this from time to time.
     """

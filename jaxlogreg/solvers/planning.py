@@ -288,7 +288,7 @@ def _class_blocks_fit(problem: Problem) -> bool:
     data = problem.data
     n_classes, width = problem.theta_shape
     n_bytes = n_classes * (32 * width**2 + problem.dtype.itemsize * data.shape[0])
-    return isinstance(data, Rows) and n_bytes <= data.placement.budget
+    return isinstance(data, Rows) and n_bytes <= data.budget()
 
 
 def _sample_size(problem: Problem, kind: type[Preconditioner], in_sweep: bool) -> int:

@@ -129,7 +129,7 @@ def _choose(rows: Rows, required: np.ndarray, ratio: Array, theta: Array, last: 
     if last is not None and np.count_nonzero(likely[last.indices]) == n_likely:
         return last
     size = _set_size(rows, int(np.count_nonzero(required)), n_likely)
-    too_large_to_copy = rows.is_dense and n_rows * size * rows.dtype.itemsize > rows.placement.budget / 2
+    too_large_to_copy = rows.is_dense and n_rows * size * rows.dtype.itemsize > rows.budget() / 2
     if size > n_columns / 2 or too_large_to_copy:
         return None
     best_first = np.argpartition(np.where(required, -np.inf, -ratio), size)

@@ -64,7 +64,7 @@ def record_of_splits(shared_data: SharedData, held_out: object, checkpoint: Swee
         first_split = splits.of(np.array([0]), shared_data.data, likelihood)
         scores = record_of_scores(shared_data.held_out([0], first_split), shared_data.n_classes)
     each = [digest_of_arrays(splits.make(np.array([index]))) for index in range(splits.count)] if splits.make else []
-    return {splits.kind: checkpoint.gather(digest([each, digest_of_arrays(held_out)]))} | scores
+    return {splits.kind: checkpoint.processes.gather(digest([each, digest_of_arrays(held_out)]))} | scores
 
 
 def _record_of_the_path(shared_data: SharedData, settings: Sequence[Setting]) -> Fields:

@@ -12,7 +12,6 @@ from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import Fields
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import check_mesh
 from jaxlogreg.data.observations import Observations
 from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare
 from jaxlogreg.inference.posterior import check_level
@@ -30,6 +29,7 @@ from jaxlogreg.model.predictor import Statistics
 from jaxlogreg.objective.params import Params, from_theta, shift_origin
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import in_chunks
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import read_scores, takes_unseen, usual_scores
 from jaxlogreg.solvers.results import Results
@@ -156,8 +156,7 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
 
 
 def _read_rows(X: Any, y: Any, request: Request) -> Inputs:
-    check_mesh(request.mesh)
-    if request.mesh is not None and request.mesh.is_multi_process:
+    if processes_of(request.mesh).are_many:
         raise ValueError(
             "resamples and targets are spread over the devices of one process, and this mesh spans several"
         )

@@ -9,8 +9,8 @@ from jaxlogreg.checkpoints import earlier
 from jaxlogreg.checkpoints.identity import Fields
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone, check_agreement
 from jaxlogreg.data.observations import ModelSpec
+from jaxlogreg.fitting.agreement import check_same_arguments
 from jaxlogreg.fitting.prepare import Arrangement, Inputs, prepare
 from jaxlogreg.inputs.arrival import check_indexes
 from jaxlogreg.inputs.dataset import Dataset
@@ -18,6 +18,7 @@ from jaxlogreg.inputs.request import Request, refuse_keywords
 from jaxlogreg.inputs.source import Source
 from jaxlogreg.interface.progress_bar import showing
 from jaxlogreg.objective.components import PrincipalComponents
+from jaxlogreg.runtime.processes import Processes
 from jaxlogreg.sweeps.exact.components import find_components
 from jaxlogreg.sweeps.grid import Grid, Point
 from jaxlogreg.sweeps.grid_settings import settings_of
@@ -48,18 +49,18 @@ class Preparer:
 
     n_targets: int = 1  # whose sweeps will share the rows, which decides where and how they are best fitted
 
-    def read(self, X: Any, y: Any, question: Question, gather: Gather, stack: ExitStack) -> Inputs:
+    def read(self, X: Any, y: Any, question: Question, processes: Processes, stack: ExitStack) -> Inputs:
         """Return the training rows, from a stream or from memory."""
-        grids, request, cv, _, _ = question
+        grids, request, cv, select, rule = question
         if callable(X):
             refuse_keywords(request, "fit_stream", "a sweep of a stream", but=["max_members"])
             return Inputs.from_a_stream(Source(X, y, request, stack.enter_context(showing("reading"))))
-        if gather is not alone:
-            check_agreement(vars(request) | {"grid": grids, "cv": cv if isinstance(cv, Integral | None) else 0}, gather)
-            if request.clusters is not None:
-                raise ValueError("clusters needs all the rows in one process, and this mesh spans several")
+        n_folds = cv if isinstance(cv, Integral | None) else 0  # any other `cv` is about a process's own rows
+        check_same_arguments(processes, {"grid": grids, "cv": n_folds, "select": select, "rule": rule})
+        if processes.are_many and request.clusters is not None:
+            raise ValueError("clusters needs all the rows in one process, and this mesh spans several")
         check_indexes(X=X, cv=cv)
-        return read_rows(X, y, request, gather)
+        return read_rows(X, y, request, processes)
 
     def spec(self, dataset: Dataset, request: Request, n_members: int) -> ModelSpec:
         """Return the kind of model, and where a sweep of so many members is computed."""
@@ -69,7 +70,8 @@ class Preparer:
         """Place the rows, and open any checkpoint."""
 
         def in_earlier_formats() -> Fields:
-            return {"cv": inputs.gather(earlier.checksum([(each.held_by, each.rows, each.weights) for each in folds]))}
+            own = earlier.checksum([(each.held_by, each.rows, each.weights) for each in folds])
+            return {"cv": inputs.processes.gather(own)}
 
         arrangement = Arrangement(
             spread_over_the_mesh=is_too_large_to_copy(inputs.dataset, spec, request.mesh),

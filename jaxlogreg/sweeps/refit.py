@@ -76,7 +76,7 @@ def _trained_again(study: Study, setting: Setting, request: Request, members: Re
     checkpoint = None
     if of_sweep := study.shared_data.checkpoint:
         checkpoint = Checkpoint(
-            of_sweep.file_of_refit(setting.key, request.most_steps), of_sweep.data, study.inputs.gather
+            of_sweep.file_of_refit(setting.key, request.most_steps), of_sweep.data, study.inputs.processes
         )
     with checkpoint or nullcontext():
         data, held_out = study.shared_data.data, _held_out(study, setting)

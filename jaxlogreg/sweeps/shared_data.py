@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.variant import Variant
@@ -23,6 +22,7 @@ from jaxlogreg.objective.likelihoods import count_outputs, likelihood_for
 from jaxlogreg.objective.params import Params
 from jaxlogreg.objective.penalty import Penalty
 from jaxlogreg.objective.problem import Totals
+from jaxlogreg.runtime.processes import ALONE, Processes
 from jaxlogreg.scores.held_out import HeldOut, Scores
 from jaxlogreg.solvers.planning import make_task
 from jaxlogreg.solvers.task import Task
@@ -133,9 +133,9 @@ class SharedData:
         return HeldOut(held, self.curve_scores)
 
 
-def read_rows(X: Any, y: Any, request: Request, gather: Gather = alone) -> Inputs:
+def read_rows(X: Any, y: Any, request: Request, processes: Processes = ALONE) -> Inputs:
     """Return the rows of a sweep, which are checked in full before any of its work."""
-    inputs = Inputs.in_memory(read_dataset(X, y, request, gather), gather)
+    inputs = Inputs.in_memory(read_dataset(X, y, request, processes), processes)
     refuse_non_finite(inputs.dataset.observations.X, inputs.dataset.encoding)
     return inputs
 

@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxlogreg.checkpoints.store import SweepCheckpoint
 from jaxlogreg.data.block import Data
-from jaxlogreg.data.hosts import among_processes
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.fitting.prepare import Inputs, shuffled_if_streamed
 from jaxlogreg.fitting.uncertainty import Uncertainty
 from jaxlogreg.inputs.dataset import Dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.inputs.validation import curve_scores, read_validation, refuse_held_out_stopping, with_records
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.scores.held_out import Scores
 from jaxlogreg.scores.registry import OF_THE_FIT, name_of, read_scores, usual_scores
 from jaxlogreg.solvers.planning import check_combination, check_hessian_fits
@@ -61,20 +61,19 @@ class Study:
         for_placing = _request_for_placing(request, grids)
         select = read_select(select, for_placing, holds_out=cv is not None or request.validation is not None)
 
-        # Read the rows, the scores and the folds. If one of several processes refuses them, all do.
-        with among_processes(request.mesh) as gather:
-            inputs = preparer.read(X, y, question, gather, stack)
-            dataset = inputs.dataset
-            scores = _read_scores(request, select, dataset, axes)
-            scores = without_rankings(scores, request, select) if loo else scores
-            inputs = replace(inputs, validation=read_validation(request, dataset, scores)[0])
-            if request.clusters is not None and request.covariance is None and cv is None:
-                raise ValueError("clusters needs cv, whose folds keep them whole, or covariance='sandwich'")
-            folds = _folds_by_seed(None if loo else read_cv(cv, X, y, dataset), grids, request, inputs, scores)
-            first_folds = next(iter(folds.values()))
-            check_rule(rule, first_folds.count, axes)
-            spec = preparer.spec(dataset, for_placing, sum(map(count_settings, grids)) * first_folds.count)
-            request = with_records(request, spec, dataset.encoding.n_features)
+        # Read the rows, the scores and the folds.
+        inputs = preparer.read(X, y, question, processes_of(request.mesh), stack)
+        dataset = inputs.dataset
+        scores = _read_scores(request, select, dataset, axes)
+        scores = without_rankings(scores, request, select) if loo else scores
+        inputs = replace(inputs, validation=read_validation(request, dataset, scores)[0])
+        if request.clusters is not None and request.covariance is None and cv is None:
+            raise ValueError("clusters needs cv, whose folds keep them whole, or covariance='sandwich'")
+        folds = _folds_by_seed(None if loo else read_cv(cv, X, y, dataset), grids, request, inputs, scores)
+        first_folds = next(iter(folds.values()))
+        check_rule(rule, first_folds.count, axes)
+        spec = preparer.spec(dataset, for_placing, sum(map(count_settings, grids)) * first_folds.count)
+        request = with_records(request, spec, dataset.encoding.n_features)
 
         # Place the rows, from which any "auto" path of strengths follows.
         with spec.placement.arithmetic():
@@ -178,7 +177,7 @@ def _folds_by_seed(cv: Any, grids: list[Grid], request: Request, inputs: Inputs,
     if isinstance(cv, Integral):
         seeds = {seed for grid in grids for seed in grid.get("seed", [request.seed])}
     padded = not scores.any_users  # a user's score may not expect rows of no weight
-    return {seed: Folds.of(cv, inputs.dataset, seed).among(inputs.gather, padded=padded) for seed in seeds}
+    return {seed: Folds.of(cv, inputs.dataset, seed).among(inputs.processes, padded=padded) for seed in seeds}
 
 
 def _read_scores(request: Request, select: Any, dataset: Dataset, axes: set[str]) -> Scores:

@@ -5,7 +5,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
-from jaxlogreg.inputs.request import Request, takes_a_request
+from jaxlogreg.fitting.agreement import agreed_request
+from jaxlogreg.inputs.request import takes_a_request
 from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.sweeps.conclusion import conclude, fit_study, warn_of_an_edge
@@ -56,10 +57,11 @@ def sweep(
         checkpoint: A folder that keeps finished fits, and from which running ones resume.
         clusters: Each row's cluster. Folds keep them whole.
     """
-    request = Request.of("sweep", keywords)
-    if len(shape := getattr(X, "shape", ())) == 3:
-        raise ValueError(f"X must have two dimensions, but has shape {tuple(shape)}: for many layers, use sweep_many")
-    with stopwatch() as timing, ExitStack() as stack:
+    with stopwatch() as timing, agreed_request("sweep", keywords) as request, ExitStack() as stack:
+        if len(shape := getattr(X, "shape", ())) == 3:
+            raise ValueError(
+                f"X must have two dimensions, but has shape {tuple(shape)}: for many layers, use sweep_many"
+            )
         study = Study.of(X, y, Question(read_grids(grid, keywords), request, cv, select, rule), stack)
         result = replace(conclude(study, fit_study(study), rule, refit), timing=timing())
     warn_of_an_edge(study, result)

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from jaxlogreg.checkpoints.saved_runs import SavedRuns
+from jaxlogreg.fitting.agreement import check_same_steps
 from jaxlogreg.inference.covariance import log_evidence
 from jaxlogreg.inputs.strengths import standardised
 from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.members import take_members
 from jaxlogreg.runtime.chunks import in_chunks
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.solvers.preconditioners.hessian import exact_hessian
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.solvers.status import Status
@@ -29,6 +31,7 @@ def train_settings(shared_data: SharedData, settings: list[Setting], bar: Progre
     by_chunk = []
     for splits in in_chunks(range(shared_data.splits.count), shared_data.most_splits):
         training, runs = runs_of(shared_data, settings, splits)
+        check_same_steps(processes_of(shared_data.request.mesh), training, runs)
         checkpoint = SavedRuns(shared_data.checkpoint, training, runs) if shared_data.checkpoint else None
         with bar.section(len(runs)):
             results = train(training, runs, checkpoint, shared_data.devices, shared_data.request.max_members)

@@ -117,7 +117,7 @@ def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | N
             reads_x = batches.entries is None or "on_all_the_rows" in group.configs.rule.evaluates
             data = data.on_device if reads_x else data.on_device_without_columns
         else:
-            sampling, batches = group.sampler.sampling_on_a_device(data), None
+            sampling, batches = group.sampler.sampling_on_a_device(data, steps, seeds[0]), None
             n_columns = min(sampling.capacity, data.shape[1]) if sampling.lazy else None
         configs = take_runs(group.configs, each.runs)
         lazy_configs = None if n_columns is None else take_runs(group.lazy_configs(n_columns), each.runs)
@@ -144,7 +144,8 @@ def _thetas(advanced: list[Advanced], rows: np.ndarray, due: np.ndarray) -> np.n
     if not due.size:
         return np.empty((len(rows), 0, *advanced[0].thetas.shape[2:]))
     # A theta may have millions of entries, so it is not copied where a view will do.
-    thetas = [_rows_of(np.asarray(each.thetas).swapaxes(0, 1), due).swapaxes(0, 1) for each in advanced]
+    fetched = jax.device_get([each.thetas for each in advanced])
+    thetas = [_rows_of(each.swapaxes(0, 1), due).swapaxes(0, 1) for each in fetched]
     return _rows_of(thetas[0] if len(thetas) == 1 else np.concatenate(thetas), rows)
 
 

@@ -13,7 +13,10 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Shard
 from jaxlogreg.data.shuffle import shuffled
 from jaxlogreg.data.variant import Variant
+from jaxlogreg.matrix.base import Matrix
+from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.packed import Entries, Packed, distinct_columns, pack
+from jaxlogreg.runtime.scopes import default_matmul_precision
 from jaxlogreg.training.config import RunState
 
 
@@ -80,12 +83,26 @@ class BatchSource(NamedTuple):
             size = len(indices.rows)
             choice = Choice(indices.rows[None, None], jnp.full((1, 1, size), len(rows.y) / size, rows.dtype))
             if indices.entries is None:
-                rows = rows.take(choice)
+                rows = replace(rows, X=_at_the_default_precision(rows.X)).take(choice)
             else:
                 width = self.n_features if indices.columns is None else len(indices.columns)
                 packed: Any = Packed(indices.entries, (size, width))
                 rows = replace(rows.without_columns().take(choice).gathered(), X=packed)
         return Shard(rows) if self.sampling.n_shards else rows
+
+
+def _at_the_default_precision(X: Matrix) -> Matrix:
+    """Return X with products like those of a plain loop, unless the user has stated their `precision`.
+
+    At JAX's default a recent GPU multiplies float32 in TF32, whose rounding is far below a minibatch's own noise.
+    """
+
+    def of_part(part: Any) -> Any:
+        if isinstance(part, Dense) and part.precision is None:
+            return replace(part, precision=default_matmul_precision() or "default")
+        return part
+
+    return jax.tree.map(of_part, X, is_leaf=lambda part: isinstance(part, Dense))
 
 
 def row_numbers(sampling: Sampling, n_rows: int, seed: Array, counts: Array) -> Array:

@@ -38,7 +38,7 @@ class _Pass(NamedTuple):
 
     function: Callable[..., Sequence[Array]]
     fixed: tuple[Any, ...]
-    rows: Data
+    copies: Sequence[Data]  # of the rows, one on each device that takes a share of the thetas
     given: Any  # the loss, or the scores
     compiles: bool  # if not, the function is called as it is, and works in NumPy
 
@@ -50,19 +50,19 @@ def evaluate(group: Group, snapshots: Snapshots) -> Metrics:
         return Metrics(snapshots, np.empty((n_runs, 0)), np.empty((n_runs, 0, 0)), sums=None)
     if not group.options.record_objective:
         return Metrics(snapshots, None, held_out_scores(group, snapshots), sums=None)
-    return metrics_from(group, snapshots, sums_over(group.training.data, group, snapshots))
+    return metrics_from(group, snapshots, sums_over(_copies_of_the_rows(group), group, snapshots))
 
 
-def sums_over(data: Data, group: Group, snapshots: Snapshots) -> Sums:
-    """Return the sums over some training rows at each snapshot."""
-    return _at_each_snapshot(group, snapshots, _pass_for_sums(group, data))
+def sums_over(copies: Sequence[Data], group: Group, snapshots: Snapshots) -> Sums:
+    """Return the sums at each snapshot over some training rows, of which there may be copies on several devices."""
+    return _at_each_snapshot(group, snapshots, _pass_for_sums(group, copies))
 
 
 def losses_of(group: Group, snapshots: Snapshots) -> np.ndarray:
     """Return the loss of all the training rows, in memory or in a stream, at the one snapshot of each run: (R,)."""
     buckets = group.training.buckets
-    parts = map(buckets.rows, range(buckets.count)) if buckets else [group.training.data]
-    return np.mean([sums_over(rows, group, snapshots)[0] for rows in parts], axis=0).ravel()
+    parts = ([buckets.rows(index)] for index in range(buckets.count)) if buckets else [_copies_of_the_rows(group)]
+    return np.mean([sums_over(copies, group, snapshots)[0] for copies in parts], axis=0).ravel()
 
 
 def recorded_at(group: Group, thetas: np.ndarray) -> np.ndarray:
@@ -90,12 +90,16 @@ def loss_of_block(block: Block, loss: Any, theta: Array) -> tuple[Array]:
     return (data_loss(block, loss, block.log_odds(theta)),)
 
 
-def _pass_for_sums(group: Group, data: Data) -> _Pass:
+def _copies_of_the_rows(group: Group) -> list[Data]:
+    return [copy.data for copy in group.workers.copies]
+
+
+def _pass_for_sums(group: Group, copies: Sequence[Data]) -> _Pass:
     """Return the pass that sums the loss. Only the test of a `tol` needs the gradient too."""
     term = loss_of_block if group.options.takes_every_step else loss_and_gradient
     loss = group.runs[0].config.loss
-    compiles = isinstance(loss, RowLoss) or _repays_compiling(data, _thetas_in_a_segment(group))
-    return _Pass(_total, (term,), data, loss, compiles)
+    compiles = isinstance(loss, RowLoss) or _repays_compiling(copies[0], _thetas_in_a_segment(group))
+    return _Pass(_total, (term,), copies, loss, compiles)
 
 
 def _pass_for_scores(group: Group, n_thetas: int) -> _Pass:
@@ -106,7 +110,8 @@ def _pass_for_scores(group: Group, n_thetas: int) -> _Pass:
         compiles = _repays_compiling(rows, n_thetas)
     else:  # on a CPU, NumPy sorts many times faster than XLA; but a user's score may be called often, so it is compiled
         compiles = isinstance(rows, Rows) and (scores.any_users or rows.placement.accelerated)
-    return _Pass(_scores_on, (), rows, scores, compiles)
+    copies = [copy.held_out.rows for copy in group.workers.copies if copy.held_out]
+    return _Pass(_scores_on, (), copies, scores, compiles)
 
 
 def _repays_compiling(data: Data, n_thetas: int) -> bool:
@@ -122,7 +127,8 @@ def _at_each_snapshot(group: Group, snapshots: Snapshots, over_rows: _Pass) -> S
     size = _thetas_in_a_call(group)
 
     def of_chunk(first: int) -> Sequence[np.ndarray]:
-        return _call(group, over_rows, thetas[first : first + size], variants[first : first + size])
+        rows = over_rows.copies[first // size % len(over_rows.copies)]
+        return _call(group, over_rows, rows, thetas[first : first + size], variants[first : first + size])
 
     found = map_in_threads(of_chunk, range(0, len(thetas), size), group.workers.n_threads)
     arrays = [np.concatenate(parts) for parts in zip(*found, strict=True)]
@@ -130,9 +136,9 @@ def _at_each_snapshot(group: Group, snapshots: Snapshots, over_rows: _Pass) -> S
     return tuple(array.reshape(*shape, *array.shape[1:]) for array in arrays)
 
 
-def _call(group: Group, over_rows: _Pass, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
+def _call(group: Group, over_rows: _Pass, rows: Data, thetas: np.ndarray, variants: np.ndarray) -> Sequence[np.ndarray]:
     """Return the arrays of a pass for some thetas, each on its own variant of the rows."""
-    function, fixed, rows, given, compiles = over_rows
+    function, fixed, _, given, compiles = over_rows
     if not compiles:
         return function(*fixed, take_members(rows, variants), given, thetas)
     size, count = _thetas_in_a_call(group), len(thetas)
@@ -158,7 +164,8 @@ def _thetas_in_a_call(group: Group) -> int:
         logits = costs.EVALUATED_LOGITS_AS_RUNS_STOP
     else:
         logits = costs.EVALUATED_LOGITS_ON_A_CPU
-    return equal_chunk_size(_thetas_in_a_segment(group), max(1, logits // group.training.outputs))
+    most = max(1, logits // group.training.outputs)
+    return equal_chunk_size(_thetas_in_a_segment(group), most, len(group.workers.copies))
 
 
 def _total(term: Term, data: Data, loss: Any, theta: Array) -> Any:

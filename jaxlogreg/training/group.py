@@ -28,7 +28,7 @@ from jaxlogreg.training.training_set import Run, TrainingSet
 class Workers(NamedTuple):
     """The devices and threads that one group may use."""
 
-    copies: Sequence[Data]  # of the rows, one on each of its devices
+    copies: Sequence[TrainingSet]  # of the rows, one on each of its devices
     n_threads: int
     fraction: float  # of the whole machine, by which the group's seconds are multiplied
 
@@ -78,8 +78,9 @@ class Group:
 
     committed: tuple[RunStates, Observed]  # first set once the group has started
 
-    def __init__(self, training: TrainingSet, runs: Sequence[Run], workers: Workers, has_checkpoint: bool) -> None:
-        self.training, self.runs, self.workers = training, runs, workers
+    def __init__(self, runs: Sequence[Run], workers: Workers, has_checkpoint: bool) -> None:
+        self.runs, self.workers = runs, workers
+        self.training = training = workers.copies[0]
         self.options = options = runs[0].options
         self.seeds = np.array([run.options.seed for run in runs], np.int32)
         self.variant_indices = np.array([run.variant_index for run in runs])
@@ -167,4 +168,4 @@ class Group:
         for run, seed in zip(runs.tolist(), self.seeds[runs].tolist(), strict=True):
             by_seed[seed if separates_seeds else None].append(run)
         slices = [chunk for own in by_seed.values() for chunk in in_chunks(own, width)]
-        return [(np.resize(own, width), data) for own, data in zip(slices, itertools.cycle(self.workers.copies))]
+        return [(np.resize(own, width), copy.data) for own, copy in zip(slices, itertools.cycle(self.workers.copies))]

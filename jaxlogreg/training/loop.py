@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxlogreg.data.buckets import Buckets
+from jaxlogreg.runtime.threads import map_in_threads
 from jaxlogreg.training.advance import Snapshots, advance
-from jaxlogreg.training.evaluate import Sums, evaluate, metrics_from, sums_over
-from jaxlogreg.training.group import Group
+from jaxlogreg.training.evaluate import Metrics, Sums, evaluate, metrics_from, sums_over
+from jaxlogreg.training.group import Group, RunStates
 from jaxlogreg.training.observe import observe
 
 
@@ -19,6 +20,19 @@ def train_group(group: Group, after_each_segment: Callable[[], None]) -> None:
         metrics = evaluate(group, snapshots)
         observed = observe(group, observed, metrics)
         group.commit(states, observed)
+        after_each_segment()
+
+
+def train_in_step(groups: Sequence[Group], after_each_segment: Callable[[], None]) -> None:
+    """Take groups on different devices to their ends. They step side by side, and are observed in this thread."""
+
+    def next_segment(group: Group) -> tuple[RunStates, Metrics]:
+        states, snapshots = advance(group, *group.committed)
+        return states, evaluate(group, snapshots)
+
+    while running := [group for group in groups if group.observed.running.size]:
+        for group, (states, metrics) in zip(running, map_in_threads(next_segment, running, len(running)), strict=True):
+            group.commit(states, observe(group, group.observed, metrics))
         after_each_segment()
 
 
@@ -57,6 +71,6 @@ def _sums_over_all_buckets(due: dict[Group, Snapshots], buckets: Buckets, visit:
         rows = buckets.rows((visit + later) % buckets.count)
         for group, snapshots in due.items():
             # A bucket's weights make it stand for the whole stream, so the buckets are averaged.
-            shares = [part / buckets.count for part in sums_over(rows, group, snapshots)]
+            shares = [part / buckets.count for part in sums_over([rows], group, snapshots)]
             totals[group] = tuple(map(np.add, totals[group], shares)) if group in totals else tuple(shares)
     return totals

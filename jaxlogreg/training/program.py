@@ -16,7 +16,8 @@ from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.objective.params import Params
 from jaxlogreg.runtime import costs
-from jaxlogreg.runtime.programs import optimised_at_level
+from jaxlogreg.runtime.hardware import Effort
+from jaxlogreg.runtime.programs import compiled_with
 from jaxlogreg.training.batches import BatchIndices, BatchSource, Sampling, draw_batches
 from jaxlogreg.training.config import RunState, StepConfig
 from jaxlogreg.training.rules import Objectives
@@ -50,7 +51,8 @@ class Advanced(NamedTuple):
     evaluations: jax.Array | None  # (parts, 3): the state's after each part
 
 
-@optimised_at_level(costs.OPTIMISATION_LEVEL_OF_STEPS)
+# Untuned, an H100 took up to 50 times as long over the product that gives a batch's gradient.
+@compiled_with(Effort(costs.OPTIMISATION_LEVEL_OF_STEPS, tunes_products=True))
 def advance_runs(
     sampling: Sampling, data: Rows | Sharded, steps: StepRange, inputs: RunInputs, states: RunState
 ) -> Advanced:
@@ -69,13 +71,13 @@ def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInp
     """Return one run after a segment. At step 0 its optimiser is initialised here, which saves a second program."""
     config, step_config, batches = inputs.config, inputs.lazy_config or inputs.config, inputs.batches
     state = jax.tree.map(functools.partial(jnp.where, steps.counts[0, 0] == 0), config.first_state(state.params), state)
-    if batches is None:
-        batches = draw_batches(sampling, rows, inputs.seed, steps.counts)
     n_features, outputs = state.params.coef.shape
     source = BatchSource(rows, sampling, n_features)
 
     def take_part(part: Array, so_far: Advanced) -> Advanced:
         own_batches, counts, stop = jax.tree.map(lambda array: array[part], (batches, steps.counts, steps.stops))
+        if own_batches is None:
+            own_batches = draw_batches(sampling, rows, inputs.seed, counts)
         state = take_steps(step_config, so_far.state, source, own_batches, counts, stop)
         theta = config.theta_of(state)
         saved = theta, step_config.penalty_at(theta), state.evaluations
@@ -85,9 +87,7 @@ def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInp
     thetas = jnp.zeros((most_parts, outputs, n_features + 1), rows.dtype)
     evaluations = None if state.evaluations is None else jnp.tile(state.evaluations, (most_parts, 1))
     start = Advanced(state, thetas, jnp.zeros(most_parts, rows.dtype), evaluations)
-    # In a loop of unknown length an accelerator waits for the host at each turn, so it takes the empty parts too.
-    n_parts = most_parts if rows.placement.accelerated or most_parts == 1 else steps.n_parts
-    return jax.lax.fori_loop(0, n_parts, take_part, start)
+    return jax.lax.fori_loop(0, 1 if most_parts == 1 else steps.n_parts, take_part, start)
 
 
 def _shared_where_possible(configs: StepConfig, states: RunState) -> Any:

@@ -34,23 +34,18 @@ def choose_shape(training: TrainingSet, runs: Sequence[Run], n_workers: int, one
     """
     options = runs[0].options
     work = step_work(training, options)
-    n_seeds = len({run.options.seed for run in runs}) if work.is_minibatch else 1
-    runs_for_each_seed = math.ceil(len(runs) / n_seeds)
-    # Runs with one seed share their batches, and so one matrix product. Only tiny steps gain from mixing seeds.
-    is_tiny = work.step_seconds(runs_for_each_seed) < costs.SECONDS_WORTH_SEPARATING_SEEDS
-    mixes_seeds = n_seeds > 1 and is_tiny and not training.is_sparse
+    n_seeds, mixes_seeds = _seeds_of(work, runs)
     if mixes_seeds:
         width = _width(work, len(runs), n_workers, options.may_stop_early)
     else:
-        width = _width(work, runs_for_each_seed, math.ceil(n_workers / n_seeds), options.may_stop_early)
+        width = _width(work, math.ceil(len(runs) / n_seeds), math.ceil(n_workers / n_seeds), options.may_stop_early)
 
-    cells_in_a_step = work.batch_cells * (width if mixes_seeds else 1)
-    most_steps = max(1, costs.MOST_CELLS_IN_A_SEGMENT // cells_in_a_step)
-    part_steps = _part_steps(training, options, work, width, min(most_steps, costs.MOST_STEPS_IN_A_PART))
+    steps_in_a_part, steps_in_a_segment = _most_steps(training, work, width if mixes_seeds else 1)
+    part_steps = _part_steps(training, options, work, width, steps_in_a_part)
     evaluated = options.evaluation_steps(training.n_rows)
     interval = evaluated.mean_interval(options.most_steps) if evaluated else None
     most_snapshots = costs.MOST_CELLS_IN_A_SEGMENT // (width * work.parameters)
-    most_parts = 1 if one_part else min(costs.MOST_PARTS_IN_A_SEGMENT, most_steps // part_steps, most_snapshots)
+    most_parts = 1 if one_part else min(costs.MOST_PARTS_IN_A_SEGMENT, steps_in_a_segment // part_steps, most_snapshots)
     parts = max(1, min(most_parts, _parts(training, options, work, width, part_steps, len(runs), interval)))
     evaluations = max(1, parts // math.ceil(interval / part_steps)) if interval else 1
     return ProgramShape(width, mixes_seeds, parts, part_steps, evaluations)
@@ -65,15 +60,32 @@ def step_work(training: TrainingSet, options: RunOptions) -> StepWork:
     return StepWork(whole_pass, batch_rows, parameters, updated, training.data.placement.accelerated)
 
 
-def bytes_of_a_run(training: TrainingSet, run: Run) -> int:
-    """Return what a run holds at its peak: its state twice, a gradient, its snapshots, and any preconditioner."""
-    work, held_out = step_work(training, run.options), training.held_out
+def bytes_of_a_run(training: TrainingSet, runs: Sequence[Run]) -> int:
+    """Return what each run of a group holds at its peak.
+
+    That is its optimiser's state before, during and after a segment, some copies of its parameters, the logits of a
+    block of rows with their derivatives, and any preconditioner. It is checked against XLA's own count for an H100.
+    """
+    run, placement, held_out = runs[0], training.data.placement, training.held_out
+    work = step_work(training, run.options)
     optimiser_state = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(run.config.rule.state_shapes))
-    logits = 4 * min(work.batch_rows, 4096) * training.outputs
+    block_rows = placement.blocking(work.whole_pass).rows if work.accelerated else 4096
+    has_its_own_batch = _seeds_of(work, runs)[1]
+    block = min(work.batch_rows, block_rows) * (4 * training.outputs + has_its_own_batch * work.whole_pass.width)
     ranked = 4 * training.outputs * held_out.rows.shape[0] if held_out and not held_out.scores.additive else 0
-    cells = 2 * optimiser_state + 8 * work.parameters + logits + ranked
+    cells = 3 * optimiser_state + 6 * work.parameters + block + ranked
     preconditioner_cells = 0 if run.options.takes_every_step else 4 * min(work.parameters, 2048) ** 2
-    return training.data.placement.dtype.itemsize * cells + 8 * preconditioner_cells
+    return placement.dtype.itemsize * cells + 8 * preconditioner_cells
+
+
+def _seeds_of(work: StepWork, runs: Sequence[Run]) -> tuple[int, bool]:
+    """Return how many orders of the rows the runs have, and whether runs with different orders share a call.
+
+    Runs with one seed share their batches, and so one matrix product. Only tiny steps gain from mixing seeds.
+    """
+    n_seeds = len({run.options.seed for run in runs}) if work.is_minibatch else 1
+    may_mix = n_seeds > 1 and work.whole_pass.layout != "sparse"
+    return n_seeds, may_mix and work.gains_from_mixing_seeds(len(runs), n_seeds)
 
 
 def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) -> int:
@@ -95,6 +107,22 @@ def _width(work: StepWork, n_runs: int, n_workers: int, may_stop_early: bool) ->
             break
         width = narrower
     return equal_chunk_size(n_runs, width)
+
+
+def _most_steps(training: TrainingSet, work: StepWork, n_seeds: int) -> tuple[int, int]:
+    """Return the most steps in a part, and in a segment, for which the batches take little memory.
+
+    The host draws the batches of a whole segment at once, and a device those of one part. Sparse batches all have room
+    for the fullest of them, so a long row means fewer steps at a time.
+    """
+    cells_in_a_step = n_seeds * work.batch_cells + (training.longest_row if work.is_minibatch else 0)
+    most_in_a_part = costs.MOST_STEPS_IN_A_PART_ON_AN_ACCELERATOR if work.accelerated else costs.MOST_STEPS_IN_A_PART
+    if training.data.placement.on_host:
+        in_a_segment = max(1, costs.MOST_CELLS_IN_A_SEGMENT // cells_in_a_step)
+        return min(in_a_segment, most_in_a_part), in_a_segment
+    cells = costs.MOST_ENTRIES_IN_A_PART if training.is_sparse else costs.MOST_CELLS_IN_A_SEGMENT
+    in_a_part = min(max(1, cells // cells_in_a_step), most_in_a_part)
+    return in_a_part, in_a_part * costs.MOST_PARTS_IN_A_SEGMENT
 
 
 def _part_steps(training: TrainingSet, options: RunOptions, work: StepWork, width: int, most: int) -> int:

@@ -1,10 +1,8 @@
 """The host's part in drawing batches: how they are sampled, and for rows in host memory the batches themselves."""
 
 import functools
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype
@@ -41,7 +39,6 @@ class Sampler:
         self.sampling = sampling_of(training, options)
         self.packs_entries = training.is_sparse and self.sampling.size is not None
         self._capacity = self._n_columns = 0
-        self._measured_rows: Any = None
 
     def draw_on_the_host(self, rows: Rows, steps: StepRange, seeds: np.ndarray) -> BatchIndices:
         """Return the batches of a segment for each seed, in NumPy, with the leading axes (seeds, parts, steps)."""
@@ -56,12 +53,11 @@ class Sampler:
             return batches
         return jax.tree.map(lambda array: np.pad(array, [(0, 0), (0, n_empty_parts), (0, 0), (0, 0)]), batches)
 
-    def sampling_on_a_device(self, data: Rows | Sharded) -> Sampling:
-        """Return the sampling of a program that draws its own batches, with room for the longest rows together."""
-        if self.packs_entries and data is not self._measured_rows:
-            longest = int(fetch(in_xla(_longest_batch, (self.sampling.size,), data)))
-            self._capacity = max(self._capacity, longest, 1)
-            self._measured_rows = data
+    def sampling_on_a_device(self, data: Rows | Sharded, steps: StepRange, seed: np.ndarray) -> Sampling:
+        """Return the sampling of a program that draws its own batches, with room for those of one seed's segment."""
+        if self.packs_entries:
+            needed = fetch(in_xla(_entries_in_batches, (self.sampling,), data, seed, steps.counts))
+            self._capacity = _with_room(needed[: steps.n_parts], self._capacity)
         return self.sampling._replace(capacity=self._capacity)
 
     def _with_packed_entries(self, rows: Rows, numbers: np.ndarray) -> BatchIndices:
@@ -93,10 +89,15 @@ def _with_room(needed: np.ndarray, room: int) -> int:
     return int(ample // 64 + 1) * 64
 
 
-def _longest_batch(size: int, data: Rows | Sharded) -> Array:
-    """Return the number of entries in the `size` longest rows of any one device."""
+def _entries_in_batches(sampling: Sampling, data: Rows | Sharded, seed: Array, counts: Array) -> Array:
+    """Return the number of entries in the batch of each of the (parts, steps) `counts`, on its fullest device."""
 
-    def of_rows(rows: Rows) -> Array:
-        return jax.lax.top_k(row_lengths(rows.X, jnp.arange(len(rows.y), dtype=np.int32)), size)[0].sum()
+    def of_rows(rows: Rows, seed: Array, counts: Array) -> Array:
+        def of_part(own_counts: Array) -> Array:
+            return row_lengths(rows.X, row_numbers(sampling, len(rows.y), seed, own_counts)).sum(-1)
 
-    return data.on_each(lambda rows: Shard.largest(of_rows(rows))) if isinstance(data, Sharded) else of_rows(data)
+        return jax.lax.map(of_part, counts)
+
+    if isinstance(data, Sharded):
+        return data.on_each(lambda *args: Shard.largest(of_rows(*args)), seed, counts)
+    return of_rows(data, seed, counts)

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxlogreg.data.rows import Rows
 from jaxlogreg.interface import progress_bar
 from jaxlogreg.runtime import costs
 from jaxlogreg.runtime.chunks import in_chunks
 from jaxlogreg.runtime.threads import Pool, cpu_cores, map_in_threads, stop_if_abandoned
 from jaxlogreg.solvers.results import Results
 from jaxlogreg.training.group import Group, Workers
-from jaxlogreg.training.loop import train_group, train_on_a_stream
+from jaxlogreg.training.loop import train_group, train_in_step, train_on_a_stream
 from jaxlogreg.training.program_shape import bytes_of_a_run, step_work
 from jaxlogreg.training.results import results_of
 from jaxlogreg.training.saving import RunCheckpoint, SavedRun, Saver
@@ -35,22 +34,25 @@ def train(
     """
     saved = [checkpoint.load(run) if checkpoint else None for run in runs]
     alike = _runs_that_can_share_a_program(training, runs, saved)
+    copies = [training.copied_to(device) for device in devices] or [training]
     if most_at_once is None:
-        most_bytes = max(bytes_of_a_run(training, runs[indices[0]]) for indices in alike)
-        most_at_once = max(1, max(len(devices), 1) * training.data.placement.budget // most_bytes)
+        most_bytes = max(bytes_of_a_run(training, [runs[index] for index in indices]) for indices in alike)
+        most_at_once = len(copies) * max(1, min(copy.data.budget() for copy in copies) // most_bytes)
     groups = [group for indices in alike for group in np.array_split(indices, -(-len(indices) // most_at_once))]
 
     trainer = _Trainer(training, runs, saved, checkpoint)
     groups_at_once = min(len(groups), most_at_once // max(map(len, groups)))
+    has_a_callback = runs[0].options.callback is not None  # which must be called in the caller's thread
     if training.buckets:
-        (workers,) = _share_the_machine(training, devices, 1)
-        turns = in_chunks(groups, groups_at_once)
-        found = [results for turn in turns for results in trainer.train_together(turn, workers)]
+        all_workers = _share_the_machine(copies, 1) * groups_at_once
     else:
-        # A callback is called in the caller's thread.
-        all_workers = _share_the_machine(training, devices, 1 if runs[0].options.callback else groups_at_once)
+        all_workers = _share_the_machine(copies, min(groups_at_once, len(copies)) if has_a_callback else groups_at_once)
         if len(all_workers) > 1:  # the longest groups start first, so that the workers finish together
             groups.sort(key=lambda indices: -_estimated_seconds(training, runs[indices[0]], len(indices)))
+    if training.buckets or has_a_callback:
+        turns = in_chunks(groups, len(all_workers))
+        found = [results for turn in turns for results in trainer.train_together(turn, all_workers)]
+    else:
         found = trainer.train_side_by_side(groups, all_workers)
     return Results.in_order(found, groups)
 
@@ -77,13 +79,13 @@ class _Trainer:
 
         def train_one(indices: np.ndarray) -> Results:
             with pool.borrowed() as workers:
-                return self.train_together([indices], workers)[0]
+                return self.train_together([indices], [workers])[0]
 
         return list(map_in_threads(train_one, groups, pool.size))
 
-    def train_together(self, indices_of_groups: Sequence[np.ndarray], workers: Workers) -> list[Results]:
-        """Return the results of one group on rows in memory, or of several that share the reading of a stream."""
-        groups = [self._started(indices, workers) for indices in indices_of_groups]
+    def train_together(self, indices_of_groups: Sequence[np.ndarray], all_workers: Sequence[Workers]) -> list[Results]:
+        """Return the results of groups that this thread observes, each of which has its own one of `all_workers`."""
+        groups = list(map(self._started, indices_of_groups, all_workers))
 
         def after_each_segment() -> None:
             self._saver.save_if_due()
@@ -95,13 +97,15 @@ class _Trainer:
         with self._saver.following(groups):
             if buckets := self._training.buckets:
                 train_on_a_stream(groups, buckets, after_each_segment)
+            elif len(groups) > 1:
+                train_in_step(groups, after_each_segment)
             else:
                 train_group(groups[0], after_each_segment)
         return list(map(results_of, groups))
 
     def _started(self, indices: np.ndarray, workers: Workers) -> Group:
         """Return a group at step 0, or where the checkpoint has it."""
-        group = Group(self._training, [self._runs[index] for index in indices], workers, self._has_checkpoint)
+        group = Group([self._runs[index] for index in indices], workers, self._has_checkpoint)
         saved = [run for index in indices if (run := self._saved[index])]
         group.commit(*(resume(group, saved) if saved else start(group)))
         return group
@@ -126,16 +130,14 @@ def _estimated_seconds(training: TrainingSet, run: Run, n_runs: int) -> float:
     return run.options.most_steps * step_work(training, run.options).step_seconds(n_runs)
 
 
-def _share_the_machine(training: TrainingSet, devices: Sequence[Any], most_groups: int) -> list[Workers]:
+def _share_the_machine(copies: Sequence[TrainingSet], most_groups: int) -> list[Workers]:
     """Return the workers of each group that is trained at the same time. There are at most `most_groups` of them."""
-    data = training.data
-    if training.n_shards:  # the programs of a mesh must be started in one order
-        return [Workers([data], 1, 1.0)]
-    if devices and isinstance(data, Rows):
-        copies = [data.copied_to(device) for device in devices]
+    if copies[0].n_shards:  # the programs of a mesh must be started in one order
+        return [Workers(copies, 1, 1.0)]
+    if len(copies) > 1:
         n_groups = min(most_groups, len(copies))
         copies_of_groups = [copies[first::n_groups][: len(copies) // n_groups] for first in range(n_groups)]
         return [Workers(own, len(own), 1 / n_groups) for own in copies_of_groups]
     n_threads = min(cpu_cores(), costs.MOST_TRAINING_THREADS)
     n_groups = min(most_groups, n_threads)
-    return [Workers([data], n_threads // n_groups, 1 / n_groups)] * n_groups
+    return [Workers(copies, n_threads // n_groups, 1 / n_groups)] * n_groups

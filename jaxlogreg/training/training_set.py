@@ -10,7 +10,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, xp
 from jaxlogreg.data.block import Data
 from jaxlogreg.data.buckets import Buckets
-from jaxlogreg.data.rows import Rows
+from jaxlogreg.data.rows import Rows, as_rows
 from jaxlogreg.data.sharded import Sharded
 from jaxlogreg.data.streamed import Streamed
 from jaxlogreg.data.variant import Variant
@@ -79,6 +79,11 @@ class TrainingSet:
     def is_sparse(self) -> bool:
         return self.example_rows.X.layout == "sparse"
 
+    @functools.cached_property
+    def longest_row(self) -> int:
+        """The most entries in a row of a sparse X, or 0 for any other X."""
+        return int(getattr(self.example_rows.X, "longest_row", 0))
+
     @property
     def n_shards(self) -> int:
         """The number of devices over which the rows are spread, or 0 if they are in one place."""
@@ -93,6 +98,11 @@ class TrainingSet:
     def weights(self) -> Array:
         """The total weight of the rows in each variant, (V,)."""
         return for_each_member(self.totals.weight, count_members(self.data.variant, self.totals))[:, 0, 0]
+
+    def copied_to(self, device: Any) -> "TrainingSet":
+        """Return the set with its training and held-out rows on another device."""
+        held_out = self.held_out and replace(self.held_out, rows=as_rows(self.held_out.rows).copied_to(device))
+        return replace(self, data=as_rows(self.data).copied_to(device), held_out=held_out)
 
     def config_of(self, options: RunOptions, penalty: Penalty, variant_index: int = 0) -> StepConfig:
         """Return the step configuration of a run on one variant of the rows. A bad combination raises `ValueError`."""

@@ -13,11 +13,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 import jaxlogreg as jlr
-from jaxlogreg.data.hosts import alone
 from jaxlogreg.data.observations import ModelSpec, Observations
 from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.runtime.placement import Placement
+from jaxlogreg.runtime.processes import ALONE
 from tests.cases import ROOT, flat, logistic, true_gap
 
 DEVICES = jax.devices("cpu")
@@ -49,7 +49,7 @@ def test_sparse_and_coded_rows(matrix):
 
 
 def test_each_device_holds_its_share_and_a_pass_exchanges_only_sums():
-    data = Observations(X.astype(np.float32), Y).shard(SPEC, MESH, alone)
+    data = Observations(X.astype(np.float32), Y).shard(SPEC, MESH, ALONE)
     assert {shard.device: shard.data.shape for shard in data.parts.X.values.addressable_shards} == dict.fromkeys(
         DEVICES, (251, 4)
     )
@@ -68,7 +68,7 @@ def test_a_sharded_array_stays_where_it_is():
     placed = jax.device_put(
         X[:1000].astype(np.float32), NamedSharding(Mesh(DEVICES[::-1], ("data",)), PartitionSpec("data"))
     )
-    held = Observations(placed, Y[:1000]).shard(SPEC, None, alone).parts.X.values
+    held = Observations(placed, Y[:1000]).shard(SPEC, None, ALONE).parts.X.values
     before, after = (
         {shard.device: shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards}
         for array in (placed, held)
@@ -122,5 +122,7 @@ def test_two_processes_with_unequal_rows_a_class_missing_and_folders_of_their_ow
 
 def test_a_sharded_x_serves_the_fits_that_run_on_one_device():
     rows = np.asarray(X[:200], np.float32)
-    placed = jax.device_put(rows, NamedSharding(jax.make_mesh((4,), ("rows",)), PartitionSpec("rows")))
+    placed = jax.device_put(
+        rows, NamedSharding(jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu")), PartitionSpec("rows"))
+    )
     assert_allclose(jlr.fit_gaussian(placed, Y[:200]).coef, jlr.fit_gaussian(rows, Y[:200]).coef, rtol=1e-5)

@@ -93,7 +93,7 @@ def test_members_that_reach_the_goal_cost_no_more_steps_and_compile_nothing(monk
 
 @pytest.mark.parametrize("cv", [3, np.arange(300) % 3])
 def test_sharded_rows_stay_sharded_with_folds_scores_and_the_refit(cv):
-    mesh, rows = jax.make_mesh((4,), ("rows",)), X.astype(np.float32)
+    mesh, rows = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu")), X.astype(np.float32)
     placed = jax.device_put(rows, jax.NamedSharding(mesh, jax.P("rows")))
     sharded, plain = (jlr.sweep(each, Y, {"l2": [1.0, 30.0]}, cv=cv) for each in (placed, rows))
     assert len(sharded.best.statistics.devices) == 4

@@ -57,7 +57,7 @@ ADAM = {"solver": optax.adam, "batch_size": 50, "epochs": 3, "grid": {"learning_
         {"select": "log_evidence"},
         {"cv": 2, **ADAM},
         {"validation": HELD, "patience": 1, "history": "epoch", **ADAM},
-        {"cv": 2, "mesh": jax.make_mesh((2,), ("fits",), devices=jax.devices()[:2])},
+        {"cv": 2, "mesh": jax.make_mesh((2,), ("fits",), devices=jax.devices("cpu")[:2])},
     ],
     ids=lambda keywords: " ".join(keywords),
 )

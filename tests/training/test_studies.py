@@ -118,7 +118,7 @@ def every_tenth_step(rate):
     [
         (X, {}),
         (sparse.csr_array(X), {}),
-        (X, {"mesh": jax.make_mesh((2,), ("rows",), devices=jax.devices()[:2])}),
+        (X, {"mesh": jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])}),
         (X, {"sample_weight": np.arange(200) % 3, "solver": optax.chain(optax.clip(9), every_tenth_step(0.5))}),
     ],
     ids=["dense", "sparse", "mesh", "weights, in a chain"],

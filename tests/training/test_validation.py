@@ -56,7 +56,7 @@ def test_a_curve_is_the_scores_of_shorter_runs(keywords, every):
 @pytest.mark.parametrize("call", ["fit", "stream", "mesh", "mesh and adam", "working sets"])
 def test_every_kind_of_fit_has_curves(call):
     wide, y = logistic(400, 200 if call == "working sets" else 4)
-    wide, mesh = wide + 3, jax.make_mesh((2,), ("rows",))
+    wide, mesh = wide + 3, jax.make_mesh((2,), ("rows",), devices=jax.devices("cpu")[:2])
     keywords = {
         "mesh": {"mesh": mesh},
         "mesh and adam": {"mesh": mesh, "max_steps": 5} | ADAM,
@@ -97,7 +97,7 @@ def test_patience_does_not_hide_a_rate_that_is_too_large():
 def test_each_member_of_a_sweep_stops_by_its_own_fold(where):
     folds, grid = np.arange(400) % 2, {"learning_rate": [0.02, 0.05]}
     run = {"tol": 0, "patience": 3, "class_weight": "balanced", "scores": [margin] * (where == "gpu")}
-    mesh = jax.make_mesh((2,), ("members",)) if where == "mesh" else None
+    mesh = jax.make_mesh((2,), ("members",), devices=jax.devices("cpu")[:2]) if where == "mesh" else None
     with pretended("gpu") if where == "gpu" else contextlib.nullcontext():
         result = jlr.sweep(ALL_X, ALL_Y, grid, solver=optax.adam, cv=folds, history=True, mesh=mesh, **run)
     held = ALL_X[folds == 1], ALL_Y[folds == 1]
@@ -188,7 +188,7 @@ def test_a_long_run_reports_progress_and_stops_on_ctrl_c(in_threads, monkeypatch
     try:
         with pytest.raises(KeyboardInterrupt):
             if in_threads:
-                mesh = jax.make_mesh((2,), ("members",))
+                mesh = jax.make_mesh((2,), ("members",), devices=jax.devices("cpu")[:2])
                 jlr.sweep(X, Y, {"learning_rate": [0.01, 0.02]}, solver=optax.adam, mesh=mesh, **run)
             jlr.fit(X, Y, solver=optax.adam(0.01), **run)
     finally:

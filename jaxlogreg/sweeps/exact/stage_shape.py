@@ -57,9 +57,9 @@ def _efficient_logits(task: Task) -> int:
 
 def _members_that_fit(task: Task, n_workers: int) -> int:
     """Return how many members fit in one worker's memory. Workers on a CPU share the host's memory."""
-    placement = task.problem.data.placement
-    workers_sharing = 1 if placement.accelerated else n_workers
-    return max(1, placement.budget // (workers_sharing * _member_bytes(task)))
+    data = task.problem.data
+    workers_sharing = 1 if data.placement.accelerated else n_workers
+    return max(1, data.budget() // (workers_sharing * _member_bytes(task)))
 
 
 def _member_bytes(task: Task) -> int:

@@ -16,6 +16,7 @@ from jaxlogreg.inputs.numbers import some_of
 from jaxlogreg.interface.progress_bar import ProgressBar
 from jaxlogreg.interface.text import about
 from jaxlogreg.interface.warning import holding_warnings
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.runtime.threads import stop_if_abandoned
 from jaxlogreg.scores.curves import Entry
 from jaxlogreg.sweeps.conclusion import conclude, fit_study, warn_of_an_edge
@@ -83,7 +84,8 @@ def _studies_that_share_rows(
     while waiting:
         target, pair = waiting.pop(0)
         try:
-            with holding_warnings(pair.warnings):
+            # A target that one process refuses is left out in all of them.
+            with processes_of(question.request.mesh).failing_together(), holding_warnings(pair.warnings):
                 study = Study.of(layer.X, target.labels, _question_about(layer, target, question), stack, preparer)
         except ValueError as error:
             pair.outcome = str(error)

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from jaxlogreg.data.hosts import Gather
 from jaxlogreg.data.observations import ModelSpec
 from jaxlogreg.data.rows import as_rows
 from jaxlogreg.fitting.prepare import Inputs
@@ -12,6 +11,7 @@ from jaxlogreg.inputs.dataset import Dataset, read_dataset
 from jaxlogreg.inputs.request import Request
 from jaxlogreg.objective.components import PrincipalComponents
 from jaxlogreg.objective.likelihoods import count_outputs
+from jaxlogreg.runtime.processes import Processes
 from jaxlogreg.sweeps.grid import Point
 from jaxlogreg.sweeps.preparer import Placed, Preparer, Question
 from jaxlogreg.sweeps.settings import Setting
@@ -26,10 +26,10 @@ class OnTheSameRows(Preparer):
 
     first: Study = field(kw_only=True)  # whose labels have the same gaps, and so have kept the same rows
 
-    def read(self, X: Any, y: Any, question: Question, gather: Gather, stack: ExitStack) -> Inputs:
+    def read(self, X: Any, y: Any, question: Question, processes: Processes, stack: ExitStack) -> Inputs:
         dataset = read_dataset(X, y, question.request)
         observations = replace(dataset.observations, X=self.first.dataset.observations.X)
-        return Inputs.in_memory(replace(dataset, observations=observations), gather)
+        return Inputs.in_memory(replace(dataset, observations=observations), processes)
 
     def spec(self, dataset: Dataset, request: Request, n_members: int) -> ModelSpec:
         data = self.first.shared_data.data

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxlogreg.data.hosts import check_mesh
+from jaxlogreg.fitting.agreement import agreed_request, check_same_arguments
 from jaxlogreg.inputs.arrival import check_indexes, check_missing, complete_rows, rows_kept
 from jaxlogreg.inputs.encoding import Encoding
 from jaxlogreg.inputs.features import refuse_non_finite
@@ -22,6 +23,7 @@ from jaxlogreg.interface.text import about
 from jaxlogreg.interface.types import Features, Keywords, Score, Splitter, Targets
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.runtime import costs
+from jaxlogreg.runtime.processes import processes_of
 from jaxlogreg.runtime.threads import cpu_cores, map_in_threads, quiet_blas, sharing_cores
 from jaxlogreg.runtime.timing import stopwatch
 from jaxlogreg.scores.registry import as_a_list, scores_that_suit
@@ -69,46 +71,53 @@ def sweep_many(
     >>> found.best_scores["accuracy"].argmax(axis=0)  # the second set of features
     array([1])
     """
-    request = Request.of("sweep_many", keywords)
-    check_missing(request.missing)
-    check_mesh(request.mesh)
-    cv = list(cv) if isinstance(cv, Iterator) else cv  # every pair goes through it
-    question = Question(read_grids(grid, keywords), request, cv, select, rule)
-    if clashes := sorted(_TABLE_COLUMNS & {name for each in question.grids for name in each}):
-        raise ValueError(f"{clashes[0]!r} names both a column of the study's table and an axis of the grid")
-
-    with stopwatch() as timing:
-        features, labels = Named.of_features(X), Named.of_targets(Y)
-        held_features, held_labels = _held_out(request, features, labels)
-        targets = _targets(labels, held_labels, request)
-
-        def layer_at(index: int) -> Layer:
-            held_X = None if held_features is None else held_features.at(index)
-            return Layer(features.names[index], features.at(index), held_X)
-
-        indices = range(len(features.names))
-        cells = 0  # in the largest layer
-        for layer in map(layer_at, indices):
-            _check_layer(layer, targets, request)
-            cells = max(cells, math.prod(shape_of(layer.X)))
-        del layer  # it may be a copy from a file
-        if request.checkpoint is not None:
-            Path(request.checkpoint).mkdir(exist_ok=True)
-        n_pairs = len(indices) * len(targets)
-        n_threads = min(_layers_at_once(question, cells), len(indices))
-        with showing(f"{n_pairs:,} sweeps", n_pairs) as bar, quiet_blas(), sharing_cores(n_threads):
-
-            def of_layer(index: int) -> list[Pair]:
-                return sweep_layer(layer_at(index), targets, question, refit, bar)
-
-            pairs = list(map_in_threads(of_layer, indices, n_threads))
-        _warn_by_name(pairs, features.names, labels.names)
-        outcomes = [[pair.outcome for pair in row] for row in pairs]
-        named = features.has_names, labels.has_names
-        found = Sweeps(features.names, labels.names, outcomes, named, request.missing == "drop", timing())
+    with stopwatch() as timing, agreed_request("sweep_many", keywords) as request:
+        cv = list(cv) if isinstance(cv, Iterator) else cv  # every pair goes through it
+        question = Question(read_grids(grid, keywords), request, cv, select, rule)
+        found = replace(_sweep_each_pair(X, Y, question, refit), timing=timing())
     if cv is None and request.validation is None and np.isnan(found.best_scores[found.select]).all():
         warn(NEEDS_HELD_OUT)
     return found
+
+
+def _sweep_each_pair(X: Any, Y: Any, question: Question, refit: bool) -> Sweeps:
+    """Check all the sets of features and the targets, and then make the sweeps."""
+    request, processes = question.request, processes_of(question.request.mesh)
+    check_missing(request.missing)
+    if clashes := sorted(_TABLE_COLUMNS & {name for each in question.grids for name in each}):
+        raise ValueError(f"{clashes[0]!r} names both a column of the study's table and an axis of the grid")
+    features, labels = Named.of_features(X), Named.of_targets(Y)
+    held_features, held_labels = _held_out(request, features, labels)
+    targets = _targets(labels, held_labels, request)
+    scores = [target.scores for target in targets]
+    check_same_arguments(processes, {"features": features.names, "targets": labels.names, "scores": scores})
+    if processes.are_many:  # each has gaps of its own, and all must take the targets in one order
+        targets = [target._replace(gaps=b"") for target in targets]
+
+    def layer_at(index: int) -> Layer:
+        held_X = None if held_features is None else held_features.at(index)
+        return Layer(features.names[index], features.at(index), held_X)
+
+    indices = range(len(features.names))
+    cells = 0  # in the largest layer
+    for layer in map(layer_at, indices):
+        _check_layer(layer, targets, request)
+        cells = max(cells, math.prod(shape_of(layer.X)))
+    del layer  # it may be a copy from a file
+    if request.checkpoint is not None and processes.is_first:
+        Path(request.checkpoint).mkdir(exist_ok=True)
+    n_pairs = len(indices) * len(targets)
+    n_threads = min(_layers_at_once(question, cells), len(indices))
+    with showing(f"{n_pairs:,} sweeps", n_pairs) as bar, quiet_blas(), sharing_cores(n_threads):
+
+        def of_layer(index: int) -> list[Pair]:
+            return sweep_layer(layer_at(index), targets, question, refit, bar)
+
+        pairs = list(map_in_threads(of_layer, indices, n_threads))
+    _warn_by_name(pairs, features.names, labels.names)
+    outcomes = [[pair.outcome for pair in row] for row in pairs]
+    named = features.has_names, labels.has_names
+    return Sweeps(features.names, labels.names, outcomes, named, request.missing == "drop")
 
 
 def _held_out(request: Request, features: Named, labels: Named) -> tuple[Named | None, Named | None]:

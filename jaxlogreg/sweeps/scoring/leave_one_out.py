@@ -222,7 +222,7 @@ def _most_fits_in_a_group(rows: Rows, n_parameters: int) -> int:
     hessian_is_expensive = n_rows >= costs.MULTIPLICATIONS_WORTH_A_SHARED_BASIS / n_parameters**2
     if not (is_accurate and hessian_is_expensive and rows.outputs <= costs.FEW_CLASSES):
         return 1
-    return 1 + rows.placement.budget // (costs.LEAVE_ONE_OUT_BYTES_PER_LOGIT * n_rows * rows.outputs)
+    return 1 + rows.budget() // (costs.LEAVE_ONE_OUT_BYTES_PER_LOGIT * n_rows * rows.outputs)
 
 
 def _near_the_first(fits: list[_Fit], gram: np.ndarray, columns: np.ndarray) -> list[_Fit]:

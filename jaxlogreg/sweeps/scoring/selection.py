@@ -82,7 +82,7 @@ def _scores_of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarra
     n_fits, n_rows = len(thetas), rows.shape[0]
     at_once = n_fits
     if not scores.additive:
-        at_once = max(1, rows.placement.budget // (_BYTES_TO_RANK * n_rows * thetas.shape[1]))
+        at_once = max(1, rows.budget() // (_BYTES_TO_RANK * n_rows * thetas.shape[1]))
         if rows.placement.on_host:
             at_once = min(n_fits, at_once, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // n_rows))
         else:  # each size compiles, so it is a power of two

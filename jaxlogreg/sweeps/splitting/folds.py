@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxlogreg.arrays import Array
 from jaxlogreg.data.block import Choice, Data, rows_last
-from jaxlogreg.data.hosts import Gather, alone
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.variant import Variant
 from jaxlogreg.inputs.arrival import complete_rows, rows_kept
@@ -22,6 +21,7 @@ from jaxlogreg.inputs.labels import Labels, leading_class
 from jaxlogreg.inputs.numbers import to_array
 from jaxlogreg.interface.warning import warn
 from jaxlogreg.runtime.placement import rounded_up
+from jaxlogreg.runtime.processes import Processes
 from jaxlogreg.sweeps.splitting.splits import Splits
 
 # Weighted folds differ widely if each is worth fewer rows of equal weight than this.
@@ -48,15 +48,15 @@ class Folds:
     def count(self) -> int:
         return self.training.count
 
-    def among(self, gather: Gather, padded: bool) -> "Folds":
+    def among(self, processes: Processes, padded: bool) -> "Folds":
         """Return the folds of all the processes together, each of which has drawn them for its own rows."""
-        counts = gather(self.count)
+        counts = processes.gather(self.count)
         if len(set(counts)) > 1:
             raise ValueError(f"each process must have rows in every fold of cv, but they have {counts} folds")
-        if gather is alone or self.training.make is None:
+        if not processes.are_many or self.training.make is None:
             return replace(self, padded=padded)
         local_sums = np.array([self.rows, self.weights, self.held_weights], float)
-        rows, weights, held_weights = np.sum(gather(local_sums.tolist()), axis=0)
+        rows, weights, held_weights = np.sum(processes.gather(local_sums.tolist()), axis=0)
         return replace(self, rows=rows, weights=weights, held_weights=held_weights, padded=padded)
 
     def scored_rows(self, fold: int, rows: Data) -> Data:

@@ -39,7 +39,7 @@ class Splits:
 
     def most_at_once(self, rows: Data) -> int:
         """Return how many splits can have their tables in a quarter of the memory budget."""
-        return max(1, rows.placement.budget // 4 // max(self.row_bytes * rows.shape[0], 1))
+        return max(1, rows.budget() // 4 // max(self.row_bytes * rows.shape[0], 1))
 
     def of(self, indices: np.ndarray, rows: Data, likelihood: Likelihood) -> Data:
         """Return the rows with a member for each split in `indices`, which are consecutive, and their class weights."""

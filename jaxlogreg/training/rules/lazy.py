@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxlogreg.arrays import Array, in_dtype
 from jaxlogreg.objective.params import Params
-from jaxlogreg.runtime.programs import fetch, in_xla, optimised_at_level
+from jaxlogreg.runtime.hardware import Effort
+from jaxlogreg.runtime.programs import compiled_with, fetch, in_xla
 from jaxlogreg.training.rules import Objectives, Rule, layer_like
 from jaxlogreg.training.rules.tracing import Traces
 
@@ -59,7 +60,7 @@ def check_lazy(traces: Traces, solver: Any, like: Params) -> None:
             )
 
 
-@optimised_at_level(0)  # it runs for a millisecond, so nearly all its cost is compiling
+@compiled_with(Effort(cpu_level=0))  # it runs for a millisecond, so nearly all its cost is compiling
 def _trial(rule: Rule, start: Array) -> _Faults:
     """Return the faults that show in two runs from the kernel `start`: an ordinary one, and a lazy one."""
     (coefs, lazy_coefs), (reported, _) = jax.vmap(functools.partial(_trial_run, rule, start))(np.array([False, True]))
