@@ -1,5 +1,8 @@
 """The member axis: each member of a batch must get what it would get alone, in NumPy and compiled."""
 
+import threading
+import time
+
 import jax
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jaxlogreg as jlr
 from jaxlogreg.members import each_member, overwrite_row
 from jaxlogreg.runtime.control import for_members
-from jaxlogreg.runtime.threads import map_in_threads
+from jaxlogreg.runtime.threads import map_in_threads, stop_if_abandoned
 from jaxlogreg.solvers.methods.curvature import Curvature
 from jaxlogreg.solvers.methods.lbfgs import Pairs
 from jaxlogreg.solvers.preconditioners.diagonal import Diagonal
@@ -79,3 +82,19 @@ def test_threads_keep_the_order_may_nest_and_pass_on_an_error():
     assert list(map_in_threads(inner, range(2, 20), 3)) == [count * (count - 1) // 2 for count in range(2, 20)]
     with pytest.raises(ZeroDivisionError):
         list(map_in_threads(inner, [5, 60, 5], 2))
+
+
+def test_a_failure_in_another_thread_stops_the_callers_work_and_is_the_error_raised():
+    caller, both_have_begun, deadline = threading.current_thread(), threading.Barrier(2), time.monotonic() + 60
+
+    def work(_):
+        both_have_begun.wait(60)
+        if threading.current_thread() is not caller:
+            raise OSError("the disk is full")
+        while time.monotonic() < deadline:
+            stop_if_abandoned()
+        pytest.fail("the caller's thread went on")
+
+    with pytest.raises(OSError, match="the disk is full"):
+        map_in_threads(work, [0, 1], 2)
+    assert time.monotonic() < deadline

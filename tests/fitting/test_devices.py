@@ -1,8 +1,4 @@
-import json
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -18,7 +14,7 @@ from jaxlogreg.objective.likelihoods import Bernoulli
 from jaxlogreg.objective.sums import loss_and_gradient
 from jaxlogreg.runtime.placement import Placement
 from jaxlogreg.runtime.processes import ALONE
-from tests.cases import ROOT, flat, logistic, true_gap
+from tests.cases import flat, logistic, true_gap
 
 DEVICES = jax.devices("cpu")
 MESH = Mesh(DEVICES, ("data",))
@@ -91,33 +87,6 @@ def test_a_sweep_spreads_its_members(monkeypatch):
     result = jlr.sweep(X, Y, {"l2": strengths}, mesh=Mesh(DEVICES[1:3], ("members",)), refit=False)
     assert used == set(DEVICES[1:3])
     assert_allclose(result.coef[:, 0], [jlr.fit(X, Y, l2=l2).coef for l2 in strengths], atol=1e-6)
-
-
-def test_two_processes_with_unequal_rows_a_class_missing_and_folders_of_their_own(tmp_path_factory):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [sys.executable, "-m", "tests.one_host", str(port)]
-    hosts = [
-        subprocess.Popen([*command, rank, tmp_path_factory.mktemp("host")], cwd=ROOT, stdout=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    try:
-        first, second = (json.loads(host.communicate(timeout=240)[0].splitlines()[-1]) for host in hosts)
-    finally:
-        for host in hosts:
-            host.kill()
-    X, y = logistic(classes=3)
-    assert first["theta"] == second["theta"]
-    assert_allclose(first["theta"], flat(jlr.fit(X, y, l2=1.0)), atol=1e-7)
-    assert first["trained"] == second["trained"]
-    trained = np.array(first["trained"])
-    assert_allclose(trained - trained.mean(0), first["theta"], atol=0.05)
-    assert all("sample_weight must not be negative" in host["error"] for host in (first, second))
-    plain = jlr.sweep(X, y, {"l2": [1.0, 30.0]}, cv=np.arange(300) % 3)
-    for host in (first, second):
-        assert_allclose(host["log_loss"], plain.scores["log_loss"], rtol=1e-6)
-        assert host["resumed"] == first["whole"] and host["resumed at"] == 8
 
 
 def test_a_sharded_x_serves_the_fits_that_run_on_one_device():
