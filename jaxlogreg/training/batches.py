@@ -12,12 +12,11 @@ from jaxlogreg.data.block import Choice, Term
 from jaxlogreg.data.rows import Rows
 from jaxlogreg.data.sharded import Shard
 from jaxlogreg.data.shuffle import shuffled
-from jaxlogreg.data.variant import Variant
 from jaxlogreg.matrix.base import Matrix
 from jaxlogreg.matrix.dense import Dense
 from jaxlogreg.matrix.packed import Entries, Packed, distinct_columns, pack
 from jaxlogreg.runtime.scopes import default_matmul_precision
-from jaxlogreg.training.config import RunState
+from jaxlogreg.training.config import RunState, StepConfig
 
 
 class Batch(Protocol):
@@ -74,16 +73,18 @@ class BatchSource(NamedTuple):
     sampling: Sampling
     n_features: int
 
-    def batch(self, variant: Variant | None, indices: BatchIndices) -> Batch:
-        """Return the rows of one step, with the weights and labels of a run's `variant`."""
-        rows = self.rows
+    def batch(self, config: StepConfig, indices: BatchIndices) -> Batch:
+        """Return the rows of one step, with the weights and labels of a run's variant."""
+        rows, variant = self.rows, config.variant
         if variant and rows.variant:
             rows = replace(rows, variant=replace(rows.variant, index=variant.index, factors=variant.factors))
         if indices.rows is not None:
             size = len(indices.rows)
             choice = Choice(indices.rows[None, None], jnp.full((1, 1, size), len(rows.y) / size, rows.dtype))
             if indices.entries is None:
-                rows = replace(rows, X=_at_the_default_precision(rows.X)).take(choice)
+                # An optimiser that corrects its batches by the full gradient has no noise to hide any rounding.
+                is_noisy = "on_all_the_rows" not in config.rule.evaluates
+                rows = replace(rows, X=_at_the_default_precision(rows.X) if is_noisy else rows.X).take(choice)
             else:
                 width = self.n_features if indices.columns is None else len(indices.columns)
                 packed: Any = Packed(indices.entries, (size, width))

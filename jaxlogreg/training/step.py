@@ -64,12 +64,12 @@ def take_steps(
 
     The steps from `stop` on change nothing, so one scan of a fixed length serves a run of any length.
     """
-    all_rows = source.batch(config.variant, BatchIndices())
+    all_rows = source.batch(config, BatchIndices())
 
     def scanned(state: RunState, given: tuple[Array, BatchIndices]) -> tuple[RunState, None]:
         count, indices = given
         before = indices.part_to_update(state)  # all of the state, unless updates are lazy
-        take_step = functools.partial(step, config, before, source.batch(config.variant, indices), all_rows, count)
+        take_step = functools.partial(step, config, before, source.batch(config, indices), all_rows, count)
         if config.rule.evaluates:  # a line search or a full gradient is too expensive to compute and throw away
             after = jax.lax.cond(count < stop, take_step, lambda: before)
         else:
