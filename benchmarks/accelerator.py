@@ -1,4 +1,4 @@
-"""How precision and the size of a batch change the speed on the default device. It runs unchanged on a CPU."""
+"""How precision, the batch size and the number of fits change the speed on the default device, or on a CPU."""
 
 from collections.abc import Callable
 from typing import Any

@@ -129,8 +129,8 @@ def leave_one_out(classes: int, rows: int, columns: int, penalty: str, strengths
     X, y = workloads.dense(rows, columns, classes)
     grid, solve, fitting = {penalty: np.geomspace(1, 3000, strengths)}, conclusion.fit_settings, []
 
-    def timed(batch: Any, settings: Any) -> Any:
-        seconds, results = clocked(lambda: solve(batch, settings))
+    def timed(shared_data: Any, settings: Any) -> Any:
+        seconds, results = clocked(lambda: solve(shared_data, settings))
         fitting.append(seconds)
         return results
 

@@ -1,4 +1,4 @@
-"""The member axis: each member of a batch must get what it would get alone, in NumPy and compiled."""
+"""The member axis: each member of a sweep must get what it would get alone, in NumPy and compiled."""
 
 import threading
 import time

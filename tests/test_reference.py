@@ -5,9 +5,11 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
+
 import jaxlogreg as jlr
+from docs import keywords
 from jaxlogreg import plots, sklearn
-from jaxlogreg.inputs.request import Request
 
 PAGE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
 RESULTS = {
@@ -17,7 +19,7 @@ RESULTS = {
     "fits": jlr.Resamples,
     "found": jlr.Sweeps,
 }
-KEYWORDS = {field.name: field for field in dataclasses.fields(Request)}
+KEYWORDS = dict(list(inspect.signature(jlr.sweep).parameters.items())[3:])  # it takes them all, after X, y and grid
 
 
 def call(name, function):
@@ -44,7 +46,7 @@ def public_names():
             if not name.startswith("_"):
                 owner = kind.__name__ if inspect.ismethod(member) else instance
                 yield call(f"{owner}.{name}", member) if callable(member) else f"{instance}.{name}"
-    yield from (f"{name}={field.default!r}" for name, field in KEYWORDS.items())
+    yield from (f"{name}={each.default!r}" for name, each in KEYWORDS.items())
 
 
 def rows():
@@ -55,6 +57,14 @@ def test_the_first_column_holds_the_public_names():
     assert sorted(name for row in rows() for name in re.findall(r"`(.*?)`", row[0])) == sorted(public_names())
 
 
-def test_each_keyword_names_the_functions_that_refuse_it():
-    listed = {name: set(re.findall(r"`(\w+)`", row[-1])) for row in rows() for name in re.findall(r"`(\w+)=", row[0])}
-    assert listed == {name: set(field.metadata) for name, field in KEYWORDS.items()}
+def test_the_tables_of_keywords_are_current():
+    assert keywords.updated(PAGE) == PAGE, "run python docs/keywords.py"
+
+
+@pytest.mark.parametrize("function", [jlr.fit, jlr.sweep, jlr.sweep_many])
+def test_help_shows_each_keyword_as_the_page_does(function):
+    shown, on_the_page = " ".join(function.__doc__.split()), {row[0]: row[1:3] for row in rows()}
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.default is not parameter.empty:
+            kind, meaning = on_the_page[f"`{name}={parameter.default!r}`"]
+            assert f"{name}={parameter.default!r}: {kind} {meaning}" in shown

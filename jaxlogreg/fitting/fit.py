@@ -40,61 +40,17 @@ from jaxlogreg.solvers.status import UNUSABLE, Status
 def fit(
     X: Features, y: Targets | None, l2: ByFeature = 0.0, l1: ByFeature = 0.0, **keywords: Unpack[FitKeywords]
 ) -> Model:
-    """Minimise Σ weight · cross-entropy + (l2 / 2) ‖w‖² + l1 ‖w‖₁.
+    """Fit one logistic regression, by minimising Σ weight · cross-entropy + (l2 / 2) ‖w‖² + l1 ‖w‖₁.
 
+    By default an exact solver goes to the optimum. With an optax optimiser as its `solver`, the fit is a training run.
     Bad input raises `ValueError`. A fit that is not at a unique optimum gives a `FitWarning`.
 
     Args:
-        X: (N, D): an array, a tensor, a SciPy sparse matrix or a data frame.
-        y: Labels of any sortable kind, proportions in [0, 1], or (N, K) soft labels.
-        l2, l1: Strengths: one number, or one a feature. The intercept is never penalised.
-        prior_std: The width of a Gaussian prior, in place of l2 = 1 / prior_std².
-        penalty: A `GroupLasso`, in place of `l1`.
-        bounds: (low, high) on `coef`: each is a number, one for each feature, or None.
-        alpha, l1_ratio: As glmnet states them, in place of l1 = alpha · l1_ratio and l2 = alpha · (1 - l1_ratio).
-        penalty_factor: A multiplier of each feature's strengths.
-        standardize: Penalise each coefficient as if its column had unit variance. `coef` stays in X's units.
-        trials: For each row, where y counts its successes.
-        event: Which of two classes is modelled. By default it is the later in sorted order.
-        missing: "error"; "drop" to leave out and count incomplete rows; or "indicator" to model X's gaps.
-        formula: See `fit_formula`.
-        reduction: "sum", or "mean" to divide the sum over rows, and not the penalty, by their total weight.
-        label_smoothing: The share of each label that is spread evenly over the classes.
-        sample_weight: Counts: a row of weight 3 equals three such rows. Any that are not whole are sampling weights.
-        class_weight: A dict keyed by label, or "balanced".
-        score_class_weights: Whether scores on held-out rows carry the class weights too.
-        offset: Added to the log odds: (N,), or (N, K) for K > 2 classes.
-        solver: "auto", "newton", "lbfgs", a `GradientDescent` or an optax optimiser; or a function of
-            `batch_size` and `max_steps` that makes one.
-        loss: "cross_entropy". With a first-order solver also "squared", or any function of (logits, y) that gives a
-            loss for each row, as optax's do.
-        tol: The estimated (L - L*) / L at which to stop. With 0 a first-order solver runs all its steps, and that is
-            the default with `batch_size`, `epochs` or a loss of your own.
-        max_steps: 1,000 by default, or 5,000 for an exact fit under `l1`, `penalty` or `bounds`.
-        epochs: In its place, for a first-order solver. An epoch is N // batch_size steps.
-        checkpoint: A file that a first-order run keeps up to date, and from which it resumes exactly.
-        init: `Params` to start from, or a `Model`, which is matched to a frame by the names of its features.
-        batch_size, seed: Minibatches, for a first-order solver. A JAX key is a seed too.
-        lazy: For minibatches of a sparse X with no penalty: the optimiser sees only the batch's columns.
-        average: Score and return the mean of the iterates, with weights `average ** age`.
-        history: Keep the objective at every step, at every k-th, at each "epoch", or at the steps in a list.
-        record: Named functions of `Params`, such as {"norm": f}, for `model.records`. They are compiled, and
-            evaluated at each entry of the history.
-        record_objective: With False, a training run's entries make no pass over the training rows, and `history`
-            is NaN between its ends.
-        callback: A function that is given each `Entry` of the history as the fit goes. It returns True to stop the fit.
-        goal: Such as {"log_loss": 0.3}: stop at the first entry whose held-out scores, or "objective", are as good.
-        validation: Held-out (X, y), and then any weights and offsets, for `model.validation_history`.
-        scores: For it, beside log_loss and accuracy: names, or functions of (logits, y, weight).
-        patience: Stop a first-order run after this many epochs with no new least held-out log loss, and
-            return the parameters that had it.
-        precision: JAX's, for the products with X. By default every verdict is given at the highest.
-        covariance: "laplace" or "sandwich", for `model.posterior` and `model.table()`.
-            "auto" is the first of them that is valid, if it is cheap, and otherwise none.
-        clusters: Each row's cluster, for a cluster-robust sandwich.
-        firth: Firth's estimate, which is finite under separation.
-        categorical: A frame's numeric columns to treat as categories: a list, or column -> reference level.
-        mesh: A `jax.sharding.Mesh` over whose devices to spread the rows.
+        X: The (N, D) features: an array, a tensor, a SciPy sparse matrix or a data frame.
+        y: The (N,) labels, of any sortable kind. Or proportions in [0, 1], or (N, K) soft labels.
+
+    Returns:
+        A `Model`.
 
     >>> model = fit([[0.0], [0.0], [0.0], [1.0], [1.0], [1.0]], ["no", "no", "yes", "no", "yes", "yes"])
     >>> model.predict_proba([[1.0]]).round(3)
@@ -103,7 +59,7 @@ def fit(
     with stopwatch() as timing, agreed_request("fit", keywords | {"l2": l2, "l1": l1}) as request:
         request.check()
         if request.checkpoint is not None and not request.first_order:
-            raise ValueError("checkpoint is for a first-order solver, or for fit_stream")
+            raise ValueError("checkpoint is for a first-order solver, or for fit_stream: leave it out of an exact fit")
         if request.clusters is not None and request.covariance is None:
             raise ValueError("clusters needs covariance='sandwich'")
         processes = processes_of(request.mesh)

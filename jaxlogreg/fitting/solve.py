@@ -65,7 +65,7 @@ def solve(
     n_classes: int = 2,
     **keywords: Unpack[SolveKeywords],
 ) -> Solution:
-    """Minimise the objective, under `jit`, `vmap` and `grad`. The keywords are those of `fit`.
+    """Fit as `fit` does, but as a pure function that works under `jit`, `vmap` and `grad`.
 
     `y` is 0, 1 or a proportion; class indices, where `n_classes` > 2; or (N, K) soft labels. Bad values never raise:
     under `vmap`, each fit has its own `status`. A first-order run with `tol=0` has exact derivatives, by unrolling.

@@ -30,10 +30,9 @@ def fit_stream(
         chunks: A function that returns a fresh iterable of (X, y) or (X, y, sample_weight): the same rows
             each time, in any order and in chunks of any size. Or an array, such as a memory-mapped one,
             with `y` and `sample_weight` beside it.
-        checkpoint: A file that is kept up to date. If it exists, the fit resumes from it.
 
-    The other keywords are those of `fit`. For minibatches, rows that do not fit in memory are first shuffled into
-    a temporary file, so that their order does not matter.
+    For minibatches, rows that do not fit in memory are first shuffled into a temporary file, so that their order does
+    not matter.
 
     >>> fit_stream(lambda: [([[0.0]], [0.25]), ([[1.0]], [0.75])]).coef.round(3)  # ln 9
     array([2.197])

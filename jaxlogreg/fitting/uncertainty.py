@@ -79,7 +79,7 @@ def _check_objective(request: Request, penalty: Penalty) -> None:
             loss = "the squared loss"
         else:
             loss = "your own loss"
-        raise ValueError(f"a covariance needs a likelihood, and {loss} is not one")
+        raise ValueError(f"a covariance needs a likelihood, and {loss} is not one: use bootstrap")
 
 
 def _against_laplace(dataset: Dataset) -> str | None:

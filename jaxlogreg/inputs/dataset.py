@@ -23,7 +23,7 @@ from jaxlogreg.runtime.processes import ALONE, Processes
 from jaxlogreg.solvers.planning import MOST_CLASSES
 
 MOST_COEFFICIENTS = 2**28  # a solver holds some dozens of numbers for each
-MOST_BATCH_COEFFICIENTS = 2**32  # the result alone takes 32 GiB
+MOST_COEFFICIENTS_IN_A_CALL = 2**32  # the result alone takes 32 GiB
 PRECISIONS = (None, "highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 _FEW = 20
 
@@ -78,10 +78,10 @@ class Dataset:
         ):
             raise ValueError(f"unknown precision {precision!r}: use one of {PRECISIONS}")
         X, outputs = self.observations.X, max(self.class_axis, default=1)
-        if (count := members * outputs * self.encoding.n_features) > MOST_BATCH_COEFFICIENTS:
+        if (count := members * outputs * self.encoding.n_features) > MOST_COEFFICIENTS_IN_A_CALL:
             raise ValueError(
                 f"{members:,} fits to {self.encoding.n_features:,} columns make {count:,} coefficients, and the limit "
-                f"is {MOST_BATCH_COEFFICIENTS:,}: ask for fewer at a time, or leave out the columns that are empty"
+                f"is {MOST_COEFFICIENTS_IN_A_CALL:,}: ask for fewer at a time, or leave out the columns that are empty"
             )
         work = work_of(X)._replace(rows=max(self.n_rows, X.shape[0]), outputs=outputs, members=members)
         placement = Placement.choose(X, work, precision, mesh and mesh.local_devices[0], request.first_order)
@@ -99,7 +99,10 @@ def read_dataset(X: Any, y: Any, request: Request, processes: Processes = ALONE,
     data, class_weight = arrive(X, y, request), request.class_weight
     y, sample_weight = data.y, data.sample_weight
     if data.encoding and processes.are_many:
-        raise ValueError("a formula learns its levels and knots in one process, and this mesh spans several")
+        raise ValueError(
+            "a formula learns its levels and knots in one process, and this mesh spans several: "
+            "make its columns yourself"
+        )
     matrix, encoding = (
         (data.X, data.encoding) if data.encoding else learn_features(data.X, request, sample_weight, processes)
     )
@@ -186,7 +189,7 @@ def few_clusters(codes: np.ndarray, weight: np.ndarray | None) -> list[str]:
     """The caveat, if they are few."""
     count = np.count_nonzero(np.bincount(codes, weight))
     if count < 2:
-        raise ValueError("clusters has only one cluster, and cluster-robust errors need many")
+        raise ValueError("clusters has only one cluster, and cluster-robust errors need many: leave out clusters")
     return [
         f"There are only {count} clusters. With fewer than about {_FEW}, errors by cluster tend to be too small."
     ] * int(count < _FEW)

@@ -21,7 +21,7 @@ def learn_features(X: Any, request: Request, weight: Any, processes: Processes =
     """Return X for a fit, and the encoding that later rows must follow."""
     by_position, modelled = not is_frame(X), request.missing == "indicator"
     if by_position and request.categorical is not None:
-        raise ValueError("categorical names columns of a data frame, and X is an array")
+        raise ValueError("categorical names columns of a data frame, and X is an array: pass a frame")
     if by_position and not (modelled and any(processes.gather(not complete_rows(X=X).all()))):
         matrix = _read_matrix(X)
         return matrix, Encoding(int(matrix.shape[1]))
@@ -83,7 +83,7 @@ def as_frame(X: Any, names: list[str] | None = None) -> Any:
     if is_frame(X):
         return X
     if scipy.sparse.issparse(in_scipy(X)):
-        raise ValueError("missing='indicator' is for a frame or a dense array, and X is sparse")
+        raise ValueError("missing='indicator' is for a frame or a dense array, and X is sparse: fill in its gaps first")
     import pyarrow
 
     columns = np.asarray(_read_matrix(X)).T

@@ -77,7 +77,7 @@ class Labels:
         distinct = set(labels)
         for missing in filter(is_missing, distinct):
             row = next(row for row, label in enumerate(labels) if label is missing)
-            raise ValueError(f"{name} has a missing label ({missing}) at row {row}")
+            raise ValueError(f"{name} has a missing label ({missing}) at row {row}: correct it, or pass missing='drop'")
         if all(isinstance(label, int | float | np.number | np.bool_) for label in distinct):
             return cls.of(np.array(labels), name)
         if all(isinstance(label, Decimal | Real) for label in distinct) and any(label % 1 for label in distinct):

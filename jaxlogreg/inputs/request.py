@@ -12,6 +12,7 @@ from jaxlogreg.arrays import is_traced
 from jaxlogreg.inputs.history import MOST_ENTRIES, check_history, check_record, read_history
 from jaxlogreg.inputs.scalars import as_seed, check_count, check_flag, check_number
 from jaxlogreg.inputs.solver import check_solver, needs_only_run_arguments, run_arguments_of
+from jaxlogreg.interface.keywords import described
 from jaxlogreg.interface.text import unknown
 from jaxlogreg.objective.arguments import check_label_smoothing, check_reduction
 from jaxlogreg.runtime.scopes import Scope
@@ -37,7 +38,7 @@ class KeywordError(ValueError, TypeError):
 
 @dataclass(frozen=True)
 class Request(RunOptions):
-    """`fit` explains each keyword."""
+    """`interface/keywords.py` explains each keyword."""
 
     firth: bool = keyword(False, ["solve"], "use fit")
     patience: int | None = keyword(None, *_NOT_PURE)
@@ -114,7 +115,10 @@ class Request(RunOptions):
                 )
             if not request.n_entries:
                 of_the_run = f", in batches of {request.batch_size:,}" if request.batch_size else ""
-                raise ValueError(f"every step of history is beyond the fit's last, {request.most_steps:,}{of_the_run}")
+                raise ValueError(
+                    f"every step of history is beyond the fit's last, {request.most_steps:,}{of_the_run}: "
+                    "list earlier steps"
+                )
         return request
 
     def run_arguments(self, n_rows: int) -> dict[str, int]:
@@ -203,12 +207,12 @@ class Request(RunOptions):
         names = [name for name, is_given in given.items() if is_given]
         if names and not self.first_order:
             raise ValueError(
-                f"{names[0]} needs a first-order solver: jaxlogreg.GradientDescent() or an optax optimiser"
+                f"{names[0]} needs a first-order solver: pass an optax optimiser or GradientDescent() as solver"
             )
         if not callable(self.loss):
             return
         if is_traced(self.tol) or self.tol:
-            raise ValueError("tol needs the curvature of the loss, which is not known of your own: leave it out")
+            raise ValueError("tol needs the curvature of the loss, which is not known of your own loss: leave out tol")
         if is_traced(self.label_smoothing) or self.label_smoothing:
             raise ValueError("label_smoothing is for the built-in losses: smooth the labels inside your own")
         if isinstance(self.solver, GradientDescent) and self.solver.learning_rate is None:
@@ -243,13 +247,15 @@ def keywords_of(caller: str) -> dict[str, Field[Any]]:
 
 
 def takes_a_request(function: F) -> F:
-    """Spells out its `**keywords`, for `help`, for editors and for `jax.jit`'s `static_argnames`."""
-    signature = inspect.signature(function)
-    *own, _ = signature.parameters.values()
-    more = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
-        for name, field in keywords_of(function.__name__).items()
-        if name not in signature.parameters
-    ]
-    function.__signature__ = signature.replace(parameters=own + more)  # type: ignore[attr-defined]
+    """Spell out a function's `**keywords` in its signature and its docstring, for `help` and for `static_argnames`.
+
+    The docstring gives their types in words, so the signature is left without annotations.
+    """
+    *own, _ = inspect.signature(function).parameters.values()
+    parameters = {each.name: each.replace(annotation=each.empty) for each in own}
+    for name, own_field in keywords_of(function.__name__).items():
+        parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=own_field.default))
+    signature = inspect.signature(function).replace(parameters=list(parameters.values()))
+    function.__signature__ = signature  # type: ignore[attr-defined]
+    function.__doc__ = f"{inspect.getdoc(function)}\n{described(signature)}"
     return function

@@ -55,7 +55,10 @@ def check_solver(solver: Any) -> None:
     elif callable(solver):
         if not needs_only_run_arguments(solver):
             name = getattr(solver, "__name__", solver)
-            raise ValueError(f"solver is the function {name}: call it, as in optax.adam(0.01)")
+            raise ValueError(
+                f"solver is the function {name}: call it, as in optax.adam(0.01), "
+                "or put its arguments in the grid of a sweep"
+            )
     elif not (is_optimiser(solver) or isinstance(solver, GridOptimiser) or solver in NAMED_SOLVERS):
         raise ValueError(
             f"unknown solver {solver!r}: use one of {NAMED_SOLVERS}, GradientDescent() or an optax optimiser"

@@ -40,7 +40,7 @@ def _of_strengths(request: Request, encoding: Encoding) -> Penalty:
             raise ValueError(f"l1_ratio must be from 0 to 1, but is {ratio.max():g}")
         l1, l2 = alpha * ratio, alpha * (1 - ratio)
     elif np.any(request.l1_ratio != 1):
-        raise ValueError("l1_ratio shares out alpha, which is not given")
+        raise ValueError("l1_ratio shares out alpha, which is not given: give alpha, or give l1 and l2")
 
     nonsmooth = None if request.penalty is None else nonsmooth_of(request.penalty, encoding.column_of_each_feature)
     if nonsmooth:

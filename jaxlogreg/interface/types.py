@@ -76,8 +76,8 @@ Solver: TypeAlias = str | Optimiser | HasWeightDecay | Callable[..., Optimiser |
 Score: TypeAlias = str | Callable[[Any, Any, Any], Any]
 
 
-# `fit` explains each keyword, and a test holds these classes to the fields of `Request`. A function refuses by name,
-# when it is called, one that has no meaning for it. They are split up since none may repeat a named argument.
+# `keywords.py` explains each keyword, and a test holds these classes to the fields of `Request`. A function refuses by
+# name, when it is called, one that has no meaning for it. They are split up since none may repeat a named argument.
 
 
 class _Pure(TypedDict, total=False):

@@ -33,7 +33,7 @@ def lr_test(smaller: Model, larger: Model, *, nested: bool = False) -> ChiSquare
         )
     statistic, df = small.deviance - large.deviance, n_large - n_small
     if df <= 0:
-        raise ValueError(f"the larger model comes second, and these have {n_small} and {n_large} parameters")
+        raise ValueError(f"the larger model comes second, and these have {n_small} and {n_large} parameters: swap them")
     if statistic < -1e-6 * large.weight:
         raise ValueError("the larger model fits worse, so the smaller is not a special case of it")
     if (error := small.deviance_error + large.deviance_error) > max(0.05, 0.01 * statistic):

@@ -19,7 +19,9 @@ from jaxlogreg.model.predictor import Predictor
 def to_sklearn(model: Predictor) -> Any:
     encoding, coef = model._encoding, np.atleast_2d(model.coef)
     if model.statistics.offset:
-        raise ValueError("the model was fitted with an offset, which a scikit-learn estimator cannot be given")
+        raise ValueError(
+            "the model was fitted with an offset, which a scikit-learn estimator cannot be given: use model.predict"
+        )
     if formula := encoding.formula:
         from jaxlogreg.inputs.formula import refuse_other_rows, spec_of
 

@@ -41,7 +41,9 @@ class Processes:
         """Return the processes that own some devices, of which this process must be one."""
         one_of_each = {device.process_index: device for device in sorted(devices, key=lambda device: -device.id)}
         if jax.process_index() not in one_of_each:
-            raise ValueError(f"mesh has no device of process {jax.process_index()}, which therefore cannot take part")
+            raise ValueError(
+                f"mesh has no device of process {jax.process_index()}: call only from the mesh's own processes"
+            )
         return _shared(tuple(one_of_each[index] for index in sorted(one_of_each))) if len(one_of_each) > 1 else ALONE
 
     @property

@@ -236,7 +236,7 @@ def check_combination(n_classes: int, penalty: Penalty, options: Options) -> Non
             f"{penalty.nonsmooth.name} cannot be combined with firth=True: use it with solver='auto' alone"
         )
     if options.firth and n_classes > 2:
-        raise ValueError(f"firth=True is for two classes, and there are {n_classes}")
+        raise ValueError(f"firth=True is for two classes, and there are {n_classes}: use a penalty (l2)")
 
 
 def _stopping_rule(problem: Problem, options: Options, totals: Totals) -> StoppingRule:

@@ -129,7 +129,7 @@ def _best_index(
     if index is None and study.select == "steps_to_goal":
         warn("No setting met the goal in all its runs, so none is chosen as best. Ask for less, or run for longer.")
     elif index is None:
-        warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best.")
+        warn(f"No setting has a {study.select} that can be trusted, so none is chosen as best. See status.")
     return index
 
 

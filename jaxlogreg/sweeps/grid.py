@@ -32,7 +32,7 @@ def read_grids(grid: Any, keywords: Mapping[str, Any]) -> list[Grid]:
     grids = [_read_grid(each, keywords) for each in given]
     count = sum(map(count_settings, grids))
     if count > MOST_SETTINGS:
-        raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}")
+        raise ValueError(f"the grid has {count:,} settings, and the limit is {MOST_SETTINGS:,}: sweep it in parts")
     return grids
 
 
@@ -86,7 +86,7 @@ def _read_grid(given: Any, keywords: Mapping[str, Any]) -> Grid:
     grid: Grid = {}
     for name, values in given.items():
         if name in keywords:
-            raise ValueError(f"{name} is given both in the grid and as a keyword")
+            raise ValueError(f"{name} is given both in the grid and as a keyword: give it in only one")
         is_a_path = isinstance(values, str) and values == "auto" and name in _PATH_KEYS and name in fit_keys
         grid[name] = values if is_a_path else _read_values(name, values)
     for solver, name in itertools.product(grid.get("solver", [keywords.get("solver")]), grid):

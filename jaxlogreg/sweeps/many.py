@@ -95,7 +95,9 @@ class Resamples(Fits):
         check_level(level)
         usable = ~np.isin(self.status, UNUSABLE)
         if not usable.any():
-            raise ValueError("every resample diverged or was invalid, so there is no interval")
+            raise ValueError(
+                "every resample diverged or was invalid, so there is no interval: see status for the cause"
+            )
         coef, intercept = (
             np.quantile(draws[usable], [(1 - level) / 2, (1 + level) / 2], axis=0)
             for draws in (self.coef, self.intercept)
@@ -107,7 +109,7 @@ class Resamples(Fits):
 def bootstrap(
     X: Features, y: Targets | None, n_resamples: int = 1000, seed: int = 0, **keywords: Unpack[BootstrapKeywords]
 ) -> Resamples:
-    """Refit on `n_resamples` resamples of the rows, each held as counts. The keywords are as for `sweep`.
+    """Refit on `n_resamples` resamples of the rows, each of which is held as a count for each row.
 
     Whole-number weights are counts, and the rows that they stand for are resampled. Others stay with their rows.
     With `clusters`, whole clusters are resampled. The default `tol` is 1e-10, far inside the error of resampling.
@@ -127,7 +129,7 @@ def bootstrap(
 
 @takes_a_request
 def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
-    """Make a binary fit for each column of Y, (N, T), which holds 0, 1 or proportions. Keywords are as for `sweep`."""
+    """Make a binary fit for each column of Y, (N, T), which holds 0, 1 or proportions."""
     request = Request.of("fit_many", keywords)
     check_indexes(X=X, Y=Y)
     if request.trials is not None:
@@ -158,7 +160,8 @@ def fit_many(X: Features, Y: ArrayLike, **keywords: Unpack[Keywords]) -> Fits:
 def _read_rows(X: Any, y: Any, request: Request) -> Inputs:
     if processes_of(request.mesh).are_many:
         raise ValueError(
-            "resamples and targets are spread over the devices of one process, and this mesh spans several"
+            "resamples and targets are spread over the devices of one process, and this mesh spans several: "
+            "make a mesh of jax.local_devices()"
         )
     return read_rows(X, y, request)
 

@@ -58,7 +58,9 @@ class Preparer:
         n_folds = cv if isinstance(cv, Integral | None) else 0  # any other `cv` is about a process's own rows
         check_same_arguments(processes, {"grid": grids, "cv": n_folds, "select": select, "rule": rule})
         if processes.are_many and request.clusters is not None:
-            raise ValueError("clusters needs all the rows in one process, and this mesh spans several")
+            raise ValueError(
+                "clusters needs all the rows in one process, and this mesh spans several: give each row's fold as cv"
+            )
         check_indexes(X=X, cv=cv)
         return read_rows(X, y, request, processes)
 

@@ -36,8 +36,8 @@ _SEVERITY = np.argsort(_STATUSES_BY_SEVERITY)  # status -> its index in that lis
 class SweepResult:
     """The fits of a sweep, their scores, and the best setting.
 
-    A member is one setting fitted to one fold. Arrays have the leading axes (S, F), for S settings and F folds. Without
-    `cv`, F is 1.
+    There is one fit, or member, for each of S settings and F folds. Arrays have the leading axes (S, F). Without `cv`,
+    F is 1. Each seed in the grid counts as a setting of its own.
     """
 
     settings: dict[str, np.ndarray]  # name -> (S,): the grid's Cartesian product, last key fastest
@@ -107,7 +107,7 @@ class SweepResult:
         return totals / np.where(counts, counts, np.nan)[:, None]
 
     def steps_to(self, score: str, goal: float) -> np.ndarray:
-        """Return the first recorded step at which each member's curve reaches `goal`, or infinity if none does: (S, F).
+        """Return the first recorded step at which each fit's curve reaches `goal`, or infinity if none does: (S, F).
 
         `score` is a name in `validation_history`, or "objective".
         """

@@ -188,7 +188,7 @@ def _read_scores(request: Request, select: Any, dataset: Dataset, axes: set[str]
         asked = [score.function if score.users else score.name for score in scores]
         scores = read_scores([], [*asked, select], n_classes)
     if clashes := sorted(axes & {score.name for score in scores}):
-        raise ValueError(f"{clashes[0]!r} names both a score and an axis of the grid")
+        raise ValueError(f"{clashes[0]!r} names both a score and an axis of the grid: rename one of them")
     return Scores(scores)
 
 

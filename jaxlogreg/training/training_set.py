@@ -108,7 +108,9 @@ class TrainingSet:
         """Return the step configuration of a run on one variant of the rows. A bad combination raises `ValueError`."""
         check_run(options, penalty, self.n_classes)
         if options.lazy and not (self.is_sparse and options.minibatch(self.n_rows)):
-            raise ValueError("lazy=True needs a sparse X, and a batch_size under its number of rows")
+            raise ValueError(
+                "lazy=True needs a sparse X, and a batch_size under its number of rows: otherwise leave it out"
+            )
         divisor = self.weights[variant_index] if options.reduction == "mean" else np.float64(1)
         loss, solver = self.loss_of(options), options.solver
         if isinstance(solver, GradientDescent) and solver.learning_rate is None:
@@ -116,7 +118,10 @@ class TrainingSet:
         rule = self.traces.rule_of(solver, self.layer)
         if "on_all_the_rows" in rule.evaluates and (options.lazy or not self.data.in_memory):
             cause = "lazy=True shows it only a batch's columns" if options.lazy else "a stream's are not in memory"
-            raise ValueError(f"the optimiser calls full_grad_fn, which needs all the rows at a step, and {cause}")
+            raise ValueError(
+                f"the optimiser calls full_grad_fn, which needs all the rows at a step, and {cause}: "
+                "use fit, without lazy"
+            )
         if options.lazy:
             self.traces.once(options.solver, "lazy", lambda: check_lazy(self.traces, solver, self.layer))
         return StepConfig(
@@ -184,6 +189,9 @@ def check_run(options: RunOptions, penalty: Penalty, n_classes: int) -> None:
             "use it with solver='auto' alone"
         )
     if options.loss == "squared" and n_classes > 2:
-        raise ValueError(f"the squared loss is for two classes, and there are {n_classes}")
+        raise ValueError(f"the squared loss is for two classes, and there are {n_classes}: use the cross-entropy")
     if options.lazy and (penalty.nonsmooth or np.any(penalty.l2) or options.average is not None):
-        raise ValueError("lazy=True updates only a batch's columns, and a penalty, bounds or an average needs them all")
+        raise ValueError(
+            "lazy=True updates only a batch's columns, and a penalty, bounds or an average needs them all: "
+            "leave out one or the other"
+        )

@@ -86,7 +86,7 @@ def test_a_path_with_folds(layout, monkeypatch):
     assert violation(folded.model(1, 2), dense[folds != 2], y[folds != 2], strengths[3], groups) < 1e-3
 
 
-def test_on_a_device_and_in_a_batch():
+def test_on_a_device_and_in_a_sweep():
     _, dense, y, groups = wide("dense")
     with pretended("gpu"):
         model = jlr.fit(dense.astype(np.float32), y, penalty=jlr.GroupLasso(20.0, groups))

@@ -16,7 +16,7 @@ X, Y = activations(130, 128)  # just too tall for the span of the rows
 X = X.astype(np.float32)
 ROUTES = {
     "fit": lambda: jlr.fit(X, Y, l2=1e-5).coef,
-    "batch": lambda: jlr.sweep(X, Y, {"l2": [1e-4, 1e-5]}, refit=False).coef[1, 0],
+    "sweep": lambda: jlr.sweep(X, Y, {"l2": [1e-4, 1e-5]}, refit=False).coef[1, 0],
     "refit": lambda: jlr.sweep(X, Y, {"l2": [1e-5]}, validation=(X, Y)).best.coef,
 }
 

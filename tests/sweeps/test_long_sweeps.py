@@ -38,22 +38,22 @@ def test_a_sweep_that_is_killed_resumes_and_equals_an_unbroken_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "batch",
+    "call",
     [
         lambda X, **keywords: jlr.sweep(X, Y, {"l1": [1.0, 5.0]}, cv=3, refit=False, **keywords),
         lambda X, **keywords: jlr.bootstrap(X, Y, 20, **keywords),
         lambda X, **keywords: jlr.fit_many(X, np.c_[Y, X[:, 0] * X[:, 1] > 0], **keywords),
     ],
 )
-def test_exact_fits_that_have_finished_are_kept_and_other_calls_are_refused(batch, tmp_path):
-    found = [batch(X, checkpoint=tmp_path)]
-    assert not cells_read(lambda: found.append(batch(X, checkpoint=tmp_path)))["loss_and_gradient"]
-    assert cells_read(lambda: batch(X))["loss_and_gradient"]
+def test_exact_fits_that_have_finished_are_kept_and_other_calls_are_refused(call, tmp_path):
+    found = [call(X, checkpoint=tmp_path)]
+    assert not cells_read(lambda: found.append(call(X, checkpoint=tmp_path)))["loss_and_gradient"]
+    assert cells_read(lambda: call(X))["loss_and_gradient"]
     assert_array_equal(found[0].coef, found[1].coef)
     with pytest.raises(ValueError, match="differs in its data"):
-        batch(2 * X, checkpoint=tmp_path)
+        call(2 * X, checkpoint=tmp_path)
     with pytest.raises(ValueError, match="differs in its penalty"):
-        batch(X, l2=3.0, checkpoint=tmp_path)
+        call(X, l2=3.0, checkpoint=tmp_path)
 
 
 def test_an_interrupted_exact_sweep_has_the_history_of_an_unbroken_one(tmp_path):

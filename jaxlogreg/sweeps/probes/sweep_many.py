@@ -60,11 +60,13 @@ def sweep_many(
         X: One matrix, an (L, N, D) array, which may be mapped from a file, or a dict of matrices of any widths.
         Y: One vector of labels, an (N, T) array, a frame or a dict. Each target has its own classes, and under
             missing="drop" its own missing labels.
-        validation: (X, Y) in the same forms, and then any weights and offsets.
-        checkpoint: A folder, from which an interrupted study resumes.
-        callback: The `setting` of each `Entry` also has the pair's "features" and "target".
+        grid: As for `sweep`.
 
-    The other arguments are those of `sweep`.
+    Returns:
+        A `Sweeps`, in which `found[features, target]` is one pair's `SweepResult`.
+
+    The keywords apply to every pair. `validation` has the same forms as X and Y. For a `callback`, the `setting` of
+    each `Entry` also has the pair's "features" and "target".
 
     >>> rows = np.random.default_rng(0).normal(size=(2, 60, 3))
     >>> found = sweep_many(rows, {"sign": rows[1, :, 0] > 0}, {"l2": [1.0]}, cv=3)
@@ -85,7 +87,7 @@ def _sweep_each_pair(X: Any, Y: Any, question: Question, refit: bool) -> Sweeps:
     request, processes = question.request, processes_of(question.request.mesh)
     check_missing(request.missing)
     if clashes := sorted(_TABLE_COLUMNS & {name for each in question.grids for name in each}):
-        raise ValueError(f"{clashes[0]!r} names both a column of the study's table and an axis of the grid")
+        raise ValueError(f"{clashes[0]!r} names both a column of the study's table and an axis of the grid: rename it")
     features, labels = Named.of_features(X), Named.of_targets(Y)
     held_features, held_labels = _held_out(request, features, labels)
     targets = _targets(labels, held_labels, request)

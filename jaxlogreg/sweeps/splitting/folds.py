@@ -249,7 +249,7 @@ def _read_pairs(given_pairs: list[Any], dataset: Dataset) -> list[tuple[np.ndarr
             f"each fold of cv must be two lists of indices into the {len(new_index)} rows: {error}"
         ) from error
     if not all(len(training) and len(held_out) for training, held_out in pairs):
-        raise ValueError("a fold of cv has no training rows, or no held-out rows")
+        raise ValueError("a fold of cv has no training rows, or no held-out rows: use fewer folds")
     _refuse_split_clusters(pairs, dataset)
     return pairs
 
