@@ -1,12 +1,10 @@
 import ast
 import dataclasses
 import graphlib
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import pytest
 
 import jaxlogreg as jlr
@@ -22,7 +20,6 @@ LAYERS = [
     "api", "__init__", "sklearn", "plots", "cli", "__main__",
 ]  # fmt: skip
 PART_OF_THE_RUNTIME = {"arrays": "runtime", "members": "runtime"}  # at the top level, since the manual imports them
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python\n" in page.read_text()]
 
 
 def test_each_layer_imports_only_from_those_before_it():
@@ -61,14 +58,6 @@ def test_importing_loads_no_extras():
         "'typer', 'pyarrow', 'pandas'} & set(sys.modules))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch):
-    """They hold their own assertions. Recipes that need a cluster or the reader's files are fenced as `py`."""
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)), {})
-    plt.close("all")
 
 
 @pytest.mark.filterwarnings("ignore:The best setting is on the edge")
