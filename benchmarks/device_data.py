@@ -7,12 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxlogreg.runtime import hardware
+
 _CELLS_AT_ONCE = 1 << 26
+
+
+@functools.cache
+def _quickly_compiled(function: Any, *static_argnums: int) -> Any:
+    """Return `jit` of a function that is off the clock, without a GPU's search among kernels."""
+    return jax.jit(function, static_argnums=static_argnums, compiler_options=hardware.describe().compiler_options())
 
 
 def problem(rows: int, columns: int, classes: int = 2) -> tuple[Any, Any]:
     """Return float32 rows whose neighbouring columns correlate at 0.9, and classes that overlap."""
-    X, y = _drawn(rows, *_root_and_truth(columns, classes, 1))
+    X, y = _quickly_compiled(_drawn, 0)(rows, *_root_and_truth(columns, classes, 1))
     return jax.block_until_ready((X, y[:, 0]))
 
 
@@ -23,7 +31,6 @@ def _root_and_truth(columns: int, classes: int, targets: int) -> tuple[np.ndarra
     return root.astype(np.float32), truth.astype(np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _drawn(rows: int, root: Any, truth: Any) -> tuple[Any, Any]:
     X = jax.random.normal(jax.random.key(0), (rows, len(root))) @ root
     return X, jax.random.categorical(jax.random.key(1), jnp.einsum("nd,tdk->ntk", X, truth)).astype(np.int32)
@@ -44,7 +51,7 @@ class Problems(NamedTuple):
     @classmethod
     def of_layers(cls, layers: int, rows: int, columns: int, targets: int, strengths: list[float]) -> "Problems":
         """The layers have the same targets, and each is noisier than the last."""
-        X, Y = _drawn(rows, *_root_and_truth(columns, 2, targets))
+        X, Y = _quickly_compiled(_drawn, 0)(rows, *_root_and_truth(columns, 2, targets))
         noise = jax.random.normal(jax.random.key(2), (layers, *X.shape)) * jnp.linspace(0.1, 1, layers)[:, None, None]
         return jax.block_until_ready(cls(X + noise, jnp.tile(Y, (layers, 1, 1)), strengths))
 
@@ -54,11 +61,10 @@ class Problems(NamedTuple):
         size = max(1, _CELLS_AT_ONCE // (n_matrices * width))
         with jax.enable_x64(True):
             parts = ((self.X[:, at : at + size], self.Y[:, at : at + size]) for at in range(0, n_rows, size))
-            losses = np.sum(jax.device_get([_losses(*part, weights) for part in parts]), axis=0)
+            losses = np.sum(jax.device_get([_quickly_compiled(_losses)(*part, weights) for part in parts]), axis=0)
         return losses + np.reshape(self.strengths, (-1, 1, 1)) / 2 * (weights[:, :, :-1] ** 2).sum(2)
 
 
-@jax.jit
 def _losses(X: Any, Y: Any, weights: Any) -> Any:
     z = jnp.einsum("lnd,sldt->slnt", X.astype(float), weights[:, :, :-1]) + weights[:, :, -1:]
     return (jax.nn.softplus(z) - Y * z).sum(2)

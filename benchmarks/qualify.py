@@ -5,11 +5,13 @@ the device before the clock starts. The result is one table, in Markdown.
 """
 
 import math
+import multiprocessing
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,12 +20,16 @@ from typing import Any
 import jax
 
 from benchmarks import answers, exact_races, training
-from benchmarks.harness import apart, machine, markdown, read_sections
+from benchmarks.harness import machine, markdown, read_sections
 from jaxlogreg.interface.text import in_one_line
 
 REPORT = Path("results/qualify.md")
 MOST_SECONDS = 540  # for all the processes together
 _OVER_AN_EQUAL_SHARE = 3  # of the time that is left, which one process may take
+
+# Each job is forked from a server that has only imported the libraries, which can take longer than a job does.
+_FRESH_PROCESSES = multiprocessing.get_context("forkserver")
+_FRESH_PROCESSES.set_forkserver_preload(["benchmarks.answers", "benchmarks.exact_races", "torch", "torch._dynamo"])
 
 Times = tuple[float, float] | str  # a first call and a repeat, or why there are none
 
@@ -42,7 +48,8 @@ class Runner:
         if seconds < 1:
             return "out of time"
         try:
-            return apart(_with_an_alarm, seconds, function, *args, **keywords)
+            with ProcessPoolExecutor(1, _FRESH_PROCESSES) as pool:
+                return pool.submit(_with_an_alarm, seconds, function, *args, **keywords).result()
         except BrokenProcessPool:
             return "out of time" if time.monotonic() - began >= seconds else "died"
         except Exception as error:  # of any kind, such as a lack of memory
@@ -92,7 +99,8 @@ def main() -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # which PyTorch would not follow
     began, sections = time.monotonic(), read_sections(__doc__)
-    description, backend = apart(_describe)
+    with ProcessPoolExecutor(1, _FRESH_PROCESSES) as pool:  # so that this process leaves the device to the others
+        description, backend = pool.submit(_describe).result()
     names = ["jaxlogreg", "optax", *(["PyTorch"] if find_spec("torch") and backend != "tpu" else [])]
     runner = Runner(1 + len(sections) * len(names), MOST_SECONDS - (time.monotonic() - began))
 
@@ -100,7 +108,7 @@ def main() -> None:
     errors = dict.fromkeys(answers.CASES, found) if isinstance(found, str) else found
     times = {}
     for title, sizes in sections.items():
-        print(title, file=sys.stderr, flush=True)
+        print(f"{title}, after {time.monotonic() - began:.0f} s", file=sys.stderr, flush=True)
         times[title] = race(runner, names, sizes["cpu" if backend == "cpu" else "accelerator"])
 
     rows = [row_of(title, error, names, times.get(title, {})) for title, error in errors.items()]

@@ -6,6 +6,7 @@ The scenarios follow one another in one job, so each also shows that the one bef
 import contextlib
 import json
 import os
+import signal
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ import scipy.sparse
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
 import jaxlogreg as jlr
+from jaxlogreg.runtime import processes
 from tests.cases import flat, logistic
 
 COUNT = 3
@@ -89,6 +91,32 @@ def scenarios(rank):
         with mock.patch("jaxlogreg.runtime.costs.HOST_BUDGET_BYTES", 1 if rank == 1 else 1 << 30):
             return sweep().coef
 
+    def failure_between_targets():
+        """The first process fails at the last write of one target's checkpoint, as the others begin the next."""
+        with mock.patch("jaxlogreg.checkpoints.store.write_record", side_effect=ValueError("in a write")):
+            jlr.sweep_many(X, {"a": y, "b": y}, {"l2": [1.0]}, mesh=mesh, cv=2, refit=False, checkpoint="targets")
+
+    def ctrl_c():
+        """It reaches the second process while that waits for the others."""
+        combined, has_come = processes.Processes._combined, []
+
+        def interrupted(self, content, size):
+            if rank == 1 and b"advance_runs" in content and not has_come:
+                has_come.append(signal.raise_signal(signal.SIGINT))
+            return combined(self, content, size)
+
+        try:
+            with mock.patch.object(processes.Processes, "_combined", interrupted):
+                return train().steps
+        except KeyboardInterrupt:
+            return "interrupted"
+
+    def scores_of_a_lacking_class():
+        found = jlr.sweep_many(
+            X, {"two": y == "bee", "three": y}, {"l2": [1.0]}, scores=["average_precision"], mesh=mesh, cv=2
+        )
+        return np.isnan(found.best_scores["average_precision"])
+
     def scheduled(steps):
         return optax.adam(optax.cosine_decay_schedule(0.1, steps))
 
@@ -99,6 +127,11 @@ def scenarios(rank):
         "sparse": sparse,
         "probes": probes,
         "other l2": lambda: fit(l2=1.0 + rank),
+        "other bounds": lambda: fit(bounds=(0, None) if rank else (None, 0)),
+        "other keys": lambda: jlr.sweep(X, y, {"l2" if rank else "prior_std": [2.0]}, mesh=mesh),
+        "failure between targets": failure_between_targets,
+        "ctrl-c": ctrl_c,
+        "scores of a lacking class": scores_of_a_lacking_class,
         "other rate": lambda: train(solver=optax.adam(0.05 + 0.01 * (rank == 2))),
         "other optimiser": lambda: train(solver=(optax.adam if rank else optax.adamw)(0.05)),
         "other schedule": lambda: train(solver=scheduled(100 + rank)),

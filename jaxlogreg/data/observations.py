@@ -99,7 +99,7 @@ class Observations:
         rows = replace(self, X=X)._rows(spec)
         if placement.on_host:
             return rows
-        placement.check_holds(self.X.nbytes if isinstance(self.X, np.ndarray) else 0)
+        placement.check_room_for(self.X.nbytes if isinstance(self.X, np.ndarray) else 0)
         return rows.sent(placement, shared_size(rows.X, placement) if padded else len(self))
 
     def place_like_others(self, spec: ModelSpec) -> Rows:

@@ -1,6 +1,5 @@
 """What the processes of one fit must agree on: its keywords, its optimiser, and when a callback stops it."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import is_dataclass, replace
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxlogreg.checkpoints.digests import digest, digest_of_arrays, wiring_of
 from jaxlogreg.inputs.request import Request
-from jaxlogreg.runtime.processes import Processes, processes_of
+from jaxlogreg.runtime.processes import Processes, processes_of, without_addresses
 from jaxlogreg.scores.curves import Entry, asks_to_stop
 from jaxlogreg.training.rules.lifted import Lifted
 from jaxlogreg.training.training_set import Run, TrainingSet
@@ -76,5 +75,5 @@ def _comparable_text(name: str, value: Any) -> str:
         value = value.params
     elif is_dataclass(value):
         value = vars(value)
-    text = repr([np.asarray(leaf).tolist() for leaf in jax.tree.leaves(value)])
-    return re.sub(r" at 0x[0-9a-f]+", "", text)  # the addresses of functions differ between processes
+    leaves, structure = jax.tree.flatten(value)  # the structure has a dict's keys, and says where None is
+    return without_addresses(repr((structure, [np.asarray(leaf).tolist() for leaf in leaves])))

@@ -1,4 +1,4 @@
-"""Minibatches of sparse rows, with their entries end to end, so that a long row costs only its own."""
+"""Minibatches of sparse rows, with their entries end to end, so that no row is padded to the longest."""
 
 from typing import Any, ClassVar, NamedTuple
 

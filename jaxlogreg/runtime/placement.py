@@ -152,15 +152,16 @@ class Placement:
         finally:
             _scope.placement = outer
 
-    def holds(self, n_bytes: int) -> bool:
-        """Return whether the device, if it held nothing else, would have room for an X of this size."""
-        return not (self.accelerated and self.hardware.memory and n_bytes > 0.9 * self.hardware.memory)
+    def has_room_for(self, n_bytes: int) -> bool:
+        """Return whether an X of this size could be sent to the device now."""
+        free = self.free_memory()
+        return free is None or n_bytes <= 0.9 * free
 
-    def check_holds(self, n_bytes: int) -> None:
+    def check_room_for(self, n_bytes: int) -> None:
         """Raise ValueError if the device has no room for an X of this size."""
-        if (free := self.free_memory()) is not None and n_bytes > 0.9 * free:
+        if not self.has_room_for(n_bytes):
             raise ValueError(
-                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} has {free / 1e9:.1f} GB free: "
+                f"X takes {n_bytes / 1e9:.1f} GB and {self.device} has {(self.free_memory() or 0) / 1e9:.1f} GB free: "
                 "use fit_stream(X, y), or mesh="
             )
 

@@ -10,9 +10,12 @@ import functools
 import json
 import math
 import pickle
+import re
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -23,8 +26,15 @@ from jaxlogreg.runtime.scopes import under_mesh
 T = TypeVar("T")
 
 _USUAL_MESSAGE_BYTES = 256  # a longer message takes a second exchange
-# Every process raises the same kind of error, so that the same handler catches it. Any other becomes a RuntimeError.
+# The other processes raise these kinds too, so that the same handler catches them. For any other kind, RuntimeError.
 _SHARED_ERRORS = (FileNotFoundError, PermissionError, OSError, ValueError, TypeError, KeyboardInterrupt)
+
+
+class _Failure(NamedTuple):
+    """An error of which every process has been told."""
+
+    error: BaseException
+    depth: int  # of the block of `failing_together` that it ends, where the outermost has 1
 
 
 class Processes:
@@ -34,7 +44,8 @@ class Processes:
         """`devices` has one device of each process. It is empty for a process that works alone."""
         self._devices = devices
         self._index = [device.process_index for device in devices].index(jax.process_index()) if devices else 0
-        self._failure: BaseException | None = None  # of which every process has been told
+        self._failure: _Failure | None = None
+        self._depth = 0
 
     @staticmethod
     def of(devices: Iterable[Any]) -> "Processes":
@@ -62,11 +73,9 @@ class Processes:
         """
         if not self.are_many:
             return [value]
-        if self._failure is None:
-            messages = self._exchange({"occasion": occasion, "value": value})
-            self._failure = self._failure_in(messages)
-        if self._failure is not None:
-            raise self._failure
+        messages = [] if self._failure else self._exchange({"occasion": occasion, "value": value})
+        if self._failure:
+            raise self._failure.error
         return [message["value"] for message in messages]
 
     def check_same(self, named: Mapping[str, Any]) -> None:
@@ -80,47 +89,58 @@ class Processes:
         if not self.are_many:
             return read()
         content = pickle.dumps(read()) if self.is_first else b""
-        size = max(self.gather(len(content)))
-        return pickle.loads(self._combined(content, size))  # safe, since a process of this job has just written it
+        with holding_back_ctrl_c():
+            content = self._combined(content, size=max(self.gather(len(content))))
+        return pickle.loads(content)  # safe, since a process of this job has just written it
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Return a block that raises in every process if it raises in any."""
+        """Return a block that raises in every process if it raises in any. One block may be inside another."""
         if not self.are_many:
             yield
             return
+        self._depth += 1
         try:
             yield
-            self.gather(None, "the end of the call")
         except BaseException as error:
-            if self._failure is None:
+            if not self._failure:
                 kind = next((kind for kind in _SHARED_ERRORS if isinstance(error, kind)), RuntimeError)
                 text = str(error) if isinstance(error, kind) else repr(error)
-                self._exchange({"error": kind.__name__, "text": text})
+                self._exchange({"error": kind.__name__, "text": text, "depth": self._depth})
             raise
+        else:
+            self.gather(None, "the end of the call")
         finally:
-            self._failure = None
+            if self._failure and self._failure.depth >= self._depth:
+                self._failure = None
+            self._depth -= 1
 
-    def _failure_in(self, messages: list[dict[str, Any]]) -> BaseException | None:
-        """Return the error that every process should raise after these messages, if any."""
-        for device, message in zip(self._devices, messages, strict=True):
-            if "error" in message:
-                return getattr(builtins, message["error"])(f"in process {device.process_index}: {message['text']}")
+    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        """Send a message to all the processes, and return the message of each. Remember any failure that they show."""
+        text = json.dumps(message).encode()
+        with holding_back_ctrl_c():
+            starts = self._from_each(len(text).to_bytes(8) + text, _USUAL_MESSAGE_BYTES)
+            lengths, texts = [int.from_bytes(start[:8]) for start in starts], [start[8:] for start in starts]
+            if max(lengths) > len(texts[0]):
+                texts = self._from_each(text, 1 << max(lengths).bit_length())  # a power of two: each size compiles
+            messages = [json.loads(text[:length]) for text, length in zip(texts, lengths, strict=True)]
+            self._failure = self._failure_in(messages)
+        return messages
+
+    def _failure_in(self, messages: list[dict[str, Any]]) -> _Failure | None:
+        """Return the failure that some messages show, if any. Of several, it is the one that ends the most."""
+        if failed := [index for index, message in enumerate(messages) if "error" in message]:
+            index = min(failed, key=lambda index: messages[index]["depth"])
+            message, process = messages[index], self._devices[index].process_index
+            error = getattr(builtins, message["error"])(f"in process {process}: {message['text']}")
+            return _Failure(error, message["depth"])
         if len(occasions := {message["occasion"] for message in messages}) > 1:
-            return RuntimeError(
+            error = RuntimeError(
                 f"the processes have diverged, and are at {' and '.join(sorted(occasions))}: "
                 "check that any function of yours computes the same in all of them"
             )
+            return _Failure(error, depth=1)
         return None
-
-    def _exchange(self, message: dict[str, Any]) -> list[dict[str, Any]]:
-        """Send a message to all the processes, and return the message of each."""
-        text = json.dumps(message).encode()
-        starts = self._from_each(len(text).to_bytes(8) + text, _USUAL_MESSAGE_BYTES)
-        lengths, texts = [int.from_bytes(start[:8]) for start in starts], [start[8:] for start in starts]
-        if max(lengths) > len(texts[0]):
-            texts = self._from_each(text, 1 << max(lengths).bit_length())  # a power of two, since each size compiles
-        return [json.loads(text[:length]) for text, length in zip(texts, lengths, strict=True)]
 
     def _from_each(self, content: bytes, size: int) -> list[bytes]:
         """Return the first `size` bytes of each process's content."""
@@ -148,6 +168,28 @@ _shared = functools.cache(Processes)  # so that a call and its programs know of 
 @functools.cache
 def _sum_on(mesh: Mesh) -> Callable[[jax.Array], jax.Array]:
     return jax.jit(lambda rows: rows.sum(0, dtype=rows.dtype), out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+
+@contextmanager
+def holding_back_ctrl_c() -> Iterator[None]:
+    """Return a block that Ctrl-C interrupts only at its end. A process that has said that it is ready must go on."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):  # it raises nothing here
+        yield
+        return
+    received = []
+    signal.signal(signal.SIGINT, lambda *arguments: received.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            handler(*received[0])
+
+
+def without_addresses(text: str) -> str:
+    """Return the `repr` of some values without the addresses of any functions, which differ between processes."""
+    return re.sub(r" at 0x[0-9a-f]+", "", text)
 
 
 def processes_of(mesh: Any) -> Processes:

@@ -4,6 +4,7 @@ import functools
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ import numpy as np
 from jaxlogreg.arrays import Array, in_jax, is_traced
 from jaxlogreg.runtime import hardware
 from jaxlogreg.runtime.hardware import USUAL_EFFORT, Effort
-from jaxlogreg.runtime.processes import Processes, processes_holding
+from jaxlogreg.runtime.processes import Processes, holding_back_ctrl_c, processes_holding, without_addresses
 from jaxlogreg.runtime.scopes import inside_a_trace, under_mesh
 from jaxlogreg.runtime.timing import count_as_compiling
 
@@ -44,17 +45,21 @@ def in_xla(function: Callable[..., T], fixed: tuple[Any, ...], *args: Any) -> T:
     with _looking_up:  # or threads that came together would each make a program, and compile it
         program = _program(function, fixed, structure, shapes)
     with under_mesh(None):  # rows have devices, and a mesh, of their own
-        if (processes := processes_holding(leaves)).are_many:
-            _wait_until_all_can_start(processes, program, leaves)
-        return cast(T, program(*leaves))
+        processes = processes_holding(leaves)
+        if not processes.are_many:
+            return cast(T, program(*leaves))
+        with holding_back_ctrl_c():
+            _wait_until_all_can_start(processes, program, leaves, repr((fixed, shapes)))
+            return cast(T, program(*leaves))
 
 
-def _wait_until_all_can_start(processes: Processes, program: Any, leaves: list[Any]) -> None:
-    """Return once every process has compiled the program and is about to start it. Raise if one of them has failed."""
-    if any(processes.gather(program not in _compiled_ahead, program.__name__)):
+def _wait_until_all_can_start(processes: Processes, program: Any, leaves: list[Any], description: str) -> None:
+    """Return once every process has compiled the same program and is about to start it. Raise if one is not."""
+    occasion = f"{program.__name__} {zlib.crc32(without_addresses(description).encode()):x}"
+    if any(processes.gather(program not in _compiled_ahead, occasion)):
         program.lower(*leaves).compile()
         _compiled_ahead.add(program)
-        processes.gather(None, program.__name__)
+        processes.gather(None, occasion)
 
 
 def fetch(tree: T) -> T:

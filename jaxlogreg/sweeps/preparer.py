@@ -56,7 +56,8 @@ class Preparer:
             refuse_keywords(request, "fit_stream", "a sweep of a stream", but=["max_members"])
             return Inputs.from_a_stream(Source(X, y, request, stack.enter_context(showing("reading"))))
         n_folds = cv if isinstance(cv, Integral | None) else 0  # any other `cv` is about a process's own rows
-        check_same_arguments(processes, {"grid": grids, "cv": n_folds, "select": select, "rule": rule})
+        in_order = [list(grid.items()) for grid in grids]
+        check_same_arguments(processes, {"grid": in_order, "cv": n_folds, "select": select, "rule": rule})
         if processes.are_many and request.clusters is not None:
             raise ValueError(
                 "clusters needs all the rows in one process, and this mesh spans several: give each row's fold as cv"

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxlogreg.checkpoints.store import SweepCheckpoint
@@ -142,4 +143,6 @@ def read_rows(X: Any, y: Any, request: Request, processes: Processes = ALONE) ->
 
 def is_too_large_to_copy(dataset: Dataset, spec: ModelSpec, mesh: Any) -> bool:
     """Return whether a sweep must spread its rows over the mesh. Otherwise each device has a copy, and its own fits."""
-    return mesh is not None and (mesh.is_multi_process or not spec.placement.holds(dataset.observations.nbytes))
+    rows = dataset.observations
+    bytes_to_send = 0 if isinstance(rows.X, jax.Array) else rows.nbytes
+    return mesh is not None and (mesh.is_multi_process or not spec.placement.has_room_for(bytes_to_send))

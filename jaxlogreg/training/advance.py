@@ -59,7 +59,7 @@ def advance(
     stops = steps.stops[: steps.n_parts]
     due = np.flatnonzero(group.is_evaluated_at(stops))
     rows = _rows_of_the_runs(running, slices)
-    thetas = _thetas(advanced, rows, due)
+    thetas = _thetas(advanced, rows, np.searchsorted(steps.kept, due))
     penalties = np.concatenate([each.penalties for each in advanced])[rows]
     passes = _passes(group, advanced, rows, stops)[:, due]
     seconds = group.workers.fraction * max(running_seconds() - began, 1e-9) / len(running)
@@ -100,7 +100,8 @@ def _next_steps(group: Group, step: int, observed: Observed) -> StepRange:
     firsts, stops = np.array(boundaries[:-1]), np.array(boundaries[1:], np.int32)
     counts = np.minimum(firsts[:, None] + np.arange(shape.part_steps), _LARGEST_COUNT).astype(np.int32)
     n_parts = max(int((firsts < end).sum()), 1)  # with no step to take, one empty part still saves the parameters
-    return StepRange(counts, stops, np.int32(n_parts))
+    kept = np.arange(shape.parts) if group.evaluation_steps else [n_parts - 1]  # else only the end is evaluated
+    return StepRange(counts, stops, np.int32(n_parts), np.array(kept, np.int32))
 
 
 def _calls(group: Group, slices: list[Slice], steps: StepRange, bucket: Rows | None) -> list[_Call]:
@@ -140,7 +141,7 @@ def _rows_of_the_runs(runs: np.ndarray, slices: list[Slice]) -> np.ndarray:
 
 
 def _thetas(advanced: list[Advanced], rows: np.ndarray, due: np.ndarray) -> np.ndarray:
-    """Return the thetas in some `rows` of the results, after the parts that are `due`."""
+    """Return the thetas in some `rows` of the results, at the indices that are `due` among the kept parts."""
     if not due.size:
         return np.empty((len(rows), 0, *advanced[0].thetas.shape[2:]))
     # A theta may have millions of entries, so it is not copied where a view will do.

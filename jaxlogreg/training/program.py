@@ -31,6 +31,7 @@ class StepRange(NamedTuple):
     counts: Array  # (parts, steps): the number of each step, from 0 at the start of the run
     stops: Array  # (parts,): the first step that each part does not take
     n_parts: Array  # that take any step; the rest only keep the shapes fixed
+    kept: Array  # the parts whose parameters are returned: all of them, or only the last that takes a step
 
 
 class RunInputs(NamedTuple):
@@ -46,7 +47,7 @@ class Advanced(NamedTuple):
     """A run after a segment."""
 
     state: RunState
-    thetas: jax.Array  # (parts, K, D + 1): the parameters after each part
+    thetas: jax.Array  # (kept, K, D + 1): the parameters after each part that is kept
     penalties: jax.Array  # (parts,): the penalty at each theta, or NaN if that theta is not finite
     evaluations: jax.Array | None  # (parts, 3): the state's after each part
 
@@ -80,11 +81,14 @@ def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInp
             own_batches = draw_batches(sampling, rows, inputs.seed, counts)
         state = take_steps(step_config, so_far.state, source, own_batches, counts, stop)
         theta = config.theta_of(state)
-        saved = theta, step_config.penalty_at(theta), state.evaluations
-        return Advanced(state, *jax.tree.map(lambda each, own: each.at[part].set(own), tuple(so_far[1:]), saved))
+        thetas = so_far.thetas.at[jnp.minimum(part, len(steps.kept) - 1)].set(theta)
+        saved = step_config.penalty_at(theta), state.evaluations
+        return Advanced(
+            state, thetas, *jax.tree.map(lambda each, own: each.at[part].set(own), tuple(so_far[2:]), saved)
+        )
 
     most_parts = len(steps.stops)
-    thetas = jnp.zeros((most_parts, outputs, n_features + 1), rows.dtype)
+    thetas = jnp.zeros((len(steps.kept), outputs, n_features + 1), rows.dtype)
     evaluations = None if state.evaluations is None else jnp.tile(state.evaluations, (most_parts, 1))
     start = Advanced(state, thetas, jnp.zeros(most_parts, rows.dtype), evaluations)
     return jax.lax.fori_loop(0, 1 if most_parts == 1 else steps.n_parts, take_part, start)

@@ -42,18 +42,15 @@ def train(
 
     trainer = _Trainer(training, runs, saved, checkpoint)
     groups_at_once = min(len(groups), most_at_once // max(map(len, groups)))
-    has_a_callback = runs[0].options.callback is not None  # which must be called in the caller's thread
-    if training.buckets:
-        all_workers = _share_the_machine(copies, 1) * groups_at_once
-    else:
-        all_workers = _share_the_machine(copies, min(groups_at_once, len(copies)) if has_a_callback else groups_at_once)
-        if len(all_workers) > 1:  # the longest groups start first, so that the workers finish together
-            groups.sort(key=lambda indices: -_estimated_seconds(training, runs[indices[0]], len(indices)))
-    if training.buckets or has_a_callback:
-        turns = in_chunks(groups, len(all_workers))
-        found = [results for turn in turns for results in trainer.train_together(turn, all_workers)]
-    else:
-        found = trainer.train_side_by_side(groups, all_workers)
+    if training.buckets:  # one reading of a stream serves several groups, which take turns on the whole machine
+        found = trainer.train_in_turns(groups, _share_the_machine(copies, 1) * groups_at_once)
+        return Results.in_order(found, groups)
+
+    has_a_callback = runs[0].options.callback is not None  # which must be called in this thread
+    all_workers = _share_the_machine(copies, min(groups_at_once, len(copies)) if has_a_callback else groups_at_once)
+    if len(all_workers) > 1:  # the longest groups start first, so that the workers finish together
+        groups.sort(key=lambda indices: -_estimated_seconds(training, runs[indices[0]], len(indices)))
+    found = (trainer.train_in_turns if has_a_callback else trainer.train_side_by_side)(groups, all_workers)
     return Results.in_order(found, groups)
 
 
@@ -83,8 +80,13 @@ class _Trainer:
 
         return list(map_in_threads(train_one, groups, pool.size))
 
+    def train_in_turns(self, groups: Sequence[np.ndarray], all_workers: Sequence[Workers]) -> list[Results]:
+        """Return the results of groups that this thread observes. Each turn has a group for each of `all_workers`."""
+        turns = in_chunks(groups, len(all_workers))
+        return [results for turn in turns for results in self.train_together(turn, all_workers)]
+
     def train_together(self, indices_of_groups: Sequence[np.ndarray], all_workers: Sequence[Workers]) -> list[Results]:
-        """Return the results of groups that this thread observes, each of which has its own one of `all_workers`."""
+        """Return the results of some groups that go in step, each of which has its own one of `all_workers`."""
         groups = list(map(self._started, indices_of_groups, all_workers))
 
         def after_each_segment() -> None:

@@ -101,8 +101,13 @@ class TrainingSet:
 
     def copied_to(self, device: Any) -> "TrainingSet":
         """Return the set with its training and held-out rows on another device."""
-        held_out = self.held_out and replace(self.held_out, rows=as_rows(self.held_out.rows).copied_to(device))
-        return replace(self, data=as_rows(self.data).copied_to(device), held_out=held_out)
+        data, held_out = as_rows(self.data).copied_to(device), self.held_out
+        if held_out:
+            rows = as_rows(held_out.rows)
+            if rows.X is as_rows(self.data).X:  # a fold's rows are among the training rows, and need no second copy
+                rows = replace(rows, X=data.X)
+            held_out = replace(held_out, rows=rows.copied_to(device))
+        return replace(self, data=data, held_out=held_out)
 
     def config_of(self, options: RunOptions, penalty: Penalty, variant_index: int = 0) -> StepConfig:
         """Return the step configuration of a run on one variant of the rows. A bad combination raises `ValueError`."""

@@ -56,12 +56,13 @@ def check_that_all_get_the_model_of_all_the_rows(found):
     for target, coef in enumerate(in_all(found["probes"])):
         kept = ~np.isin(np.arange(300), np.flatnonzero(target == OWNER)[:2])
         assert_allclose(coef, jlr.fit(ALL_X[kept], ALL_Y[kept] == target, l2=1.0).coef, atol=1e-4)
+    assert in_all(found["scores of a lacking class"]) == [[False, True]]
     assert_allclose(in_all(found["unequal memory"]), found["resumed"][0]["whole"], atol=1e-9)
 
 
 def check_that_other_keywords_are_refused_by_name(found):
     names = {"l2": "l2", "rate": "solver", "optimiser": "solver", "schedule": "solver", "grid": "grid", "loss": "loss"}
-    for scenario, name in names.items():
+    for scenario, name in (names | {"bounds": "bounds", "keys": "grid"}).items():
         assert f"ValueError: the processes disagree about {name}:" in in_all(found[f"other {scenario}"])
     assert "RuntimeError: the processes have diverged" in in_all(found["diverged"])
 
@@ -72,6 +73,7 @@ def check_that_a_failure_in_one_is_raised_in_all(found):
         "bad keyword": (1, "ValueError", "l3"),
         "missing folder": (0, "FileNotFoundError", "there is no folder absent"),
         "full disk": (0, "OSError", "No space left on device"),
+        "failure between targets": (0, "ValueError", "in a write"),
         "failing callback": (2, "RuntimeError", "in a callback"),
         "failing score": (2, "RuntimeError", "in a score"),
     }
@@ -82,6 +84,7 @@ def check_that_a_failure_in_one_is_raised_in_all(found):
 
 
 def check_callbacks_and_checkpoints(found):
+    assert in_all(found["ctrl-c"]) == "interrupted"
     assert in_all(found["stopped run"]) == 10
     assert in_all(found["stopped exact fit"]) == 2
     resumed = in_all(found["resumed"])

@@ -117,6 +117,15 @@ def test_a_device_makes_room_for_its_real_batches_and_not_for_the_longest_rows_t
     assert max(call.args[1][0].capacity for call in programs_called.call_args_list) < 100 * 100 / 3
 
 
+def test_a_device_holds_x_once_for_the_training_and_the_held_out_rows_of_a_fold():
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ("runs",))
+    run = RUN | {"solver": optax.adam(0.01), "cv": 2, "history": "epoch", "mesh": mesh}
+    with calls_of(evaluate, "in_xla") as evaluations:
+        jlr.sweep(X, Y, {"batch_size": [20, 50]}, **run)
+    of_second = [call.args[2].X for call in evaluations.call_args_list if call.args[2].y.device == mesh.devices[1]]
+    assert len({jax.tree.leaves(each)[0].unsafe_buffer_pointer() for each in of_second}) == 2  # one for each fold
+
+
 @pytest.mark.parametrize("has_a_callback", [False, True])
 def test_a_study_of_batch_size_steps_and_evaluates_on_every_device_of_a_mesh(has_a_callback):
     devices, threads = jax.devices("cpu"), set()

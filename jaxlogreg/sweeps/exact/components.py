@@ -44,6 +44,8 @@ def _rank(data: Data, n_logits: int) -> int:
     n_rows, n_features = data.shape
     if not (data.in_memory and data.is_dense) or n_features < costs.COLUMNS_WORTH_COMPONENTS:
         return 0
+    if data.placement.accelerated:  # there a Hessian is cheap, and the components take more programs and more steps
+        return 0
     is_tall = n_rows >= costs.ROWS_PER_COLUMN_FOR_ONE_HESSIAN * n_features and n_features < USEFUL_HESSIAN
     if n_logits == 1 and (is_tall or n_features <= costs.COLUMNS_FOR_ONE_HESSIAN):
         return 0

@@ -89,10 +89,9 @@ def _sweep_each_pair(X: Any, Y: Any, question: Question, refit: bool) -> Sweeps:
     if clashes := sorted(_TABLE_COLUMNS & {name for each in question.grids for name in each}):
         raise ValueError(f"{clashes[0]!r} names both a column of the study's table and an axis of the grid: rename it")
     features, labels = Named.of_features(X), Named.of_targets(Y)
+    check_same_arguments(processes, {"features": features.names, "targets": labels.names})
     held_features, held_labels = _held_out(request, features, labels)
     targets = _targets(labels, held_labels, request)
-    scores = [target.scores for target in targets]
-    check_same_arguments(processes, {"features": features.names, "targets": labels.names, "scores": scores})
     if processes.are_many:  # each has gaps of its own, and all must take the targets in one order
         targets = [target._replace(gaps=b"") for target in targets]
 
@@ -137,27 +136,28 @@ def _targets(labels: Named, held_labels: Named | None, request: Request) -> list
     targets, class_counts = [], []
     for index, name in enumerate(labels.names):
         own, held = labels.at(index), None if held_labels is None else held_labels.at(index)
-        gaps, n_classes = _gaps_and_classes(own, f"the target {name!r}", request)
+        gaps, classes = _gaps_and_classes(own, f"the target {name!r}", request)
         if held is not None:
             gaps += _gaps_and_classes(held, f"validation's target {name!r}", request)[0]
         targets.append(Target(name, own, held, gaps, request.scores))
-        class_counts.append(n_classes)
+        of_each_process = processes_of(request.mesh).gather(classes)
+        class_counts.append(len({label for own in of_each_process for label in own}) or 2)
     return [
         target._replace(scores=scores_that_suit(request.scores, n_classes, class_counts))
         for target, n_classes in zip(targets, class_counts, strict=True)
     ]
 
 
-def _gaps_and_classes(y: Any, place: str, request: Request) -> tuple[bytes, int]:
-    """Return which rows of y have a label, as bits, and the number of classes."""
+def _gaps_and_classes(y: Any, place: str, request: Request) -> tuple[bytes, list[Any]]:
+    """Return which rows of y have a label, as bits, and its classes. Counts have none."""
     with about(place):
         if not shape_of(y):
             raise ValueError(f"y must hold a label for each row, but is {y!r}")
         kept = complete_rows(y=y)
         if request.missing != "drop" and not kept.all():
             raise ValueError(f"the label of row {kept.argmin()} is missing: to leave it out, pass missing='drop'")
-        n_classes = len(Labels.of(rows_kept(y, kept)).values) if kept.any() and request.trials is None else 2
-    return np.packbits(kept).tobytes(), n_classes
+        classes = Labels.of(rows_kept(y, kept)).values.tolist() if kept.any() and request.trials is None else []
+    return np.packbits(kept).tobytes(), classes
 
 
 def _check_layer(layer: Layer, targets: Sequence[Target], request: Request) -> None:

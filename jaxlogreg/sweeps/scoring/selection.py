@@ -61,10 +61,10 @@ def score_members(
 
 def _ready_to_score(rows: Data, thetas: np.ndarray, settings: Sequence[Setting]) -> tuple[Data, np.ndarray]:
     """Return rows and thetas with the same logits: on only the columns in use if those are few, and centred."""
-    used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
-    few_are_used = 0 < len(used) < rows.shape[1] * costs.SHARE_OF_COLUMNS_WORTH_COPYING
-    if few_are_used and isinstance(rows, Rows) and rows.placement.on_host:
-        rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
+    if isinstance(rows, Rows) and rows.placement.on_host:
+        used = np.flatnonzero(thetas[..., :-1].any(tuple(range(thetas.ndim - 1)))).astype(np.int32)
+        if 0 < len(used) < rows.shape[1] * costs.SHARE_OF_COLUMNS_WORTH_COPYING:
+            rows, thetas = rows.take_columns(used), thetas[..., np.r_[used, -1]]
     if not np.isfinite(thetas).all():
         thetas = np.nan_to_num(thetas)
     if all(setting.options.first_order for setting in settings):  # runs are scored as they were trained
@@ -79,14 +79,14 @@ def _with_class_weights(rows: Any, factors: np.ndarray | None) -> Data:
 
 def _scores_of_fits(scores: Scores, rows: Data, thetas: np.ndarray) -> np.ndarray:
     """Return the scores, (fits, scores). A score that ranks rows takes as many fits at once as there is room for."""
+    if scores.additive:
+        return scores.on(rows, thetas)[:, 0]
     n_fits, n_rows = len(thetas), rows.shape[0]
-    at_once = n_fits
-    if not scores.additive:
-        at_once = max(1, rows.budget() // (_BYTES_TO_RANK * n_rows * thetas.shape[1]))
-        if rows.placement.on_host:
-            at_once = min(n_fits, at_once, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // n_rows))
-        else:  # each size compiles, so it is a power of two
-            at_once = 1 << min((n_fits - 1).bit_length(), at_once.bit_length() - 1)
+    at_once = max(1, rows.budget() // (_BYTES_TO_RANK * n_rows * thetas.shape[1]))
+    if rows.placement.on_host:
+        at_once = min(n_fits, at_once, max(2 * cpu_cores(), costs.LOGITS_RANKED_AT_ONCE // n_rows))
+    else:  # each size compiles, so it is a power of two
+        at_once = 1 << min((n_fits - 1).bit_length(), at_once.bit_length() - 1)
     chunks = np.resize(thetas, (-(-n_fits // at_once), at_once, *thetas.shape[1:]))
     return np.concatenate([scores.on(rows, chunk) for chunk in chunks])[:n_fits, 0]
 
