@@ -93,8 +93,8 @@ BY_TOPIC = {
         "tol": Keyword(
             "float",
             "Stop when the objective is estimated to be within this share of its least value. With `None`, an exact "
-            "solver goes to 1e-10 or further, and a run with `batch_size`, `epochs` or a loss of your own has `tol=0`, "
-            "which takes every step.",
+            "solver goes to 1e-10 or further, and a run with `batch_size`, `epochs`, `record_objective=False` "
+            "or a loss of your own has `tol=0`, which takes every step.",
         ),
         "max_steps": Keyword(
             "int",
@@ -108,7 +108,7 @@ BY_TOPIC = {
         "precision": Keyword(
             "str, jax.lax.Precision or jax.lax.DotAlgorithmPreset",
             "The precision of every product with X. With `None`, minibatch steps follow "
-            "`jax.default_matmul_precision`, and objectives, scores and exact fits keep every digit.",
+            "`jax.default_matmul_precision`, and objectives, scores and the verdicts of exact fits keep every digit.",
         ),
     },
     "Training runs": {
