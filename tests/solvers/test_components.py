@@ -53,7 +53,7 @@ def test_every_fit_is_within_three_times_its_tolerance(name, method, dtype):
     X = FEATURES[name].astype(dtype)
     with METHODS[method](), calls_of(PrincipalComponents, "of") as factorised:
         found = jlr.sweep_many(X, Y, {"l2": STRENGTHS}, validation=(X, Y), tol=1e-6)
-    assert factorised.call_count == 1
+    assert factorised.call_count == (method != "compiled")  # an accelerator sums a Hessian instead
     for target, y in enumerate(Y.T):
         result = found[0, target]
         for model, l2 in [
