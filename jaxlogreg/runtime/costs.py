@@ -2,7 +2,7 @@
 
 A number here chooses between ways to compute the same result, so no value of it can make a result wrong. Thresholds on
 which correctness depends stand beside the code that they guard. The values are rough. They were chosen on two cores of
-a server CPU. Those for an accelerator's training runs and blocks were chosen on an H100, and the rest are estimates.
+a server CPU. An accelerator's training runs and blocks follow times on an H100, and its other values are estimates.
 """
 
 from typing import NamedTuple
@@ -464,6 +464,9 @@ SHARE_OF_TIME_WORTH_A_CALL = 0.75
 # If the runs of one seed have a shorter step than this on a CPU, one call for all the seeds is the quicker.
 SECONDS_WORTH_SEPARATING_SEEDS = 60e-6
 
+# A run's estimated memory on a CPU allows for a block of this many rows.
+ROWS_IN_A_STEPS_BLOCK_ON_A_CPU = 4096
+
 # The logits and the state of more runs than this no longer stay in a core's cache.
 MOST_RUNS_IN_A_CALL_ON_A_CPU = 128
 
@@ -550,9 +553,8 @@ class StepWork(NamedTuple):
         for_one_seed = self.step_seconds(-(-n_runs // n_seeds))
         if not self.accelerated:
             return for_one_seed < SECONDS_WORTH_SEPARATING_SEEDS
-        return (
-            self.step_seconds(n_runs) + 2 * n_runs * self._product_seconds(self.batch_rows, 0) < n_seeds * for_one_seed
-        )
+        reading_each_batch = 2 * n_runs * self._product_seconds(self.batch_rows, n_runs=0)
+        return self.step_seconds(n_runs) + reading_each_batch < n_seeds * for_one_seed
 
     def share_left_after_splitting(self, n_runs: int, fewer: int) -> float:
         """Return the time of a step's products for `fewer` runs over that for `n_runs`. Both read the whole batch."""
@@ -568,8 +570,7 @@ class StepWork(NamedTuple):
 
     def _product_seconds(self, n_rows: int, n_runs: int) -> float:
         speeds, width = self._speeds, max(self.whole_pass.width, 1)
-        multiplication = (
-            speeds.dense_multiplication if self.whole_pass.layout == "dense" else speeds.sparse_multiplication
-        )
+        is_dense = self.whole_pass.layout == "dense"
+        multiplication = speeds.dense_multiplication if is_dense else speeds.sparse_multiplication
         for_a_run = self.whole_pass.outputs * (speeds.logit + width * multiplication)
         return 1e-9 * n_rows * (width * speeds.cell + n_runs * for_a_run)

@@ -82,10 +82,9 @@ def advance_run(sampling: Sampling, rows: Rows, steps: StepRange, inputs: RunInp
         state = take_steps(step_config, so_far.state, source, own_batches, counts, stop)
         theta = config.theta_of(state)
         thetas = so_far.thetas.at[jnp.minimum(part, len(steps.kept) - 1)].set(theta)
-        saved = step_config.penalty_at(theta), state.evaluations
-        return Advanced(
-            state, thetas, *jax.tree.map(lambda each, own: each.at[part].set(own), tuple(so_far[2:]), saved)
-        )
+        penalties = so_far.penalties.at[part].set(step_config.penalty_at(theta))
+        evaluations = None if so_far.evaluations is None else so_far.evaluations.at[part].set(state.evaluations)
+        return Advanced(state, thetas, penalties, evaluations)
 
     most_parts = len(steps.stops)
     thetas = jnp.zeros((len(steps.kept), outputs, n_features + 1), rows.dtype)

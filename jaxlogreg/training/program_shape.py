@@ -69,7 +69,7 @@ def bytes_of_a_run(training: TrainingSet, runs: Sequence[Run]) -> int:
     run, placement, held_out = runs[0], training.data.placement, training.held_out
     work = step_work(training, run.options)
     optimiser_state = sum(math.prod(leaf.shape) for leaf in jax.tree.leaves(run.config.rule.state_shapes))
-    block_rows = placement.blocking(work.whole_pass).rows if work.accelerated else 4096
+    block_rows = placement.blocking(work.whole_pass).rows if work.accelerated else costs.ROWS_IN_A_STEPS_BLOCK_ON_A_CPU
     has_its_own_batch = _seeds_of(work, runs)[1]
     block = min(work.batch_rows, block_rows) * (4 * training.outputs + has_its_own_batch * work.whole_pass.width)
     ranked = 4 * training.outputs * held_out.rows.shape[0] if held_out and not held_out.scores.additive else 0
