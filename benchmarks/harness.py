@@ -8,6 +8,7 @@ import tomllib
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,13 @@ def best_time(run: Callable[[], Any], budget: float = 4.0) -> float:
 
 
 def apart(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-    """Call the function in a fresh process. Raise `BrokenProcessPool` if that process dies."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    """Call the function in a fresh interpreter, which has imported and compiled nothing."""
+    return in_a_new_process(multiprocessing.get_context("spawn"), function, *args, **keywords)
+
+
+def in_a_new_process(context: BaseContext, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    """Call the function in a process that the context starts. Raise `BrokenProcessPool` if that process dies."""
+    with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args, **keywords).result()
 
 

@@ -11,7 +11,6 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any
 import jax
 
 from benchmarks import answers, exact_races, training
-from benchmarks.harness import machine, markdown, read_sections
+from benchmarks.harness import in_a_new_process, machine, markdown, read_sections
 from jaxlogreg.interface.text import in_one_line
 
 REPORT = Path("results/qualify.md")
@@ -48,12 +47,11 @@ class Runner:
         if seconds < 1:
             return "out of time"
         try:
-            with ProcessPoolExecutor(1, _FRESH_PROCESSES) as pool:
-                return pool.submit(_with_an_alarm, seconds, function, *args, **keywords).result()
+            return in_a_new_process(_FRESH_PROCESSES, _with_an_alarm, seconds, function, *args, **keywords)
         except BrokenProcessPool:
             return "out of time" if time.monotonic() - began >= seconds else "died"
         except Exception as error:  # of any kind, such as a lack of memory
-            print(f"{type(error).__name__}: {in_one_line(error)}", file=sys.stderr)
+            print(in_one_line(error), file=sys.stderr)
             return "failed"
 
 
@@ -99,8 +97,7 @@ def main() -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     os.environ.pop("JAX_DEFAULT_MATMUL_PRECISION", None)  # which PyTorch would not follow
     began, sections = time.monotonic(), read_sections(__doc__)
-    with ProcessPoolExecutor(1, _FRESH_PROCESSES) as pool:  # so that this process leaves the device to the others
-        description, backend = pool.submit(_describe).result()
+    description, backend = in_a_new_process(_FRESH_PROCESSES, _describe)  # this one leaves the device to the others
     names = ["jaxlogreg", "optax", *(["PyTorch"] if find_spec("torch") and backend != "tpu" else [])]
     runner = Runner(1 + len(sections) * len(names), MOST_SECONDS - (time.monotonic() - began))
 
